@@ -1,0 +1,1 @@
+"""The built-in handlers. Importing this package loads no torch: only its modules do."""

@@ -1,0 +1,46 @@
+"""Both layouts against masked attention over the whole row."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from jitney.models.attention import Bucketed, PerSequence
+
+CPU = torch.device("cpu")
+CUDA = pytest.param(
+    "cuda:0",
+    marks=[
+        pytest.mark.gpu,
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    ],
+)
+LAYOUTS = pytest.mark.parametrize(
+    "layout", [lambda lengths, _: PerSequence(lengths), Bucketed], ids=["per_sequence", "bucketed"]
+)
+
+
+def random_qkv(tokens):
+    return torch.randn(3, 1, 2, tokens, 8, generator=torch.Generator().manual_seed(0))
+
+
+@LAYOUTS
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [[1], [4, 4], [5, 70, 1, 8, 0, 2, 7, 9, 128, 3]], ids=str)
+def test_a_token_sees_only_its_own_sequence(layout, device, causal, lengths):
+    qkv = random_qkv(sum(lengths))
+    mask = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool()
+    expected = scaled_dot_product_attention(*qkv, mask.tril() if causal else mask, scale=0.3)
+
+    attend = layout(lengths, torch.device(device)).attend
+    output = attend(*qkv.to(device), scale=0.3, is_causal=causal)
+
+    torch.testing.assert_close(output.cpu(), expected.transpose(1, 2), atol=1e-5, rtol=1e-4)
+
+
+@LAYOUTS
+def test_a_nan_stays_in_its_sequence(layout):
+    qkv = random_qkv(7 + 5 + 8)
+    qkv[..., :7, :] = qkv[..., 12:, :] = torch.nan
+    output = layout([7, 5, 8], CPU).attend(*qkv, scale=None, is_causal=False)
+    assert output[0, 7:12].isfinite().all()
