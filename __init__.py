@@ -1,0 +1,47 @@
+"""jitney: a durable, fair, batching worker service for GPU inference on Redis Streams.
+
+These names are the whole public face. Every submodule is private.
+"""
+
+from typing import TYPE_CHECKING
+
+from .base.errors import (
+    BrokerUnavailable,
+    JitneyError,
+    QueueFull,
+    Retry,
+    TaskCancelled,
+    TaskExpired,
+    TaskFailed,
+    TaskNotFound,
+    TaskRejected,
+)
+
+if TYPE_CHECKING:
+    from .client import AsyncQueue, AsyncTask, Queue, Task
+
+__all__ = [
+    "AsyncQueue",
+    "AsyncTask",
+    "BrokerUnavailable",
+    "JitneyError",
+    "Queue",
+    "QueueFull",
+    "Retry",
+    "Task",
+    "TaskCancelled",
+    "TaskExpired",
+    "TaskFailed",
+    "TaskNotFound",
+    "TaskRejected",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The client loads on first use, so that an instance starts without importing redis.
+        if name not in __all__:
+            raise AttributeError(f"module 'jitney' has no attribute {name!r}")
+        from . import client
+
+        return getattr(client, name)

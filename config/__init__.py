@@ -1,0 +1,16 @@
+"""Settings: what they are (settings.py) and where their values come from (sources.py)."""
+
+from .settings import ClientSettings, QueueSettings, Settings, check_name, parse_devices
+from .sources import ConfigError, WorkerConfig, load_client, load_worker
+
+__all__ = [
+    "ClientSettings",
+    "ConfigError",
+    "QueueSettings",
+    "Settings",
+    "WorkerConfig",
+    "check_name",
+    "load_client",
+    "load_worker",
+    "parse_devices",
+]

@@ -1,0 +1,123 @@
+"""Inputs and outputs as bytes: msgpack or JSON, with arrays, and never pickle.
+
+NumPy is imported only when an array turns up, and torch never.
+"""
+
+import sys
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 100
+_ARRAY_EXTENSION = 1
+_ARRAY_KINDS = "biufc"
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
+
+
+class CodecError(ValueError):
+    """A value cannot be encoded, or bytes cannot be decoded."""
+
+
+def encode(value: object, codec: str = "msgpack") -> bytes:
+    try:
+        return _ENCODE[codec](value)
+    except RecursionError:
+        raise CodecError(_TOO_DEEP) from None
+    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
+        raise CodecError(str(error)) from None
+
+
+def decode(data: bytes, codec: str = "msgpack") -> Any:
+    try:
+        return _DECODE[codec](data)
+    except RecursionError:
+        raise CodecError(_TOO_DEEP) from None
+    except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
+        raise CodecError(str(error)) from None
+
+
+def check_depth(value: object, encoded: bytes) -> None:
+    """Refuse a value that is nested too deep. Each level takes at least a byte of `encoded`."""
+    if len(encoded) <= MAX_DEPTH or not isinstance(value, _CONTAINERS):
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+            if isinstance(item, _CONTAINERS)
+        ]
+        if not level:
+            return
+    raise CodecError(_TOO_DEEP)
+
+
+def as_array(value: object) -> Any:
+    """A NumPy array for an array or a tensor; None for anything else."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy and isinstance(value, numpy.ndarray):
+        return value
+    if torch and isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return None
+
+
+def _plain(value: Any) -> object:
+    """Stand in for a value that msgspec does not know with one that it does."""
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic):
+        return value.item()
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise TypeError(
+        f"a value of type {type(value).__name__} cannot be sent; "
+        "use JSON-like values, bytes or arrays"
+    )
+
+
+def _for_msgpack(value: object) -> object:
+    array = as_array(value)
+    if array is None:
+        return _plain(value)
+    if array.dtype.kind not in _ARRAY_KINDS:
+        raise TypeError(f"an array must hold numbers or booleans, not {array.dtype}")
+    array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    body = msgspec.msgpack.encode((array.dtype.str, array.shape, array.tobytes()))
+    return msgspec.msgpack.Ext(_ARRAY_EXTENSION, body)
+
+
+def _for_json(value: object) -> object:
+    array = as_array(value)
+    return _plain(value) if array is None else array.tolist()
+
+
+def _from_extension(code: int, body: memoryview) -> object:
+    if code != _ARRAY_EXTENSION:
+        raise ValueError(f"msgpack extension type {code} is unknown; an array is type 1")
+    import numpy
+
+    name, shape, data = _ARRAY_BODY.decode(body)
+    dtype = numpy.dtype(name) if name.lstrip("<|").isalnum() else None
+    if dtype is None or dtype.kind not in _ARRAY_KINDS:
+        raise ValueError(f"an array must hold little-endian numbers or booleans, not {name!r}")
+    if any(length < 0 for length in shape):
+        raise ValueError(f"an array cannot have the shape {shape}")
+    # A bytearray keeps the array writable, which torch.from_numpy expects.
+    return numpy.frombuffer(data, dtype).reshape(shape)
+
+
+_ARRAY_BODY = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray])
+_ENCODE = {
+    "msgpack": msgspec.msgpack.Encoder(enc_hook=_for_msgpack).encode,
+    "json": msgspec.json.Encoder(enc_hook=_for_json).encode,
+}
+_DECODE = {
+    "msgpack": msgspec.msgpack.Decoder(ext_hook=_from_extension).decode,
+    "json": msgspec.json.Decoder().decode,
+}

@@ -1,0 +1,71 @@
+"""The private protocol that an instance drives: add tasks, step, abort a task.
+
+Every job that is added appears in exactly one report, as an output or as a failure.
+A list-to-list handler usually needs one step; an engine may take as many as it likes.
+"""
+
+import math
+from typing import Protocol
+
+from msgspec import Struct
+
+from .records import Failure
+
+
+class Job(Struct, array_like=True, gc=False):
+    """What an engine needs to know of a task."""
+
+    key: int
+    input: bytes
+    codec: str = "msgpack"
+    size: int = 1
+    deadline: float = math.inf
+    """On time.monotonic(), which the processes of one machine share."""
+    ticket: int = 0
+    tenant: bytes = b""
+    stream: bool = False
+    resume: list[bytes] = []
+    """The private states of the chunks that an earlier attempt published, in order."""
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    """A piece of a streaming job's output."""
+
+    key: int
+    data: bytes
+    """Encoded with the job's codec."""
+    state: bytes = b""
+    """Stored with the chunk and never shown: what a later attempt needs to go on from here."""
+
+
+class Report(Struct, array_like=True, tag=True):
+    """What one step finished, by job key."""
+
+    outputs: dict[int, bytes] = {}
+    failures: dict[int, Failure] = {}
+    batch_size: int = 0
+    """The sum of the sizes that the step ran."""
+    run_s: float = 0.0
+    chunks: list[Chunk] = []
+    """They are published before this report's outputs."""
+    restarts: list[int] = []
+    """Jobs whose chunks so far, but for those in this report, are void."""
+    usage: dict[int, dict[str, int]] = {}
+
+
+class Engine(Protocol):
+    @property
+    def slots(self) -> int | None:
+        """How many jobs it runs at once, if they join and leave at every step; else None."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether a job is still to be reported."""
+
+    def add(self, jobs: list[Job]) -> None: ...
+
+    def step(self) -> Report:
+        """Do a bounded piece of work. An exception means that the process is no longer sound."""
+
+    def abort(self, key: int) -> None:
+        """Report the job as aborted at the next step. An unknown key is ignored."""

@@ -1,0 +1,79 @@
+"""The records that pass between the broker, the scheduler and the worker."""
+
+import math
+import traceback
+from typing import Literal, Self
+
+from msgspec import Struct
+
+_TEXT_LIMIT = 16_000
+
+
+class HeldTask(Struct, eq=False, gc=False):
+    """A task that a worker has pulled. Its times are on the worker's monotonic clock."""
+
+    key: int
+    """Unique in this worker, even if it pulls the same ticket twice."""
+    ticket: int
+    id: bytes = b""
+    input: bytes = b""
+    admitted_at: float = 0.0
+    deadline: float = math.inf
+    codec: str = "msgpack"
+    priority: int = 1
+    """0 is high, 1 normal and 2 low."""
+    tenant: bytes = b""
+    size: int = 1
+    batch_key: bytes = b""
+    instance: str = ""
+    attempts: int = 0
+    """Attempts spent before this one."""
+    alone: bool = False
+    """It was near a crash, so it runs in a batch of its own."""
+    on_trial: bool = False
+    """It was near two worker deaths, so the next one is charged to it."""
+
+
+class Demand(Struct, frozen=True):
+    """How much a worker can take from a queue, counted in task sizes."""
+
+    room: int
+    """What its instances can start soon."""
+    idle_room: int
+    """The part of `room` that they can start now."""
+    aimed_room: dict[str, int]
+    """Each instance's room for tasks aimed at it."""
+    idle: bool
+
+
+class Failure(Struct, frozen=True, array_like=True):
+    """Why an attempt gave no output."""
+
+    status: Literal["error", "rejected", "expired", "cancelled"]
+    code: str
+    error: str
+    error_type: str = ""
+    traceback: str = ""
+    retry: bool = False
+    """Another attempt is due, if the task has one left."""
+    delay_s: float | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, code: str = "handler_error") -> Self:
+        try:
+            message = str(error)
+        except Exception:
+            message = "(its message could not be printed)"
+        trace = "".join(traceback.format_exception(error))
+        return cls("error", code, _fit(message), type(error).__name__, _fit(trace))
+
+
+EXPIRED = Failure("expired", "expired", "the task's ttl ran out before it started")
+ABORTED = Failure("cancelled", "cancelled", "the task was cancelled")
+
+
+def _fit(text: str) -> str:
+    """Make text short enough to store, keeping both ends, and valid as UTF-8."""
+    if len(text) > _TEXT_LIMIT:
+        text = f"{text[: _TEXT_LIMIT // 2]} [...] {text[-_TEXT_LIMIT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,146 @@
+"""What an operator asks of Redis: the state of queues, orders to workers, and dead letters."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..base.errors import JitneyError
+from .keys import QUEUE_PATTERN, Keys, queue_of
+from .link import Link, RedisRefuses
+from .producer import pairs, rejection
+from .roster import Order, Roster
+from .scripts import command, raw, script
+
+_OLDEST_REDIS = (7, 0)
+
+
+class Figures(NamedTuple):
+    waiting: int
+    running: int
+    deferred: int
+    delayed: int
+    dead: int
+    oldest_wait_s: float
+    workers: dict[bytes, Roster]
+    """The live ones, by holder name."""
+
+
+class DeadLetter(NamedTuple):
+    entry_id: bytes
+    id: str
+    input: bytes
+    codec: str
+    tenant: str
+    result: dict[str, str]
+
+
+def check_server(link: Link) -> str | None:
+    """Refuse a server that is too old. Returns its eviction policy, if that can drop tasks."""
+    link.call(command("PING"))
+    try:
+        lines = link.call(command("INFO")).decode(errors="replace").splitlines()
+    except RedisRefuses:
+        return None  # An ACL may forbid INFO. An old server then fails at the first script.
+    info = dict(line.split(":", 1) for line in lines if ":" in line)
+    version = info.get("redis_version", "7.0")
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
+        raise RedisRefuses(
+            f"Redis at {link.topology.shown} is version {version}, too old; "
+            "jitney needs Redis 7.0 or later, or Valkey"
+        )
+    if info.get("cluster_enabled") == "1" and link.topology.kind != "cluster":
+        raise RedisRefuses(
+            f"Redis at {link.topology.shown} is part of a Cluster; write redis+cluster://"
+        )
+    policy: str = info.get("maxmemory_policy", "noeviction")
+    return None if policy == "noeviction" else policy
+
+
+def find_queues(url: str) -> list[str]:
+    """Scan for queues, since a plain XADD can make one that no list would know of."""
+    found = set()
+    for link in Link(url).to_each_primary():
+        cursor = None
+        while cursor != b"0":
+            scan = command("SCAN", cursor or 0, "MATCH", QUEUE_PATTERN, "COUNT", 5000)
+            cursor, keys = link.call(scan)
+            found |= set(map(queue_of, keys))
+        link.close()
+    return sorted(name for name in found if name)
+
+
+class QueueAdmin:
+    def __init__(self, url: str, queue: str) -> None:
+        self._keys = Keys(queue)
+        self._link = Link(url, queue)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def figures(self) -> Figures:
+        return self._link.call(script("count", self._keys, (), _figures))
+
+    def find_worker(self, name: str) -> bytes:
+        """The holder name of the live worker of that name."""
+        workers = self.figures().workers
+        holders = [holder for holder, roster in workers.items() if roster.name == name]
+        if not holders:
+            live = ", ".join(roster.name for roster in workers.values()) or "none"
+            raise JitneyError(
+                f"no worker named {name!r} serves the queue {self._keys.queue!r}; "
+                f"those that do: {live}"
+            )
+        return max(holders)  # A restarted worker's predecessor is listed until its lease ends.
+
+    def pending_order(self, holder: bytes) -> Order | None:
+        stored = self._link.call(command("HGET", self._keys.orders, holder))
+        return msgspec.json.decode(stored, type=Order) if stored else None
+
+    def order(self, holder: bytes, devices: tuple[str, ...]) -> Order:
+        order = Order(secrets.token_hex(8), devices)
+        self._link.call(script("order", self._keys, (holder, msgspec.json.encode(order)), raw))
+        return order
+
+    def dead_letters(self) -> Iterator[DeadLetter]:
+        """Those there now, oldest first; a retried one that dies again is not met twice."""
+        self.figures()  # Refuses a newer layout.
+        dead = self._keys.dead
+        start, newest = b"-", self._link.call(command("XREVRANGE", dead, "+", "-", "COUNT", 1))
+        while newest and (
+            entries := self._link.call(command("XRANGE", dead, start, newest[0][0], "COUNT", 16))
+        ):
+            yield from map(_dead_letter, entries)
+            start = b"(" + entries[-1][0]
+
+    def revive(self, letter: DeadLetter) -> str:
+        """Admit the letter's task again, and return its new id. Raises TaskRejected."""
+        new_id = secrets.token_hex(16)
+        if refusal := self._link.call(script("revive", self._keys, (letter.entry_id, new_id), raw)):
+            raise rejection(*refusal)
+        return new_id
+
+    def purge(self, letter: DeadLetter) -> bool:
+        return bool(self._link.call(command("XDEL", self._keys.dead, letter.entry_id)))
+
+
+def _figures(reply: list[Any]) -> Figures:
+    waiting, running, deferred, delayed, dead, oldest_ms, workers = reply
+    rosters = {holder: msgspec.json.decode(text, type=Roster) for holder, text in sorted(workers)}
+    return Figures(waiting, running, deferred, delayed, dead, oldest_ms / 1000, rosters)
+
+
+def _dead_letter(entry: list[Any]) -> DeadLetter:
+    fields = dict(pairs(entry[1]))
+    _, codec, _, tenant, *_ = json.loads(fields[b"terms"].decode(errors="replace"))
+    result = json.loads(fields[b"result"])
+    return DeadLetter(
+        entry[0],
+        fields[b"id"].decode(errors="replace"),
+        fields[b"input"],
+        codec,
+        tenant,
+        dict(zip(result[::2], result[1::2], strict=True)),
+    )

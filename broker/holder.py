@@ -1,0 +1,214 @@
+"""The calls that a worker makes on one queue, under a consumer name that no other run shares."""
+
+import json
+import math
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, count
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from ..base.records import Demand, Failure, HeldTask
+from ..config import QueueSettings
+from .keys import Keys
+from .producer import BLOCK_MS
+from .roster import Order, Roster
+from .scripts import Argument, Call, encode_limits, pages, raw, script
+
+_CHORES = ("reclaim", "reindex", "reroute", "promote", "expire")
+_ALONE, _ON_TRIAL = 1, 2
+_SIGNALS_KEPT = 32
+
+
+class Run(msgspec.Struct, frozen=True):
+    """The step of an instance in which a task ended."""
+
+    instance: str
+    started_at: float
+    run_s: float
+    batch_size: int
+
+
+class Ending(msgspec.Struct, gc=False):
+    task: HeldTask
+    outcome: bytes | Failure
+    run: Run | None = None
+
+
+class Pulled(NamedTuple):
+    tasks: list[HeldTask]
+    idle_elsewhere: bool
+    stopped: Literal["", "capped", "trial"]
+    """Why more may wait although there was room: the trip was full, or a trial is next."""
+
+
+class Beat(NamedTuple):
+    lost: set[int]
+    """Tickets that this worker no longer holds."""
+    order: Order | None
+
+
+class Chore(NamedTuple):
+    due_in_s: float
+    dead_worker: str = ""
+    reclaimed: int = 0
+
+
+class News(NamedTuple):
+    cursor: bytes
+    kinds: set[str]
+    """Any of work, idle, chores and heartbeat."""
+
+
+class Holder:
+    def __init__(self, queue: str, worker: str, lease_s: float, settings: QueueSettings) -> None:
+        self.keys = Keys(queue)
+        self.name = f"{worker} {time.time_ns() // 10**6:x}{secrets.token_hex(3)}"
+        self._lease_ms = round(lease_s * 1000)
+        self._settings = settings
+        weights = [str(part) for pair in settings.tenant_weights.items() for part in pair]
+        self._limits = (encode_limits(settings), msgspec.json.encode(weights))
+        self._task_keys = count()
+
+    def pull(self, demand: Demand, roster: Roster, may_try: bool) -> Call[Pulled]:
+        described = msgspec.json.encode(roster), msgspec.json.encode(demand)
+        args = (self.name, self._lease_ms, *described, self._settings.max_batch_size, int(may_try))
+        return script("pull", self.keys, args, self._pulled)
+
+    def start(self, tasks: Sequence[HeldTask]) -> Iterator[Call[None]]:
+        for page in pages(tasks, lambda task: 0):
+            by_tenant: dict[bytes, list[int]] = {}
+            for task in page:
+                by_tenant.setdefault(task.tenant, []).append(task.ticket)
+            args = self._fence([task.ticket for task in page])
+            for tenant, tickets in by_tenant.items():
+                args += tenant, " ".join(map(str, tickets))
+            yield script("start", self.keys, args, raw)
+
+    def finish(self, endings: Sequence[Ending]) -> Iterator[Call[list[bytes]]]:
+        """Each answer lists the tickets whose results were fenced off."""
+        for page in pages(endings, lambda e: len(e.outcome) if type(e.outcome) is bytes else 0):
+            args = self._fence([ending.task.ticket for ending in page])
+            previous = None
+            for ending in page:
+                task, outcome = ending.task, ending.outcome
+                output, failure = (outcome, None) if isinstance(outcome, bytes) else (b"", outcome)
+                # Neighbours in a batch mostly share their fields, which then travel once.
+                same = (ending.run, failure, task.admitted_at, task.codec, task.attempts)
+                args += task.ticket, task.id, b"" if same == previous else _fields(ending), output
+                previous = same
+            yield script("finish", self.keys, args, raw)
+
+    def retry(self, ending: Ending, delay_s: float | None) -> Call[None]:
+        """Charge an attempt. With no delay the task crashed, and returns to the front."""
+        task = ending.task
+        delay_ms = -1 if delay_s is None else math.ceil(delay_s * 1000)
+        attempts = task.attempts + 1, self._settings.max_attempts
+        args: list[Argument] = [self.name, task.ticket, *attempts, delay_ms, _fields(ending)]
+        return script("retry", self.keys, args, raw)
+
+    def hand_back(self, tasks: Sequence[HeldTask], alone: bool = False) -> Iterator[Call[None]]:
+        for page in pages(tasks, lambda task: len(task.input)):
+            args: list[Argument] = [self.name, int(alone), *(task.ticket for task in page)]
+            yield script("hand_back", self.keys, args, raw)
+
+    def heartbeat(
+        self, tickets: Iterable[int], instances: Mapping[str, bool], publish_limits: bool
+    ) -> Call[Beat]:
+        """`instances` tells for each whether tasks aimed at it should wait for it."""
+        states = msgspec.json.encode({id_: "up" if up else "down" for id_, up in instances.items()})
+        args = (self.name, self._lease_ms, *self._limits, int(publish_limits), states)
+        return script("heartbeat", self.keys, chain(args, tickets), _beat)
+
+    def chores(self) -> list[Call[Chore]]:
+        return [script(name, self.keys, (), _chore) for name in _CHORES]
+
+    def leave(self) -> Call[bool]:
+        """The answer is False while more remains to hand back."""
+        return script("leave", self.keys, (self.name,), bool)
+
+    def watch(self, cursor: bytes) -> list[Call[Any]]:
+        """Block until the inbox has an entry, or a signal comes after `cursor`.
+
+        The answers are whether the inbox has one, and the News.
+        """
+        inbox, signals = self.keys.inbox.encode(), self.keys.signals
+
+        def news(entries: list[Any]) -> News:
+            kinds = {fields[1].decode() for _, fields in entries}
+            if len(entries) >= _SIGNALS_KEPT:
+                kinds |= {"chores", "heartbeat"}
+            return News(entries[-1][0] if entries else cursor, kinds)
+
+        # COUNT 1 keeps the inbox's payloads out of the reply, so the signals are read apart.
+        wait = ("XREAD", "COUNT", 1, "BLOCK", 2 * BLOCK_MS, "STREAMS", signals, inbox, cursor, 0)
+        return [
+            Call(wait, lambda streams: inbox in dict(streams or ())),
+            Call(("XRANGE", signals, b"(" + cursor, "+"), news),
+        ]
+
+    def _fence(self, tickets: list[int]) -> list[Argument]:
+        return [self.name, min(tickets), max(tickets)]
+
+    def _pulled(self, reply: list[Any]) -> Pulled:
+        redis_us, idle_elsewhere, stopped, flat, marks = reply
+        offset = time.monotonic() - redis_us / 1e6
+        tasks, keys, each = [], self._task_keys, iter(flat)
+        for entry_id, task_id, terms, payload in zip(each, each, each, each, strict=True):
+            since, expires, rest = _terms(terms)
+            ticket = int(entry_id[:-2])
+            tasks.append(
+                HeldTask(
+                    next(keys), ticket, task_id, payload, since + offset, expires + offset, *rest
+                )
+            )
+        if marks:
+            marked = {int(ticket): (attempts, suspicion) for ticket, attempts, suspicion in marks}
+            for task in tasks:
+                task.attempts, suspicion = marked.get(task.ticket, (0, 0))
+                task.alone, task.on_trial = suspicion >= _ALONE, suspicion == _ON_TRIAL
+        return Pulled(tasks, bool(idle_elsewhere), stopped.decode())
+
+
+@lru_cache(maxsize=256)
+def _terms(encoded: bytes) -> tuple[float, float, tuple[Any, ...]]:
+    """Read a task's terms, as lua/lib/queue.lua lists them, into HeldTask's order."""
+    # Latin-1 carries any bytes through JSON unchanged.
+    since, codec, priority, tenant, size, key, instance, expires = json.loads(
+        encoded.decode("latin-1")
+    )
+    aim = instance.encode("latin-1").decode()
+    rest = (codec, priority, tenant.encode("latin-1"), int(size), key.encode("latin-1"), aim)
+    return since / 1000, expires / 1000 if expires else math.inf, rest
+
+
+def _fields(ending: Ending) -> bytes:
+    """A result's fields but for its id and output, as a flat JSON list. The status is first."""
+    task, outcome, run = ending.task, ending.outcome, ending.run
+    if isinstance(outcome, bytes):
+        fields = ["status", "ok", "codec", task.codec]
+    else:
+        fields = ["status", outcome.status, "code", outcome.code, "error", outcome.error]
+        if outcome.error_type:
+            fields += "error_type", outcome.error_type, "traceback", outcome.traceback
+    if run and fields[1] in ("ok", "error"):
+        queued_s = max(0.0, run.started_at - task.admitted_at)
+        fields += "attempts", str(task.attempts + 1), "instance", run.instance
+        fields += "queued_ms", str(round(queued_s * 1000)), "run_ms", str(round(run.run_s * 1000))
+        fields += "batch_size", str(run.batch_size)
+    return msgspec.json.encode(fields)
+
+
+def _beat(reply: list[Any]) -> Beat:
+    lost, order = reply
+    return Beat(set(map(int, lost)), msgspec.json.decode(order, type=Order) if order else None)
+
+
+def _chore(reply: list[Any]) -> Chore:
+    due_in_s = math.inf if reply[0] < 0 else reply[0] / 1000
+    if len(reply) == 1:
+        return Chore(due_in_s)
+    return Chore(due_in_s, reply[1].decode().partition(" ")[0], reply[2])

@@ -1,0 +1,39 @@
+"""The keys that Python names. The rest are named in lua/lib/ and described in the docs."""
+
+import re
+
+from ..config import check_name
+
+LAYOUT = 1
+"""The version of the key layout. A change that older code cannot read raises it, and migrates."""
+
+QUEUE_PATTERN = "jitney:{*}:?????"
+"""Matches each queue's inbox and state, and few other keys."""
+_QUEUE_KEY = re.compile(rb"jitney:\{([^{}]+)\}:(?:tasks|state)")
+
+
+class Keys:
+    def __init__(self, queue: str) -> None:
+        self.queue = check_name(queue, "a queue name")
+        self._prefix = f"jitney:{{{queue}}}:"
+        self.inbox = self._prefix + "tasks"
+        self.signals = self._prefix + "signals"
+        self.dead = self._prefix + "dead"
+        self.orders = self._prefix + "orders"
+        self.declared = (self._prefix + "state", self._prefix + "absent")
+        self._record = f"{self._prefix}task:".encode()
+
+    def results(self, reply_to: str) -> str:
+        return f"{self._prefix}results:{reply_to}"
+
+    def record(self, task_id: bytes) -> bytes:
+        return self._record + task_id
+
+
+def queue_of(key: bytes) -> str | None:
+    """The queue that an inbox or state key belongs to, if a worker could serve it."""
+    match = _QUEUE_KEY.fullmatch(key)
+    try:
+        return check_name(match[1].decode()) if match else None
+    except ValueError:
+        return None

@@ -1,0 +1,45 @@
+#!lua flags=no-writes
+-- A queue's figures at one instant. Each is read off the tasks themselves, so none can drift.
+--
+-- Returns waiting, running, deferred, delayed, dead, the oldest wait in ms, and each live
+-- worker's holder name and roster.
+
+local INBOX = prefix .. 'tasks'
+local pending = redis.pcall('XPENDING', LINE, GROUP)[1] or 0
+local running, orphaned, workers = call('SCARD', RUNNING), {}, {}
+
+local leases = call('ZRANGE', LEASES, 0, -1, 'WITHSCORES')
+for index = 1, #leases, 2 do
+  local holder = leases[index]
+  if tonumber(leases[index + 1]) > now then
+    local roster = call('HGET', prefix .. 'workers', holder)
+    workers[#workers + 1] = roster and { holder, roster } or nil
+  elseif pending > 0 then
+    for ticket in pairs(held_by(holder, '-', '+')) do
+      orphaned[ticket] = true
+      running = running - call('SISMEMBER', RUNNING, ticket)
+    end
+  end
+end
+
+local oldest = now
+local sent = call('XRANGE', INBOX, '-', '+', 'COUNT', 1)[1]
+if sent then
+  oldest = math.min(oldest, tonumber(string.match(sent[1], '%d+')))
+end
+oldest = math.min(oldest, tonumber(call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]) or now)
+local entry = call('XLEN', LINE) > running and call('XRANGE', LINE, '-', '+', 'COUNT', 1)[1]
+while entry do
+  local ticket = ticket_of(entry[1])
+  if orphaned[ticket] or call('SISMEMBER', RUNNING, ticket) == 0 then
+    oldest = math.min(oldest, task_of(entry).terms[SINCE])
+    break
+  end
+  entry = call('XRANGE', LINE, '(' .. entry[1], '+', 'COUNT', 1)[1]
+end
+
+local delayed = call('ZCOUNT', DELAYED, '(' .. integer(now), '+inf')
+return {
+  call('XLEN', INBOX) + call('XLEN', LINE) + call('XLEN', PARKED) - running - delayed,
+  running, math.max(0, pending - running), delayed, call('XLEN', prefix .. 'dead'), now - oldest, workers,
+}

@@ -1,0 +1,25 @@
+#!lua flags=allow-oom
+-- Publish final results, and remove their tasks, in one step. Only a task's holder can, so
+-- each result is published once, however often the task ran or this call is repeated.
+--
+-- ARGV: the holder, the lowest and highest ticket, then for each task its ticket, id, result
+-- fields (a flat JSON list, or '' for those of the task before) and output ('' for none).
+-- Returns the tickets that the caller did not hold.
+-- uses: results
+
+local held = held_by(ARGV[1], ARGV[2], ARGV[3])
+local fenced, result = {}, nil
+for at = 4, #ARGV, 4 do
+  local ticket, json, output = ARGV[at], ARGV[at + 2], ARGV[at + 3]
+  if json ~= '' then
+    result = { fields = cjson.decode(json), json = json }
+  end
+  if held[ticket] then
+    held[ticket] = nil
+    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil)
+  else
+    fenced[#fenced + 1] = ticket
+  end
+end
+commit()
+return fenced

@@ -1,0 +1,151 @@
+-- The one admission that every door passes: the checks of a task's fields, then of the limits.
+-- A refusal is a code and a message, and changes nothing.
+
+local LEVELS = { high = 0, normal = 1, low = 2 }
+local BOOLEANS = { ['true'] = true, ['1'] = true, ['false'] = false, ['0'] = false }
+local FREE_TEXT = { id = true, reply_to = true, tenant = true, batch_key = true }
+local KNOWN = {
+  input = true, codec = true, priority = true, size = true, instance = true,
+  ttl = true, delay = true, stream = true, streaming = true,
+}
+local MAX_TEXT_BYTES, MAX_SECONDS = 1024, 1e9
+
+local function quoted(text)
+  return "'" .. (#text > 60 and string.gsub(string.sub(text, 1, 60), '[\128-\255]+$', '') .. '...' or text) .. "'"
+end
+
+local function is_reply_name(name)
+  return #name <= 200 and not string.find(name, '[{}%s%c]')
+end
+
+-- Turn a flat list of fields into a table, without those that ask for their default.
+-- The table is whole even when a fault is returned, so that the refusal finds its way back.
+local function read_fields(list)
+  local fields, seen, fault = {}, {}, nil
+  for index = 1, #list, 2 do
+    local name, value = list[index], list[index + 1]
+    if not (KNOWN[name] or FREE_TEXT[name]) then
+      fault = fault or 'unknown field ' .. quoted(name)
+    elseif seen[name] then
+      fault = fault or 'the field ' .. name .. ' is given twice'
+    elseif name == 'input' then
+      fields.input = value
+    elseif #value > MAX_TEXT_BYTES then
+      fault = fault or name .. ' is ' .. #value .. ' bytes long; the limit is ' .. MAX_TEXT_BYTES
+    elseif value ~= '' and (FREE_TEXT[name] or value ~= 'null' and value ~= 'None') then
+      fields[name] = value
+    end
+    seen[name] = true
+  end
+  if fields.reply_to and not is_reply_name(fields.reply_to) then
+    fault = fault or 'reply_to must be at most 200 bytes with no braces, spaces or control characters, not '
+      .. quoted(fields.reply_to)
+    fields.reply_to = nil
+  end
+  return fields, fault
+end
+
+local function milliseconds(text)
+  local seconds = string.find(text, '^[%d.eE+-]+$') and tonumber(text)
+  return seconds and seconds >= 0 and seconds <= MAX_SECONDS and math.ceil(seconds * 1000) or nil
+end
+
+-- Check the options. `sent` is when the task reached Redis; ttl and delay count from it.
+local function read_terms(fields, sent)
+  local codec, level = string.lower(fields.codec or 'json'), LEVELS[string.lower(fields.priority or 'normal')]
+  if codec ~= 'json' and codec ~= 'msgpack' then
+    return nil, 'codec must be json or msgpack, not ' .. quoted(fields.codec)
+  elseif not level then
+    return nil, 'priority must be high, normal or low, not ' .. quoted(fields.priority)
+  end
+
+  local size = string.find(fields.size or '1', '^%d+$') and tonumber(fields.size or '1')
+  if not size or size < 1 or size > 1e12 then
+    return nil, 'size must be a whole number from 1 to max_batch_size, not ' .. quoted(fields.size)
+  elseif stored[2] and size > limits.max_batch_size then
+    return nil, 'size ' .. integer(size) .. ' is over max_batch_size ' .. integer(limits.max_batch_size)
+  end
+
+  local waits = {}
+  for _, name in ipairs({ 'ttl', 'delay' }) do
+    waits[name] = fields[name] and milliseconds(fields[name])
+    if fields[name] and not waits[name] then
+      return nil, name .. ' must be a number of seconds from 0 to 1e9, not ' .. quoted(fields[name])
+    end
+  end
+
+  for _, name in ipairs({ 'stream', 'streaming' }) do
+    local wanted = BOOLEANS[string.lower(fields[name] or 'false')]
+    if wanted == nil then
+      return nil, name .. ' must be true, false, 1 or 0, not ' .. quoted(fields[name])
+    elseif wanted then
+      return nil, name .. ' is not available in this version'
+    end
+  end
+
+  if fields.instance and call('HEXISTS', INSTANCES, fields.instance) == 0 then
+    return nil, 'instance ' .. quoted(fields.instance) .. ' does not serve this queue; `jitney status` lists those that do'
+  end
+  return {
+    sent + (waits.delay or 0), codec, level, fields.tenant or '', size, fields.batch_key or '',
+    fields.instance or '', waits.ttl and math.max(1, sent + waits.ttl) or 0,
+  }
+end
+
+local function digest_of(input)
+  return string.sub(redis.sha1hex(input), 1, 20)
+end
+
+local room = limits.max_queue_size - call('XLEN', LINE) - call('XLEN', PARKED) + call('SCARD', RUNNING)
+local tenant_limit = math.max(1, math.floor(limits.max_queue_size * limits.max_tenant_share + 1e-6))
+
+local function why_full(tenant)
+  if room <= 0 then
+    return 'the queue is full: max_queue_size is ' .. integer(limits.max_queue_size)
+  elseif limits.max_tenant_share < 1
+    and (call('HGET', UNSTARTED, tenant) or 0) + (unstarted[tenant] or 0) >= tenant_limit then
+    return 'tenant ' .. quoted(tenant) .. ' has filled its share of max_queue_size, ' .. integer(tenant_limit) .. ' tasks'
+  end
+end
+
+-- A task that is sent again runs once, and each reply stream that asked hears of it once.
+local function resend(id, record, digest, replies)
+  local values = { cmsgpack.unpack(record) }
+  if values[1] ~= digest then
+    return 'id_conflict', 'the id ' .. quoted(id) .. ' belongs to a task with another input'
+  end
+  for name in string.gmatch(replies, '[^ ]+') do
+    if not has_reply(values[2], name) then
+      values[2] = values[2] .. ' ' .. name
+      call('SET', record_key(id), cmsgpack.pack(unpack(values)), 'KEEPTTL')
+      if not values[3] then
+        publish(name, id, cjson.decode(values[4]), values[5])
+      end
+    end
+  end
+end
+
+local function admit(id, input, digest, replies, terms, encoded_terms)
+  if #input > limits.max_input_bytes then
+    return 'invalid_task', 'the input is ' .. #input .. ' bytes; max_input_bytes is ' .. integer(limits.max_input_bytes)
+  end
+  local key, tenant = record_key(id), terms[TENANT]
+  local full = why_full(tenant)
+  if full then
+    local record = call('GET', key)
+    if not record then
+      return 'queue_full', full
+    end
+    return resend(id, record, digest, replies)
+  end
+  local ticket = next_ticket()
+  local record = call('SET', key, cmsgpack.pack(digest, replies, ticket, tenant), 'NX', 'GET')
+  if record then
+    return resend(id, record, digest, replies)
+  end
+  store(ticket, id, terms, encoded_terms, input)
+  count_unstarted(tenant, 1)
+  room = room - 1
+end
+
+create_queue()

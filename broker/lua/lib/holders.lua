@@ -1,0 +1,32 @@
+-- Ending a worker's part in a queue.
+
+-- Pass each task that the worker holds to `release`, and then forget the worker. Returns how
+-- many tasks moved and whether that was all, since one call moves a page at most.
+local function dismiss(holder, release)
+  local pending = call('XPENDING', LINE, GROUP, '-', '+', 4 * PAGE, holder)
+  for _, entry in ipairs(pending) do
+    local task = read_task(LINE, ticket_of(entry[1]))
+    if task then
+      release(task)
+    else
+      call('XACK', LINE, GROUP, entry[1])
+    end
+  end
+  if #pending == 4 * PAGE then
+    return #pending, false
+  end
+  local instances = call('HGETALL', INSTANCES)
+  for index = 1, #instances, 2 do
+    if string.match(instances[index + 1], ' (.*)') == holder then
+      call('HDEL', INSTANCES, instances[index])
+    end
+  end
+  call('HDEL', prefix .. 'workers', holder)
+  call('HDEL', prefix .. 'orders', holder)
+  call('SREM', prefix .. 'idle', holder)
+  call('ZREM', LEASES, holder)
+  -- This discards what the consumer still holds: only tasks that `release` has settled.
+  call('XGROUP', 'DELCONSUMER', LINE, GROUP, holder)
+  signal('chores')
+  return #pending, true
+end

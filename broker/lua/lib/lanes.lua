@@ -1,0 +1,152 @@
+-- The order of waiting tasks. Their bodies lie in the line stream; lanes index them.
+--
+-- A lane holds the tickets of one tenant and priority, in one scope: shared (''), or an
+-- instance's. Its members are "ticket:size:bytes"; tickets are equally long, so they sort as
+-- text. A scope and priority has a set of the tenants with a lane, scored by the virtual time
+-- at which each is served next. An empty lane leaves no key and no score.
+
+local function lane_key(scope, level, tenant)
+  return prefix .. 'lane:' .. level .. ':' .. scope .. ' ' .. tenant
+end
+
+local function tenants_key(scope, level)
+  return prefix .. 'tenants:' .. level .. ':' .. scope
+end
+
+local function member_of(ticket, terms, input)
+  return ticket .. ':' .. integer(terms[SIZE]) .. ':' .. #input
+end
+
+local function weight_of(tenant)
+  return limits.weighted and tonumber(call('HGET', prefix .. 'weights', tenant)) or 1
+end
+
+local function clock_of(level)
+  return tonumber(call('HGET', STATE, 'clock:' .. level)) or 0
+end
+
+-- Tasks aimed at an instance that is gone or down belong to the shared scope.
+local function scope_of(instance)
+  local holder = instance ~= '' and call('HGET', INSTANCES, instance)
+  return holder and string.sub(holder, 1, 3) == 'up ' and instance or ''
+end
+
+-- A tenant joins at the clock, so idle time earns nothing. Tasks that return were paid for.
+local function join_lane(scope, level, tenant, members, paid)
+  local key, tenants = lane_key(scope, level, tenant), tenants_key(scope, level)
+  local fresh = call('EXISTS', key) == 0
+  bulk('ZADD', key, members)
+  if paid then
+    call('ZADD', tenants, 'LT', clock_of(level), tenant)
+  elseif fresh then
+    local size = string.match(members[2], ':(%d+):')
+    call('ZADD', tenants, clock_of(level) + size / weight_of(tenant), tenant)
+  end
+  if fresh or paid then
+    signal('work')
+  end
+  if scope ~= '' then
+    call('SADD', AIMED, scope)
+  end
+end
+
+local function schedule(key, ticket, due)
+  local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+  if not first or due < tonumber(first) then
+    signal('chores')
+  end
+  call('ZADD', key, integer(due), ticket)
+end
+
+local joining, joined_in_order = {}, {}
+local function enqueue(ticket, terms, input, paid)
+  local lane = joining[terms]
+  if not lane then
+    lane = { terms = terms, paid = paid, members = {} }
+    joining[terms], joined_in_order[#joined_in_order + 1] = lane, lane
+  end
+  local members = lane.members
+  members[#members + 1] = '0'
+  members[#members + 1] = member_of(ticket, terms, input)
+  if terms[EXPIRES] > 0 then
+    schedule(EXPIRIES, ticket, terms[EXPIRES])
+  end
+end
+
+-- Tickets count microseconds, so that none is given twice even if Redis loses its data.
+local last_ticket, issued = math.max(tonumber(stored[3]) or 0, now_us), false
+local function next_ticket()
+  last_ticket, issued = last_ticket + 1, true
+  return integer(last_ticket)
+end
+
+-- Store a task: in the line, or parked if its terms say that it starts later.
+local function store(ticket, id, terms, encoded_terms, input)
+  local later = terms[SINCE] > now
+  call('XADD', later and PARKED or LINE, ticket, 'id', id, 'terms', encoded_terms, 'input', input)
+  if not later then
+    return enqueue(ticket, terms, input)
+  end
+  schedule(DELAYED, ticket, terms[SINCE])
+  if terms[EXPIRES] > 0 then
+    schedule(EXPIRIES, ticket, terms[EXPIRES])
+  end
+end
+
+-- Store a task again under a new ticket. The caller deletes the old entry.
+local function reissue(task)
+  local ticket, key = next_ticket(), record_key(task.id)
+  store(ticket, task.id, task.terms, cjson.encode(task.terms), task.input)
+  local record = call('GET', key)
+  if record then
+    local digest, replies = cmsgpack.unpack(record)
+    call('SET', key, cmsgpack.pack(digest, replies, ticket, task.terms[TENANT]))
+  end
+  local attempts, suspicion = read_marks(task.ticket)
+  if attempts + suspicion > 0 then
+    write_marks(ticket, attempts, suspicion)
+    call('HDEL', MARKS, task.ticket)
+  end
+  call('ZREM', EXPIRIES, task.ticket)
+end
+
+-- Take a task out of its lane, or off the delayed list. False if a worker holds it.
+local function dequeue(task)
+  if call('ZREM', DELAYED, task.ticket) == 1 then
+    return true
+  end
+  local level, tenant = task.terms[PRIORITY], task.terms[TENANT]
+  for _, scope in ipairs({ task.terms[INSTANCE], '' }) do
+    local key = lane_key(scope, level, tenant)
+    if call('ZREM', key, member_of(task.ticket, task.terms, task.input)) == 1 then
+      if call('EXISTS', key) == 0 then
+        call('ZREM', tenants_key(scope, level), tenant)
+      end
+      return true
+    end
+  end
+  return false
+end
+
+local function stop_running(task)
+  if call('SREM', RUNNING, task.ticket) == 1 then
+    count_unstarted(task.terms[TENANT], 1)
+  end
+end
+
+-- Return a held task to its place. It stays pending under its own id, held by nobody.
+local function give_back(task)
+  stop_running(task)
+  call('XCLAIM', LINE, GROUP, NOBODY, 0, task.ticket, 'JUSTID')
+  enqueue(task.ticket, task.terms, task.input, true)
+end
+
+on_commit(function()
+  if issued then
+    call('HSET', STATE, 'ticket', integer(last_ticket))
+  end
+  for _, lane in ipairs(joined_in_order) do
+    local terms = lane.terms
+    join_lane(scope_of(terms[INSTANCE]), terms[PRIORITY], terms[TENANT], lane.members, lane.paid)
+  end
+end)

@@ -1,0 +1,132 @@
+-- Opens every script: the queue's keys, clock and limits, and the check of the layout's version.
+--
+-- KEYS[1] is the state hash; every other key shares its prefix, and so its Cluster slot.
+-- KEYS[2] never exists. A Cluster refuses a script up front if a declared key is missing while
+-- the slot moves, so no script can fail halfway on a key that has already left.
+--
+-- Lua has no rollback. Scripts validate first, gather their writes, and commit() them in bulk.
+-- docs/architecture.md describes the keys.
+
+local call = redis.call
+local prefix = string.sub(KEYS[1], 1, -#'state' - 1)
+local STATE, LINE, PARKED = KEYS[1], prefix .. 'line', prefix .. 'parked'
+local RUNNING, MARKS, UNSTARTED = prefix .. 'running', prefix .. 'marks', prefix .. 'unstarted'
+local DELAYED, EXPIRIES = prefix .. 'delayed', prefix .. 'expiries'
+local LEASES, INSTANCES, AIMED = prefix .. 'leases', prefix .. 'instances', prefix .. 'aimed'
+local GROUP = 'workers'
+-- The consumer under which handed-back tasks stay pending. No worker's name has braces.
+local NOBODY = '{}'
+-- The most that one script moves, so that none blocks Redis for long.
+local PAGE, PAGE_BYTES = 250, 8 * 2 ^ 20
+-- The fields of a task's terms, a JSON list that the tasks of one submit share.
+local SINCE, CODEC, PRIORITY, TENANT, SIZE, BATCH_KEY, INSTANCE, EXPIRES = 1, 2, 3, 4, 5, 6, 7, 8
+
+local stored = call('HMGET', STATE, 'layout', 'limits', 'ticket')
+if stored[1] and tonumber(stored[1]) > LAYOUT then
+  return redis.error_reply('LAYOUT ' .. stored[1])
+end
+local limits = cjson.decode(stored[2] or DEFAULT_LIMITS)
+
+local time = call('TIME')
+local now_us = time[1] * 1e6 + time[2]
+local now = math.floor(now_us / 1000)
+
+-- tostring keeps only 14 digits.
+local function integer(number)
+  return string.format('%d', number)
+end
+
+-- Run a command over a list that may be empty, or too long for one unpack.
+local function bulk(command, key, list, group)
+  for first = 1, #list, 2000 do
+    local last = math.min(first + 1999, #list)
+    if group then
+      call(command, key, group, unpack(list, first, last))
+    else
+      call(command, key, unpack(list, first, last))
+    end
+  end
+end
+
+local writers = {}
+local function on_commit(write)
+  writers[#writers + 1] = write
+end
+
+local function commit()
+  for index = #writers, 1, -1 do
+    writers[index]()
+  end
+end
+
+-- Wake the workers. A lost signal costs only time, since they also look at each heartbeat.
+local signals = {}
+local function signal(kind)
+  signals[kind] = true
+end
+
+-- Each tenant's count of admitted tasks that have not started.
+local unstarted = {}
+local function count_unstarted(tenant, change)
+  unstarted[tenant] = (unstarted[tenant] or 0) + change
+end
+
+on_commit(function()
+  for tenant, change in pairs(unstarted) do
+    if change ~= 0 and call('HINCRBY', UNSTARTED, tenant, change) <= 0 then
+      call('HDEL', UNSTARTED, tenant)
+    end
+  end
+  for kind in pairs(signals) do
+    call('XADD', prefix .. 'signals', 'MAXLEN', 32, '*', 'kind', kind)
+  end
+end)
+
+-- The first script that writes to a queue stamps its layout and makes its consumer group.
+local function create_queue()
+  if not stored[1] then
+    redis.pcall('XGROUP', 'CREATE', LINE, GROUP, 0, 'MKSTREAM')
+    call('HSET', STATE, 'layout', LAYOUT)
+  end
+end
+
+-- An entry id is its ticket followed by "-0".
+local function ticket_of(entry_id)
+  return string.sub(entry_id, 1, -3)
+end
+
+local function task_of(entry)
+  local fields = entry[2]
+  return { ticket = ticket_of(entry[1]), id = fields[2], terms = cjson.decode(fields[4]), input = fields[6] }
+end
+
+local function read_task(stream, ticket)
+  local entry = call('XRANGE', stream, ticket, ticket)[1]
+  return entry and task_of(entry)
+end
+
+-- The set of the tickets, from `first` to `last`, that a worker holds. This is the fence.
+local function held_by(holder, first, last)
+  local held = {}
+  for _, pending in ipairs(call('XPENDING', LINE, GROUP, first, last, 1e9, holder)) do
+    held[ticket_of(pending[1])] = true
+  end
+  return held
+end
+
+-- A task's marks: the attempts it has spent, and how suspect it is of killing processes.
+local ALONE, ON_TRIAL = 1, 2
+local function read_marks(ticket)
+  local attempts, suspicion = string.match(call('HGET', MARKS, ticket) or '0 0', '(%d+) (%d+)')
+  return tonumber(attempts), tonumber(suspicion)
+end
+
+local function write_marks(ticket, attempts, suspicion)
+  call('HSET', MARKS, ticket, attempts .. ' ' .. suspicion)
+end
+
+-- A task's record is msgpack values in a row: its input's digest and its reply names, then
+-- either its ticket and tenant, or false, its result's fields as JSON and any output.
+local function record_key(id)
+  return prefix .. 'task:' .. id
+end

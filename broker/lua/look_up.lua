@@ -1,0 +1,55 @@
+#!lua flags=allow-oom
+-- Tell where tasks stand. One whose ttl has run out ends here, even with no worker running.
+--
+-- ARGV: a reply name to send the unfinished tasks' results to, or '', then the ids.
+-- Returns for each id, until the outputs fill a page: nil if it is unknown, 'delayed',
+-- 'waiting' or 'running', or its result's fields as a flat list.
+-- uses: lanes results
+
+local reply, answers, bytes = ARGV[1], {}, 0
+
+local function is_running(ticket)
+  local pending = call('SISMEMBER', RUNNING, ticket) == 1 and call('XPENDING', LINE, GROUP, ticket, ticket, 1)[1]
+  return pending and (tonumber(call('ZSCORE', LEASES, pending[2])) or 0) > now
+end
+
+local function look_up(id)
+  local record = call('GET', record_key(id))
+  if not record then
+    return false
+  end
+  local values = { cmsgpack.unpack(record) }
+  local ticket = values[3]
+  if not ticket then
+    bytes = bytes + #record
+    local fields = cjson.decode(values[4])
+    if values[5] then
+      fields[#fields + 1], fields[#fields + 2] = 'output', values[5]
+    end
+    return fields
+  end
+  if (tonumber(call('ZSCORE', EXPIRIES, ticket)) or math.huge) <= now then
+    local task = read_task(LINE, ticket) or read_task(PARKED, ticket)
+    if task and dequeue(task) then
+      settle(ticket, id, expired())
+      return expired().fields
+    end
+  end
+  if reply ~= '' and not has_reply(values[2], reply) then
+    values[2] = values[2] .. ' ' .. reply
+    call('SET', record_key(id), cmsgpack.pack(unpack(values)))
+  end
+  if (tonumber(call('ZSCORE', DELAYED, ticket)) or 0) > now then
+    return 'delayed'
+  end
+  return is_running(ticket) and 'running' or 'waiting'
+end
+
+for at = 2, #ARGV do
+  answers[at - 1] = look_up(ARGV[at])
+  if bytes >= PAGE_BYTES then
+    break
+  end
+end
+commit()
+return answers

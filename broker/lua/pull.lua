@@ -1,0 +1,193 @@
+#!lua flags=allow-oom
+-- Hand a worker the tasks that are next, as many as it has room for, and publish its counts.
+--
+-- Higher priorities go first, but a lower one with a backlog earns a share of what is served.
+-- Within a priority, the tenant that is earliest in virtual time takes a turn. Within a tenant,
+-- tickets decide. The work depends on the tasks taken, not on how many tenants wait.
+--
+-- ARGV: the holder, its lease in ms, its roster, its demand as JSON, its max_batch_size, and
+-- 1 if it may take a task that is on trial.
+-- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
+-- ('capped', 'trial' or ''), then ticket, id, terms and input of each task, then the marks.
+-- uses: lanes
+
+local LOWER_SHARE = 0.06
+local MOST_TASKS = 1000
+local IDLE = prefix .. 'idle'
+local holder, demand, batch_size = ARGV[1], cjson.decode(ARGV[4]), tonumber(ARGV[5])
+-- A turn may run this far ahead of the next tenant, which saves most switches between lanes.
+local quantum = math.floor(batch_size / 8)
+
+call('ZADD', LEASES, integer(now + ARGV[2]), holder)
+call('HSET', prefix .. 'workers', holder, ARGV[3])
+
+-- While another worker is idle, take from the shared scope only what can start at once.
+local idle_elsewhere = call('SCARD', IDLE) > call('SISMEMBER', IDLE, holder)
+local room, rooms = demand.room, { [''] = idle_elsewhere and demand.idle_room or demand.room }
+for _, scope in ipairs(call('SMEMBERS', AIMED)) do
+  rooms[scope] = demand.aimed_room[scope]
+end
+
+local taken, marks, bytes, stopped, took_shared = {}, {}, 0, nil, false
+local any_marks = call('EXISTS', MARKS) == 1
+
+-- The level's next tenant, its virtual time, and the virtual time of its nearest rival.
+local function front(level)
+  local tenant, tag, rival = nil, math.huge, math.huge
+  for scope, left in pairs(rooms) do
+    local top = left > 0 and call('ZRANGE', tenants_key(scope, level), 0, 1, 'WITHSCORES') or {}
+    for index = 1, #top, 2 do
+      local name, score = top[index], tonumber(top[index + 1])
+      if score < tag then
+        tenant, tag, rival = name, score, name == tenant and rival or tag
+      elseif name ~= tenant and score < rival then
+        rival = score
+      end
+    end
+  end
+  return tenant and { tenant = tenant, tag = tag, rival = rival }
+end
+
+-- The scope that has the tenant's oldest task, and the oldest of its other scopes.
+local function oldest_scope(level, tenant)
+  if not next(rooms, (next(rooms))) then
+    return ''
+  end
+  local best, first, second
+  for scope, left in pairs(rooms) do
+    local head = left > 0 and call('ZRANGE', lane_key(scope, level, tenant), 0, 0)[1]
+    if head and (not first or head < first) then
+      best, first, second = scope, head, first
+    elseif head and (not second or head < second) then
+      second = head
+    elseif left > 0 and not head then
+      call('ZREM', tenants_key(scope, level), tenant) -- An evicted lane must not be chosen for ever.
+    end
+  end
+  return best or '', second
+end
+
+-- The room that a task takes, or nil if the pull must stop before it.
+local function room_for(ticket, size)
+  local attempts, suspicion = read_marks(ticket)
+  if suspicion == ON_TRIAL then
+    stopped = 'trial'
+    if ARGV[6] ~= '1' or #taken > 0 then
+      return nil
+    end
+  end
+  if attempts + suspicion > 0 then
+    marks[#marks + 1] = { ticket, attempts, suspicion }
+  end
+  return suspicion > 0 and batch_size or size
+end
+
+-- Serve one tenant until its rival is next, or `allowance` is used. Returns the size served.
+local function take_turn(level, next_up, allowance, clocks)
+  local tenant, weight = next_up.tenant, weight_of(next_up.tenant)
+  local scope, other_head = oldest_scope(level, tenant)
+  local tag = math.max(next_up.tag, clocks[level])
+  local last_tag = next_up.rival + quantum / weight
+  clocks[level] = tag
+
+  local key = lane_key(scope, level, tenant)
+  local most = math.min(room, rooms[scope], MOST_TASKS - #taken, math.ceil(allowance),
+    math.max(0, math.floor((last_tag - tag) * weight)) + 1)
+  local members = call('ZRANGE', key, 0, most)
+  local count, served = 0, 0
+  for index, member in ipairs(members) do
+    local ticket, size, length = string.match(member, '^(%d+):(%d+):(%d+)')
+    size = tonumber(size)
+    if index > 1 then
+      tag = tag + size / weight
+      if index > most or stopped or tag > last_tag or served >= allowance or room <= 0
+        or rooms[scope] <= 0 or other_head and other_head < member then
+        break
+      end
+    end
+    local cost = size
+    if any_marks then
+      cost = room_for(ticket, size)
+      if not cost then
+        break
+      end
+    end
+    taken[#taken + 1] = ticket
+    count, served, bytes = count + 1, served + size, bytes + length
+    room, rooms[scope] = room - cost, rooms[scope] - cost
+    if bytes >= PAGE_BYTES or #taken == MOST_TASKS then
+      stopped = stopped or 'capped'
+    end
+  end
+
+  took_shared = took_shared or scope == '' and count > 0
+  if count > 0 then
+    call('ZREMRANGEBYRANK', key, 0, count - 1)
+  end
+  if count == #members then
+    call('ZREM', tenants_key(scope, level), tenant)
+    tag = tag + 1 / weight
+  end
+  for other in pairs(rooms) do
+    call('ZADD', tenants_key(other, level), 'XX', tag, tenant)
+  end
+  return served, rooms[scope] <= 0
+end
+
+local fronts = {}
+for level = 0, room > 0 and 2 or -1 do
+  fronts[level] = front(level)
+end
+
+if next(fronts) then
+  local saved = call('HMGET', STATE, 'clock:0', 'clock:1', 'clock:2', 'credit:0', 'credit:1', 'credit:2')
+  local clocks, credits = {}, {}
+  for level = 0, 2 do
+    clocks[level], credits[level] = tonumber(saved[level + 1]) or 0, tonumber(saved[level + 4]) or 0
+  end
+
+  while room > 0 and not stopped and next(fronts) do
+    local top = fronts[0] and 0 or fronts[1] and 1 or 2
+    local level, allowance = top, math.huge
+    for lower = 2, top + 1, -1 do
+      if not fronts[lower] then
+        credits[lower] = math.min(credits[lower], 0)
+      elseif credits[lower] >= 1 then
+        level, allowance = lower, math.floor(credits[lower])
+      end
+    end
+    local served, scope_full = take_turn(level, fronts[level], allowance, clocks)
+    credits[top] = 0
+    for lower = top + 1, 2 do
+      if fronts[lower] then
+        credits[lower] = credits[lower] + served * (LOWER_SHARE - (lower == level and 1 or 0))
+      end
+    end
+    for changed = 0, 2 do
+      if room > 0 and (changed == level or scope_full) then
+        fronts[changed] = front(changed)
+      end
+    end
+  end
+
+  call('HSET', STATE, 'clock:0', clocks[0], 'clock:1', clocks[1], 'clock:2', clocks[2],
+    'credit:1', credits[1], 'credit:2', credits[2])
+end
+
+if not demand.idle or took_shared then
+  call('SREM', IDLE, holder)
+elseif call('SADD', IDLE, holder) == 1 and call('ZCARD', LEASES) > 1
+  and call('XPENDING', LINE, GROUP)[1] > call('SCARD', RUNNING) then
+  signal('idle')
+end
+
+local tasks = {}
+if #taken > 0 then
+  taken[#taken + 1] = 'FORCE'
+  for index, entry in ipairs(call('XCLAIM', LINE, GROUP, holder, 0, unpack(taken))) do
+    local at, fields = 4 * index, entry[2]
+    tasks[at - 3], tasks[at - 2], tasks[at - 1], tasks[at] = entry[1], fields[2], fields[4], fields[6]
+  end
+end
+commit()
+return { now_us, idle_elsewhere and 1 or 0, stopped or '', tasks, marks }

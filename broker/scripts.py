@@ -1,0 +1,96 @@
+"""Calls: Redis commands as values, so that several can travel in one trip.
+
+A script is its file, behind lua/lib/queue.lua and the libraries that its "uses:" line names.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from importlib import resources
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from ..config import QueueSettings
+from .keys import LAYOUT, Keys
+
+T = TypeVar("T")
+Argument = bytes | str | int
+
+MOST_TASKS = 500
+MOST_BYTES = 8 * 2**20
+"""What one call carries at most, so that no script blocks Redis for long."""
+
+
+class Call(NamedTuple, Generic[T]):
+    command: tuple[Argument, ...]
+    parse: Callable[[Any], T]
+
+
+def raw(reply: Any) -> Any:
+    return reply
+
+
+def command(*words: Argument) -> Call[Any]:
+    return Call(words, raw)
+
+
+def script(name: str, keys: Keys, args: Iterable[Argument], parse: Callable[[Any], T]) -> Call[T]:
+    return Call(("EVALSHA", _digests()[name], 2, *keys.declared, *args), parse)
+
+
+def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]]:
+    """Cut items into runs that fit one call. An item over the byte cap ends its run."""
+    for first in range(0, len(items), MOST_TASKS):
+        page = items[first : first + MOST_TASKS]
+        start = weight = 0
+        if sum(map(weigh, page)) > MOST_BYTES:
+            for end, item in enumerate(page[:-1], 1):
+                weight += weigh(item)
+                if weight >= MOST_BYTES:
+                    yield page[start:end]
+                    start, weight = end, 0
+        yield page[start:]
+
+
+def encode_limits(settings: QueueSettings) -> bytes:
+    """The settings that scripts apply, whoever calls them."""
+    return msgspec.json.encode(
+        {
+            "max_queue_size": settings.max_queue_size,
+            "max_tenant_share": settings.max_tenant_share,
+            "max_batch_size": settings.max_batch_size,
+            "max_input_bytes": settings.max_input_bytes,
+            "max_attempts": settings.max_attempts,
+            "result_ttl_ms": round(settings.result_ttl_s * 1000),
+            "dead_ttl_ms": round(settings.dead_ttl_s * 1000),
+            "weighted": bool(settings.tenant_weights),
+        }
+    )
+
+
+@cache
+def sources() -> dict[str, str]:
+    folder = resources.files(__package__) / "lua"
+    defaults = encode_limits(QueueSettings()).decode()
+    constants = f"local LAYOUT, DEFAULT_LIMITS = {LAYOUT}, '{defaults}'"
+    scripts = {}
+    for file in folder.iterdir():
+        if file.name.endswith(".lua"):
+            shebang, body = file.read_text("utf-8").split("\n", 1)
+            uses = re.search(r"^-- uses: (.*)", body, re.MULTILINE)
+            names = ["queue", *(uses[1].split() if uses else [])]
+            libraries = [(folder / "lib" / f"{name}.lua").read_text("utf-8") for name in names]
+            scripts[file.name.removesuffix(".lua")] = "\n".join(
+                [shebang, constants, *libraries, body]
+            )
+    return scripts
+
+
+@cache
+def _digests() -> dict[str, str]:
+    return {
+        name: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        for name, source in sources().items()
+    }

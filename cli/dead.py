@@ -1,0 +1,68 @@
+"""jitney dead: the tasks that used up their attempts."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from ..base import codec
+from ..base.errors import TaskNotFound
+from ..broker.admin import DeadLetter, QueueAdmin
+from ..config import load_client
+from .arguments import QueueName, RedisUrl
+
+app = typer.Typer(help="List, retry or purge dead letters.", no_args_is_help=True)
+
+Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: all.")]
+
+
+@app.command("list")
+def list_letters(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None:
+    """Print dead letters as JSON Lines, oldest first, each with its input and traceback."""
+    with _letters(queue, ids, redis_url) as (_, letters):
+        for letter in letters:
+            typer.echo(codec.encode(_described(letter), "json"))
+
+
+@app.command()
+def retry(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None:
+    """Submit dead letters again, with fresh attempts. Prints each old id and its new one."""
+    with _letters(queue, ids, redis_url) as (admin, letters):
+        for letter in letters:
+            typer.echo(codec.encode({"id": letter.id, "new_id": admin.revive(letter)}, "json"))
+
+
+@app.command()
+def purge(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None:
+    """Delete dead letters for good."""
+    with _letters(queue, ids, redis_url) as (admin, letters):
+        typer.echo(f"Purged {sum(map(admin.purge, letters))}.")
+
+
+@contextmanager
+def _letters(
+    queue: str, ids: list[str] | None, redis_url: str | None
+) -> Iterator[tuple[QueueAdmin, Iterator[DeadLetter]]]:
+    with closing(QueueAdmin(load_client(redis_url).redis_url, queue)) as admin:
+        if ids and (unknown := set(ids) - {letter.id for letter in admin.dead_letters()}):
+            raise TaskNotFound(f"the queue {queue!r} has no dead letter {min(unknown)!r}")
+        yield admin, (letter for letter in admin.dead_letters() if not ids or letter.id in ids)
+
+
+def _described(letter: DeadLetter) -> dict[str, object]:
+    died = datetime.fromtimestamp(int(letter.entry_id.partition(b"-")[0]) / 1000, UTC)
+    shown: dict[str, object] = {"id": letter.id, "died_at": died, "tenant": letter.tenant}
+    shown |= {
+        key: letter.result.get(key, "") for key in ("code", "error_type", "error", "traceback")
+    }
+    shown["attempts"] = int(letter.result["attempts"])
+    try:
+        shown["input"] = codec.decode(letter.input, letter.codec)
+        codec.encode(shown, "json")
+    except codec.CodecError:
+        shown.pop("input", None)
+        shown["input_base64"] = base64.b64encode(letter.input).decode()
+    return shown

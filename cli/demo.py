@@ -1,0 +1,138 @@
+"""jitney demo: a private Redis, a real worker and model, real text, and what batching gained."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from ..base.errors import StartError
+from ..base.orphans import signal_when_orphaned
+from ..broker.admin import QueueAdmin
+from ..broker.embedded import embedded_redis, free_url
+from ..client import Queue
+from .sample import sentences
+
+_BATCH_SIZES = {"unbatched": 1, "batched": 32}
+_LONE_REQUESTS = 20
+
+
+class _Measured(NamedTuple):
+    texts_per_s: float
+    lone_ms: float
+    burst_ms: float
+    batch_sizes: list[int]
+
+
+def demo(
+    model: str = "sentence-transformers/all-MiniLM-L6-v2",
+    texts: Annotated[int, typer.Option(min=1, max=100_000, help="How many to embed.")] = 512,
+) -> None:
+    """Embed real text through a private Redis and a real worker, with batching and without."""
+    console, sample = Console(markup=False, highlight=False), sentences(texts)
+    with tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder:
+        url = free_url()
+        with embedded_redis(url, Path(folder, "redis")), _worker(url, model, Path(folder)) as check:
+            console.print(f"Loading {model}; the first run downloads it.")
+            for name in _BATCH_SIZES:
+                _await_ready(url, name, check)
+            console.print(f"Embedding {len(sample)} sentences from Python's own documentation.")
+            with Progress(console=console) as progress:
+                runs = {name: _measure(url, name, sample, progress) for name in _BATCH_SIZES}
+    console.print(_table(runs))
+    gain = runs["batched"].texts_per_s / runs["unbatched"].texts_per_s
+    console.print(f"Batching gave {gain:.1f} times the throughput.")
+
+
+@contextmanager
+def _worker(url: str, model: str, folder: Path) -> Iterator[Callable[[], None]]:
+    """Run a worker in `folder`, apart from the user's settings. Yields a check that it lives."""
+    tables = [
+        f'[queues.{name}]\nhandler = "embed"\nmax_batch_size = {size}\n'
+        for name, size in _BATCH_SIZES.items()
+    ]
+    (folder / "jitney.toml").write_text("".join(tables))
+    model = os.path.abspath(model) if os.path.isdir(model) else model
+    log = folder / "worker.log"
+    with log.open("wb") as stderr:
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                str(__package__),
+                "worker",
+                "--redis-url",
+                url,
+                "--model",
+                model,
+            ],
+            cwd=folder,
+            env={k: v for k, v in os.environ.items() if not k.upper().startswith("JITNEY_")},
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
+        )
+
+    def check() -> None:
+        if process.poll() is not None:
+            last_line = log.read_text().strip().rpartition("\n")[2]
+            raise StartError(last_line.removeprefix("error: "))
+
+    try:
+        yield check
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _await_ready(url: str, queue: str, check: Callable[[], None]) -> None:
+    with closing(QueueAdmin(url, queue)) as admin:
+        while not any(r.instances and not r.loading for r in admin.figures().workers.values()):
+            check()
+            time.sleep(0.1)
+
+
+def _measure(url: str, name: str, sample: list[str], progress: Progress) -> _Measured:
+    bar = progress.add_task(name, total=len(sample))
+    with Queue(name, url) as queue:
+        lone = []
+        for text in sample[:_LONE_REQUESTS]:
+            began = time.perf_counter()
+            queue.submit(text).result()
+            lone.append(time.perf_counter() - began)
+
+        began, arrivals = time.perf_counter(), []
+        tasks = queue.submit_many(sample)
+        for task in tasks:
+            task.result()
+            arrivals.append(time.perf_counter() - began)
+            progress.advance(bar)
+    return _Measured(
+        len(sample) / arrivals[-1],
+        1000 * statistics.median(lone),
+        1000 * statistics.median(arrivals),
+        [task.details["batch_size"] for task in tasks],
+    )
+
+
+def _table(runs: dict[str, _Measured]) -> Table:
+    table = Table("", caption="Latencies are medians, from submit to result.")
+    for heading in ("texts/s", "latency, alone", "latency, in the burst", "mean batch size"):
+        table.add_column(heading, justify="right")
+    for name, run in runs.items():
+        mean_batch = statistics.harmonic_mean(run.batch_sizes)  # A batch of n is listed n times.
+        latencies = f"{run.lone_ms:,.0f} ms", f"{run.burst_ms:,.0f} ms"
+        table.add_row(name, f"{run.texts_per_s:,.0f}", *latencies, f"{mean_batch:.1f}")
+    return table

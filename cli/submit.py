@@ -1,0 +1,56 @@
+"""jitney submit."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..base import codec
+from ..base.errors import TaskRejected
+from ..client import Queue
+from .arguments import QueueName, RedisUrl
+
+_HINT_AFTER_S = 3.0
+
+
+def submit(
+    queue: QueueName,
+    json: Annotated[str, typer.Argument(metavar="JSON", help="The input; - reads standard input.")],
+    redis_url: RedisUrl = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds to wait.")] = None,
+    id: str | None = None,
+    priority: str | None = None,
+    tenant: str | None = None,
+    size: int | None = None,
+    batch_key: str | None = None,
+    instance: str | None = None,
+    ttl: float | None = None,
+    delay: float | None = None,
+) -> None:
+    """Send one task, wait, and print its output as JSON."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if json == "-" else json
+        value = codec.decode(text.encode(), "json")
+    except ValueError as error:
+        raise TaskRejected(
+            f"""the input is not JSON ({error}); text needs its own quotes, as in '"hello"'"""
+        ) from None
+    with Queue(queue, redis_url) as client:
+        task = client.submit(
+            value,
+            id=id,
+            priority=priority,
+            tenant=tenant,
+            size=size,
+            batch_key=batch_key,
+            instance=instance,
+            ttl=ttl,
+            delay=delay,
+        )
+        if timeout is None:
+            try:
+                task.result(_HINT_AFTER_S)
+            except TimeoutError:
+                hint = f"the task {task.id} is {task.status()}; `jitney status` shows the workers"
+                print(hint, file=sys.stderr)
+        typer.echo(codec.encode(task.result(timeout), "json"))

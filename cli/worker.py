@@ -1,0 +1,62 @@
+"""jitney worker. Its flags are made from the settings, which parse and check their values."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Annotated, Any, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from ..config import QueueSettings, Settings, load_worker
+from ..config.settings import UNAVAILABLE
+
+Handlers = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[QUEUE=]HANDLER...",
+        help="module:attribute, or the built-in embed. Default: the queues in jitney.toml.",
+    ),
+]
+
+
+def worker(handlers: Handlers = None, **flags: Any) -> None:
+    """Serve queues until stopped."""
+    from ..worker.service import run_worker
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    run_worker(load_worker(handlers or [], given))
+
+
+def _flag(name: str, field: FieldInfo) -> Any:
+    flag, about = "--" + name.replace("_", "-"), field.description or ""
+    if field.annotation is bool:
+        return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=about)]
+    if name == "options":
+        return Annotated[
+            list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help=about)
+        ]
+    plain = not field.default_factory and field.default not in (None, (), {})
+    about += f" Default: {field.default}." if plain else ""
+    metavar = "KEY=VALUE,..." if get_origin(field.annotation) is dict else "VALUE"
+    return Annotated[str | None, typer.Option(flag, metavar=metavar, help=about)]
+
+
+def _reserved_flag(name: str) -> Any:
+    flag = name.replace("_", "-")
+    if name == "celery" or name.startswith("enable_"):
+        return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", hidden=True)]
+    return Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
+
+
+def _parameters() -> Iterator[inspect.Parameter]:
+    fields = Settings.model_fields | QueueSettings.model_fields
+    flags = {name: _flag(name, field) for name, field in fields.items() if name != "handler"}
+    reserved = {name: _reserved_flag(name) for name in UNAVAILABLE}
+    for name, annotation in ({"handlers": Handlers} | flags | reserved).items():
+        yield inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
+
+
+worker.__signature__ = inspect.Signature(list(_parameters()))  # type: ignore[attr-defined]
+worker.__annotations__ = {p.name: p.annotation for p in _parameters()}

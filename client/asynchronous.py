@@ -1,0 +1,139 @@
+"""The client for asyncio. Trips to Redis run in threads; waiting for a result takes none."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, Unpack
+
+from .handles import TaskHandle, all_admitted, timed_out
+from .replies import Waiter
+from .session import BulkOptions, Options, Session, encode_id, wire_options
+from .slot import Slot
+from .window import Window
+
+Inputs = Iterable[object] | AsyncIterable[object]
+
+
+class AsyncTask(TaskHandle):
+    """Task's twin, with await."""
+
+    __slots__ = ()
+
+    async def result(self, timeout: float | None = None) -> Any:
+        await _wait(self._session, self._slot, timeout)
+        return self._slot.output()
+
+    async def status(self) -> str:
+        return await asyncio.to_thread(self._session.status, self._slot)
+
+    async def cancel(self) -> bool:
+        return await asyncio.to_thread(self._session.cancel, self._slot)
+
+
+class AsyncQueue:
+    """Queue's twin, with await and async for. Any number of event loops may share one."""
+
+    def __init__(self, name: str, url: str | None = None) -> None:
+        self._session = Session(name, url)
+
+    async def submit(self, input: object, **options: Unpack[Options]) -> AsyncTask:
+        return AsyncTask(
+            self._session, await asyncio.to_thread(self._session.submit, input, options)
+        )
+
+    async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
+        wire = wire_options(options)
+        values = [value async for value in _each(inputs)]
+        outcomes = await asyncio.to_thread(self._session.submit_all, values, wire)
+        return all_admitted(outcomes, partial(AsyncTask, self._session))
+
+    def map(
+        self, inputs: Inputs, window: int = 1024, **options: Unpack[BulkOptions]
+    ) -> AsyncGenerator[Any, None]:
+        return self._map(_each(inputs), Window(self._session, window, options))
+
+    async def _map(
+        self, inputs: AsyncIterator[object], window: Window
+    ) -> AsyncGenerator[Any, None]:
+        more = True
+        try:
+            while more or window:
+                if more and (room := window.room):
+                    values = await _take(inputs, room)
+                    more = len(values) == room
+                    await _send(window, values)
+                elif window.must_send:
+                    await asyncio.sleep(await _send(window, []))
+                else:
+                    slot = window.next()
+                    await _wait(self._session, slot, None)
+                    yield window.take(slot)
+        finally:
+            await asyncio.to_thread(window.close)
+
+    def task(self, task_id: str) -> AsyncTask:
+        return AsyncTask(self._session, Slot(encode_id(task_id)))
+
+    async def close(self) -> None:
+        self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _each(inputs: Inputs) -> AsyncIterator[object]:
+    if isinstance(inputs, AsyncIterable):
+        async for value in inputs:
+            yield value
+    else:
+        for value in inputs:
+            yield value
+
+
+async def _take(inputs: AsyncIterator[object], count: int) -> list[object]:
+    values = []
+    async for value in inputs:
+        values.append(value)
+        if len(values) == count:
+            break
+    return values
+
+
+async def _send(window: Window, values: list[object]) -> float:
+    """If we are cancelled, let the thread finish first: it is still changing the window."""
+    sending = asyncio.ensure_future(asyncio.to_thread(window.send, values))
+    try:
+        return await asyncio.shield(sending)
+    except asyncio.CancelledError:
+        await asyncio.gather(sending, return_exceptions=True)
+        raise
+
+
+async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
+    if slot.fields:
+        return
+    loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(arrived.set)
+
+    replies, waiter = session.replies, Waiter(wake)
+    if not replies.add_waiter(slot, waiter):
+        return
+    try:
+        if session.must_follow(slot):
+            await asyncio.to_thread(session.follow, slot)
+        if not slot.fields:
+            async with asyncio.timeout_at(None if timeout is None else loop.time() + timeout):
+                await arrived.wait()
+    except TimeoutError:
+        raise timed_out(slot, timeout) from None
+    finally:
+        replies.remove_waiter(slot, waiter)
+    if waiter.error:
+        raise waiter.error

@@ -1,0 +1,107 @@
+"""The client for threads."""
+
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, Self, Unpack
+
+from .handles import TaskHandle, all_admitted, timed_out
+from .replies import Waiter
+from .session import BulkOptions, Options, Session, encode_id, wire_options
+from .slot import Slot
+from .window import Window
+
+
+class Task(TaskHandle):
+    """One submitted task."""
+
+    __slots__ = ()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the output, or raise the task's error. After TimeoutError the task goes on."""
+        _wait(self._session, self._slot, timeout)
+        return self._slot.output()
+
+    def status(self) -> str:
+        """delayed, waiting, running, ok, error, rejected, expired or cancelled."""
+        return self._session.status(self._slot)
+
+    def cancel(self) -> bool:
+        """End the task as cancelled. Returns False if it had already ended in another way."""
+        return self._session.cancel(self._slot)
+
+
+class Queue:
+    """A producer for one queue. It is thread-safe, survives fork, and connects on first use."""
+
+    def __init__(self, name: str, url: str | None = None) -> None:
+        self._session = Session(name, url)
+
+    def submit(self, input: object, **options: Unpack[Options]) -> Task:
+        """Send one task, and return once Redis has it."""
+        return Task(self._session, self._session.submit(input, options))
+
+    def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
+        """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
+        wire = wire_options(options)
+        outcomes = self._session.submit_all(list(inputs), wire)
+        return all_admitted(outcomes, partial(Task, self._session))
+
+    def map(
+        self, inputs: Iterable[object], window: int = 1024, **options: Unpack[BulkOptions]
+    ) -> Generator[Any, None, None]:
+        """Yield the outputs in order, with at most `window` tasks in flight."""
+        return self._map(iter(inputs), Window(self._session, window, options))
+
+    def _map(self, inputs: Iterator[object], window: Window) -> Generator[Any, None, None]:
+        more = True
+        try:
+            while more or window:
+                if more and (room := window.room):
+                    values = list(islice(inputs, room))
+                    more = len(values) == room
+                    window.send(values)
+                elif window.must_send:
+                    time.sleep(window.send([]))
+                else:
+                    slot = window.next()
+                    _wait(self._session, slot, None)
+                    yield window.take(slot)
+        finally:
+            window.close()
+
+    def task(self, task_id: str) -> Task:
+        """A handle on a task that anyone submitted. An unknown id raises when it is used."""
+        return Task(self._session, Slot(encode_id(task_id)))
+
+    def close(self) -> None:
+        """End all waits and drop the connections. Submitted tasks go on."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
+    if slot.fields:
+        return
+    arrived = threading.Lock()
+    arrived.acquire()
+    replies, waiter = session.replies, Waiter(arrived.release)
+    if not replies.add_waiter(slot, waiter):
+        return
+    try:
+        if session.must_follow(slot):
+            session.follow(slot)
+        left = -1 if timeout is None else max(0, waiter.since + timeout - time.monotonic())
+        if not slot.fields and not arrived.acquire(timeout=min(left, threading.TIMEOUT_MAX)):
+            raise timed_out(slot, timeout)
+    finally:
+        replies.remove_waiter(slot, waiter)
+    if waiter.error:
+        raise waiter.error

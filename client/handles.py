@@ -1,0 +1,50 @@
+"""What the blocking and the asynchronous classes have in common: all that never waits."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..base.errors import TaskRejected
+from .session import Session
+from .slot import Slot
+
+T = TypeVar("T")
+
+
+class TaskHandle:
+    __slots__ = ("_session", "_slot")
+
+    def __init__(self, session: Session, slot: Slot) -> None:
+        self._session = session
+        self._slot = slot
+
+    @property
+    def id(self) -> str:
+        return self._slot.name
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """Once the result is here: attempts, queued_ms, run_ms, batch_size and instance."""
+        return self._slot.details()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} of {self._session.keys.queue!r}>"
+
+
+def timed_out(slot: Slot, timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the task {slot.name!r} has no result after {timeout} s; it goes on")
+
+
+def all_admitted(outcomes: list[Slot | TaskRejected], handle: Callable[[Slot], T]) -> list[T]:
+    """The tasks, or an error that tells which inputs were admitted and which refused."""
+    admitted = {at: handle(got) for at, got in enumerate(outcomes) if isinstance(got, Slot)}
+    if len(admitted) == len(outcomes):
+        return list(admitted.values())
+    refused = {at: got for at, got in enumerate(outcomes) if isinstance(got, TaskRejected)}
+    index, first = next(iter(refused.items()))
+    error = type(first)(
+        f"{len(refused)} of {len(outcomes)} inputs were refused, "
+        f"the first at index {index}: {first}",
+        first.code,
+    )
+    error.admitted, error.refused = admitted, refused
+    raise error

@@ -1,0 +1,159 @@
+"""One thread reads a client's private reply stream, for any number of waiting callers.
+
+The stream is only the fast way. The thread also asks after every task that has been awaited for
+a while, so a caller gets a result or an error even if the stream, the task or Redis is lost.
+"""
+
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from ..base.errors import BrokerUnavailable, JitneyError, TaskNotFound
+from ..broker import producer
+from ..broker.keys import Keys
+from ..broker.link import Link, RedisRefuses
+from ..broker.scripts import MOST_BYTES, MOST_TASKS
+from ..config import ClientSettings
+from .slot import Slot
+
+_ASK_EVERY_S = 2.0
+_RECONNECT_S = 0.2
+
+
+@dataclass(eq=False)
+class Waiter:
+    wake: Callable[[], object]
+    since: float = field(default_factory=time.monotonic)
+    error: JitneyError | None = None
+    """Set before `wake` is called, if the wait ends with no result."""
+
+
+class Replies:
+    def __init__(self, keys: Keys, settings: ClientSettings) -> None:
+        self.name = f"py-{secrets.token_urlsafe(9)}"
+        self._keys = keys
+        self._outage_s = settings.redis_outage_s
+        self._link = Link(settings.redis_url, keys.queue)
+        self._lock = threading.Lock()
+        # Weak, so that tasks which nobody holds any more cost nothing here.
+        self._slots: weakref.WeakValueDictionary[bytes, Slot] = weakref.WeakValueDictionary()
+        self._waiters: dict[bytes, dict[Waiter, Slot]] = {}
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def expect(self, slots: Iterable[Slot]) -> None:
+        """Keep the results of these tasks when they come, whether or not anyone waits yet."""
+        with self._lock:
+            for slot in slots:
+                self._slots[slot.id] = slot
+            self._start()
+
+    def add_waiter(self, slot: Slot, waiter: Waiter) -> bool:
+        """Returns False, and will not wake the waiter, if the result is already there."""
+        with self._lock:
+            if slot.fields is None:
+                self._waiters.setdefault(slot.id, {})[waiter] = slot
+                self._start()
+            return slot.fields is None
+
+    def remove_waiter(self, slot: Slot, waiter: Waiter) -> None:
+        with self._lock:
+            waiters = self._waiters.get(slot.id, {})
+            if waiters.pop(waiter, None) and not waiters:
+                del self._waiters[slot.id]
+
+    def close(self) -> None:
+        self._closed = True
+        self._fail(list(self._waiters), self._closed_error)
+
+    def _closed_error(self, _: bytes = b"") -> JitneyError:
+        return JitneyError(f"this client of the queue {self._keys.queue!r} is closed")
+
+    def _start(self) -> None:
+        if self._closed:
+            self._waiters.clear()
+            raise self._closed_error()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="jitney-replies", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        cursor, count = b"0-0", 16
+        asked_at = reached_at = time.monotonic()
+        while not self._closed:
+            try:
+                calls = producer.read_results(self._keys, self.name, cursor, count)
+                if entries := self._link.trip(calls)[-1]:
+                    cursor = entries[-1][0]
+                    self._deliver(producer.final_results(entries))
+                    largest = max(len(fields[3]) for _, fields in entries)
+                    count = max(1, min(4 * count, 2 * MOST_TASKS, MOST_BYTES // (largest + 1)))
+                if time.monotonic() - asked_at > _ASK_EVERY_S:
+                    self._ask_after(asked_at)
+                    asked_at = time.monotonic()
+                reached_at = time.monotonic()
+            except JitneyError as error:
+                cursor = b"0-0"  # Another server may have taken over, with other entry ids.
+                self._endure(error, reached_at)
+        try:
+            self._link.call(producer.drop_results(self._keys, self.name))
+        except JitneyError:
+            pass  # The stream expires by itself.
+        finally:
+            self._link.close()
+
+    def _endure(self, error: JitneyError, reached_at: float) -> None:
+        patience = 0 if isinstance(error, RedisRefuses) else self._outage_s
+        if reached_at <= (limit := time.monotonic() - patience):
+            self._fail(self._awaited_since(limit), lambda _: BrokerUnavailable(str(error)))
+        time.sleep(_RECONNECT_S)
+
+    def _ask_after(self, since: float) -> None:
+        ids = self._awaited_since(since)
+        while ids:
+            call = producer.look_up(self._keys, ids[:MOST_TASKS], self.name)
+            answers = dict(zip(ids, self._link.call(call), strict=False))
+            self._deliver((id_, got) for id_, got in answers.items() if isinstance(got, list))
+            self._fail([id_ for id_, got in answers.items() if got is None], self._lost)
+            ids = ids[len(answers) :]
+
+    def _lost(self, task_id: bytes) -> JitneyError:
+        return not_found(self._keys.queue, task_id)
+
+    def _awaited_since(self, since: float) -> list[bytes]:
+        with self._lock:
+            return [
+                task_id
+                for task_id, waiters in self._waiters.items()
+                if any(w.since <= since and slot.reply for w, slot in waiters.items())
+            ]
+
+    def _deliver(self, results: Iterable[tuple[bytes, producer.Fields]]) -> None:
+        woken: list[Waiter] = []
+        with self._lock:
+            for task_id, fields in results:
+                if (slot := self._slots.pop(task_id, None)) is not None:
+                    slot.fields = fields
+                if task_id in self._waiters:
+                    for waiter, slot in self._waiters.pop(task_id).items():
+                        slot.fields = fields
+                        woken.append(waiter)
+        for waiter in woken:
+            waiter.wake()
+
+    def _fail(self, ids: list[bytes], error: Callable[[bytes], JitneyError]) -> None:
+        with self._lock:
+            failed = [(id_, waiter) for id_ in ids for waiter in self._waiters.pop(id_, ())]
+        for task_id, waiter in failed:
+            waiter.error = error(task_id)
+            waiter.wake()
+
+
+def not_found(queue: str, task_id: bytes) -> TaskNotFound:
+    return TaskNotFound(
+        f"the queue {queue!r} has no task {task_id.decode(errors='replace')!r}: it was never "
+        "admitted, its result is older than result_ttl_s, or Redis has lost its data"
+    )

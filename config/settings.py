@@ -1,0 +1,203 @@
+"""Every setting, once. Flags and their help are made from these fields."""
+
+import json
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
+_NAME = re.compile(r"[^{}\s\x00-\x1f\x7f\ud800-\udfff]{1,200}")
+
+
+def check_name(name: str, kind: str = "a name") -> str:
+    """Names become part of Redis keys, where braces would change the Cluster slot."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{kind} must be 1 to 200 characters with no braces, spaces or control characters, "
+            f"not {name!r}"
+        )
+    return name
+
+
+def _items(value: Any) -> Any:
+    """Text holds a list as "a,b" or as JSON."""
+    if not isinstance(value, str):
+        return [value] if isinstance(value, int) else value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def parse_devices(value: Any) -> tuple[str, ...]:
+    devices = _items(value)
+    if not isinstance(devices, list | tuple):
+        raise ValueError("it must list devices, such as cuda:0,cuda:1")
+    for device in devices:
+        if not isinstance(device, str) or not _DEVICE.fullmatch(device):
+            raise ValueError(f"{device!r} is not a device; write cpu, cuda:N, xpu:N or mps")
+    if not devices:
+        raise ValueError("it must name at least one device")
+    return tuple(f"{device}:0" if device in ("cuda", "xpu") else device for device in devices)
+
+
+def _table(value: Any) -> Any:
+    """Text holds a table as "a=1,b=2" or as JSON; a repeated flag gives a list of pairs."""
+    if isinstance(value, str):
+        if value.lstrip().startswith("{"):
+            return json.loads(value)
+        value = _items(value)
+    if not isinstance(value, list):
+        return value
+    table = {}
+    for pair in value:
+        key, equals, text = str(pair).partition("=")
+        if not equals or not key.strip():
+            raise ValueError("each entry must be KEY=VALUE")
+        try:
+            table[key.strip()] = json.loads(text)
+        except ValueError:
+            table[key.strip()] = text
+    return table
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+# The upper bounds keep every figure exact in Lua, whose numbers are doubles.
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
+Amount = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(ge=0.001, le=1e9), BeforeValidator(_not_boolean)]
+Amounts = Annotated[dict[str, Positive], BeforeValidator(_table)]
+
+
+class _Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class ClientSettings(_Group):
+    """What producers and workers both need."""
+
+    redis_url: str = Field(default="redis://127.0.0.1:6379/0", repr=False)
+    """Where Redis is: redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://."""
+    redis_retry_s: Amount = 10
+    """How long a client's call is retried after Redis goes away."""
+    redis_outage_s: Amount = 60
+    """How long a waiting caller, or a stopping worker with results in hand, sits out an outage."""
+    min_replicas: Annotated[int, Field(ge=0)] = 0
+    """Replicas that must have a task before submit returns."""
+
+
+class Settings(ClientSettings):
+    """What holds for a whole worker."""
+
+    embedded_redis: bool = False
+    """Start a private, persistent, loopback-only Redis at redis_url."""
+    data_dir: Path = Path(".jitney")
+    """Where the embedded Redis keeps its files."""
+    name: Annotated[str, AfterValidator(check_name)] = Field(
+        default_factory=lambda: f"{socket.gethostname()}-{os.getpid()}"
+    )
+    """The worker's name. Default: host and process id."""
+    lease_s: Annotated[float, Field(ge=0.2, le=1e6)] = 10
+    """A worker that is silent for this long is dead."""
+    device_resources: Amounts = {}
+    """What each device offers, as NAME=AMOUNT. Default: the largest single demand."""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
+        "info"
+    )
+    """debug, info, warning or error."""
+    log_format: Annotated[Literal["auto", "json", "console"], BeforeValidator(_lower)] = "auto"
+    """json, console, or auto: console on a terminal."""
+
+
+class QueueSettings(_Group):
+    """What may differ from queue to queue."""
+
+    handler: str = ""
+    """module:attribute, or a built-in's name."""
+    instances: Annotated[tuple[str, ...], BeforeValidator(parse_devices)] = ()
+    """Devices, separated by commas; one may repeat. Default: each visible GPU, else cpu."""
+    model: str | None = None
+    """Passed to the handler's constructor."""
+    options: Annotated[dict[str, Any], BeforeValidator(_table)] = Field(default={}, repr=False)
+    """KEY=VALUE, passed to the handler's constructor. VALUE is JSON, or else text."""
+    max_batch_size: Count = 32
+    """The most that the sizes in a batch add up to."""
+    batch_wait_timeout_ms: Amount = 0
+    """How long the oldest task may wait for company."""
+    preferred_batch_sizes: Annotated[tuple[Count, ...], BeforeValidator(_items)] = ()
+    """Sizes that leave at once, separated by commas."""
+    max_queue_size: Count = 1_000_000
+    """Admitted tasks that have not started; more are refused."""
+    max_tenant_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """The part of max_queue_size that one tenant may fill."""
+    tenant_weights: Amounts = {}
+    """TENANT=WEIGHT; a tenant that is not named has weight 1."""
+    resources: Amounts = {}
+    """What one batch holds on its device, as NAME=AMOUNT."""
+    weight: Positive = 1
+    """This queue's share of the turns, when queues wait for the same resources."""
+    max_attempts: Count = 3
+    """Attempts that a task gets before it becomes a dead letter."""
+    retry_backoff_s: Amount = 1
+    """The longest wait before a second attempt; it doubles with each further one."""
+    batch_timeout_s: Positive = 600
+    """An instance that spends this long in one call of its handler is replaced."""
+    result_ttl_s: Positive = 3600
+    """How long results and ids are kept."""
+    dead_ttl_s: Positive = 7 * 24 * 3600
+    """How long dead letters are kept."""
+    max_input_bytes: Annotated[Count, Field(le=500 * 2**20)] = 16 * 2**20
+    """The largest encoded input."""
+    max_output_bytes: Annotated[Count, Field(le=500 * 2**20)] = 64 * 2**20
+    """The largest encoded output."""
+    max_num_tokens: Count = 2048
+    """generate: the most tokens that one step computes."""
+    capacity_policy: Annotated[
+        Literal["guaranteed_no_evict", "max_utilization", "static_batch"], BeforeValidator(_lower)
+    ] = "guaranteed_no_evict"
+    """generate: guaranteed_no_evict, max_utilization or static_batch."""
+    enable_block_reuse: bool = True
+    """generate: keep computed blocks, for later prompts that start the same way."""
+    enable_prefix_aware_scheduling: bool = True
+    """generate: hold back duplicate prefixes, and charge no cached token to a step's budget."""
+    tokens_per_block: Annotated[Count, Field(le=4096)] = 16
+    """generate: the tokens in one block of the cache."""
+    max_cache_tokens: Count | None = None
+    """generate: a cap on the cache. Default: what the device's free memory allows."""
+
+    @model_validator(mode="after")
+    def _preferred_sizes_fit(self) -> Self:
+        if (largest := max(self.preferred_batch_sizes, default=0)) > self.max_batch_size:
+            raise ValueError(
+                f"preferred_batch_sizes has {largest}, above max_batch_size {self.max_batch_size}"
+            )
+        return self
+
+
+UNAVAILABLE = frozenset(
+    {
+        "api_key",
+        "capacity_policy",
+        "celery",
+        "celery_broker_url",
+        "celery_result_backend",
+        "enable_block_reuse",
+        "enable_prefix_aware_scheduling",
+        "max_num_tokens",
+        "metrics_host",
+        "metrics_port",
+    }
+)
+"""Reserved names. Setting one stops the start, so that nobody relies on it in vain."""

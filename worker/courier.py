@@ -1,0 +1,189 @@
+"""A queue's trips to Redis, one at a time, so that Redis and the worker see one order of events.
+
+A trip carries all that is due: the outbox, a heartbeat, chores, the inbox and a pull. The blocking
+part runs in a thread, while the instances work on. After any error the next trip has a
+heartbeat, which settles what the failed one may have done.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import structlog
+
+from ..base.errors import JitneyError, StartError
+from ..base.records import Demand
+from ..broker import producer
+from ..broker.holder import Beat, Chore, Holder, Pulled
+from ..broker.link import Link, NewerLayout, RedisRefuses
+from ..broker.roster import Roster
+from ..config import Settings
+from .outbox import Outbox
+
+_RECONNECT_S = 0.2
+
+
+class Offer(NamedTuple):
+    demand: Demand
+    roster: Roster
+    may_try: bool
+
+
+class Desk(Protocol):
+    """The side of the worker that the courier serves."""
+
+    def offer(self) -> Offer: ...
+    def holdings(self) -> tuple[Iterable[int], dict[str, bool]]: ...
+    def heard(self, beat: Beat) -> None: ...
+    def received(self, pulled: Pulled) -> None: ...
+
+
+class Courier:
+    def __init__(self, holder: Holder, settings: Settings, outbox: Outbox, desk: Desk) -> None:
+        self._holder = holder
+        self._settings = settings
+        self._outbox = outbox
+        self._desk = desk
+        self._link = Link(settings.redis_url, holder.keys.queue)
+        self._log = structlog.get_logger().bind(queue=holder.keys.queue)
+        self._loop = asyncio.get_running_loop()
+        self._beat_every_s = min(1.0, settings.lease_s / 4)
+        self._wake = asyncio.Event()
+        self._caught_up = asyncio.Event()
+        self._offered: Offer | None = None
+        self._beat_at = self._chores_at = 0.0
+        self._pull_due = self._inbox_due = False
+        self._introduced = False
+        self._trouble: str | None = None
+        self._leaving_since: float | None = None
+        self._patience_s = settings.redis_outage_s
+
+    def nudge(self, heartbeat: bool = False) -> None:
+        """Something may have changed: make a trip if it has."""
+        if heartbeat:
+            self._beat_at = 0.0
+        self._wake.set()
+
+    def leave(self) -> None:
+        """Have `run` deliver the outbox, hand back the rest, and return."""
+        self._leaving_since = time.monotonic()
+        self._wake.set()
+
+    def lose_patience(self) -> None:
+        """When leaving, do not wait for a Redis that is away."""
+        self._patience_s = 0
+
+    async def run(self) -> None:
+        watcher = asyncio.create_task(self._watch())
+        try:
+            while True:
+                try:
+                    if self._leaving_since is not None:
+                        return await self._say_goodbye()
+                    await self._trip(await self._until_due())
+                except JitneyError as error:
+                    if self._leaving_since is not None and not self._outbox:
+                        return None  # We hold nothing, and the lease ends by itself.
+                    await self._endure(error)
+        finally:
+            watcher.cancel()
+
+    async def _until_due(self) -> Offer:
+        while True:
+            self._wake.clear()
+            offer, due_at = self._desk.offer(), min(self._beat_at, self._chores_at)
+            news = self._pull_due or self._inbox_due or self._leaving_since is not None
+            if self._outbox or news or offer != self._offered or due_at <= time.monotonic():
+                return offer
+            timer = self._loop.call_at(due_at, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
+
+    async def _trip(self, offer: Offer) -> None:
+        holder, now = self._holder, time.monotonic()
+        calls, releasing = self._outbox.seal()
+        first_answer = len(calls)
+        if beating := self._beat_at <= now:
+            self._beat_at = now + self._beat_every_s
+            tickets, instances = self._desk.holdings()
+            # Tickets that this trip releases count as known, in case only that part of it fails.
+            calls.append(holder.heartbeat([*tickets, *releasing], instances, not self._introduced))
+        if beating or self._chores_at <= now:
+            self._chores_at = now + self._beat_every_s
+            calls += holder.chores()
+        if self._inbox_due:
+            calls.append(producer.admit_inbox(holder.keys))
+        calls.append(holder.pull(*offer))
+        self._pull_due = self._inbox_due = False
+
+        answers = await self._loop.run_in_executor(None, self._link.trip, calls)
+
+        self._outbox.delivered()
+        self._introduced = True
+        if self._trouble:
+            self._trouble = None
+            self._log.info("redis_back")
+        for answer in answers[first_answer:]:
+            match answer:
+                case Beat():
+                    self._desk.heard(answer)
+                case Chore():
+                    self._note(answer)
+                case Pulled():
+                    # A pull that brings tasks has told Redis that we are idle no longer.
+                    self._offered = None if answer.tasks and offer.demand.idle else offer
+                    self._pull_due |= answer.stopped == "capped"
+                    self._desk.received(answer)
+                case int(left_in_inbox):
+                    self._inbox_due |= left_in_inbox > 0
+        self._caught_up.set()
+
+    def _note(self, chore: Chore) -> None:
+        self._chores_at = min(self._chores_at, time.monotonic() + chore.due_in_s)
+        if chore.dead_worker:
+            self._log.warning("worker_dead", worker=chore.dead_worker, reclaimed=chore.reclaimed)
+
+    async def _say_goodbye(self) -> None:
+        while True:
+            calls = [*self._outbox.seal()[0], self._holder.leave()]
+            *_, gone = await self._loop.run_in_executor(None, self._link.trip, calls)
+            self._outbox.delivered()
+            if gone:
+                return
+
+    async def _endure(self, error: JitneyError) -> None:
+        if isinstance(error, RedisRefuses if not self._introduced else NewerLayout):
+            raise StartError(str(error))
+        if self._leaving_since and time.monotonic() > self._leaving_since + self._patience_s:
+            raise Undelivered(f"{error}; what this worker held returns when its lease ends")
+        if self._trouble != str(error):
+            self._trouble = str(error)
+            self._log.error("redis_trouble", reason=self._trouble)
+        self._beat_at = 0.0
+        self._inbox_due = True
+        await asyncio.sleep(_RECONNECT_S)
+
+    async def _watch(self) -> None:
+        """Turn signals and inbox entries into trips. Errors are the trips' to report."""
+        link, cursor = Link(self._settings.redis_url, self._holder.keys.queue), b"0-0"
+        while True:
+            try:
+                calls = self._holder.watch(cursor)
+                inbox, (cursor, kinds) = await self._loop.run_in_executor(None, link.trip, calls)
+            except JitneyError:
+                cursor = b"0-0"
+                await asyncio.sleep(_RECONNECT_S)
+                continue
+            if inbox or kinds:
+                self._pull_due = True
+                self._inbox_due |= inbox
+                if "chores" in kinds:
+                    self._chores_at = 0.0
+                self._caught_up.clear()
+                self.nudge(heartbeat="heartbeat" in kinds)
+                await self._caught_up.wait()
+
+
+class Undelivered(StartError):
+    """The worker stopped while Redis was away."""

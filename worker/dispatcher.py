@@ -1,0 +1,230 @@
+"""One queue in one worker: where Redis, the scheduler and the instances meet.
+
+Every event is recorded with the scheduler and followed by `advance`, which carries out its plan.
+All of it runs on one event loop, and none of it waits.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+
+import structlog
+
+from ..base.engine import Report
+from ..base.errors import StartError
+from ..base.records import EXPIRED, Failure, HeldTask
+from ..broker.holder import Beat, Ending, Holder, Pulled, Run
+from ..broker.roster import InstanceState, Order, Roster
+from ..config import QueueSettings, Settings
+from ..scheduler import Batch, Policy, Scheduler
+from .courier import Courier, Offer
+from .messages import Abort
+from .outbox import Outbox
+from .sharing import Sharing
+from .supervisor import Instance, Supervisor
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        queue: str,
+        settings: Settings,
+        queue_settings: QueueSettings,
+        sharing: Sharing,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._queue = queue
+        self._name = settings.name
+        self._max_size = queue_settings.max_batch_size
+        self._sharing = sharing
+        self._tasks = tasks
+        self._log = structlog.get_logger().bind(queue=queue)
+        self._loop = asyncio.get_running_loop()
+
+        holder = Holder(queue, settings.name, settings.lease_s, queue_settings)
+        self._outbox = Outbox(holder, queue_settings.retry_backoff_s)
+        self.courier = Courier(holder, settings, self._outbox, self)
+        self.supervisor = Supervisor(queue, settings, queue_settings, self, tasks)
+        self._instances = self.supervisor.instances
+        wait_s = queue_settings.batch_wait_timeout_ms / 1000
+        self._takes_turns = bool(queue_settings.resources)
+        self._scheduler = Scheduler(
+            Policy(self._max_size, wait_s, queue_settings.preferred_batch_sizes),
+            lambda batch: self._instances[batch.instance].process.revoke(batch),
+            self._acquire if self._takes_turns else None,
+        )
+        if self._takes_turns:
+            sharing.on_release(self.advance)
+
+        self._timer: asyncio.TimerHandle | None = None
+        self._void: set[int] = set()
+        """The keys of running tasks that are no longer ours: cancelled, or reclaimed."""
+        self._trial_is_next = False
+        self._order_taken = self._order_done = self._order_error = ""
+
+    def advance(self) -> None:
+        now = time.monotonic()
+        self._release_devices()
+        plan = self._scheduler.plan(now)
+        for batch in plan.send:
+            self._instances[batch.instance].process.offer(batch)
+        for batch in plan.started:
+            self._instances[batch.instance].process.time_step(running=True)
+            self._outbox.start(batch.tasks)
+        self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
+        self._release_devices()
+
+        if self._timer:
+            self._timer.cancel()
+        wake = plan.wake_at < math.inf
+        self._timer = self._loop.call_at(plan.wake_at, self.advance) if wake else None
+        self.courier.nudge()
+
+    # What Redis says
+
+    def received(self, pulled: Pulled) -> None:
+        self._trial_is_next = pulled.stopped == "trial"
+        if not (pulled.tasks or pulled.idle_elsewhere):
+            return
+        self._scheduler.add([task for task in pulled.tasks if task.size <= self._max_size])
+        self._outbox.end(self._too_big(t) for t in pulled.tasks if t.size > self._max_size)
+        if pulled.stopped == "capped" and self._scheduler.demand().idle_room:
+            # The rest of this batch comes with the next trip, unless that is slow to come.
+            self._loop.call_later(0.1, self.advance)
+            return
+        self.advance()
+        if pulled.idle_elsewhere or not self._serving():
+            self._outbox.hand_back(self._scheduler.surplus(time.monotonic()))
+            self.advance()
+
+    def heard(self, beat: Beat) -> None:
+        if lost := {task.key for task in self._scheduler.held() if task.ticket in beat.lost}:
+            self._scheduler.withdraw(lambda task: task.key in lost, time.monotonic())
+            for batch in self._scheduler.batches():
+                if running := lost & batch.tasks.keys():
+                    self._void |= running
+                    self._instances[batch.instance].process.send(Abort(list(running)))
+            self.advance()
+            self.courier.nudge(heartbeat=True)  # A canceller waits to see that we have let go.
+        if beat.order and beat.order.id != self._order_taken:
+            self._order_taken = beat.order.id
+            self._tasks.create_task(self._obey(beat.order))
+
+    # What Redis is told
+
+    def offer(self) -> Offer:
+        demand, scheduler = self._scheduler.demand(), self._scheduler
+        ready = [
+            InstanceState(instance.id, instance.device, scheduler.consumers(instance.id))
+            for instance in self._instances.values()
+            if instance.ready
+        ]
+        loading = len(self._instances) - len(ready)
+        roster = Roster(self._name, ready, loading, self._order_done, self._order_error)
+        return Offer(demand, roster, self._may_try(demand.idle and not scheduler.waiting))
+
+    def holdings(self) -> tuple[Iterable[int], dict[str, bool]]:
+        tickets = [task.ticket for task in self._scheduler.held() if task.key not in self._void]
+        return tickets, {
+            instance.id: instance.ready or not instance.first_load.done()
+            for instance in self._instances.values()
+            if not instance.closing.is_set()
+        }
+
+    # What instances do
+
+    def instance_ready(self, instance: Instance) -> None:
+        self._scheduler.open(instance.id)
+        self.roster_changed()
+
+    def instance_reported(self, instance: Instance, report: Report) -> None:
+        now = time.monotonic()
+        outcomes: dict[int, bytes | Failure] = report.outputs | report.failures
+        tasks = self._scheduler.finish(instance.id, outcomes, now)
+        run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
+        self._outbox.end([Ending(task, outcomes[task.key], run) for task in self._ours(tasks)])
+        for failure in report.failures.values():
+            if failure.status == "error" and not failure.retry:
+                self._log.warning("task_failed", code=failure.code, error_type=failure.error_type)
+        instance.process.time_step(running=self._scheduler.is_busy(instance.id))
+        self.advance()
+        self._stop_if_done(instance)
+
+    def instance_closing(self, instance: Instance) -> None:
+        self._scheduler.close(instance.id, time.monotonic())
+        if not self._serving():
+            self._hand_back_unstarted()
+        self._stop_if_done(instance)
+
+    def instance_exited(self, instance: Instance, cause: Failure) -> None:
+        batches = self._scheduler.remove(instance.id)
+        for batch in batches:
+            tasks = self._ours(list(batch.tasks.values()))
+            if batch.number in instance.process.unclaimed or instance.process.dismissed:
+                self._outbox.hand_back(tasks)
+            elif len(batch.tasks) == len(tasks) == 1:
+                self._outbox.crash(Ending(tasks[0], cause, self._run_so_far(batch)))
+            else:
+                # Running each alone finds the cause in one more crash; halving would take several.
+                self._outbox.hand_back(tasks, alone=True)
+        if batches or not self._serving():
+            self._hand_back_unstarted()  # They are newer, so they must not start first.
+        self.roster_changed()
+
+    def roster_changed(self) -> None:
+        self.advance()
+        self.courier.nudge(heartbeat=True)
+
+    async def _obey(self, order: Order) -> None:
+        self._log.info("scaling", instances=",".join(order.devices))
+        error = ""
+        try:
+            await self.supervisor.scale(order.devices)
+        except StartError as failure:
+            error = str(failure)
+            self._log.error("scaling_failed", reason=error)
+        self._order_done, self._order_error = order.id, error
+        self.courier.nudge()
+
+    def _ours(self, ended: list[HeldTask]) -> list[HeldTask]:
+        if not self._void:
+            return ended
+        ours = [task for task in ended if task.key not in self._void]
+        self._void -= {task.key for task in ended}
+        return ours
+
+    def _serving(self) -> bool:
+        return any(i.ready and not i.closing.is_set() for i in self._instances.values())
+
+    def _stop_if_done(self, instance: Instance) -> None:
+        if instance.closing.is_set() and not self._scheduler.is_busy(instance.id):
+            instance.process.stop()
+
+    def _hand_back_unstarted(self) -> None:
+        self._outbox.hand_back(self._scheduler.withdraw(lambda _: True, time.monotonic()))
+
+    def _may_try(self, could_start: bool) -> bool:
+        if not self._trial_is_next and self._sharing.trial != self._queue:
+            return False
+        trying = any(task.on_trial for task in self._scheduler.held())
+        wanted = self._trial_is_next and could_start and not trying
+        return self._sharing.hold_trial(self._queue, wanted or trying) and wanted
+
+    def _acquire(self, instance: str) -> bool:
+        return self._sharing.acquire(self._queue, instance, self._instances[instance].device)
+
+    def _release_devices(self) -> None:
+        if self._takes_turns:
+            running = [batch.instance for batch in self._scheduler.batches()]
+            self._sharing.keep(self._queue, running, self._scheduler.blocked())
+
+    def _too_big(self, task: HeldTask) -> Ending:
+        message = f"size {task.size} is over max_batch_size {self._max_size}"
+        return Ending(task, Failure("rejected", "invalid_task", message))
+
+    @staticmethod
+    def _run_so_far(batch: Batch) -> Run:
+        now = time.monotonic()
+        began = batch.started_at or now
+        return Run(batch.instance, began, now - began, sum(t.size for t in batch.tasks.values()))

@@ -1,0 +1,50 @@
+"""An instance: load the handler once, then claim batches and step its engine until told to end."""
+
+import os
+import signal
+import sys
+import traceback
+
+from ...base.engine import Engine
+from ...base.errors import StartError, first_line
+from ...base.orphans import signal_when_orphaned
+from ...base.records import Failure
+from ..messages import LoadFailed, Poisoned, Ready
+from .channel import Channel
+from .loading import load_engine
+
+
+def main() -> None:
+    signal_when_orphaned(signal.SIGKILL)
+    # A service manager signals every process, but the worker decides when this one is done.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    channel = Channel(int(sys.argv[1]), int(sys.argv[2]))
+    del sys.argv[1:]
+
+    warnings: list[str] = []
+    try:
+        engine = load_engine(channel.load, warnings.append)
+    except BaseException as error:
+        reason = str(error) if isinstance(error, StartError) else first_line(error)
+        channel.send(LoadFailed(reason, traceback.format_exc()))
+        return
+    channel.send(Ready(warnings))
+    try:
+        serve(engine, channel)
+    except Exception as error:
+        channel.send(Poisoned(Failure.of(error, "crashed")))
+        os._exit(1)  # A broken device can hang an orderly exit.
+
+
+def serve(engine: Engine, channel: Channel) -> None:
+    while (jobs := channel.claim()) is not None:
+        engine.add(jobs)
+        while engine.busy:
+            for key in channel.aborted():
+                engine.abort(key)
+            channel.send(engine.step())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""The engine for a list-to-list handler. A step is one call, and a failing input fails alone.
+
+When a call raises, its tasks are split in two and each half gets a step of its own. Inputs are
+decoded afresh for each call, and outputs encoded at once, so a handler may change or reuse both.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...base import codec
+from ...base.engine import Job, Report
+from ...base.errors import Retry
+from ...base.records import ABORTED, EXPIRED, Failure
+from ...scheduler.memory import MemoryLimit
+from . import devices
+from .inputs import Converter
+
+
+class BatchEngine:
+    slots = None
+
+    def __init__(
+        self,
+        handler: Callable[[list[Any]], Any],
+        convert: Converter | None,
+        device: str,
+        max_batch_size: int,
+        max_output_bytes: int,
+    ) -> None:
+        self._handler = handler
+        self._convert = convert
+        self._device = device
+        self._max_output_bytes = max_output_bytes
+        self._memory = MemoryLimit(max_batch_size)
+        self._groups: deque[list[Job]] = deque()
+        self._ended: dict[int, Failure] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._groups or self._ended)
+
+    def add(self, jobs: list[Job]) -> None:
+        now = time.monotonic()
+        self._ended |= {job.key: EXPIRED for job in jobs if job.deadline <= now}
+        self._groups.append([job for job in jobs if job.deadline > now])
+        self._memory.begin()
+
+    def abort(self, key: int) -> None:
+        for group in self._groups:
+            for job in group:
+                if job.key == key:
+                    group.remove(job)
+                    self._ended[key] = ABORTED
+                    return
+
+    def step(self) -> Report:
+        report = Report(failures=self._ended)
+        self._ended = {}
+        jobs, inputs = self._decode(self._next_group(), report)
+        if not jobs:
+            return report
+
+        report.batch_size = sum([job.size for job in jobs])
+        began = time.perf_counter()
+        try:
+            outputs = _rows(self._handler(inputs), len(jobs))
+        except Exception as error:
+            report.run_s = time.perf_counter() - began
+            self._isolate(error, jobs, report)
+        else:
+            report.run_s = time.perf_counter() - began
+            self._memory.fitted()
+            self._encode(jobs, outputs, report)
+            return report
+        # Out here the traceback is gone, and with it the tensors that its frames held.
+        devices.free_cached_memory()
+        return report
+
+    def _next_group(self) -> list[Job]:
+        """The next jobs to run together: as many of the first group as memory allows."""
+        group = self._groups.popleft() if self._groups else []
+        total = 0
+        for count, job in enumerate(group):
+            total += job.size
+            if count and total > self._memory.size:
+                self._groups.appendleft(group[count:])
+                return group[:count]
+        return group
+
+    def _decode(self, group: list[Job], report: Report) -> tuple[list[Job], list[Any]]:
+        jobs, inputs = [], []
+        for job in group:
+            try:
+                value = codec.decode(job.input, job.codec)
+                codec.check_depth(value, job.input)
+            except codec.CodecError as error:
+                message = f"the input cannot be read as {job.codec}: {error}"
+                report.failures[job.key] = Failure("rejected", "invalid_task", message)
+                continue
+            try:
+                inputs.append(self._convert(value) if self._convert else value)
+            except Exception as error:
+                report.failures[job.key] = Failure.of(error, "invalid_input")
+                continue
+            jobs.append(job)
+        return jobs, inputs
+
+    def _encode(self, jobs: list[Job], outputs: Sequence[Any], report: Report) -> None:
+        for job, output in zip(jobs, outputs, strict=True):
+            if isinstance(output, BaseException):
+                self._check_device(output)
+                report.failures[job.key] = _failure(output)
+                continue
+            try:
+                encoded = codec.encode(output, job.codec)
+                if len(encoded) > self._max_output_bytes:
+                    raise ValueError(
+                        f"the output is {len(encoded)} bytes; "
+                        f"max_output_bytes is {self._max_output_bytes}"
+                    )
+                report.outputs[job.key] = encoded
+            except Exception as error:
+                self._check_device(error)
+                report.failures[job.key] = Failure.of(error, "invalid_output")
+
+    def _isolate(self, error: Exception, jobs: list[Job], report: Report) -> None:
+        self._check_device(error)
+        out_of_memory = devices.is_out_of_memory(error)
+        if len(jobs) == 1:
+            report.failures[jobs[0].key] = _failure(error)
+            if out_of_memory:
+                self._memory.blame_one()
+            return
+        if out_of_memory:
+            self._memory.ran_out(report.batch_size)
+        half = (len(jobs) + 1) // 2
+        self._groups.extendleft((jobs[half:], jobs[:half]))
+
+    def _check_device(self, error: BaseException) -> None:
+        if devices.is_poisoned(error, self._device):
+            raise error
+
+
+def _rows(outputs: object, count: int) -> Sequence[Any]:
+    rows: Sequence[Any]
+    if isinstance(outputs, list | tuple):
+        rows = outputs
+    elif (array := codec.as_array(outputs)) is not None and array.ndim:
+        rows = array
+    else:
+        raise TypeError(
+            f"the handler returned {type(outputs).__name__}; it must return a list, a tuple, "
+            "or an array or tensor with one row per input"
+        )
+    if len(rows) != count:
+        raise ValueError(f"the handler returned {len(rows)} outputs for {count} inputs")
+    return rows
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, Retry):
+        delay_s = None if error.delay is None else float(error.delay)
+        return replace(Failure.of(error, "retries_exhausted"), retry=True, delay_s=delay_s)
+    return Failure.of(
+        error, "out_of_memory" if devices.is_out_of_memory(error) else "handler_error"
+    )

@@ -1,0 +1,70 @@
+"""An instance's device: whether it is there, and what its errors mean. torch is optional."""
+
+import ctypes
+import importlib.util
+import re
+import sys
+
+from ...base.errors import StartError
+
+_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_STICKY = re.compile(r"(CUDA|HIP) (driver )?error|device-side assert")
+
+
+def count_gpus() -> int:
+    """Ask NVIDIA's driver, which heeds CUDA_VISIBLE_DEVICES. This loads it into the process."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def select(device: str) -> None:
+    """Check that the device exists, and make it torch's current one."""
+    if device == "cpu":
+        return
+    kind, _, number = device.partition(":")
+    backend = None
+    if importlib.util.find_spec("torch"):
+        backend = getattr(importlib.import_module("torch"), kind)
+        count, counter = backend.device_count() if backend.is_available() else 0, "torch"
+    else:
+        count, counter = count_gpus() if kind == "cuda" else 0, "a machine without torch"
+    if int(number or 0) >= count:
+        raise StartError(f"the device {device} is missing: {counter} sees {count} {kind} devices")
+    if backend and number:
+        backend.set_device(int(number))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error.args)))
+
+
+def is_poisoned(error: BaseException, device: str) -> bool:
+    """Whether, after this error, every later use of the device may fail too."""
+    torch = sys.modules.get("torch")
+    if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+        named = type(error).__name__ == "AcceleratorError"
+        if named or _STICKY.search(str(error.args)):
+            return True
+    if torch and device.startswith("cuda") and torch.cuda.is_initialized():
+        # The handler may have caught the device's error and raised its own.
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+    return False
+
+
+def free_cached_memory() -> None:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    print(count_gpus())

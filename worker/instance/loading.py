@@ -1,0 +1,99 @@
+"""From a handler's name to an engine. Each way to fail has a message of one line."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...base.engine import Engine
+from ...base.errors import StartError, first_line
+from ..messages import Load
+from . import devices
+from .batch_engine import BatchEngine
+from .inputs import converter_for
+
+_BUILT_IN = {"embed": "jitney.models.embed:Embed"}
+
+
+def load_engine(load: Load, warn: Callable[[str], None]) -> Engine:
+    devices.select(load.device)
+    if load.handler in _BUILT_IN:
+        from ...base.logs import configure_logs
+
+        configure_logs(load.log_level, load.log_format)
+        target = _import_built_in(load.handler)
+    else:
+        sys.path.insert(0, os.getcwd())
+        target = _import(load.handler)
+
+    if inspect.isclass(target):
+        handler = _build(target, load)
+    else:
+        handler = target
+        if load.arguments:
+            warn(f"{load.handler} is not a class, so it gets none of: {', '.join(load.arguments)}")
+    _check(handler, load.handler)
+    return BatchEngine(
+        handler,
+        converter_for(handler, warn),
+        load.device,
+        load.max_batch_size,
+        load.max_output_bytes,
+    )
+
+
+def _import_built_in(name: str) -> Any:
+    module, _, attribute = _BUILT_IN[name].partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except ModuleNotFoundError as error:
+        raise StartError(
+            f"the handler {name} needs {error.name}; install jitney with its [models] extra"
+        ) from error
+
+
+def _import(name: str) -> Any:
+    module, colon, path = name.partition(":")
+    if name == "generate":
+        raise StartError("the handler generate is not available in this version")
+    if not (module and colon and path) or module.endswith(".py") or os.sep in module:
+        raise StartError(
+            f"the handler {name!r} must be module:attribute, as in handlers:Sentiment, "
+            f"or a built-in: {', '.join(_BUILT_IN)}"
+        )
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except BaseException as error:
+        raise StartError(f"cannot import the handler {name}: {first_line(error)}") from error
+
+
+def _build(handler_class: type, load: Load) -> Any:
+    try:
+        parameters = inspect.signature(handler_class).parameters
+        wants_device = "device" in parameters or any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
+        return handler_class(**({"device": load.device} if wants_device else {}), **load.arguments)
+    except BaseException as error:
+        raise StartError(f"cannot build the handler {load.handler}: {first_line(error)}") from error
+
+
+def _check(handler: object, name: str) -> None:
+    if not callable(handler):
+        raise StartError(f"the handler {name} is not callable")
+    for function in (handler, type(handler).__call__):
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise StartError(f"the handler {name} is async; it must be a plain function or class")
+        if inspect.isgeneratorfunction(function):
+            raise StartError(
+                f"the handler {name} is a generator, and streaming is not available in this version"
+            )
+    try:
+        inspect.signature(handler).bind([])
+    except TypeError as error:
+        raise StartError(f"the handler {name} must take one list of inputs: {error}") from error
+    except ValueError:
+        pass  # Some built-in functions have no signature.

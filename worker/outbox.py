@@ -1,0 +1,72 @@
+"""What a worker has yet to tell Redis. Nothing leaves it until a trip has succeeded."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from ..base.records import Failure, HeldTask
+from ..broker.holder import Ending, Holder
+from ..broker.scripts import Call
+
+_MOST_BACKOFF_S = 300.0
+
+
+class Outbox:
+    def __init__(self, holder: Holder, retry_backoff_s: float) -> None:
+        self._holder = holder
+        self._retry_backoff_s = retry_backoff_s
+        self._started: dict[int, HeldTask] = {}
+        self._endings: list[Ending] = []
+        self._calls: list[Call[Any]] = []
+        self._sealed: list[Call[Any]] = []
+        self._tickets: list[int] = []
+        self._sealed_tickets: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._started or self._endings or self._calls or self._sealed)
+
+    def start(self, tasks: dict[int, HeldTask]) -> None:
+        self._started |= tasks
+
+    def end(self, endings: Iterable[Ending]) -> None:
+        for ending in endings:
+            self._release(ending.task)
+            outcome = ending.outcome
+            if isinstance(outcome, Failure) and outcome.retry:
+                delay_s = self._backoff(ending.task) if outcome.delay_s is None else outcome.delay_s
+                self._calls.append(self._holder.retry(ending, delay_s))
+            else:
+                self._endings.append(ending)
+
+    def crash(self, ending: Ending) -> None:
+        self._release(ending.task)
+        self._calls.append(self._holder.retry(ending, None))
+
+    def hand_back(self, tasks: list[HeldTask], alone: bool = False) -> None:
+        if tasks:
+            for task in tasks:
+                self._release(task)
+            self._calls += self._holder.hand_back(tasks, alone)
+
+    def seal(self) -> tuple[list[Call[Any]], list[int]]:
+        """The next trip's calls, those of failed trips first, and the tickets they release."""
+        if self._endings:
+            self._sealed += self._holder.finish(self._endings)
+        self._sealed += self._calls
+        if self._started:
+            self._sealed += self._holder.start(list(self._started.values()))
+        self._sealed_tickets += self._tickets
+        self._started, self._endings, self._calls, self._tickets = {}, [], [], []
+        return list(self._sealed), self._sealed_tickets
+
+    def delivered(self) -> None:
+        self._sealed, self._sealed_tickets = [], []
+
+    def _release(self, task: HeldTask) -> None:
+        self._started.pop(task.key, None)
+        self._tickets.append(task.ticket)
+
+    def _backoff(self, task: HeldTask) -> float:
+        """Doubling, with jitter so that tasks which failed together do not return together."""
+        longest = min(self._retry_backoff_s * 2.0 ** min(task.attempts, 30), _MOST_BACKOFF_S)
+        return random.uniform(longest / 2, longest)

@@ -1,0 +1,123 @@
+"""A worker from start to exit.
+
+The first SIGTERM or SIGINT drains it: running batches finish, and all else goes back to the
+front of its queue. A second one hands the running batches back too.
+"""
+
+import asyncio
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+
+import structlog
+
+from ..base.errors import StartError
+from ..base.logs import configure_logs
+from ..broker.admin import check_server
+from ..broker.embedded import embedded_redis
+from ..broker.link import Link
+from ..config import WorkerConfig
+from .courier import Undelivered
+from .dispatcher import Dispatcher
+from .sharing import Sharing
+
+log = structlog.get_logger()
+
+
+def run_worker(config: WorkerConfig) -> None:
+    """Serve until signalled. Raises a JitneyError, with one line, if the worker cannot."""
+    settings = config.settings
+    configure_logs(settings.log_level, settings.log_format)
+    for variable in config.unknown_variables:
+        log.warning("unknown_variable", variable=variable)
+    sharing = Sharing(config)
+    with ExitStack() as stack:
+        if settings.embedded_redis:
+            stack.enter_context(embedded_redis(settings.redis_url, settings.data_dir / "redis"))
+        _check_redis(config)
+        try:
+            asyncio.run(_serve(config, sharing))
+        except* StartError as errors:
+            raise errors.exceptions[0] from None
+
+
+def _check_redis(config: WorkerConfig) -> None:
+    policies = set()
+    for queue in config.queues:
+        link = Link(config.settings.redis_url, queue)
+        policies.add(check_server(link))
+        link.close()
+    for policy in policies - {None}:
+        advice = "Redis may drop tasks when it is full; set maxmemory-policy to noeviction"
+        log.warning("eviction_policy", policy=policy, advice=advice)
+
+
+async def _serve(config: WorkerConfig, sharing: Sharing) -> None:
+    loop, settings = asyncio.get_running_loop(), config.settings
+    loop.set_default_executor(ThreadPoolExecutor(2 * len(config.queues), "jitney-redis"))
+    stop = asyncio.Event()
+    faults: list[BaseException] = []
+    dispatchers: list[Dispatcher] = []
+
+    def on_signal() -> None:
+        if stop.is_set():
+            for dispatcher in dispatchers:
+                dispatcher.supervisor.dismiss()
+                dispatcher.courier.lose_patience()
+        stop.set()
+
+    def on_bug(_: object, context: dict[str, object]) -> None:
+        # State may be half changed. Dying is safe: the lease returns all that we hold.
+        error = context.get("exception")
+        log.error("internal_error", what=context["message"], exc_info=error)
+        if isinstance(error, Exception) and not isinstance(error, OSError):
+            faults.append(StartError("the worker met an internal error; its traceback is above"))
+            stop.set()
+            on_signal()
+
+    async def start(dispatcher: Dispatcher, queue: str) -> None:
+        try:
+            await dispatcher.supervisor.scale(config.queues[queue].instances or _visible_devices())
+        except StartError as error:
+            faults.append(error)
+            stop.set()
+        if not stop.is_set():
+            log.info("serving", queue=queue, worker=settings.name)
+
+    async def deliver(dispatcher: Dispatcher) -> None:
+        try:
+            await dispatcher.courier.run()
+        except Undelivered as error:
+            faults.append(error)
+
+    async def drain(dispatcher: Dispatcher) -> None:
+        await stop.wait()
+        await dispatcher.supervisor.stop()
+        dispatcher.courier.leave()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal)
+    loop.set_exception_handler(on_bug)
+    async with asyncio.TaskGroup() as tasks:
+        for queue, queue_settings in config.queues.items():
+            dispatcher = Dispatcher(queue, settings, queue_settings, sharing, tasks)
+            dispatchers.append(dispatcher)
+            for work in (start(dispatcher, queue), deliver(dispatcher), drain(dispatcher)):
+                tasks.create_task(work)
+        await stop.wait()
+        if not faults:
+            log.info("draining", worker=settings.name)
+    if faults:
+        raise faults[0]
+    log.info("stopped", worker=settings.name)
+
+
+@cache
+def _visible_devices() -> list[str]:
+    """Another process asks the driver, so that the worker itself never touches a GPU."""
+    ask = [sys.executable, "-P", "-m", f"{__package__}.instance.devices"]
+    answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout.strip()
+    return [f"cuda:{number}" for number in range(int(answer or 0))] or ["cpu"]
