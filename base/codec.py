@@ -4,6 +4,7 @@ NumPy is imported only when an array turns up, and torch never.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -35,6 +36,32 @@ def decode(data: bytes, codec: str = "msgpack") -> Any:
         raise CodecError(_TOO_DEEP) from None
     except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
         raise CodecError(str(error)) from None
+
+
+def decode_input(data: bytes, codec: str) -> Any:
+    value = decode(data, codec)
+    check_depth(value, data)
+    return value
+
+
+def decode_all(inputs: list[bytes], codec: str) -> list[Any] | None:
+    """decode_input for a whole batch, at a fraction of the cost. None if any input is bad."""
+    try:
+        values = list(map(_DECODE[codec], inputs))
+        if max(map(len, inputs)) > MAX_DEPTH:
+            for value, data in zip(values, inputs, strict=True):
+                check_depth(value, data)
+    except Exception:
+        return None
+    return values
+
+
+def encode_all(outputs: Iterable[object], codec: str) -> list[bytes] | None:
+    """encode for a whole batch. None if any output cannot be encoded."""
+    try:
+        return list(map(_ENCODE[codec], outputs))
+    except Exception:
+        return None
 
 
 def check_depth(value: object, encoded: bytes) -> None:

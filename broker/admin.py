@@ -1,6 +1,5 @@
 """What an operator asks of Redis: the state of queues, orders to workers, and dead letters."""
 
-import json
 import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,9 +9,9 @@ import msgspec
 from ..base.errors import JitneyError
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .link import Link, RedisRefuses
-from .producer import pairs, rejection
 from .roster import Order, Roster
 from .scripts import command, raw, script
+from .wire import read_body, read_fields, rejection
 
 _OLDEST_REDIS = (7, 0)
 
@@ -119,7 +118,7 @@ class QueueAdmin:
         """Admit the letter's task again, and return its new id. Raises TaskRejected."""
         new_id = secrets.token_hex(16)
         if refusal := self._link.call(script("revive", self._keys, (letter.entry_id, new_id), raw)):
-            raise rejection(*refusal)
+            raise rejection(*(text.decode(errors="replace") for text in refusal))
         return new_id
 
     def purge(self, letter: DeadLetter) -> bool:
@@ -133,14 +132,7 @@ def _figures(reply: list[Any]) -> Figures:
 
 
 def _dead_letter(entry: list[Any]) -> DeadLetter:
-    fields = dict(pairs(entry[1]))
-    _, codec, _, tenant, *_ = json.loads(fields[b"terms"].decode(errors="replace"))
-    result = json.loads(fields[b"result"])
-    return DeadLetter(
-        entry[0],
-        fields[b"id"].decode(errors="replace"),
-        fields[b"input"],
-        codec,
-        tenant,
-        dict(zip(result[::2], result[1::2], strict=True)),
-    )
+    entry_id, (_, body, _, _, _, result) = entry
+    terms, task_id, payload = read_body(body)
+    names = task_id.decode(errors="replace"), terms.tenant.decode(errors="replace")
+    return DeadLetter(entry_id, names[0], payload, terms.codec, names[1], read_fields(result))

@@ -1,11 +1,9 @@
 """The calls that a worker makes on one queue, under a consumer name that no other run shares."""
 
-import json
 import math
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +15,7 @@ from .keys import Keys
 from .producer import BLOCK_MS
 from .roster import Order, Roster
 from .scripts import Argument, Call, encode_limits, pages, raw, script
+from .wire import read_body
 
 _CHORES = ("reclaim", "reindex", "reroute", "promote", "expire")
 _ALONE, _ON_TRIAL = 1, 2
@@ -157,32 +156,16 @@ class Holder:
         redis_us, idle_elsewhere, stopped, flat, marks = reply
         offset = time.monotonic() - redis_us / 1e6
         tasks, keys, each = [], self._task_keys, iter(flat)
-        for entry_id, task_id, terms, payload in zip(each, each, each, each, strict=True):
-            since, expires, rest = _terms(terms)
-            ticket = int(entry_id[:-2])
-            tasks.append(
-                HeldTask(
-                    next(keys), ticket, task_id, payload, since + offset, expires + offset, *rest
-                )
-            )
+        for entry_id, body in zip(each, each, strict=True):
+            terms, task_id, payload = read_body(body)
+            since, expires, ticket = terms[0] + offset, terms[1] + offset, int(entry_id[:-2])
+            tasks.append(HeldTask(next(keys), ticket, task_id, payload, since, expires, *terms[2:]))
         if marks:
             marked = {int(ticket): (attempts, suspicion) for ticket, attempts, suspicion in marks}
             for task in tasks:
                 task.attempts, suspicion = marked.get(task.ticket, (0, 0))
                 task.alone, task.on_trial = suspicion >= _ALONE, suspicion == _ON_TRIAL
         return Pulled(tasks, bool(idle_elsewhere), stopped.decode())
-
-
-@lru_cache(maxsize=256)
-def _terms(encoded: bytes) -> tuple[float, float, tuple[Any, ...]]:
-    """Read a task's terms, as lua/lib/queue.lua lists them, into HeldTask's order."""
-    # Latin-1 carries any bytes through JSON unchanged.
-    since, codec, priority, tenant, size, key, instance, expires = json.loads(
-        encoded.decode("latin-1")
-    )
-    aim = instance.encode("latin-1").decode()
-    rest = (codec, priority, tenant.encode("latin-1"), int(size), key.encode("latin-1"), aim)
-    return since / 1000, expires / 1000 if expires else math.inf, rest
 
 
 def _fields(ending: Ending) -> bytes:

@@ -1,20 +1,28 @@
 """The calls that a producer makes, and the results that it reads."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ..base.errors import QueueFull, TaskRejected
+from ..base.errors import TaskRejected
 from .keys import Keys
-from .scripts import Argument, Call, command, raw, script
+from .scripts import Argument, Call, command, script
+from .wire import read_fields, rejection
 
-Fields = list[bytes]
-"""A result as Redis gives it: names and values in turn."""
+Result = tuple[dict[str, str], bytes]
+"""A result's fields, which its neighbours may share, and its output."""
 
 BLOCK_MS = 1000
-_FINAL = {b"ok", b"error", b"rejected", b"expired", b"cancelled"}
+_FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
+
+
+class Arrivals(NamedTuple):
+    cursor: bytes
+    results: list[tuple[bytes, Result]]
+    largest_entry: int
 
 
 class Cancellation(NamedTuple):
@@ -46,9 +54,9 @@ def admit_inbox(keys: Keys) -> Call[int]:
     return script("admit_inbox", keys, (), int)
 
 
-def look_up(keys: Keys, ids: Sequence[bytes], reply: str = "") -> Call[list[Fields | bytes | None]]:
-    """The answer may stop short of the last id, but never of the first."""
-    return script("look_up", keys, (reply, *ids), raw)
+def look_up(keys: Keys, ids: Sequence[bytes], reply: str = "") -> Call[list[Result | str | None]]:
+    """For each id: its result, its status until then, or None. The answer may stop short."""
+    return script("look_up", keys, (reply, *ids), lambda answers: list(map(_standing, answers)))
 
 
 def cancel(keys: Keys, ids: Sequence[bytes]) -> Call[list[Cancellation]]:
@@ -60,43 +68,47 @@ def forget(keys: Keys, ids: Sequence[bytes]) -> Call[Any]:
     return command("UNLINK", *map(keys.record, ids))
 
 
-def read_results(keys: Keys, reply: str, after: bytes, count: int) -> list[Call[Any]]:
-    """Drop what was read from a private reply stream, and wait for more.
+def private_reply_name() -> str:
+    return f"{{py}}{secrets.token_urlsafe(9)}"
 
-    The last answer is a list of (entry id, fields). Fields start with id, any output, and status.
-    """
+
+def read_results(keys: Keys, reply: str, after: bytes, count: int) -> list[Call[Any]]:
+    """Drop what was read from a private reply stream, and wait. The last answer is Arrivals."""
     stream = keys.results(reply)
     time, _, sequence = after.partition(b"-")
-    read = ("XREAD", "COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", stream, after)
+
+    def arrivals(streams: list[Any] | None) -> Arrivals:
+        entries = streams[0][1] if streams else []
+        results: list[tuple[bytes, Result]] = []
+        for _, flat in entries:
+            fields = read_fields(flat[0])
+            # A newer worker may publish statuses that we do not know.
+            if fields["status"] in _FINAL:
+                results += [(flat[at], (fields, flat[at + 1])) for at in range(2, len(flat), 2)]
+        largest = max((sum(map(len, flat)) for _, flat in entries), default=0)
+        return Arrivals(entries[-1][0] if entries else after, results, largest)
+
     return [
         command("XTRIM", stream, "MINID", b"%s-%d" % (time, int(sequence) + 1)),
-        Call(read, lambda streams: streams[0][1] if streams else []),
+        Call(("XREAD", "COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", stream, after), arrivals),
     ]
-
-
-def final_results(entries: list[Any]) -> Iterator[tuple[bytes, Fields]]:
-    """Task ids and results. Other statuses are skipped: a newer worker may publish them."""
-    for _, fields in entries:
-        if fields[5 if fields[2] == b"output" else 3] in _FINAL:
-            yield fields[1], fields
 
 
 def drop_results(keys: Keys, reply: str) -> Call[Any]:
     return command("UNLINK", keys.results(reply))
 
 
-def pairs(fields: Fields) -> Iterator[tuple[bytes, bytes]]:
-    alternating = iter(fields)
-    return zip(alternating, alternating, strict=True)
-
-
-def rejection(code: bytes, message: bytes) -> TaskRejected:
-    kind = QueueFull if code == b"queue_full" else TaskRejected
-    return kind(message.decode(errors="replace"), code.decode())
+def _standing(answer: list[bytes] | bytes | None) -> Result | str | None:
+    if isinstance(answer, list):
+        return read_fields(answer[0]), answer[1]
+    return answer.decode() if answer else None
 
 
 def _refusals(reply: list[Any]) -> dict[int, TaskRejected]:
-    return {index: rejection(code, message) for index, code, message in reply}
+    return {
+        index: rejection(code.decode(), message.decode(errors="replace"))
+        for index, code, message in reply
+    }
 
 
 def _cancellations(reply: list[list[bytes]]) -> list[Cancellation]:

@@ -114,7 +114,7 @@ async def _send(window: Window, values: list[object]) -> float:
 
 
 async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
-    if slot.fields:
+    if slot.result:
         return
     loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
@@ -128,7 +128,7 @@ async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
     try:
         if session.must_follow(slot):
             await asyncio.to_thread(session.follow, slot)
-        if not slot.fields:
+        if not slot.result:
             async with asyncio.timeout_at(None if timeout is None else loop.time() + timeout):
                 await arrived.wait()
     except TimeoutError:

@@ -88,7 +88,7 @@ class Queue:
 
 
 def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
-    if slot.fields:
+    if slot.result:
         return
     arrived = threading.Lock()
     arrived.acquire()
@@ -99,7 +99,7 @@ def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
         if session.must_follow(slot):
             session.follow(slot)
         left = -1 if timeout is None else max(0, waiter.since + timeout - time.monotonic())
-        if not slot.fields and not arrived.acquire(timeout=min(left, threading.TIMEOUT_MAX)):
+        if not slot.result and not arrived.acquire(timeout=min(left, threading.TIMEOUT_MAX)):
             raise timed_out(slot, timeout)
     finally:
         replies.remove_waiter(slot, waiter)

@@ -4,7 +4,6 @@ The stream is only the fast way. The thread also asks after every task that has 
 a while, so a caller gets a result or an error even if the stream, the task or Redis is lost.
 """
 
-import secrets
 import threading
 import time
 import weakref
@@ -33,7 +32,7 @@ class Waiter:
 
 class Replies:
     def __init__(self, keys: Keys, settings: ClientSettings) -> None:
-        self.name = f"py-{secrets.token_urlsafe(9)}"
+        self.name = producer.private_reply_name()
         self._keys = keys
         self._outage_s = settings.redis_outage_s
         self._link = Link(settings.redis_url, keys.queue)
@@ -54,10 +53,10 @@ class Replies:
     def add_waiter(self, slot: Slot, waiter: Waiter) -> bool:
         """Returns False, and will not wake the waiter, if the result is already there."""
         with self._lock:
-            if slot.fields is None:
+            if slot.result is None:
                 self._waiters.setdefault(slot.id, {})[waiter] = slot
                 self._start()
-            return slot.fields is None
+            return slot.result is None
 
     def remove_waiter(self, slot: Slot, waiter: Waiter) -> None:
         with self._lock:
@@ -86,11 +85,10 @@ class Replies:
         while not self._closed:
             try:
                 calls = producer.read_results(self._keys, self.name, cursor, count)
-                if entries := self._link.trip(calls)[-1]:
-                    cursor = entries[-1][0]
-                    self._deliver(producer.final_results(entries))
-                    largest = max(len(fields[3]) for _, fields in entries)
-                    count = max(1, min(4 * count, 2 * MOST_TASKS, MOST_BYTES // (largest + 1)))
+                cursor, results, largest = self._link.trip(calls)[-1]
+                self._deliver(results)
+                if largest:
+                    count = max(1, min(4 * count, MOST_TASKS, MOST_BYTES // largest))
                 if time.monotonic() - asked_at > _ASK_EVERY_S:
                     self._ask_after(asked_at)
                     asked_at = time.monotonic()
@@ -116,7 +114,7 @@ class Replies:
         while ids:
             call = producer.look_up(self._keys, ids[:MOST_TASKS], self.name)
             answers = dict(zip(ids, self._link.call(call), strict=False))
-            self._deliver((id_, got) for id_, got in answers.items() if isinstance(got, list))
+            self._deliver((id_, got) for id_, got in answers.items() if isinstance(got, tuple))
             self._fail([id_ for id_, got in answers.items() if got is None], self._lost)
             ids = ids[len(answers) :]
 
@@ -131,15 +129,15 @@ class Replies:
                 if any(w.since <= since and slot.reply for w, slot in waiters.items())
             ]
 
-    def _deliver(self, results: Iterable[tuple[bytes, producer.Fields]]) -> None:
+    def _deliver(self, results: Iterable[tuple[bytes, producer.Result]]) -> None:
         woken: list[Waiter] = []
         with self._lock:
-            for task_id, fields in results:
+            for task_id, result in results:
                 if (slot := self._slots.pop(task_id, None)) is not None:
-                    slot.fields = fields
+                    slot.result = result
                 if task_id in self._waiters:
                     for waiter, slot in self._waiters.pop(task_id).items():
-                        slot.fields = fields
+                        slot.result = result
                         woken.append(waiter)
         for waiter in woken:
             waiter.wake()

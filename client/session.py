@@ -138,12 +138,12 @@ class Session:
         slot.reply = self.replies.name
 
     def status(self, slot: Slot) -> str:
-        return slot.status() if slot.fields else self._look_up(slot, "")
+        return slot.result[0]["status"] if slot.result else self._look_up(slot, "")
 
     def cancel(self, slot: Slot) -> bool:
-        if slot.fields:
-            return slot.status() == "cancelled"
-        self._look_up(slot, "")
+        status = self.status(slot)
+        if slot.result:
+            return status == "cancelled"
         retry_s = self._settings.redis_retry_s
         ((state, still_held),) = self._link.call(producer.cancel(self.keys, [slot.id]), retry_s)
         give_up_at = time.monotonic() + _RECALL_WAIT_S
@@ -173,10 +173,10 @@ class Session:
             rounds = left if rounds is None else min(left, rounds - 1)
         if answer is None:
             raise not_found(self.keys.queue, slot.id)
-        if isinstance(answer, bytes):
-            return answer.decode()
-        slot.fields = answer
-        return slot.status()
+        if isinstance(answer, str):
+            return answer
+        slot.result = answer
+        return slot.result[0]["status"]
 
 
 class InvalidName(TaskRejected, ValueError):

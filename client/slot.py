@@ -6,65 +6,55 @@ from typing import Any
 
 from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled, TaskExpired, TaskFailed
-from ..broker.producer import Fields, pairs, rejection
+from ..broker.producer import Result
+from ..broker.wire import rejection
+
+_DETAILS: dict[str, Callable[[str], Any]] = {
+    "attempts": int,
+    "queued_ms": int,
+    "run_ms": int,
+    "batch_size": int,
+    "instance": str,
+    "usage": json.loads,
+}
 
 
 class Slot:
-    __slots__ = ("__weakref__", "fields", "id", "reply")
+    __slots__ = ("__weakref__", "id", "reply", "result")
 
     def __init__(self, task_id: bytes, reply: str = "") -> None:
         self.id = task_id
         self.reply = reply
         """The reply stream on which Redis is known to announce the result."""
-        self.fields: Fields | None = None
+        self.result: Result | None = None
 
     @property
     def name(self) -> str:
         return self.id.decode(errors="replace")
 
-    def status(self) -> str:
-        return self._result()[b"status"].decode()
-
     def output(self) -> Any:
         """The output of a task that has ended, or its error, raised."""
-        result = self._result()
-        if result[b"status"] == b"ok":
-            try:
-                return codec.decode(result[b"output"], result[b"codec"].decode())
-            except codec.CodecError as error:
-                raise TaskFailed(f"the output cannot be read: {error}", "invalid_output") from None
-        raise _error(result)
+        assert self.result
+        fields, output = self.result
+        if fields["status"] != "ok":
+            raise _error(fields)
+        try:
+            return codec.decode(output, fields["codec"])
+        except codec.CodecError as error:
+            raise TaskFailed(f"the output cannot be read: {error}", "invalid_output") from None
 
     def details(self) -> dict[str, Any]:
-        result = self._result()
-        return {
-            name.decode(): read(result[name]) for name, read in _DETAILS.items() if name in result
-        }
-
-    def _result(self) -> dict[bytes, bytes]:
-        return dict(pairs(self.fields or []))
+        fields = self.result[0] if self.result else {}
+        return {name: read(fields[name]) for name, read in _DETAILS.items() if name in fields}
 
 
-_DETAILS: dict[bytes, Callable[[bytes], Any]] = {
-    b"attempts": int,
-    b"queued_ms": int,
-    b"run_ms": int,
-    b"batch_size": int,
-    b"instance": bytes.decode,
-    b"usage": json.loads,
-}
-
-
-def _error(result: dict[bytes, bytes]) -> JitneyError:
-    message, code, kind, trace = (
-        result.get(name, b"").decode(errors="replace")
-        for name in (b"error", b"code", b"error_type", b"traceback")
-    )
-    match result[b"status"]:
-        case b"rejected":
-            return rejection(result[b"code"], result[b"error"])
-        case b"expired":
+def _error(fields: dict[str, str]) -> JitneyError:
+    message, code = fields["error"], fields["code"]
+    match fields["status"]:
+        case "rejected":
+            return rejection(code, message)
+        case "expired":
             return TaskExpired(message)
-        case b"cancelled":
+        case "cancelled":
             return TaskCancelled(message)
-    return TaskFailed(message, code, kind, trace)
+    return TaskFailed(message, code, fields.get("error_type", ""), fields.get("traceback", ""))

@@ -69,7 +69,7 @@ class Window:
         """The output of `next`, which has ended."""
         self._flight.popleft()
         self._read.append(slot.id)
-        self._read_bytes += len(slot.fields[3]) if slot.fields else 0
+        self._read_bytes += len(slot.result[1]) if slot.result else 0
         return slot.output()
 
     def close(self) -> None:

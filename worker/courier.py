@@ -92,7 +92,8 @@ class Courier:
     async def _until_due(self) -> Offer:
         while True:
             self._wake.clear()
-            offer, due_at = self._desk.offer(), min(self._beat_at, self._chores_at)
+            offer = self._desk.offer()
+            due_at = min(self._beat_at, self._chores_at, self._outbox.starts_due_at)
             news = self._pull_due or self._inbox_due or self._leaving_since is not None
             if self._outbox or news or offer != self._offered or due_at <= time.monotonic():
                 return offer

@@ -24,6 +24,10 @@ from .outbox import Outbox
 from .sharing import Sharing
 from .supervisor import Instance, Supervisor
 
+# Recording a start costs a tenth of Redis's work for a task. So while large batches are over in
+# an instant, it is put off a little, and a batch that has ended by then needs no such record.
+_BRIEF_S, _MANY_TASKS, _START_LAG_S = 0.002, 8, 0.02
+
 
 class Dispatcher:
     def __init__(
@@ -61,6 +65,7 @@ class Dispatcher:
         self._void: set[int] = set()
         """The keys of running tasks that are no longer ours: cancelled, or reclaimed."""
         self._trial_is_next = False
+        self._last_run_s = math.inf
         self._order_taken = self._order_done = self._order_error = ""
 
     def advance(self) -> None:
@@ -71,7 +76,8 @@ class Dispatcher:
             self._instances[batch.instance].process.offer(batch)
         for batch in plan.started:
             self._instances[batch.instance].process.time_step(running=True)
-            self._outbox.start(batch.tasks)
+            brief = self._last_run_s < _BRIEF_S and len(batch.tasks) >= _MANY_TASKS
+            self._outbox.start(batch.tasks, now + brief * _START_LAG_S)
         self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
         self._release_devices()
 
@@ -142,6 +148,7 @@ class Dispatcher:
         now = time.monotonic()
         outcomes: dict[int, bytes | Failure] = report.outputs | report.failures
         tasks = self._scheduler.finish(instance.id, outcomes, now)
+        self._last_run_s = report.run_s
         run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
         self._outbox.end([Ending(task, outcomes[task.key], run) for task in self._ours(tasks)])
         for failure in report.failures.values():
@@ -168,6 +175,7 @@ class Dispatcher:
             else:
                 # Running each alone finds the cause in one more crash; halving would take several.
                 self._outbox.hand_back(tasks, alone=True)
+            batch.tasks.clear()
         if batches or not self._serving():
             self._hand_back_unstarted()  # They are newer, so they must not start first.
         self.roster_changed()

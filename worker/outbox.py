@@ -1,6 +1,8 @@
 """What a worker has yet to tell Redis. Nothing leaves it until a trip has succeeded."""
 
+import math
 import random
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +17,7 @@ class Outbox:
     def __init__(self, holder: Holder, retry_backoff_s: float) -> None:
         self._holder = holder
         self._retry_backoff_s = retry_backoff_s
-        self._started: dict[int, HeldTask] = {}
+        self._started: list[tuple[float, dict[int, HeldTask]]] = []
         self._endings: list[Ending] = []
         self._calls: list[Call[Any]] = []
         self._sealed: list[Call[Any]] = []
@@ -23,14 +25,19 @@ class Outbox:
         self._sealed_tickets: list[int] = []
 
     def __bool__(self) -> bool:
-        return bool(self._started or self._endings or self._calls or self._sealed)
+        return bool(self._endings or self._calls or self._sealed)
 
-    def start(self, tasks: dict[int, HeldTask]) -> None:
-        self._started |= tasks
+    @property
+    def starts_due_at(self) -> float:
+        return min((due_at for due_at, tasks in self._started if tasks), default=math.inf)
+
+    def start(self, unfinished: dict[int, HeldTask], due_at: float) -> None:
+        """Tell Redis at `due_at` that the tasks still in `unfinished` are running."""
+        self._started.append((due_at, unfinished))
 
     def end(self, endings: Iterable[Ending]) -> None:
         for ending in endings:
-            self._release(ending.task)
+            self._tickets.append(ending.task.ticket)
             outcome = ending.outcome
             if isinstance(outcome, Failure) and outcome.retry:
                 delay_s = self._backoff(ending.task) if outcome.delay_s is None else outcome.delay_s
@@ -39,13 +46,12 @@ class Outbox:
                 self._endings.append(ending)
 
     def crash(self, ending: Ending) -> None:
-        self._release(ending.task)
+        self._tickets.append(ending.task.ticket)
         self._calls.append(self._holder.retry(ending, None))
 
     def hand_back(self, tasks: list[HeldTask], alone: bool = False) -> None:
         if tasks:
-            for task in tasks:
-                self._release(task)
+            self._tickets += [task.ticket for task in tasks]
             self._calls += self._holder.hand_back(tasks, alone)
 
     def seal(self) -> tuple[list[Call[Any]], list[int]]:
@@ -53,18 +59,17 @@ class Outbox:
         if self._endings:
             self._sealed += self._holder.finish(self._endings)
         self._sealed += self._calls
-        if self._started:
-            self._sealed += self._holder.start(list(self._started.values()))
+        now = time.monotonic()
+        running = [task for at, tasks in self._started if at <= now for task in tasks.values()]
+        if running:
+            self._sealed += self._holder.start(running)
+        self._started = [(at, tasks) for at, tasks in self._started if at > now and tasks]
         self._sealed_tickets += self._tickets
-        self._started, self._endings, self._calls, self._tickets = {}, [], [], []
+        self._endings, self._calls, self._tickets = [], [], []
         return list(self._sealed), self._sealed_tickets
 
     def delivered(self) -> None:
         self._sealed, self._sealed_tickets = [], []
-
-    def _release(self, task: HeldTask) -> None:
-        self._started.pop(task.key, None)
-        self._tickets.append(task.ticket)
 
     def _backoff(self, task: HeldTask) -> float:
         """Doubling, with jitter so that tasks which failed together do not return together."""

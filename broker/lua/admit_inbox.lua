@@ -26,7 +26,7 @@ local function admit_entry(entry_id, list)
     code, message = admit(id, fields.input, digest, reply, known_terms[encoded], encoded)
   end
   if code then
-    publish(reply, id, { 'status', 'rejected', 'code', code, 'error', message })
+    publish(reply, id, refusal('rejected', code, message))
   end
 end
 

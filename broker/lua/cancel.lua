@@ -6,7 +6,7 @@
 -- holds it unstarted, the key and member that stay until the worker has let go.
 -- uses: lanes results
 
-local result = result_of({ 'status', 'cancelled', 'code', 'cancelled', 'error', 'the task was cancelled' })
+local result = refusal('cancelled', 'cancelled', 'the task was cancelled')
 local answers = {}
 for index, id in ipairs(ARGV) do
   local record = call('GET', record_key(id))

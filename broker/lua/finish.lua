@@ -8,15 +8,19 @@
 -- uses: results
 
 local held = held_by(ARGV[1], ARGV[2], ARGV[3])
-local fenced, result = {}, nil
+local keys = {}
+for at = 4, #ARGV, 4 do
+  keys[at / 4] = record_key(ARGV[at + 1])
+end
+local records, fenced, result = call('MGET', unpack(keys)), {}, nil
 for at = 4, #ARGV, 4 do
   local ticket, json, output = ARGV[at], ARGV[at + 2], ARGV[at + 3]
   if json ~= '' then
-    result = { fields = cjson.decode(json), json = json }
+    result = result_of(json)
   end
   if held[ticket] then
     held[ticket] = nil
-    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil)
+    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil, records[at / 4])
   else
     fenced[#fenced + 1] = ticket
   end

@@ -3,7 +3,7 @@
 --
 -- ARGV: a reply name to send the unfinished tasks' results to, or '', then the ids.
 -- Returns for each id, until the outputs fill a page: nil if it is unknown, 'delayed',
--- 'waiting' or 'running', or its result's fields as a flat list.
+-- 'waiting' or 'running', or its result's fields as JSON and its output.
 -- uses: lanes results
 
 local reply, answers, bytes = ARGV[1], {}, 0
@@ -22,17 +22,13 @@ local function look_up(id)
   local ticket = values[3]
   if not ticket then
     bytes = bytes + #record
-    local fields = cjson.decode(values[4])
-    if values[5] then
-      fields[#fields + 1], fields[#fields + 2] = 'output', values[5]
-    end
-    return fields
+    return { values[4], values[5] or '' }
   end
   if (tonumber(call('ZSCORE', EXPIRIES, ticket)) or math.huge) <= now then
     local task = read_task(LINE, ticket) or read_task(PARKED, ticket)
     if task and dequeue(task) then
       settle(ticket, id, expired())
-      return expired().fields
+      return { expired().json, '' }
     end
   end
   if reply ~= '' and not has_reply(values[2], reply) then

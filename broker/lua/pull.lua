@@ -8,7 +8,7 @@
 -- ARGV: the holder, its lease in ms, its roster, its demand as JSON, its max_batch_size, and
 -- 1 if it may take a task that is on trial.
 -- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
--- ('capped', 'trial' or ''), then ticket, id, terms and input of each task, then the marks.
+-- ('capped', 'trial' or ''), then each task's entry id and body, then the marks.
 -- uses: lanes
 
 local LOWER_SHARE = 0.06
@@ -29,7 +29,18 @@ for _, scope in ipairs(call('SMEMBERS', AIMED)) do
 end
 
 local taken, marks, bytes, stopped, took_shared = {}, {}, 0, nil, false
+local turns = 0
 local any_marks = call('EXISTS', MARKS) == 1
+
+local last_suffix, last_size, last_kib
+local function read_member(member)
+  local suffix = string.sub(member, 17)
+  if suffix ~= last_suffix then
+    local size, kib = string.match(suffix, '^:(%d+):(%d+)')
+    last_suffix, last_size, last_kib = suffix, tonumber(size), tonumber(kib)
+  end
+  return string.sub(member, 1, 16), last_size, last_kib
+end
 
 -- The level's next tenant, its virtual time, and the virtual time of its nearest rival.
 local function front(level)
@@ -95,9 +106,9 @@ local function take_turn(level, next_up, allowance, clocks)
     math.max(0, math.floor((last_tag - tag) * weight)) + 1)
   local members = call('ZRANGE', key, 0, most)
   local count, served = 0, 0
+  turns = turns + 1
   for index, member in ipairs(members) do
-    local ticket, size, length = string.match(member, '^(%d+):(%d+):(%d+)')
-    size = tonumber(size)
+    local ticket, size, kib = read_member(member)
     if index > 1 then
       tag = tag + size / weight
       if index > most or stopped or tag > last_tag or served >= allowance or room <= 0
@@ -113,7 +124,7 @@ local function take_turn(level, next_up, allowance, clocks)
       end
     end
     taken[#taken + 1] = ticket
-    count, served, bytes = count + 1, served + size, bytes + length
+    count, served, bytes = count + 1, served + size, bytes + 1024 * kib
     room, rooms[scope] = room - cost, rooms[scope] - cost
     if bytes >= PAGE_BYTES or #taken == MOST_TASKS then
       stopped = stopped or 'capped'
@@ -181,13 +192,20 @@ elseif call('SADD', IDLE, holder) == 1 and call('ZCARD', LEASES) > 1
   signal('idle')
 end
 
-local tasks = {}
-if #taken > 0 then
-  taken[#taken + 1] = 'FORCE'
-  for index, entry in ipairs(call('XCLAIM', LINE, GROUP, holder, 0, unpack(taken))) do
-    local at, fields = 4 * index, entry[2]
-    tasks[at - 3], tasks[at - 2], tasks[at - 1], tasks[at] = entry[1], fields[2], fields[4], fields[6]
+-- Neighbouring tickets are read as one range, which spares a search of the stream for each.
+local function claim()
+  if turns == 1 and taken[#taken] - taken[1] == #taken - 1 then
+    call('XGROUP', 'SETID', LINE, GROUP, integer(taken[1] - 1))
+    local read = call('XREADGROUP', 'GROUP', GROUP, holder, 'COUNT', #taken, 'STREAMS', LINE, '>')
+    return read and read[1][2] or {}
   end
+  taken[#taken + 1] = 'FORCE'
+  return call('XCLAIM', LINE, GROUP, holder, 0, unpack(taken))
+end
+
+local tasks = {}
+for index, entry in ipairs(#taken > 0 and claim() or {}) do
+  tasks[2 * index - 1], tasks[2 * index] = entry[1], entry[2][2]
 end
 commit()
 return { now_us, idle_elsewhere and 1 or 0, stopped or '', tasks, marks }

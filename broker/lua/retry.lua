@@ -14,7 +14,7 @@ if not task then
 end
 
 if attempts >= tonumber(ARGV[4]) then
-  bury(task, result_of(cjson.decode(ARGV[6])))
+  bury(task, result_of(ARGV[6]))
 elseif delay < 0 then
   write_marks(ticket, attempts, math.max(select(2, read_marks(ticket)), ALONE))
   give_back(task)

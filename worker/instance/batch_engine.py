@@ -92,11 +92,15 @@ class BatchEngine:
         return group
 
     def _decode(self, group: list[Job], report: Report) -> tuple[list[Job], list[Any]]:
+        shared = _shared_codec(group)
+        if shared and not self._convert:
+            values = codec.decode_all([job.input for job in group], shared)
+            if values is not None:
+                return group, values
         jobs, inputs = [], []
         for job in group:
             try:
-                value = codec.decode(job.input, job.codec)
-                codec.check_depth(value, job.input)
+                value = codec.decode_input(job.input, job.codec)
             except codec.CodecError as error:
                 message = f"the input cannot be read as {job.codec}: {error}"
                 report.failures[job.key] = Failure("rejected", "invalid_task", message)
@@ -110,6 +114,13 @@ class BatchEngine:
         return jobs, inputs
 
     def _encode(self, jobs: list[Job], outputs: Sequence[Any], report: Report) -> None:
+        shared = _shared_codec(jobs)
+        kinds = set(map(type, outputs))
+        if shared and not any(issubclass(kind, BaseException) for kind in kinds):
+            all_encoded = codec.encode_all(outputs, shared)
+            if all_encoded and max(map(len, all_encoded)) <= self._max_output_bytes:
+                report.outputs = dict(zip([job.key for job in jobs], all_encoded, strict=True))
+                return
         for job, output in zip(jobs, outputs, strict=True):
             if isinstance(output, BaseException):
                 self._check_device(output)
@@ -143,6 +154,12 @@ class BatchEngine:
     def _check_device(self, error: BaseException) -> None:
         if devices.is_poisoned(error, self._device):
             raise error
+
+
+def _shared_codec(jobs: list[Job]) -> str | None:
+    """The device idles while we convert, so a batch of one codec is converted in one go."""
+    codecs = {job.codec for job in jobs}
+    return codecs.pop() if len(codecs) == 1 else None
 
 
 def _rows(outputs: object, count: int) -> Sequence[Any]:

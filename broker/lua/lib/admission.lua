@@ -119,7 +119,7 @@ local function resend(id, record, digest, replies)
       values[2] = values[2] .. ' ' .. name
       call('SET', record_key(id), cmsgpack.pack(unpack(values)), 'KEEPTTL')
       if not values[3] then
-        publish(name, id, cjson.decode(values[4]), values[5])
+        publish(name, id, result_of(values[4]), values[5])
       end
     end
   end

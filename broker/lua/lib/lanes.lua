@@ -1,7 +1,7 @@
 -- The order of waiting tasks. Their bodies lie in the line stream; lanes index them.
 --
 -- A lane holds the tickets of one tenant and priority, in one scope: shared (''), or an
--- instance's. Its members are "ticket:size:bytes"; tickets are equally long, so they sort as
+-- instance's. Its members are "ticket:size:KiB"; tickets are equally long, so they sort as
 -- text. A scope and priority has a set of the tenants with a lane, scored by the virtual time
 -- at which each is served next. An empty lane leaves no key and no score.
 
@@ -13,8 +13,13 @@ local function tenants_key(scope, level)
   return prefix .. 'tenants:' .. level .. ':' .. scope
 end
 
+local suffix, suffix_size, suffix_kib
 local function member_of(ticket, terms, input)
-  return ticket .. ':' .. integer(terms[SIZE]) .. ':' .. #input
+  local size, kib = terms[SIZE], math.floor(#input / 1024)
+  if size ~= suffix_size or kib ~= suffix_kib then
+    suffix, suffix_size, suffix_kib = string.format(':%d:%d', size, kib), size, kib
+  end
+  return ticket .. suffix
 end
 
 local function weight_of(tenant)
@@ -83,7 +88,7 @@ end
 -- Store a task: in the line, or parked if its terms say that it starts later.
 local function store(ticket, id, terms, encoded_terms, input)
   local later = terms[SINCE] > now
-  call('XADD', later and PARKED or LINE, ticket, 'id', id, 'terms', encoded_terms, 'input', input)
+  call('XADD', later and PARKED or LINE, ticket, 'task', body_of(encoded_terms, id, input))
   if not later then
     return enqueue(ticket, terms, input)
   end

@@ -95,9 +95,21 @@ local function ticket_of(entry_id)
   return string.sub(entry_id, 1, -3)
 end
 
+-- A task's entry has one field, since each further one costs time in every command that meets it:
+-- its terms, a newline, the length of its id in two bytes, its id, and its input.
+local function body_of(encoded_terms, id, input)
+  return encoded_terms .. '\n' .. string.char(math.floor(#id / 256), #id % 256) .. id .. input
+end
+
 local function task_of(entry)
-  local fields = entry[2]
-  return { ticket = ticket_of(entry[1]), id = fields[2], terms = cjson.decode(fields[4]), input = fields[6] }
+  local body = entry[2][2]
+  local newline = string.find(body, '\n', 1, true)
+  local high, low = string.byte(body, newline + 1, newline + 2)
+  local id_end = newline + 2 + 256 * high + low
+  return {
+    ticket = ticket_of(entry[1]), terms = cjson.decode(string.sub(body, 1, newline - 1)),
+    id = string.sub(body, newline + 3, id_end), input = string.sub(body, id_end + 1),
+  }
 end
 
 local function read_task(stream, ticket)
@@ -107,9 +119,9 @@ end
 
 -- The set of the tickets, from `first` to `last`, that a worker holds. This is the fence.
 local function held_by(holder, first, last)
-  local held = {}
-  for _, pending in ipairs(call('XPENDING', LINE, GROUP, first, last, 1e9, holder)) do
-    held[ticket_of(pending[1])] = true
+  local held, pending = {}, call('XPENDING', LINE, GROUP, first, last, '1000000000', holder)
+  for index = 1, #pending do
+    held[ticket_of(pending[index][1])] = true
   end
   return held
 end
@@ -127,6 +139,7 @@ end
 
 -- A task's record is msgpack values in a row: its input's digest and its reply names, then
 -- either its ticket and tenant, or false, its result's fields as JSON and any output.
+local RECORD = prefix .. 'task:'
 local function record_key(id)
-  return prefix .. 'task:' .. id
+  return RECORD .. id
 end

@@ -12,41 +12,68 @@ local function has_reply(replies, name)
   return string.find(' ' .. replies .. ' ', ' ' .. name .. ' ', 1, true) ~= nil
 end
 
-local streams_of = {}
-local function publish(replies, id, fields, output)
-  local streams = streams_of[replies]
-  if not streams then
-    streams = {}
-    for name in string.gmatch(replies, '[^ ]+') do
-      streams[#streams + 1] = reply_key(name)
-    end
-    streams_of[replies] = streams
+-- A result's fields but for id and output, from the flat JSON list that records keep.
+local function result_of(json)
+  return { json = json }
+end
+
+local function refusal(status, code, message)
+  return result_of(cjson.encode({ 'status', status, 'code', code, 'error', message }))
+end
+
+-- The Python client's reply names start with a brace, which no user's can. Its streams are
+-- private, so one entry carries all neighbours with equal fields: those, '', then ids and outputs.
+-- Every write is a pcall: a reply key of another type must not stop the batch.
+local function flush(stream)
+  if stream.packed then
+    redis.pcall('XADD', stream.key, '*', stream.result.json, '', unpack(stream.packed))
+    stream.packed = nil
   end
-  -- pcall: a reply key that someone filled with another type must not stop the batch.
-  for index = 1, #streams do
-    if output then
-      redis.pcall('XADD', streams[index], '*', 'id', id, 'output', output, unpack(fields))
+end
+
+local streams, streams_of = {}, {}
+local function open_streams(replies)
+  local list = {}
+  for name in string.gmatch(replies, '[^ ]+') do
+    streams[name] = streams[name] or { key = reply_key(name), private = string.find(name, '^{.+}') }
+    list[#list + 1] = streams[name]
+  end
+  streams_of[replies] = list
+  return list
+end
+
+local function publish(replies, id, result, output)
+  local list = streams_of[replies] or open_streams(replies)
+  for index = 1, #list do
+    local stream = list[index]
+    if stream.private then
+      if stream.result ~= result then
+        flush(stream)
+      end
+      local packed = stream.packed or {}
+      packed[#packed + 1], packed[#packed + 2] = id, output or ''
+      stream.packed, stream.result = packed, result
     else
-      redis.pcall('XADD', streams[index], '*', 'id', id, unpack(fields))
+      result.fields = result.fields or cjson.decode(result.json)
+      if output then
+        redis.pcall('XADD', stream.key, '*', 'id', id, 'output', output, unpack(result.fields))
+      else
+        redis.pcall('XADD', stream.key, '*', 'id', id, unpack(result.fields))
+      end
     end
   end
 end
 
--- A result's fields, as a flat list and as the JSON that records keep.
-local function result_of(fields)
-  return { fields = fields, json = cjson.encode(fields) }
-end
-
+-- `record` may be given if the caller has read it already.
 local ended, ended_tenants = {}, {}
-local function settle(ticket, id, result, output)
-  local key = record_key(id)
-  local record = call('GET', key)
-  local tenant = ''
+local function settle(ticket, id, result, output, record)
+  local key, tenant = record_key(id), ''
+  record = record or call('GET', key)
   if record then
     local digest, replies, current
     digest, replies, current, tenant = cmsgpack.unpack(record)
     if current == ticket then
-      publish(replies, id, result.fields, output)
+      publish(replies, id, result, output)
       call('SET', key, cmsgpack.pack(digest, replies, false, result.json, output), 'PX', result_ttl)
     end
   end
@@ -58,22 +85,22 @@ end
 local function bury(task, result)
   local key, record = prefix .. 'dead', call('GET', record_key(task.id))
   local replies = record and select(2, cmsgpack.unpack(record)) or DEFAULT_REPLY
-  call('XADD', key, 'MINID', integer(math.max(0, now - limits.dead_ttl_ms)), '*', 'id', task.id,
-    'terms', cjson.encode(task.terms), 'input', task.input, 'replies', replies, 'result', result.json)
+  call('XADD', key, 'MINID', integer(math.max(0, now - limits.dead_ttl_ms)), '*',
+    'task', body_of(cjson.encode(task.terms), task.id, task.input), 'replies', replies, 'result', result.json)
   call('PEXPIRE', key, integer(limits.dead_ttl_ms))
   settle(task.ticket, task.id, result)
 end
 
 local function expired()
-  return result_of({ 'status', 'expired', 'code', 'expired', 'error', "the task's ttl ran out before it started" })
+  return refusal('expired', 'expired', "the task's ttl ran out before it started")
 end
 
 on_commit(function()
-  for _, streams in pairs(streams_of) do
-    for _, key in ipairs(streams) do
-      if type(redis.pcall('XTRIM', key, 'MINID', integer(math.max(0, now - limits.result_ttl_ms)))) == 'number' then
-        call('PEXPIRE', key, result_ttl)
-      end
+  local oldest_kept = integer(math.max(0, now - limits.result_ttl_ms))
+  for _, stream in pairs(streams) do
+    flush(stream)
+    if type(redis.pcall('XTRIM', stream.key, 'MINID', oldest_kept)) == 'number' then
+      call('PEXPIRE', stream.key, result_ttl)
     end
   end
   if #ended == 0 then

@@ -1,0 +1,32 @@
+"""python -m benchmarks [NAME ...]: print a Markdown table, and fail if a target is missed."""
+
+import sys
+
+from . import fairness, throughput
+from .harness import redis_server
+
+BENCHMARKS = {
+    "noop": throughput.noop,
+    "simulated": throughput.simulated,
+    "flood": fairness.flood,
+    "embeddings": throughput.embeddings,
+}
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - BENCHMARKS.keys():
+        raise SystemExit(f"no benchmark {min(unknown)!r}; there are {', '.join(BENCHMARKS)}")
+    print("| | jitney | baseline | ratio | target |\n|---|---|---|---|---|")
+    missed = False
+    for name in names or BENCHMARKS:
+        with redis_server() as url:
+            for *cells, target, met in BENCHMARKS[name](url):
+                print(
+                    "|", " | ".join([*cells, target + ("" if met else " MISSED")]), "|", flush=True
+                )
+                missed |= not met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

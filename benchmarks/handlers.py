@@ -1,0 +1,14 @@
+"""The handlers that benchmarks serve."""
+
+import time
+from typing import Any
+
+
+def noop(inputs: Any) -> Any:
+    return inputs
+
+
+def accelerator(inputs: Any) -> Any:
+    """A device with a fixed cost for each batch, and a small one for each task."""
+    time.sleep(0.008 + 0.00005 * len(inputs))
+    return inputs
