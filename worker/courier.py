@@ -54,7 +54,7 @@ class Courier:
         self._offered: Offer | None = None
         self._beat_at = self._chores_at = 0.0
         self._pull_due = self._inbox_due = False
-        self._introduced = False
+        self._introduced = self._backlog = self._may_rush = False
         self._trouble: str | None = None
         self._leaving_since: float | None = None
         self._patience_s = settings.redis_outage_s
@@ -103,9 +103,13 @@ class Courier:
 
     async def _trip(self, offer: Offer) -> None:
         holder, now = self._holder, time.monotonic()
-        calls, releasing = self._outbox.seal()
+        beating = self._beat_at <= now
+        # An idle instance before a backlog gets its pull first. The results follow in the next
+        # trip, while it works.
+        rushing = self._may_rush and offer.demand.idle and not beating and self._outbox.can_wait
+        calls, releasing = ([], []) if rushing else self._outbox.seal()
         first_answer = len(calls)
-        if beating := self._beat_at <= now:
+        if beating:
             self._beat_at = now + self._beat_every_s
             tickets, instances = self._desk.holdings()
             # Tickets that this trip releases count as known, in case only that part of it fails.
@@ -135,6 +139,9 @@ class Courier:
                     # A pull that brings tasks has told Redis that we are idle no longer.
                     self._offered = None if answer.tasks and offer.demand.idle else offer
                     self._pull_due |= answer.stopped == "capped"
+                    if offer.demand.room:
+                        self._backlog = len(answer.tasks) >= offer.demand.room > 1
+                    self._may_rush = self._backlog and not rushing
                     self._desk.received(answer)
                 case int(left_in_inbox):
                     self._inbox_due |= left_in_inbox > 0

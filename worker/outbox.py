@@ -28,6 +28,11 @@ class Outbox:
         return bool(self._endings or self._calls or self._sealed)
 
     @property
+    def can_wait(self) -> bool:
+        """Whether a pull may go ahead of it: nothing here returns a task to the queue."""
+        return not (self._calls or self._sealed)
+
+    @property
     def starts_due_at(self) -> float:
         return min((due_at for due_at, tasks in self._started if tasks), default=math.inf)
 
