@@ -58,6 +58,10 @@ class TaskNotFound(JitneyError):
     """Redis knows no such task."""
 
 
+class StreamRestarted(JitneyError):
+    """The task started over, so the chunks that were read so far are void."""
+
+
 class BrokerUnavailable(JitneyError):
     """Redis cannot be reached or used."""
 

@@ -9,6 +9,17 @@ from msgspec import Struct
 _TEXT_LIMIT = 16_000
 
 
+class Progress(Struct, gc=False):
+    """How far a streaming task's chunks have got."""
+
+    epoch: int
+    """How often it has started over."""
+    seq: int
+    """The next chunk's number."""
+    resume: list[bytes]
+    """The private states of the chunks that were published before this attempt."""
+
+
 class HeldTask(Struct, eq=False, gc=False):
     """A task that a worker has pulled. Its times are on the worker's monotonic clock."""
 
@@ -32,6 +43,10 @@ class HeldTask(Struct, eq=False, gc=False):
     """It was near a crash, so it runs in a batch of its own."""
     on_trial: bool = False
     """It was near two worker deaths, so the next one is charged to it."""
+    progress: Progress | None = None
+    """None unless it streams."""
+    started_at: float | None = None
+    """Set where tasks start one by one, and not with their batch."""
 
 
 class Demand(Struct, frozen=True):
@@ -44,6 +59,8 @@ class Demand(Struct, frozen=True):
     aimed_room: dict[str, int]
     """Each instance's room for tasks aimed at it."""
     idle: bool
+    suspect_size: int
+    """The room that a task takes if it was near a crash."""
 
 
 class Failure(Struct, frozen=True, array_like=True):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ..base.records import Demand, Failure, HeldTask
+from ..base.records import Demand, Failure, HeldTask, Progress
 from ..config import QueueSettings
 from .keys import Keys
 from .producer import BLOCK_MS
@@ -35,6 +35,17 @@ class Ending(msgspec.Struct, gc=False):
     task: HeldTask
     outcome: bytes | Failure
     run: Run | None = None
+    usage: dict[str, int] | None = None
+
+
+class Piece(NamedTuple):
+    """A chunk in its place, or with a `seq` of -1, the restart that opens an epoch."""
+
+    task: HeldTask
+    epoch: int
+    seq: int
+    data: bytes = b""
+    state: bytes = b""
 
 
 class Pulled(NamedTuple):
@@ -96,10 +107,24 @@ class Holder:
                 task, outcome = ending.task, ending.outcome
                 output, failure = (outcome, None) if isinstance(outcome, bytes) else (b"", outcome)
                 # Neighbours in a batch mostly share their fields, which then travel once.
-                same = (ending.run, failure, task.admitted_at, task.codec, task.attempts)
+                same = (
+                    ending.run,
+                    failure,
+                    task.admitted_at,
+                    task.codec,
+                    task.attempts,
+                    ending.usage,
+                )
                 args += task.ticket, task.id, b"" if same == previous else _fields(ending), output
                 previous = same
             yield script("finish", self.keys, args, raw)
+
+    def publish(self, pieces: Sequence[Piece]) -> Iterator[Call[None]]:
+        for page in pages(pieces, lambda piece: len(piece.data)):
+            args = self._fence([piece.task.ticket for piece in page])
+            for task, epoch, seq, data, state in page:
+                args += task.ticket, task.id, epoch, seq, data, state
+            yield script("publish_chunks", self.keys, args, raw)
 
     def retry(self, ending: Ending, delay_s: float | None) -> Call[None]:
         """Charge an attempt. With no delay the task crashed, and returns to the front."""
@@ -109,9 +134,9 @@ class Holder:
         args: list[Argument] = [self.name, task.ticket, *attempts, delay_ms, _fields(ending)]
         return script("retry", self.keys, args, raw)
 
-    def hand_back(self, tasks: Sequence[HeldTask], alone: bool = False) -> Iterator[Call[None]]:
+    def hand_back(self, tasks: Sequence[HeldTask], suspect: bool = False) -> Iterator[Call[None]]:
         for page in pages(tasks, lambda task: len(task.input)):
-            args: list[Argument] = [self.name, int(alone), *(task.ticket for task in page)]
+            args: list[Argument] = [self.name, int(suspect), *(task.ticket for task in page)]
             yield script("hand_back", self.keys, args, raw)
 
     def heartbeat(
@@ -153,7 +178,7 @@ class Holder:
         return [self.name, min(tickets), max(tickets)]
 
     def _pulled(self, reply: list[Any]) -> Pulled:
-        redis_us, idle_elsewhere, stopped, flat, marks = reply
+        redis_us, idle_elsewhere, stopped, flat, marks, streams = reply
         offset = time.monotonic() - redis_us / 1e6
         tasks, keys, each = [], self._task_keys, iter(flat)
         for entry_id, body in zip(each, each, strict=True):
@@ -165,6 +190,11 @@ class Holder:
             for task in tasks:
                 task.attempts, suspicion = marked.get(task.ticket, (0, 0))
                 task.alone, task.on_trial = suspicion >= _ALONE, suspicion == _ON_TRIAL
+        if streams:
+            logs = {int(ticket): (header, states) for ticket, header, states in streams}
+            for task in (task for task in tasks if task.ticket in logs):
+                header, states = logs[task.ticket]
+                task.progress = Progress(int(header.split()[0]), len(states), states)
         return Pulled(tasks, bool(idle_elsewhere), stopped.decode())
 
 
@@ -182,6 +212,8 @@ def _fields(ending: Ending) -> bytes:
         fields += "attempts", str(task.attempts + 1), "instance", run.instance
         fields += "queued_ms", str(round(queued_s * 1000)), "run_ms", str(round(run.run_s * 1000))
         fields += "batch_size", str(run.batch_size)
+    if ending.usage:
+        fields += "usage", msgspec.json.encode(ending.usage).decode()
     return msgspec.json.encode(fields)
 
 

@@ -16,13 +16,22 @@ Result = tuple[dict[str, str], bytes]
 """A result's fields, which its neighbours may share, and its output."""
 
 BLOCK_MS = 1000
-_FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
+FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
 
 
 class Arrivals(NamedTuple):
     cursor: bytes
     results: list[tuple[bytes, Result]]
     largest_entry: int
+
+
+class ChunkPage(NamedTuple):
+    epoch: int
+    codec: str
+    chunks: list[bytes]
+    more: bool
+    after_end: bool = False
+    """The task had ended before this page was read."""
 
 
 class Cancellation(NamedTuple):
@@ -59,6 +68,15 @@ def look_up(keys: Keys, ids: Sequence[bytes], reply: str = "") -> Call[list[Resu
     return script("look_up", keys, (reply, *ids), lambda answers: list(map(_standing, answers)))
 
 
+def read_chunks(keys: Keys, task_id: bytes, epoch: int, seq: int) -> Call[ChunkPage | None]:
+    """None if the task does not stream."""
+
+    def parse(reply: list[Any]) -> ChunkPage | None:
+        return ChunkPage(reply[0], reply[1].decode(), reply[2], bool(reply[3])) if reply else None
+
+    return script("read_chunks", keys, (task_id, epoch, seq), parse)
+
+
 def cancel(keys: Keys, ids: Sequence[bytes]) -> Call[list[Cancellation]]:
     return script("cancel", keys, ids, _cancellations)
 
@@ -82,9 +100,7 @@ def read_results(keys: Keys, reply: str, after: bytes, count: int) -> list[Call[
         results: list[tuple[bytes, Result]] = []
         for _, flat in entries:
             fields = read_fields(flat[0])
-            # A newer worker may publish statuses that we do not know.
-            if fields["status"] in _FINAL:
-                results += [(flat[at], (fields, flat[at + 1])) for at in range(2, len(flat), 2)]
+            results += [(flat[at], (fields, flat[at + 1])) for at in range(2, len(flat), 2)]
         largest = max((sum(map(len, flat)) for _, flat in entries), default=0)
         return Arrivals(entries[-1][0] if entries else after, results, largest)
 

@@ -14,7 +14,7 @@ Handlers = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[QUEUE=]HANDLER...",
-        help="module:attribute, or the built-in embed. Default: the queues in jitney.toml.",
+        help="module:attribute, embed or generate. Default: the queues in jitney.toml.",
     ),
 ]
 
@@ -43,7 +43,7 @@ def _flag(name: str, field: FieldInfo) -> Any:
 
 def _reserved_flag(name: str) -> Any:
     flag = name.replace("_", "-")
-    if name == "celery" or name.startswith("enable_"):
+    if name == "celery":
         return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", hidden=True)]
     return Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
 

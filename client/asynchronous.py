@@ -1,8 +1,8 @@
 """The client for asyncio. Trips to Redis run in threads; waiting for a result takes none."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -10,6 +10,7 @@ from .handles import TaskHandle, all_admitted, timed_out
 from .replies import Waiter
 from .session import BulkOptions, Options, Session, encode_id, wire_options
 from .slot import Slot
+from .streaming import LOOK_AGAIN_S, Reading
 from .window import Window
 
 Inputs = Iterable[object] | AsyncIterable[object]
@@ -23,6 +24,19 @@ class AsyncTask(TaskHandle):
     async def result(self, timeout: float | None = None) -> Any:
         await _wait(self._session, self._slot, timeout)
         return self._slot.output()
+
+    async def stream(self) -> AsyncGenerator[Any, None]:
+        pushed = asyncio.Event()
+        with closing(Reading(self._session, self._slot, _waker(pushed))) as reading:
+            while reading.ready or not reading.ended:
+                if reading.ready:
+                    yield reading.ready.popleft()
+                elif reading.must_fetch or not await _is_set(pushed, LOOK_AGAIN_S):
+                    await asyncio.to_thread(reading.fetch)
+                else:
+                    pushed.clear()
+                    reading.take_pushed()
+        self._slot.output()
 
     async def status(self) -> str:
         return await asyncio.to_thread(self._session.status, self._slot)
@@ -113,26 +127,36 @@ async def _send(window: Window, values: list[object]) -> float:
         raise
 
 
-async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
-    if slot.result:
-        return
-    loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+def _waker(event: asyncio.Event) -> Callable[[], None]:
+    """Sets the event from any thread."""
+    loop = asyncio.get_running_loop()
 
     def wake() -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(arrived.set)
+            loop.call_soon_threadsafe(event.set)
 
-    replies, waiter = session.replies, Waiter(wake)
+    return wake
+
+
+async def _is_set(event: asyncio.Event, timeout: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
+    return event.is_set()
+
+
+async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
+    if slot.result:
+        return
+    arrived = asyncio.Event()
+    replies, waiter = session.replies, Waiter(_waker(arrived))
     if not replies.add_waiter(slot, waiter):
         return
     try:
         if session.must_follow(slot):
             await asyncio.to_thread(session.follow, slot)
-        if not slot.result:
-            async with asyncio.timeout_at(None if timeout is None else loop.time() + timeout):
-                await arrived.wait()
-    except TimeoutError:
-        raise timed_out(slot, timeout) from None
+        if not slot.result and not await _is_set(arrived, timeout):
+            raise timed_out(slot, timeout)
     finally:
         replies.remove_waiter(slot, waiter)
     if waiter.error:

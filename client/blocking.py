@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any, Self, Unpack
@@ -11,6 +12,7 @@ from .handles import TaskHandle, all_admitted, timed_out
 from .replies import Waiter
 from .session import BulkOptions, Options, Session, encode_id, wire_options
 from .slot import Slot
+from .streaming import LOOK_AGAIN_S, Reading
 from .window import Window
 
 
@@ -23,6 +25,20 @@ class Task(TaskHandle):
         """Wait for the output, or raise the task's error. After TimeoutError the task goes on."""
         _wait(self._session, self._slot, timeout)
         return self._slot.output()
+
+    def stream(self) -> Generator[Any, None, None]:
+        """Yield the task's chunks, from the first, and raise its error if it ends in one."""
+        pushed = threading.Event()
+        with closing(Reading(self._session, self._slot, pushed.set)) as reading:
+            while reading.ready or not reading.ended:
+                if reading.ready:
+                    yield reading.ready.popleft()
+                elif reading.must_fetch or not pushed.wait(LOOK_AGAIN_S):
+                    reading.fetch()
+                else:
+                    pushed.clear()
+                    reading.take_pushed()
+        self._slot.output()
 
     def status(self) -> str:
         """delayed, waiting, running, ok, error, rejected, expired or cancelled."""

@@ -21,6 +21,8 @@ from .slot import Slot
 _ASK_EVERY_S = 2.0
 _RECONNECT_S = 0.2
 
+Listener = Callable[[producer.Result], None]
+
 
 @dataclass(eq=False)
 class Waiter:
@@ -36,10 +38,12 @@ class Replies:
         self._keys = keys
         self._outage_s = settings.redis_outage_s
         self._link = Link(settings.redis_url, keys.queue)
-        self._lock = threading.Lock()
+        # Reentrant, since the collector may close an abandoned stream() while we hold it.
+        self._lock = threading.RLock()
         # Weak, so that tasks which nobody holds any more cost nothing here.
         self._slots: weakref.WeakValueDictionary[bytes, Slot] = weakref.WeakValueDictionary()
         self._waiters: dict[bytes, dict[Waiter, Slot]] = {}
+        self._listeners: dict[bytes, list[Listener]] = {}
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -63,6 +67,18 @@ class Replies:
             waiters = self._waiters.get(slot.id, {})
             if waiters.pop(waiter, None) and not waiters:
                 del self._waiters[slot.id]
+
+    def add_listener(self, task_id: bytes, listener: Listener) -> None:
+        """Pass on all that comes for the task, chunks included."""
+        with self._lock:
+            self._start()
+            self._listeners.setdefault(task_id, []).append(listener)
+
+    def remove_listener(self, task_id: bytes, listener: Listener) -> None:
+        with self._lock:
+            self._listeners[task_id].remove(listener)
+            if not self._listeners[task_id]:
+                del self._listeners[task_id]
 
     def close(self) -> None:
         self._closed = True
@@ -131,14 +147,21 @@ class Replies:
 
     def _deliver(self, results: Iterable[tuple[bytes, producer.Result]]) -> None:
         woken: list[Waiter] = []
+        heard: list[tuple[Listener, producer.Result]] = []
         with self._lock:
             for task_id, result in results:
+                if task_id in self._listeners:
+                    heard += [(listener, result) for listener in self._listeners[task_id]]
+                if result[0]["status"] not in producer.FINAL:
+                    continue
                 if (slot := self._slots.pop(task_id, None)) is not None:
                     slot.result = result
                 if task_id in self._waiters:
                     for waiter, slot in self._waiters.pop(task_id).items():
                         slot.result = result
                         woken.append(waiter)
+        for listener, result in heard:
+            listener(result)
         for waiter in woken:
             waiter.wake()
 

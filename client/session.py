@@ -137,6 +137,14 @@ class Session:
         self._look_up(slot, self.replies.name)
         slot.reply = self.replies.name
 
+    def read_chunks(self, slot: Slot, epoch: int, seq: int) -> producer.ChunkPage | None:
+        """A page of the task's log. From here on, its chunks are also sent to this client."""
+        patience_s = self._settings.redis_outage_s
+        self._look_up(slot, self.replies.name, patience_s)
+        ended = slot.result is not None
+        page = self._link.call(producer.read_chunks(self.keys, slot.id, epoch, seq), patience_s)
+        return page and page._replace(after_end=ended)
+
     def status(self, slot: Slot) -> str:
         return slot.result[0]["status"] if slot.result else self._look_up(slot, "")
 
@@ -161,8 +169,8 @@ class Session:
         except BrokerUnavailable:
             pass  # Only a saving is lost: records expire by themselves.
 
-    def _look_up(self, slot: Slot, reply: str) -> str:
-        retry_s = self._settings.redis_retry_s
+    def _look_up(self, slot: Slot, reply: str, patience_s: float = 0) -> str:
+        retry_s = patience_s or self._settings.redis_retry_s
         look = producer.look_up(self.keys, [slot.id], reply)
         (answer,) = self._link.call(look, retry_s)
         # A task sent with a plain XADD has no record until it is admitted, so do that now.

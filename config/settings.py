@@ -185,17 +185,30 @@ class QueueSettings(_Group):
             )
         return self
 
+    @model_validator(mode="after")
+    def _generation_takes_no_turns(self) -> Self:
+        if self.generates and self.resources:
+            raise ValueError(
+                "resources does not apply to generate, which holds its memory all the time; "
+                "cap that with max_cache_tokens"
+            )
+        return self
+
+    @property
+    def generates(self) -> bool:
+        return self.handler == "generate"
+
+    def to_json(self) -> str:
+        """For model_validate_json, in an instance."""
+        return self.model_dump_json(exclude_defaults=True)
+
 
 UNAVAILABLE = frozenset(
     {
         "api_key",
-        "capacity_policy",
         "celery",
         "celery_broker_url",
         "celery_result_backend",
-        "enable_block_reuse",
-        "enable_prefix_aware_scheduling",
-        "max_num_tokens",
         "metrics_host",
         "metrics_port",
     }

@@ -2,7 +2,17 @@
 
 from .batching import Policy
 from .memory import MemoryLimit
+from .plan import Batch, Plan
 from .resources import ResourcePool
-from .scheduler import Batch, Plan, Scheduler
+from .scheduler import Scheduler
+from .sequences import SequenceScheduler
 
-__all__ = ["Batch", "MemoryLimit", "Plan", "Policy", "ResourcePool", "Scheduler"]
+__all__ = [
+    "Batch",
+    "MemoryLimit",
+    "Plan",
+    "Policy",
+    "ResourcePool",
+    "Scheduler",
+    "SequenceScheduler",
+]

@@ -7,7 +7,7 @@ batch left, and no others, so a low one cannot starve here.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 
 from ..base.records import HeldTask
@@ -38,7 +38,11 @@ class Line:
     def usable_by(self, *instances: str) -> list[HeldTask]:
         return [task for task in self._tasks if task.instance in instances]
 
-    def add(self, tasks: list[HeldTask]) -> None:
+    def add(self, tasks: list[HeldTask], instances: Collection[str]) -> None:
+        """A task that is aimed at none of `instances` is shared."""
+        for task in tasks:
+            if task.instance and task.instance not in instances:
+                task.instance = SHARED
         start = self._passable_from
         self._tasks[start:] = sorted(self._tasks[start:] + tasks, key=attrgetter("priority"))
         self._arrived(tasks)

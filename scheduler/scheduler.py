@@ -10,32 +10,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from ..base.records import Demand, HeldTask
-from .batching import Policy, Reason, Run, runs
+from .batching import Policy, Run, runs
 from .line import SHARED, Line
+from .plan import Batch, Plan
 
 OVERRUN_S = 0.05
 """A batch has overrun once it has taken twice as long as the one before it, plus this."""
-
-
-@dataclass(slots=True, eq=False)
-class Batch:
-    number: int
-    instance: str
-    tasks: dict[int, HeldTask]
-    """Those not yet finished, by key."""
-    reason: Reason
-    started_at: float | None = None
-    """None while it is staged."""
-
-
-@dataclass(slots=True)
-class Plan:
-    """What the worker must do now, and when it must ask again."""
-
-    send: list[Batch] = field(default_factory=list)
-    started: list[Batch] = field(default_factory=list)
-    expired: list[HeldTask] = field(default_factory=list)
-    wake_at: float = math.inf
 
 
 @dataclass(slots=True, eq=False)
@@ -107,6 +87,9 @@ class Scheduler:
     def is_busy(self, instance: str) -> bool:
         return instance in self._instances and bool(self._instances[instance].batches)
 
+    def could_start_alone(self) -> bool:
+        return not self._line and bool(self._idle())
+
     def blocked(self) -> list[str]:
         return [instance.id for instance in self._instances.values() if instance.blocked]
 
@@ -114,11 +97,7 @@ class Scheduler:
 
     def add(self, tasks: list[HeldTask]) -> None:
         """Take in tasks whose sizes are at most the policy's."""
-        usable = {SHARED, *(instance.id for instance in self._open())}
-        for task in tasks:
-            if task.instance not in usable:
-                task.instance = SHARED
-        self._line.add(tasks)
+        self._line.add(tasks, [instance.id for instance in self._open()])
 
     def finish(self, instance: str, keys: Collection[int], now: float) -> list[HeldTask]:
         """Record that tasks of the instance's running batch have ended."""
@@ -171,6 +150,7 @@ class Scheduler:
             idle_room=max(0, len(idle) * size - line.total()),
             aimed_room=aimed,
             idle=bool(idle),
+            suspect_size=size,
         )
 
     # Decisions

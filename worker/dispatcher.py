@@ -17,7 +17,7 @@ from ..base.records import EXPIRED, Failure, HeldTask
 from ..broker.holder import Beat, Ending, Holder, Pulled, Run
 from ..broker.roster import InstanceState, Order, Roster
 from ..config import QueueSettings, Settings
-from ..scheduler import Batch, Policy, Scheduler
+from ..scheduler import Batch, Policy, Scheduler, SequenceScheduler
 from .courier import Courier, Offer
 from .messages import Abort
 from .outbox import Outbox
@@ -53,11 +53,14 @@ class Dispatcher:
         self._instances = self.supervisor.instances
         wait_s = queue_settings.batch_wait_timeout_ms / 1000
         self._takes_turns = bool(queue_settings.resources)
-        self._scheduler = Scheduler(
-            Policy(self._max_size, wait_s, queue_settings.preferred_batch_sizes),
-            lambda batch: self._instances[batch.instance].process.revoke(batch),
-            self._acquire if self._takes_turns else None,
-        )
+        policy = Policy(self._max_size, wait_s, queue_settings.preferred_batch_sizes)
+        self._scheduler: Scheduler | SequenceScheduler
+        if queue_settings.generates:
+            aware = queue_settings.enable_prefix_aware_scheduling
+            self._scheduler = SequenceScheduler(policy, aware and queue_settings.enable_block_reuse)
+        else:
+            acquire = self._acquire if self._takes_turns else None
+            self._scheduler = Scheduler(policy, self._revoke, acquire)
         if self._takes_turns:
             sharing.on_release(self.advance)
 
@@ -75,7 +78,7 @@ class Dispatcher:
         for batch in plan.send:
             self._instances[batch.instance].process.offer(batch)
         for batch in plan.started:
-            self._instances[batch.instance].process.time_step(running=True)
+            self._instances[batch.instance].process.keep_timing()
             brief = self._last_run_s < _BRIEF_S and len(batch.tasks) >= _MANY_TASKS
             self._outbox.start(batch.tasks, now + brief * _START_LAG_S)
         self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
@@ -93,6 +96,8 @@ class Dispatcher:
         self._trial_is_next = pulled.stopped == "trial"
         if not (pulled.tasks or pulled.idle_elsewhere):
             return
+        # A streaming task that we pull while we still run it was taken from us in between.
+        self._let_go({task.ticket for task in pulled.tasks if task.progress})
         self._scheduler.add([task for task in pulled.tasks if task.size <= self._max_size])
         self._outbox.end(self._too_big(t) for t in pulled.tasks if t.size > self._max_size)
         if pulled.stopped == "capped" and self._scheduler.demand().idle_room:
@@ -105,12 +110,7 @@ class Dispatcher:
             self.advance()
 
     def heard(self, beat: Beat) -> None:
-        if lost := {task.key for task in self._scheduler.held() if task.ticket in beat.lost}:
-            self._scheduler.withdraw(lambda task: task.key in lost, time.monotonic())
-            for batch in self._scheduler.batches():
-                if running := lost & batch.tasks.keys():
-                    self._void |= running
-                    self._instances[batch.instance].process.send(Abort(list(running)))
+        if self._let_go(beat.lost):
             self.advance()
             self.courier.nudge(heartbeat=True)  # A canceller waits to see that we have let go.
         if beat.order and beat.order.id != self._order_taken:
@@ -128,7 +128,7 @@ class Dispatcher:
         ]
         loading = len(self._instances) - len(ready)
         roster = Roster(self._name, ready, loading, self._order_done, self._order_error)
-        return Offer(demand, roster, self._may_try(demand.idle and not scheduler.waiting))
+        return Offer(demand, roster, self._may_try())
 
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]:
         tickets = [task.ticket for task in self._scheduler.held() if task.key not in self._void]
@@ -147,10 +147,18 @@ class Dispatcher:
     def instance_reported(self, instance: Instance, report: Report) -> None:
         now = time.monotonic()
         outcomes: dict[int, bytes | Failure] = report.outputs | report.failures
-        tasks = self._scheduler.finish(instance.id, outcomes, now)
+        if report.chunks or report.restarts:
+            self._stream(report)
+        tasks = self._ours(self._scheduler.finish(instance.id, outcomes, now))
         self._last_run_s = report.run_s
         run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
-        self._outbox.end([Ending(task, outcomes[task.key], run) for task in self._ours(tasks)])
+        endings = [Ending(task, outcomes[task.key], run) for task in tasks]
+        if isinstance(self._scheduler, SequenceScheduler):
+            for ending in endings:
+                began = ending.task.started_at or now
+                ending.run = Run(instance.id, began, now - began, report.batch_size)
+                ending.usage = report.usage.get(ending.task.key)
+        self._outbox.end(endings)
         for failure in report.failures.values():
             if failure.status == "error" and not failure.retry:
                 self._log.warning("task_failed", code=failure.code, error_type=failure.error_type)
@@ -166,15 +174,17 @@ class Dispatcher:
 
     def instance_exited(self, instance: Instance, cause: Failure) -> None:
         batches = self._scheduler.remove(instance.id)
+        claimed = [batch for batch in batches if batch.number not in instance.process.unclaimed]
+        ran = [task for batch in claimed for task in batch.tasks.values()]
+        suspects = [] if instance.process.dismissed else self._ours(ran)
+        if len(ran) == len(suspects) == 1:
+            self._outbox.crash(Ending(ran[0], cause, self._run_so_far(claimed[0])))
+        else:
+            # Running each alone finds the cause in one more crash; halving would take several.
+            self._outbox.hand_back(suspects, suspect=True)
         for batch in batches:
-            tasks = self._ours(list(batch.tasks.values()))
-            if batch.number in instance.process.unclaimed or instance.process.dismissed:
-                self._outbox.hand_back(tasks)
-            elif len(batch.tasks) == len(tasks) == 1:
-                self._outbox.crash(Ending(tasks[0], cause, self._run_so_far(batch)))
-            else:
-                # Running each alone finds the cause in one more crash; halving would take several.
-                self._outbox.hand_back(tasks, alone=True)
+            if batch not in claimed or instance.process.dismissed:
+                self._outbox.hand_back(self._ours(list(batch.tasks.values())))
             batch.tasks.clear()
         if batches or not self._serving():
             self._hand_back_unstarted()  # They are newer, so they must not start first.
@@ -195,6 +205,26 @@ class Dispatcher:
         self._order_done, self._order_error = order.id, error
         self.courier.nudge()
 
+    def _let_go(self, tickets: set[int]) -> bool:
+        """Drop or abort the tasks that are no longer ours. Returns whether there were any."""
+        held = self._scheduler.held() if tickets else ()
+        lost = {task.key for task in held if task.ticket in tickets} - self._void
+        if lost:
+            self._scheduler.withdraw(lambda task: task.key in lost, time.monotonic())
+            for batch in self._scheduler.batches():
+                if running := lost & batch.tasks.keys():
+                    self._void |= running
+                    self._instances[batch.instance].process.send(Abort(list(running)))
+        return bool(lost)
+
+    def _stream(self, report: Report) -> None:
+        running = {k: t for b in self._scheduler.batches() for k, t in b.tasks.items()}
+        for key in set(report.restarts) - self._void:
+            self._outbox.restart(running[key])
+        for chunk in report.chunks:
+            if chunk.key not in self._void:
+                self._outbox.chunk(running[chunk.key], chunk.data, chunk.state)
+
     def _ours(self, ended: list[HeldTask]) -> list[HeldTask]:
         if not self._void:
             return ended
@@ -212,12 +242,15 @@ class Dispatcher:
     def _hand_back_unstarted(self) -> None:
         self._outbox.hand_back(self._scheduler.withdraw(lambda _: True, time.monotonic()))
 
-    def _may_try(self, could_start: bool) -> bool:
+    def _may_try(self) -> bool:
         if not self._trial_is_next and self._sharing.trial != self._queue:
             return False
         trying = any(task.on_trial for task in self._scheduler.held())
-        wanted = self._trial_is_next and could_start and not trying
+        wanted = self._trial_is_next and self._scheduler.could_start_alone() and not trying
         return self._sharing.hold_trial(self._queue, wanted or trying) and wanted
+
+    def _revoke(self, batch: Batch) -> bool:
+        return self._instances[batch.instance].process.revoke(batch)
 
     def _acquire(self, instance: str) -> bool:
         return self._sharing.acquire(self._queue, instance, self._instances[instance].device)

@@ -28,6 +28,8 @@ class Load(_Message):
     max_output_bytes: int
     log_level: str
     log_format: str
+    settings: str
+    """All of QueueSettings, as JSON. Reading it costs an import that most handlers can skip."""
 
 
 class Add(_Message):

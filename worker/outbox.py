@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from ..base.records import Failure, HeldTask
-from ..broker.holder import Ending, Holder
+from ..base.records import Failure, HeldTask, Progress
+from ..broker.holder import Ending, Holder, Piece
 from ..broker.scripts import Call
 
 _MOST_BACKOFF_S = 300.0
@@ -19,18 +19,19 @@ class Outbox:
         self._retry_backoff_s = retry_backoff_s
         self._started: list[tuple[float, dict[int, HeldTask]]] = []
         self._endings: list[Ending] = []
+        self._pieces: list[Piece] = []
         self._calls: list[Call[Any]] = []
         self._sealed: list[Call[Any]] = []
         self._tickets: list[int] = []
         self._sealed_tickets: list[int] = []
 
     def __bool__(self) -> bool:
-        return bool(self._endings or self._calls or self._sealed)
+        return bool(self._endings or self._pieces or self._calls or self._sealed)
 
     @property
     def can_wait(self) -> bool:
         """Whether a pull may go ahead of it: nothing here returns a task to the queue."""
-        return not (self._calls or self._sealed)
+        return not (self._pieces or self._calls or self._sealed)
 
     @property
     def starts_due_at(self) -> float:
@@ -39,6 +40,16 @@ class Outbox:
     def start(self, unfinished: dict[int, HeldTask], due_at: float) -> None:
         """Tell Redis at `due_at` that the tasks still in `unfinished` are running."""
         self._started.append((due_at, unfinished))
+
+    def chunk(self, task: HeldTask, data: bytes, state: bytes) -> None:
+        if progress := task.progress:
+            self._pieces.append(Piece(task, progress.epoch, progress.seq, data, state))
+            progress.seq += 1
+
+    def restart(self, task: HeldTask) -> None:
+        if (progress := task.progress) and progress.seq:
+            task.progress = Progress(progress.epoch + 1, 0, [])
+            self._pieces.append(Piece(task, progress.epoch + 1, -1))
 
     def end(self, endings: Iterable[Ending]) -> None:
         for ending in endings:
@@ -54,13 +65,15 @@ class Outbox:
         self._tickets.append(ending.task.ticket)
         self._calls.append(self._holder.retry(ending, None))
 
-    def hand_back(self, tasks: list[HeldTask], alone: bool = False) -> None:
+    def hand_back(self, tasks: list[HeldTask], suspect: bool = False) -> None:
         if tasks:
             self._tickets += [task.ticket for task in tasks]
-            self._calls += self._holder.hand_back(tasks, alone)
+            self._calls += self._holder.hand_back(tasks, suspect)
 
     def seal(self) -> tuple[list[Call[Any]], list[int]]:
         """The next trip's calls, those of failed trips first, and the tickets they release."""
+        if self._pieces:
+            self._sealed += self._holder.publish(self._pieces)
         if self._endings:
             self._sealed += self._holder.finish(self._endings)
         self._sealed += self._calls
@@ -70,7 +83,7 @@ class Outbox:
             self._sealed += self._holder.start(running)
         self._started = [(at, tasks) for at, tasks in self._started if at > now and tasks]
         self._sealed_tickets += self._tickets
-        self._endings, self._calls, self._tickets = [], [], []
+        self._pieces, self._endings, self._calls, self._tickets = [], [], [], []
         return list(self._sealed), self._sealed_tickets
 
     def delivered(self) -> None:

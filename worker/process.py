@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ..base.engine import Job
+from ..base.records import HeldTask
 from ..scheduler import Batch
 from . import messages
 from .messages import CLAIM, LENGTH, Add, FromInstance, Load, Revoked, ToInstance
@@ -67,8 +68,7 @@ class InstanceProcess(asyncio.Protocol):
         return f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
 
     def offer(self, batch: Batch) -> None:
-        jobs = [Job(t.key, t.input, t.codec, t.size, t.deadline) for t in batch.tasks.values()]
-        self.send(Add(batch.number, jobs))
+        self.send(Add(batch.number, list(map(_job, batch.tasks.values()))))
         self._offers.send(CLAIM.pack(batch.number))
 
     def revoke(self, batch: Batch) -> bool:
@@ -90,6 +90,11 @@ class InstanceProcess(asyncio.Protocol):
         self._step_began = time.monotonic() if running else None
         if running and self._watchdog is None:
             self._watchdog = self._loop.call_later(self._step_timeout_s, self._check_step)
+
+    def keep_timing(self) -> None:
+        """Work has been added: start the clock, unless a step is already being timed."""
+        if self._step_began is None:
+            self.time_step(running=True)
 
     def stop(self) -> None:
         """Let an idle instance exit in good order."""
@@ -120,7 +125,7 @@ class InstanceProcess(asyncio.Protocol):
     def _take_claims(self) -> list[int]:
         """One read takes them all, so the instance cannot start a later batch in between."""
         try:
-            waiting = self._claims.recv(64 * CLAIM.size, socket.MSG_DONTWAIT)
+            waiting = self._claims.recv(4096 * CLAIM.size, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
         return [number for (number,) in CLAIM.iter_unpack(waiting)]
@@ -135,6 +140,13 @@ class InstanceProcess(asyncio.Protocol):
         else:
             self.timed_out = True
             self.kill()
+
+
+def _job(task: HeldTask) -> Job:
+    job = Job(task.key, task.input, task.codec, task.size, task.deadline, task.ticket, task.tenant)
+    if task.progress:
+        job.stream, job.resume = True, task.progress.resume
+    return job
 
 
 def _signal_name(number: int) -> str:

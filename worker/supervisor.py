@@ -194,6 +194,7 @@ class Supervisor:
             queue.max_output_bytes,
             self._settings.log_level,
             self._settings.log_format,
+            queue.to_json(),
         )
 
     def _environment(self, instance: Instance) -> dict[str, str]:

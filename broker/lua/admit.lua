@@ -5,7 +5,7 @@
 -- ARGV: the caller's own reply name or '', the options as a flat JSON list, then the id,
 -- digest and input of each task.
 -- Returns index (from 0), code and message for each task that is refused.
--- uses: lanes results admission
+-- uses: lanes results chunks admission
 
 local fields, fault = read_fields(cjson.decode(ARGV[2]))
 local terms

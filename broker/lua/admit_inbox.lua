@@ -3,7 +3,7 @@
 -- and deleted, in the same step.
 --
 -- Returns how many entries remain.
--- uses: lanes results admission
+-- uses: lanes results chunks admission
 
 local INBOX = prefix .. 'tasks'
 local done, bytes, known_terms = {}, 0, {}

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- Return held tasks to the front of the queue, by their tickets. They spend no attempt.
 --
--- ARGV: the holder, 1 if the tasks were in a batch that crashed and so must run alone, then
--- the tickets.
+-- ARGV: the holder, 1 if the tasks ran together when an instance crashed and so become more
+-- suspect, then the tickets.
 -- uses: lanes
 
 local held = held_by(ARGV[1], '-', '+')
@@ -12,7 +12,7 @@ for at = 3, #ARGV do
     held[task.ticket] = nil
     if ARGV[2] == '1' then
       local attempts, suspicion = read_marks(task.ticket)
-      write_marks(task.ticket, attempts, math.max(suspicion, ALONE))
+      write_marks(task.ticket, attempts, math.min(suspicion + 1, ON_TRIAL))
     end
     give_back(task)
   end

@@ -8,7 +8,8 @@
 -- ARGV: the holder, its lease in ms, its roster, its demand as JSON, its max_batch_size, and
 -- 1 if it may take a task that is on trial.
 -- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
--- ('capped', 'trial' or ''), then each task's entry id and body, then the marks.
+-- ('capped', 'trial' or ''), then each task's entry id and body, then the marks, then for each
+-- streaming task its ticket, its log's header and the states of its chunks.
 -- uses: lanes
 
 local LOWER_SHARE = 0.06
@@ -90,7 +91,7 @@ local function room_for(ticket, size)
   if attempts + suspicion > 0 then
     marks[#marks + 1] = { ticket, attempts, suspicion }
   end
-  return suspicion > 0 and batch_size or size
+  return suspicion > 0 and math.max(size, demand.suspect_size) or size
 end
 
 -- Serve one tenant until its rival is next, or `allowance` is used. Returns the size served.
@@ -203,9 +204,14 @@ local function claim()
   return call('XCLAIM', LINE, GROUP, holder, 0, unpack(taken))
 end
 
-local tasks = {}
+local tasks, streams, any_streaming = {}, {}, #taken > 0 and call('EXISTS', STREAMING) == 1
 for index, entry in ipairs(#taken > 0 and claim() or {}) do
   tasks[2 * index - 1], tasks[2 * index] = entry[1], entry[2][2]
+  local task = any_streaming and task_of(entry)
+  local header = task and task.terms[STREAM] == 1 and call('LINDEX', chunks_key(task.id), 0)
+  if header then
+    streams[#streams + 1] = { task.ticket, header, call('LRANGE', states_key(task.id), 0, -1) }
+  end
 end
 commit()
-return { now_us, idle_elsewhere and 1 or 0, stopped or '', tasks, marks }
+return { now_us, idle_elsewhere and 1 or 0, stopped or '', tasks, marks, streams }

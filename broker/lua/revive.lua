@@ -4,7 +4,7 @@
 --
 -- ARGV: the letter's entry id, and the new task id.
 -- Returns nothing if the task is admitted, or a code and a message.
--- uses: lanes results admission
+-- uses: lanes results chunks admission
 
 local DEAD = prefix .. 'dead'
 local entry = call('XRANGE', DEAD, ARGV[1], ARGV[1])[1]

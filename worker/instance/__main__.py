@@ -41,7 +41,11 @@ def serve(engine: Engine, channel: Channel) -> None:
     while (jobs := channel.claim()) is not None:
         engine.add(jobs)
         while engine.busy:
-            for key in channel.aborted():
+            # Read first: a job's abort may arrive before the job has been claimed.
+            aborted = channel.aborted()
+            while engine.slots and (joining := channel.claim(wait=False)):
+                engine.add(joining)
+            for key in aborted:
                 engine.abort(key)
             channel.send(engine.step())
 

@@ -1,6 +1,6 @@
-"""The engine for a list-to-list handler. A step is one call, and a failing input fails alone.
+"""The engine for a list-to-list handler. A failing input fails alone.
 
-When a call raises, its tasks are split in two and each half gets a step of its own. Inputs are
+When a call raises, its tasks are split in two and each half gets a call of its own. Inputs are
 decoded afresh for each call, and outputs encoded at once, so a handler may change or reuse both.
 """
 
@@ -12,11 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...base import codec
-from ...base.engine import Job, Report
+from ...base.engine import Chunk, Job, Report
 from ...base.errors import Retry
 from ...base.records import ABORTED, EXPIRED, Failure
 from ...scheduler.memory import MemoryLimit
 from . import devices
+from .call import Call
 from .inputs import Converter
 
 
@@ -38,10 +39,15 @@ class BatchEngine:
         self._memory = MemoryLimit(max_batch_size)
         self._groups: deque[list[Job]] = deque()
         self._ended: dict[int, Failure] = {}
+        self._call: Call | None = None
+        self._jobs: list[Job] = []
+        """Those in the call."""
+        self._doomed: dict[int, Failure] = {}
+        """Jobs in the call whose outputs are no longer wanted."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._ended)
+        return bool(self._groups or self._ended or self._call)
 
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
@@ -50,6 +56,8 @@ class BatchEngine:
         self._memory.begin()
 
     def abort(self, key: int) -> None:
+        if any(job.key == key for job in self._jobs):
+            self._doomed[key] = ABORTED
         for group in self._groups:
             for job in group:
                 if job.key == key:
@@ -60,25 +68,47 @@ class BatchEngine:
     def step(self) -> Report:
         report = Report(failures=self._ended)
         self._ended = {}
-        jobs, inputs = self._decode(self._next_group(), report)
-        if not jobs:
-            return report
+        if self._call is None:
+            self._jobs, inputs = self._decode(self._next_group(), report)
+            if not self._jobs:
+                return report
+            self._call = Call(self._handler, inputs)
+            report.restarts = [job.key for job in self._jobs if job.stream]
 
-        report.batch_size = sum([job.size for job in jobs])
-        began = time.perf_counter()
+        call, raised = self._call, False
+        report.batch_size = sum([job.size for job in self._jobs])
         try:
-            outputs = _rows(self._handler(inputs), len(jobs))
+            if len(self._doomed) < len(self._jobs) and (yielded := call.advance()):
+                self._emit(self._jobs[yielded[0]], yielded[1], report)
+                return report
         except Exception as error:
-            report.run_s = time.perf_counter() - began
-            self._isolate(error, jobs, report)
-        else:
-            report.run_s = time.perf_counter() - began
+            raised = True
+            self._isolate(error, self._survivors(self._jobs), report)
+        if call.outputs is not None:
             self._memory.fitted()
-            self._encode(jobs, outputs, report)
-            return report
-        # Out here the traceback is gone, and with it the tensors that its frames held.
-        devices.free_cached_memory()
+            self._encode(self._survivors(self._jobs), self._survivors(call.outputs), report)
+        report.run_s = call.run_s
+        report.failures |= self._doomed
+        self._call, self._jobs, self._doomed = None, [], {}
+        if raised:
+            # Only now is the traceback gone, and with it the tensors that its frames held.
+            devices.free_cached_memory()
         return report
+
+    def _survivors(self, items: Sequence[Any]) -> Sequence[Any]:
+        """Those of the items, one for each job of the call, whose jobs are not doomed."""
+        if not self._doomed:
+            return items
+        pairs = zip(self._jobs, items, strict=True)
+        return [item for job, item in pairs if job.key not in self._doomed]
+
+    def _emit(self, job: Job, chunk: object, report: Report) -> None:
+        if job.stream and job.key not in self._doomed:
+            encoded = self._encode_one(job, chunk)
+            if isinstance(encoded, bytes):
+                report.chunks.append(Chunk(job.key, encoded))
+            else:
+                self._doomed[job.key] = encoded
 
     def _next_group(self) -> list[Job]:
         """The next jobs to run together: as many of the first group as memory allows."""
@@ -113,7 +143,7 @@ class BatchEngine:
             jobs.append(job)
         return jobs, inputs
 
-    def _encode(self, jobs: list[Job], outputs: Sequence[Any], report: Report) -> None:
+    def _encode(self, jobs: Sequence[Job], outputs: Sequence[Any], report: Report) -> None:
         shared = _shared_codec(jobs)
         kinds = set(map(type, outputs))
         if shared and not any(issubclass(kind, BaseException) for kind in kinds):
@@ -122,23 +152,26 @@ class BatchEngine:
                 report.outputs = dict(zip([job.key for job in jobs], all_encoded, strict=True))
                 return
         for job, output in zip(jobs, outputs, strict=True):
-            if isinstance(output, BaseException):
-                self._check_device(output)
-                report.failures[job.key] = _failure(output)
-                continue
-            try:
-                encoded = codec.encode(output, job.codec)
-                if len(encoded) > self._max_output_bytes:
-                    raise ValueError(
-                        f"the output is {len(encoded)} bytes; "
-                        f"max_output_bytes is {self._max_output_bytes}"
-                    )
+            encoded = self._encode_one(job, output)
+            if isinstance(encoded, bytes):
                 report.outputs[job.key] = encoded
-            except Exception as error:
-                self._check_device(error)
-                report.failures[job.key] = Failure.of(error, "invalid_output")
+            else:
+                report.failures[job.key] = encoded
 
-    def _isolate(self, error: Exception, jobs: list[Job], report: Report) -> None:
+    def _encode_one(self, job: Job, output: object) -> bytes | Failure:
+        if isinstance(output, BaseException):
+            self._check_device(output)
+            return _failure(output)
+        try:
+            encoded, limit = codec.encode(output, job.codec), self._max_output_bytes
+            if len(encoded) > limit:
+                raise ValueError(f"the output is {len(encoded)} bytes; max_output_bytes is {limit}")
+        except Exception as error:
+            self._check_device(error)
+            return Failure.of(error, "invalid_output")
+        return encoded
+
+    def _isolate(self, error: Exception, jobs: Sequence[Job], report: Report) -> None:
         self._check_device(error)
         out_of_memory = devices.is_out_of_memory(error)
         if len(jobs) == 1:
@@ -149,33 +182,17 @@ class BatchEngine:
         if out_of_memory:
             self._memory.ran_out(report.batch_size)
         half = (len(jobs) + 1) // 2
-        self._groups.extendleft((jobs[half:], jobs[:half]))
+        self._groups.extendleft((list(jobs[half:]), list(jobs[:half])))
 
     def _check_device(self, error: BaseException) -> None:
         if devices.is_poisoned(error, self._device):
             raise error
 
 
-def _shared_codec(jobs: list[Job]) -> str | None:
+def _shared_codec(jobs: Sequence[Job]) -> str | None:
     """The device idles while we convert, so a batch of one codec is converted in one go."""
     codecs = {job.codec for job in jobs}
     return codecs.pop() if len(codecs) == 1 else None
-
-
-def _rows(outputs: object, count: int) -> Sequence[Any]:
-    rows: Sequence[Any]
-    if isinstance(outputs, list | tuple):
-        rows = outputs
-    elif (array := codec.as_array(outputs)) is not None and array.ndim:
-        rows = array
-    else:
-        raise TypeError(
-            f"the handler returned {type(outputs).__name__}; it must return a list, a tuple, "
-            "or an array or tensor with one row per input"
-        )
-    if len(rows) != count:
-        raise ValueError(f"the handler returned {len(rows)} outputs for {count} inputs")
-    return rows
 
 
 def _failure(error: BaseException) -> Failure:

@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterator
 
 from ...base.engine import Job
 from .. import messages
@@ -33,9 +32,12 @@ class Channel:
     def send(self, message: FromInstance) -> None:
         self._socket.sendall(messages.frame(message))
 
-    def claim(self) -> list[Job] | None:
-        """Wait for the next batch, which cannot be revoked from then on. None means stop."""
-        claimed = self._claims.recv(CLAIM.size)
+    def claim(self, wait: bool = True) -> list[Job] | None:
+        """The next batch, which cannot be revoked from then on. After waiting, None means stop."""
+        try:
+            claimed = self._claims.recv(CLAIM.size, 0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
         if not claimed:
             return None
         (number,) = CLAIM.unpack(claimed)
@@ -44,9 +46,8 @@ class Channel:
                 self._arrived.wait()
             return self._batches.pop(number)
 
-    def aborted(self) -> Iterator[int]:
-        while self._aborted:
-            yield self._aborted.popleft()
+    def aborted(self) -> list[int]:
+        return [self._aborted.popleft() for _ in range(len(self._aborted))]
 
     def _listen(self) -> None:
         while True:

@@ -5,7 +5,8 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...base.engine import Engine
@@ -15,16 +16,23 @@ from . import devices
 from .batch_engine import BatchEngine
 from .inputs import converter_for
 
-_BUILT_IN = {"embed": "jitney.models.embed:Embed"}
+_BUILT_IN = {
+    "embed": "jitney.models.embed:Embed",
+    "generate": "jitney.models.generation:load_engine",
+}
 
 
 def load_engine(load: Load, warn: Callable[[str], None]) -> Engine:
     devices.select(load.device)
-    if load.handler in _BUILT_IN:
-        from ...base.logs import configure_logs
+    if load.handler == "generate":
+        from ...config import QueueSettings
 
-        configure_logs(load.log_level, load.log_format)
-        target = _import_built_in(load.handler)
+        settings = QueueSettings.model_validate_json(load.settings)
+        with _building(load):
+            engine: Engine = _import_built_in(load)(settings, load.device)
+        return engine
+    if load.handler in _BUILT_IN:
+        target = _import_built_in(load)
     else:
         sys.path.insert(0, os.getcwd())
         target = _import(load.handler)
@@ -45,7 +53,11 @@ def load_engine(load: Load, warn: Callable[[str], None]) -> Engine:
     )
 
 
-def _import_built_in(name: str) -> Any:
+def _import_built_in(load: Load) -> Any:
+    from ...base.logs import configure_logs
+
+    configure_logs(load.log_level, load.log_format)
+    name = load.handler
     module, _, attribute = _BUILT_IN[name].partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)
@@ -57,8 +69,6 @@ def _import_built_in(name: str) -> Any:
 
 def _import(name: str) -> Any:
     module, colon, path = name.partition(":")
-    if name == "generate":
-        raise StartError("the handler generate is not available in this version")
     if not (module and colon and path) or module.endswith(".py") or os.sep in module:
         raise StartError(
             f"the handler {name!r} must be module:attribute, as in handlers:Sentiment, "
@@ -71,12 +81,20 @@ def _import(name: str) -> Any:
 
 
 def _build(handler_class: type, load: Load) -> Any:
-    try:
+    with _building(load):
         parameters = inspect.signature(handler_class).parameters
         wants_device = "device" in parameters or any(
             parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
         )
         return handler_class(**({"device": load.device} if wants_device else {}), **load.arguments)
+
+
+@contextmanager
+def _building(load: Load) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
     except BaseException as error:
         raise StartError(f"cannot build the handler {load.handler}: {first_line(error)}") from error
 
@@ -87,10 +105,6 @@ def _check(handler: object, name: str) -> None:
     for function in (handler, type(handler).__call__):
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise StartError(f"the handler {name} is async; it must be a plain function or class")
-        if inspect.isgeneratorfunction(function):
-            raise StartError(
-                f"the handler {name} is a generator, and streaming is not available in this version"
-            )
     try:
         inspect.signature(handler).bind([])
     except TypeError as error:

@@ -74,13 +74,13 @@ local function read_terms(fields, sent)
     end
   end
 
+  local stream = 0
   for _, name in ipairs({ 'stream', 'streaming' }) do
     local wanted = BOOLEANS[string.lower(fields[name] or 'false')]
     if wanted == nil then
       return nil, name .. ' must be true, false, 1 or 0, not ' .. quoted(fields[name])
-    elseif wanted then
-      return nil, name .. ' is not available in this version'
     end
+    stream = wanted and 1 or stream
   end
 
   if fields.instance and call('HEXISTS', INSTANCES, fields.instance) == 0 then
@@ -88,7 +88,7 @@ local function read_terms(fields, sent)
   end
   return {
     sent + (waits.delay or 0), codec, level, fields.tenant or '', size, fields.batch_key or '',
-    fields.instance or '', waits.ttl and math.max(1, sent + waits.ttl) or 0,
+    fields.instance or '', waits.ttl and math.max(1, sent + waits.ttl) or 0, stream,
   }
 end
 
@@ -118,6 +118,7 @@ local function resend(id, record, digest, replies)
     if not has_reply(values[2], name) then
       values[2] = values[2] .. ' ' .. name
       call('SET', record_key(id), cmsgpack.pack(unpack(values)), 'KEEPTTL')
+      replay_chunks(name, id)
       if not values[3] then
         publish(name, id, result_of(values[4]), values[5])
       end
@@ -144,6 +145,9 @@ local function admit(id, input, digest, replies, terms, encoded_terms)
     return resend(id, record, digest, replies)
   end
   store(ticket, id, terms, encoded_terms, input)
+  if terms[STREAM] == 1 then
+    begin_log(id, 0, terms[CODEC])
+  end
   count_unstarted(tenant, 1)
   room = room - 1
 end

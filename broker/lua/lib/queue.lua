@@ -13,13 +13,14 @@ local STATE, LINE, PARKED = KEYS[1], prefix .. 'line', prefix .. 'parked'
 local RUNNING, MARKS, UNSTARTED = prefix .. 'running', prefix .. 'marks', prefix .. 'unstarted'
 local DELAYED, EXPIRIES = prefix .. 'delayed', prefix .. 'expiries'
 local LEASES, INSTANCES, AIMED = prefix .. 'leases', prefix .. 'instances', prefix .. 'aimed'
+local STREAMING = prefix .. 'streaming'
 local GROUP = 'workers'
 -- The consumer under which handed-back tasks stay pending. No worker's name has braces.
 local NOBODY = '{}'
 -- The most that one script moves, so that none blocks Redis for long.
 local PAGE, PAGE_BYTES = 250, 8 * 2 ^ 20
 -- The fields of a task's terms, a JSON list that the tasks of one submit share.
-local SINCE, CODEC, PRIORITY, TENANT, SIZE, BATCH_KEY, INSTANCE, EXPIRES = 1, 2, 3, 4, 5, 6, 7, 8
+local SINCE, CODEC, PRIORITY, TENANT, SIZE, BATCH_KEY, INSTANCE, EXPIRES, STREAM = 1, 2, 3, 4, 5, 6, 7, 8, 9
 
 local stored = call('HMGET', STATE, 'layout', 'limits', 'ticket')
 if stored[1] and tonumber(stored[1]) > LAYOUT then
@@ -142,4 +143,12 @@ end
 local RECORD = prefix .. 'task:'
 local function record_key(id)
   return RECORD .. id
+end
+
+local function chunks_key(id)
+  return prefix .. 'chunks:' .. id
+end
+
+local function states_key(id)
+  return prefix .. 'states:' .. id
 end

@@ -65,7 +65,7 @@ local function publish(replies, id, result, output)
 end
 
 -- `record` may be given if the caller has read it already.
-local ended, ended_tenants = {}, {}
+local ended, ended_tenants, any_streaming = {}, {}, call('EXISTS', STREAMING) == 1
 local function settle(ticket, id, result, output, record)
   local key, tenant = record_key(id), ''
   record = record or call('GET', key)
@@ -76,6 +76,10 @@ local function settle(ticket, id, result, output, record)
       publish(replies, id, result, output)
       call('SET', key, cmsgpack.pack(digest, replies, false, result.json, output), 'PX', result_ttl)
     end
+  end
+  if any_streaming and call('SREM', STREAMING, id) == 1 then
+    call('PEXPIRE', chunks_key(id), result_ttl)
+    call('DEL', states_key(id))
   end
   ended[#ended + 1] = ticket
   ended_tenants[#ended] = tenant

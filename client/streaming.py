@@ -1,0 +1,66 @@
+"""One reading of a task's chunks: every chunk once and in order, from whenever it begins.
+
+Chunks are pushed through the client's reply stream. Whenever what is pushed is not simply the
+next chunk, or nothing comes for a while, the task's log in Redis is read instead.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..base import codec
+from ..base.errors import JitneyError, StreamRestarted
+from ..broker.producer import Result
+from .session import Session
+from .slot import Slot
+
+LOOK_AGAIN_S = 2.0
+
+
+class Reading:
+    def __init__(self, session: Session, slot: Slot, wake: Callable[[], object]) -> None:
+        self._session = session
+        self._replies = session.replies
+        self._slot = slot
+        self._wake = wake
+        self._pushed: deque[Result] = deque()
+        self._epoch = self._seq = 0
+        self.ready: deque[Any] = deque()
+        self.must_fetch = True
+        self.ended = False
+        self._replies.add_listener(slot.id, self._push)
+
+    def close(self) -> None:
+        self._replies.remove_listener(self._slot.id, self._push)
+
+    def take_pushed(self) -> None:
+        while self._pushed:
+            fields, data = self._pushed.popleft()
+            place = (int(fields.get("epoch", -1)), int(fields.get("seq", -1)))
+            if place == (self._epoch, self._seq):
+                self._accept([data], fields["codec"])
+            elif fields["status"] != "chunk" or place > (self._epoch, self._seq):
+                self.must_fetch = True
+
+    def fetch(self) -> None:
+        """Read the log. Call it only when `ready` is empty."""
+        page = self._session.read_chunks(self._slot, self._epoch, self._seq)
+        if page is None:
+            raise JitneyError(f"the task {self._slot.name!r} was not submitted with stream=True")
+        if page.epoch != self._epoch and self._seq:
+            raise StreamRestarted(
+                f"the task {self._slot.name!r} started over; discard its chunks so far, "
+                "and call stream() again"
+            )
+        self._epoch = page.epoch
+        self._accept(page.chunks, page.codec)
+        self.must_fetch = page.more
+        self.ended = page.after_end and not page.more
+
+    def _accept(self, chunks: list[bytes], codec_name: str) -> None:
+        self.ready.extend(codec.decode(data, codec_name) for data in chunks)
+        self._seq += len(chunks)
+
+    def _push(self, result: Result) -> None:
+        self._pushed.append(result)
+        self._wake()
