@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 
 from .clipping import Clipper
-from .loading import load, quiet_libraries
+from .loading import load
 from .packed import PackedEncoder
 from .padded import PaddedEncoder
+from .quiet import quiet_libraries
 
 log = structlog.get_logger()
 
