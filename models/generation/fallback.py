@@ -1,0 +1,107 @@
+"""Runs a model that failed the self-test through its own `generate()`, a few tokens a step.
+
+Nothing is kept between steps but tokens, so jobs still join, leave and resume at any step. Tokens
+are picked by the same sampler as on the paged path; `generate()` is only told the outcome.
+"""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.records import Failure
+from ...scheduler import MemoryLimit
+from .checkpoint import Checkpoint
+from .completion import Completion
+from .faults import failure_of
+from .sampling import advance
+
+# Each step computes its prompts again. More tokens would spread that cost, but delay streams,
+# cancels and newcomers.
+STEP_TOKENS = 32
+
+
+class FallbackRunner:
+    """`pads` says whether texts of different lengths may share a batch."""
+
+    def __init__(self, checkpoint: Checkpoint, max_num_tokens: int, pads: bool) -> None:
+        self._checkpoint = checkpoint
+        self._device = checkpoint.model.device
+        self._pads = pads
+        self._budget = MemoryLimit(max_num_tokens)
+        self._line: deque[Completion] = deque()
+
+    def add(self, completion: Completion) -> None:
+        self._line.append(completion)
+
+    def remove(self, completion: Completion) -> None:
+        self._line.remove(completion)
+
+    def step(self) -> list[Completion]:
+        batch = self._next_batch()
+        padded = len(batch) * max(map(_length, batch))
+        failure = self._run(batch)
+        if failure is None:
+            self._budget.fitted()
+        elif len(batch) == 1:
+            batch[0].failure = failure
+        elif failure.code == "out_of_memory":
+            self._budget.ran_out(padded)
+        else:
+            for completion in batch:
+                if not completion.ended and (failure := self._run([completion])):
+                    completion.failure = failure
+        self._line.rotate(-len(batch))
+        return batch
+
+    def _next_batch(self) -> list[Completion]:
+        """From the front of the line, as many as fit the budget when padded; at least one."""
+        batch: list[Completion] = []
+        longest = 0
+        for completion in self._line:
+            length = _length(completion)
+            fits = max(longest, length) * (len(batch) + 1) <= self._budget.size
+            if batch and not (fits and (self._pads or length == longest)):
+                break
+            batch.append(completion)
+            longest = max(longest, length)
+        return batch
+
+    @torch.inference_mode()
+    def _run(self, batch: list[Completion]) -> Failure | None:
+        texts = [completion.request.prompt + completion.output for completion in batch]
+        longest = max(map(len, texts))
+
+        def padded(rows: list[list[int]]) -> Tensor:
+            rows = [[0] * (longest - len(row)) + row for row in rows]
+            return torch.tensor(rows, device=self._device)
+
+        def pick(_: Tensor, logits: Tensor) -> Tensor:
+            rows = [row for row, completion in enumerate(batch) if not completion.ended]
+            advance([batch[row] for row in rows], logits[rows])
+            forced = torch.full_like(logits, -torch.inf)
+            forced[range(len(batch)), [0 if one.ended else one.output[-1] for one in batch]] = 0
+            return forced
+
+        def ended(*_: Any, **__: Any) -> Tensor:
+            return torch.tensor([one.ended for one in batch], device=self._device)
+
+        for completion in batch:
+            completion.started = True
+        try:
+            self._checkpoint.model.generate(
+                input_ids=padded(texts),
+                attention_mask=padded([[1] * len(text) for text in texts]),
+                # A row that has ended is still fed tokens, and must not run past the context.
+                max_new_tokens=min(STEP_TOKENS, self._checkpoint.context - longest),
+                logits_processor=[pick],
+                stopping_criteria=[ended],
+            )
+        except Exception as error:
+            return failure_of(error, self._device)
+        return None
+
+
+def _length(completion: Completion) -> int:
+    return len(completion.request.prompt) + len(completion.output)

@@ -1,0 +1,101 @@
+"""The decoder layer of Llama and its kin, computing the same in under half as many operations.
+
+A step of decoding is so small that the number of operations, not their size, sets much of its time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .attention import PagedPass
+from .linears import Projection
+
+_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+def fuse(model: Any, still_right: Callable[[], bool]) -> bool:
+    """Replace the layers of a paged model, if they are of a known kind. Says whether it did."""
+    layers = getattr(model.base_model, "layers", None)
+    if not layers or not all(map(_is_known, layers)):
+        return False
+    # One layer on trial shows whether this version of transformers computes what we do,
+    # without holding two copies of the model.
+    original = layers[0]
+    try:
+        layers[0] = FusedLayer(original)
+    except AttributeError:
+        return False
+    if not still_right():
+        layers[0] = original
+        return False
+    for index in range(1, len(layers)):
+        layers[index] = FusedLayer(layers[index])
+    model.lm_head = Projection(model.lm_head)
+    return True
+
+
+def _is_known(layer: Any) -> bool:
+    # Quantised layers and adapters are not plain matrices.
+    projections = [module for name, module in layer.named_modules() if name.endswith("_proj")]
+    return (
+        type(layer).__name__ in _LAYERS
+        and layer.self_attn.config.hidden_act == "silu"
+        and all(type(module) is nn.Linear for module in projections)
+    )
+
+
+class FusedLayer(nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
+        # Bound methods, since calling a module costs as much as a small operation.
+        self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj).forward
+        self._out = Projection(attention.o_proj).forward
+        self._gate_up = Projection(mlp.gate_proj, mlp.up_proj).forward
+        self._down = Projection(mlp.down_proj).forward
+        self._attention_norm = layer.input_layernorm.weight.data
+        self._mlp_norm = layer.post_attention_layernorm.weight.data
+        self._epsilon = config.rms_norm_eps
+        self._heads = (config.num_attention_heads, config.num_key_value_heads)
+        self._head_dim = attention.head_dim
+        self._scale = attention.scaling
+        self._window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self._head_norms = None
+        if hasattr(attention, "q_norm"):
+            norms = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
+            self._head_norms = torch.cat([norm.weight.expand(heads, -1) for norm, heads in norms])
+
+    def forward(
+        self,
+        hidden: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        paged_pass: PagedPass,
+        **_: Any,
+    ) -> Tensor:
+        _batch, tokens, width = hidden.shape
+        qkv = self._qkv(torch.rms_norm(hidden, (width,), self._attention_norm, self._epsilon))
+        qk, v = qkv.view(tokens, -1, self._head_dim).split_with_sizes(
+            (sum(self._heads), self._heads[1]), dim=1
+        )
+        if self._head_norms is not None:
+            qk = torch.rms_norm(qk, (self._head_dim,), None, self._epsilon) * self._head_norms
+        if paged_pass.rotation is None:
+            paged_pass.rotation = _rotation(*position_embeddings)
+        cos, sin = paged_pass.rotation
+        rotated = qk.roll(self._head_dim // 2, dims=2).mul_(sin).addcmul_(qk, cos)
+        q, k = rotated.split_with_sizes(self._heads, dim=1)
+        attended = paged_pass.attend(q, k, v, self._scale, self._window)
+        hidden = self._out(attended.reshape(1, tokens, -1)).add_(hidden)
+
+        gate_up = self._gate_up(torch.rms_norm(hidden, (width,), self._mlp_norm, self._epsilon))
+        gate, up = gate_up.chunk(2, dim=2)
+        return self._down(nn.functional.silu(gate).mul_(up)).add_(hidden)
+
+
+def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """As `[tokens, 1, dim]`, with the sign that turns a roll by half into a rotation."""
+    first, second = sin.chunk(2, dim=2)
+    return cos.transpose(0, 1), torch.cat((-first, second), dim=2).transpose(0, 1)

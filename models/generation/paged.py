@@ -1,0 +1,92 @@
+"""Runs the model over the paged pool. A step is: schedule, run, record.
+
+Only what has been computed is recorded, so a pass that raises leaves the cache as it was.
+"""
+
+import torch
+
+from ...base.records import Failure
+from ...scheduler import MemoryLimit
+from ...scheduler.generation import BlockCache, Piece, Sequence, StepPolicy, StepScheduler, scope_of
+from .attention import PagedPass
+from .checkpoint import Checkpoint
+from .completion import Completion
+from .faults import failure_of
+from .layout import Layout
+from .pool import Pool
+from .sampling import advance
+
+
+class PagedRunner:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pool: Pool,
+        cache: BlockCache,
+        policy: StepPolicy,
+        batched: bool,
+    ) -> None:
+        self.cache = cache
+        self._checkpoint = checkpoint
+        self._device = checkpoint.model.device
+        self._pool = pool
+        self._batched = batched
+        self._scheduler = StepScheduler(policy, cache)
+        self._budget = MemoryLimit(policy.max_num_tokens)
+        self._sequences: dict[Completion, Sequence] = {}
+        self._completions: dict[Sequence, Completion] = {}
+
+    def add(self, completion: Completion) -> None:
+        job, request = completion.job, completion.request
+        sequence = Sequence(
+            job.key,
+            request.prompt + completion.output,
+            len(request.prompt) + request.max_tokens,
+            scope_of(self._checkpoint.name, job.tenant, request.cache_salt),
+        )
+        self._scheduler.add(sequence)
+        self._sequences[completion], self._completions[sequence] = sequence, completion
+
+    def remove(self, completion: Completion) -> None:
+        sequence = self._sequences.pop(completion)
+        del self._completions[sequence]
+        self._scheduler.remove(sequence)
+
+    def step(self) -> list[Completion]:
+        pieces = self._scheduler.schedule(self._budget.size)
+        tokens = sum(piece.end - piece.start for piece in pieces)
+        failure = self._run(pieces)
+        if failure is None:
+            self._budget.fitted()
+        elif failure.code == "out_of_memory" and tokens > 1:
+            self._budget.ran_out(tokens)
+            return []
+        elif len(pieces) == 1:
+            self._completions[pieces[0].sequence].failure = failure
+        else:
+            for piece in pieces:
+                if failure := self._run([piece]):
+                    self._completions[piece.sequence].failure = failure
+        return [self._completions[piece.sequence] for piece in pieces]
+
+    @torch.inference_mode()
+    def _run(self, pieces: list[Piece]) -> Failure | None:
+        try:
+            layout = Layout(pieces, self.cache.block_size, self._device, self._batched)
+            logits = PagedPass(layout, self._pool).run(self._checkpoint.model)
+            # NaN passes through a mask, so only a pass of its own shows whose it is.
+            if len(pieces) > 1 and logits.amax(dim=1).isnan().any():
+                raise FloatingPointError("the model's logits are not finite")
+        except Exception as error:
+            return failure_of(error, self._device)
+        advance([self._completions[piece.sequence] for piece in pieces if piece.samples], logits)
+        for piece in pieces:
+            completion = self._completions[piece.sequence]
+            completion.started = True
+            completion.cached_tokens = min(
+                piece.sequence.cached or 0, len(completion.request.prompt)
+            )
+            # Blocks that led to a failure, such as logits that are not finite, are not kept.
+            if completion.failure is None:
+                self._scheduler.record(piece, completion.output[-1] if piece.samples else None)
+        return None

@@ -1,0 +1,131 @@
+"""From a task's input to a request that the model can run. Anything else is a ValueError."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT_MAX_TOKENS = 256
+_MAX_STOPS = 16
+_MAX_STOP_LENGTH = 256
+_KEYS = ("prompt", "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "cache_salt")
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    cache_salt: str = ""
+
+
+class RequestReader:
+    """`max_length` bounds prompt and output together, and `limit` says in words what sets it."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, max_length: int, limit: str) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._max_length = max_length
+        self._limit = limit
+        self._max_characters = max_length * max(map(len, tokenizer.get_vocab()))
+
+    def __call__(self, value: object) -> Request:
+        fields = _fields(value)
+        max_tokens = fields.get("max_tokens", DEFAULT_MAX_TOKENS)
+        if type(max_tokens) is not int or max_tokens < 1:
+            raise _wrong("max_tokens", "a whole number of at least 1", max_tokens)
+        temperature = fields.get("temperature", 0)
+        if type(temperature) not in (int, float) or not 0 <= temperature <= 100:
+            raise _wrong("temperature", "a number from 0 to 100", temperature)
+        top_p = fields.get("top_p", 1)
+        if type(top_p) not in (int, float) or not 0 < top_p <= 1:
+            raise _wrong("top_p", "a number above 0 and at most 1", top_p)
+        seed = fields.get("seed", secrets.randbits(63))
+        if type(seed) is not int:
+            raise _wrong("seed", "a whole number", seed)
+        salt = fields.get("cache_salt", "")
+        if not isinstance(salt, str):
+            raise _wrong("cache_salt", "a string", salt)
+        stop = _stops(fields.get("stop", []))
+        prompt = self._prompt(fields)
+        max_tokens = min(max_tokens, self._max_length - len(prompt))
+        return Request(prompt, max_tokens, temperature, top_p, seed, stop, salt)
+
+    def _prompt(self, fields: dict[str, Any]) -> list[int]:
+        if ("prompt" in fields) == ("messages" in fields):
+            raise ValueError("the input must have either prompt or messages")
+        chat = "messages" in fields
+        text = self._render(fields["messages"]) if chat else fields["prompt"]
+        if not isinstance(text, str):
+            raise _wrong("prompt", "a string", text)
+        # Tokenising takes about a second a megabyte, during which no other sequence moves.
+        if len(text) > self._max_characters:
+            raise ValueError(f"the prompt has {len(text)} characters, but {self._limit}")
+        # A chat template writes its own special tokens.
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
+        if not text or not tokens:
+            raise ValueError("the prompt is empty; it needs at least 1 token")
+        if len(tokens) >= self._max_length:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens and the output needs at least 1, "
+                f"but {self._limit}"
+            )
+        # On a GPU, an index past the embeddings would poison the device.
+        if max(tokens) >= self._vocabulary:
+            raise ValueError(
+                f"the prompt has token {max(tokens)}, but the model knows only {self._vocabulary}"
+            )
+        return tokens
+
+    def _render(self, messages: object) -> Any:
+        if not self._tokenizer.chat_template:
+            raise ValueError("the model has no chat template; send prompt instead of messages")
+        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+            raise ValueError(
+                "messages must be a list of at least 1 object with the strings role and content"
+            )
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template can object in any way it likes
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+
+def _fields(value: object) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict):
+        raise _wrong("the input", "a string, or an object with prompt or messages", value)
+    for key in value:
+        if key not in _KEYS:
+            raise ValueError(f"the key {key!r:.50} is unknown; the keys are {', '.join(_KEYS)}")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _stops(value: object) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if (
+        not isinstance(stops, list)
+        or len(stops) > _MAX_STOPS
+        or not all(isinstance(stop, str) and 0 < len(stop) <= _MAX_STOP_LENGTH for stop in stops)
+    ):
+        raise ValueError(
+            f"stop must be a string or a list of at most {_MAX_STOPS}, "
+            f"each of 1 to {_MAX_STOP_LENGTH} characters"
+        )
+    return tuple(stops)
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(key), str) for key in ("role", "content")
+    )
+
+
+def _wrong(name: str, wanted: str, value: object) -> ValueError:
+    # Errors reach the log, so only numbers are quoted.
+    shown = repr(value) if isinstance(value, int | float) else type(value).__name__
+    return ValueError(f"{name} must be {wanted}, not {shown}")

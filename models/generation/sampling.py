@@ -1,0 +1,58 @@
+"""Picks each sequence's next token from its logits, its seed and its position, and nothing else.
+
+No generator carries state from token to token, so neither batch mates nor a resume can shift it.
+"""
+
+import math
+from collections.abc import Sequence
+from hashlib import sha256
+
+import torch
+from torch import Tensor
+
+from ...base.records import Failure
+from .completion import Completion
+from .faults import raise_if_poisoned
+from .request import Request
+
+# Below this, dividing by the temperature can overflow, and the outcome is greedy anyway.
+_MIN_TEMPERATURE = 1e-5
+
+
+def advance(completions: Sequence[Completion], logits: Tensor) -> None:
+    """Give each completion a token from its row of `logits`, or else a failure of its own."""
+    peaks, tokens = logits.max(dim=1)
+    for row, completion in enumerate(completions):
+        if completion.request.temperature >= _MIN_TEMPERATURE:
+            try:
+                tokens[row] = draw(logits[row], completion.request, len(completion.output))
+            except Exception as error:
+                raise_if_poisoned(error, logits.device)
+                completion.failure = Failure.of(error)
+    # Read once for the whole batch, since each read waits for the device.
+    for completion, peak, token in zip(completions, peaks.tolist(), tokens.tolist(), strict=True):
+        try:
+            if not math.isfinite(peak):
+                raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+            if not completion.ended:
+                completion.push(token)
+        except Exception as error:
+            completion.failure = Failure.of(error)
+
+
+def draw(logits: Tensor, request: Request, position: int) -> Tensor:
+    """Sample by a race of exponentials.
+
+    Logits differ in their last bits from batch to batch. That changes the winner of a race only
+    in a near tie, whereas it would move every boundary of a cumulative distribution.
+    """
+    weights = torch.softmax(logits.float() / request.temperature, dim=0)
+    if request.top_p < 1:
+        ranked, order = weights.sort(descending=True, stable=True)
+        beyond = ranked.cumsum(0) - ranked >= request.top_p
+        beyond[0] = False
+        weights = weights.scatter(0, order, ranked.masked_fill(beyond, 0))
+    digest = sha256(f"{request.seed} {position}".encode()).digest()
+    generator = torch.Generator(logits.device).manual_seed(int.from_bytes(digest[:8]))
+    times = torch.empty_like(weights).exponential_(generator=generator)
+    return (weights / times.clamp_(min=1e-30)).argmax()

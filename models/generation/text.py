@@ -1,0 +1,71 @@
+"""Turns tokens into text as they come. What is settled is never taken back.
+
+Settled text holds no part of a character, and nothing that may yet turn out to be a stop string.
+"""
+
+from typing import Any
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MAX_CONTEXT = 8
+
+
+class TextDecoder:
+    def __init__(self, tokenizer: Any, prompt: list[int], stops: tuple[str, ...]) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        # Some tokenisers drop the space at the start of a text, so new tokens are always
+        # decoded behind some old ones.
+        self._context = self._tail_of(prompt)
+        self._pending: list[int] = []
+        self._held = ""
+        self.settled = ""
+        self.stopped = False
+
+    def push(self, token: int) -> None:
+        self._pending.append(token)
+        text = self._pending_text()
+        if text and not text.endswith(_INCOMPLETE):
+            self._context, self._pending = self._pending, []
+            self._settle(text)
+        elif self._first_stop(self._held + text.rstrip(_INCOMPLETE)) is not None:
+            self._settle(text)
+
+    def finish(self) -> None:
+        """No token follows, so what was held back is text after all."""
+        if not self.stopped:
+            self._settle(self._pending_text())
+            self.settled += self._held
+
+    def _settle(self, new: str) -> None:
+        text = self._held + new
+        cut = self._first_stop(text)
+        if cut is not None:
+            self.settled += text[:cut]
+            self._held, self.stopped = "", True
+            return
+        cut = 0
+        while cut < len(text) and not any(stop.startswith(text[cut:]) for stop in self._stops):
+            cut += 1
+        self.settled += text[:cut]
+        self._held = text[cut:]
+
+    def _first_stop(self, text: str) -> int | None:
+        return min((text.find(stop) for stop in self._stops if stop in text), default=None)
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+    def _tail_of(self, prompt: list[int]) -> list[int]:
+        """The fewest last tokens that make whole characters."""
+        for count in range(1, _MAX_CONTEXT + 1):
+            text = self._decode(prompt[-count:])
+            if text and _INCOMPLETE not in text:
+                return prompt[-count:]
+        return []
+
+    def _decode(self, tokens: list[int]) -> str:
+        # Cleaning up would remove a space that has already been published.
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text

@@ -1,0 +1,163 @@
+"""Tiny random models with one token a byte, and a driver that stands in for the worker."""
+
+from collections import defaultdict
+from itertools import count
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from jitney.base import codec
+from jitney.base.engine import Job
+from jitney.config.settings import QueueSettings
+from jitney.models.generation import load_engine
+
+END = 256
+SIZES = {
+    "vocab_size": 257,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,
+    "bos_token_id": END,
+    "eos_token_id": END,
+    "pad_token_id": END,
+}
+WINDOWED = {
+    "head_dim": 8,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+EXTRAS = {
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {"sliding_window": 20},
+    "gemma3_text": WINDOWED,
+    "gemma2": WINDOWED,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+class Driver:
+    def __init__(self, engine):
+        self.engine = engine
+        self.results, self.chunks, self.reports = {}, defaultdict(list), []
+        self._keys = count()
+
+    def add(self, value, **fields):
+        job = Job(next(self._keys), codec.encode(value), **fields)
+        self.engine.add([job])
+        return job.key
+
+    def step(self):
+        report = self.engine.step()
+        self.reports.append(report)
+        assert len({chunk.key for chunk in report.chunks}) == len(report.chunks)
+        for chunk in report.chunks:
+            assert chunk.key not in self.results
+            self.chunks[chunk.key].append(chunk)
+        outputs = [(key, codec.decode(data)) for key, data in report.outputs.items()]
+        for key, result in [*outputs, *report.failures.items()]:
+            assert key not in self.results
+            self.results[key] = result
+        return report
+
+    def finish(self):
+        while self.engine.busy:
+            self.step()
+        return self.results
+
+    def run(self, values, **fields):
+        keys = [self.add(value, **fields) for value in values]
+        self.finish()
+        return [self.results[key] for key in keys]
+
+    def texts(self, key):
+        return [codec.decode(chunk.data) for chunk in self.chunks[key]]
+
+    def tokens(self, values):
+        """The token ids of each output, which only the runner sees."""
+        runner, seen = self.engine.runner, []
+        add = runner.add
+        runner.add = lambda completion: seen.append(completion) or add(completion)
+        try:
+            results = self.run(values)
+        finally:
+            del runner.add
+        assert all(isinstance(result, dict) for result in results), results
+        return [completion.output for completion in seen]
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer():
+    vocabulary = {char: n for n, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, byte_tokenizer):
+    """The folder of a random model of a family."""
+    folders = {}
+
+    def folder(family, **extras):
+        name = family, str(extras)
+        if name not in folders:
+            torch.manual_seed(0)
+            config = AutoConfig.for_model(family, **SIZES | EXTRAS.get(family, {}) | extras)
+            model = AutoModelForCausalLM.from_config(config)
+            # Norms start as ones and biases as zeros, which would hide a mix-up among them.
+            for parameter in model.parameters():
+                if parameter.ndim == 1:
+                    parameter.data += 0.1 * torch.randn_like(parameter)
+            folders[name] = str(tmp_path_factory.mktemp(family))
+            model.save_pretrained(folders[name])
+            byte_tokenizer.save_pretrained(folders[name])
+        return folders[name]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drive():
+    return Driver
+
+
+@pytest.fixture(scope="session")
+def serve():
+    def driver(model, device="cpu", **settings):
+        return Driver(load_engine(QueueSettings(model=model, **settings), device))
+
+    return driver
+
+
+@pytest.fixture(scope="session")
+def greedy():
+    """What transformers' `generate()` gives for each request, alone."""
+
+    def tokens(model, tokenizer, requests):
+        outputs = []
+        for request in requests:
+            if "messages" in request:
+                inputs = tokenizer.apply_chat_template(
+                    request["messages"], add_generation_prompt=True, return_tensors="pt"
+                )
+            else:
+                inputs = tokenizer(request["prompt"], return_tensors="pt")
+            ids = inputs["input_ids"].to(model.device)
+            row = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=False,
+                max_new_tokens=request["max_tokens"],
+            )[0]
+            outputs.append(row[ids.shape[1] :].tolist())
+        return outputs
+
+    return tokens

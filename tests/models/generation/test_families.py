@@ -1,0 +1,166 @@
+"""Each family takes the path that is right for it, and then equals `generate()`."""
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from jitney.config.settings import QueueSettings
+from jitney.models.generation import attention, fused
+from jitney.models.generation.checkpoint import load_checkpoint
+from jitney.models.generation.loading import build_engine
+
+FUSED = ["llama", "mistral", "qwen2", "qwen3"]
+PAGED = [*FUSED, "qwen3_moe", "phi3", "gpt2", "gemma3_text"]
+FALLBACK = ["gemma2", "lfm2", "bloom"]
+SHARED = "A prefix that is longer than the sliding window, "
+REQUESTS = [
+    {"prompt": SHARED + "and more", "max_tokens": 12},
+    {"prompt": "x", "max_tokens": 36},
+    {"prompt": SHARED + "or less", "max_tokens": 9},
+    {"prompt": "Größe 東京", "max_tokens": 14},
+    {"prompt": SHARED, "max_tokens": 11},
+]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(scope="module")
+def expected(greedy):
+    known = {}
+
+    def tokens(folder, device="cpu"):
+        if (folder, device) not in known:
+            model = AutoModelForCausalLM.from_pretrained(folder).to(device)
+            known[folder, device] = greedy(model, AutoTokenizer.from_pretrained(folder), REQUESTS)
+        return known[folder, device]
+
+    return tokens
+
+
+def chosen(logs):
+    [event] = [event for event in logs if event["event"] == "generate_path_chosen"]
+    return event
+
+
+@pytest.mark.parametrize("family", PAGED + FALLBACK)
+def test_family(family, tiny, serve, expected):
+    with capture_logs() as logs:
+        driver = serve(tiny(family), max_num_tokens=40 if family in PAGED else 2048)
+    assert chosen(logs)["path"] == ("paged" if family in PAGED else "fallback")
+    assert chosen(logs).get("fused", False) == (family in FUSED)
+    for _ in ("cold", "warm"):
+        assert driver.tokens(REQUESTS) == expected(tiny(family))
+    assert max(report.batch_size for report in driver.reports) == len(REQUESTS)
+
+
+@pytest.mark.parametrize("family", PAGED)
+@pytest.mark.parametrize("budget", [25, 2048])
+def test_the_attention_for_gpus_on_a_cpu(family, budget, tiny, drive, expected):
+    checkpoint = load_checkpoint(tiny(family), "cpu", "float32")
+    settings = QueueSettings(max_num_tokens=budget, enable_prefix_aware_scheduling=False)
+    driver = drive(build_engine(checkpoint, settings, batched=True))
+    for layer in driver.engine.runner._pool.layers:
+        with torch.inference_mode():
+            layer.fill_(torch.nan)  # as memory that was never written may be
+    for _ in ("cold", "warm"):
+        assert driver.tokens(REQUESTS) == expected(tiny(family))
+
+
+def test_the_attention_for_gpus_is_not_a_loop_over_sequences(tiny, drive, monkeypatch):
+    checkpoint = load_checkpoint(tiny("llama"), "cpu", "float32")
+    driver = drive(build_engine(checkpoint, QueueSettings(), batched=True))
+    sizes, attend = [], attention.scaled_dot_product_attention
+    monkeypatch.setattr(
+        attention,
+        "scaled_dot_product_attention",
+        lambda q, *rest, **options: sizes.append(len(q)) or attend(q, *rest, **options),
+    )
+    for n in range(12):
+        driver.add({"prompt": chr(65 + n) * (17 + n), "max_tokens": 2})
+    driver.finish()
+    assert sizes == [12] * 4  # two layers, two steps
+
+
+def test_a_fused_layer_that_is_wrong_is_not_used(tiny, serve, expected, monkeypatch):
+    monkeypatch.setattr(fused, "_rotation", lambda *both: [x.transpose(0, 1) for x in both])
+    with capture_logs() as logs:
+        driver = serve(tiny("llama"))
+    assert (chosen(logs)["path"], chosen(logs)["fused"]) == ("paged", False)
+    assert driver.tokens(REQUESTS) == expected(tiny("llama"))
+
+
+def test_a_model_that_is_silently_wrong_falls_back(tiny, serve, expected, monkeypatch):
+    attend = attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *arguments: 1.01 * attend(*arguments))
+    with capture_logs() as logs:
+        driver = serve(tiny("llama"))
+    assert "logits differ" in chosen(logs)["reason"]
+    assert driver.tokens(REQUESTS) == expected(tiny("llama"))
+
+
+def test_the_context_ends_where_rope_would_change_for_the_whole_batch(tiny, serve):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    driver = serve(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=32))
+    assert "context is 32 tokens" in driver.run(["x" * 40])[0].error
+
+
+def test_half_precision_is_paged(tiny, serve):
+    with capture_logs() as logs:
+        driver = serve(tiny("qwen3"), options={"dtype": "bfloat16"})
+    assert (chosen(logs)["path"], chosen(logs)["fused"]) == ("paged", True)
+    assert all(driver.tokens(REQUESTS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"colour": 1}}, "no option 'colour'"),
+        ({"options": {"dtype": "int3"}}, "dtype must be one of"),
+        ({"max_cache_tokens": 15}, "less than one block of 16"),
+    ],
+)
+def test_bad_settings_stop_the_load(settings, message, tiny, serve):
+    with pytest.raises(ValueError, match=message):
+        serve(tiny("llama"), **settings)
+
+
+def test_a_folder_with_no_model_stops_the_load(tmp_path, serve):
+    with pytest.raises(OSError, match=r"^cannot load the model .* folder"):
+        serve(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [({}, 512), ({"enable_block_reuse": False}, 256), ({"max_cache_tokens": 100}, 96)],
+)
+def test_the_pool_is_no_larger_than_is_useful(settings, tokens, tiny, serve):
+    with capture_logs() as logs:
+        serve(tiny("llama"), max_batch_size=2, **settings)
+    assert chosen(logs)["cache_tokens"] == tokens
+
+
+def test_instances_on_one_device_divide_its_memory(tiny, serve, monkeypatch):
+    token = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, bytes
+    target = "jitney.models.generation.loading.affordable_bytes"
+    monkeypatch.setattr(target, lambda *_, **__: 160 * token)
+    assert serve(tiny("llama"), instances="cpu,cpu").engine.runner.cache.total == 5
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("family", PAGED + FALLBACK)
+def test_family_on_cuda(family, tiny, serve, expected):
+    with capture_logs() as logs:
+        driver = serve(tiny(family), "cuda:0", max_num_tokens=100, options={"dtype": "float32"})
+    assert chosen(logs)["path"] == ("paged" if family in PAGED else "fallback")
+    for _ in ("cold", "warm"):
+        assert driver.tokens(REQUESTS) == expected(tiny(family), "cuda:0")
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_seeded_sampling_on_cuda(tiny, serve):
+    driver = serve(tiny("llama"), "cuda:0")
+    seeded = {"prompt": "x", "max_tokens": 20, "temperature": 1, "top_p": 0.9, "seed": 3}
+    assert driver.tokens([*REQUESTS, seeded])[-1:] == driver.tokens([seeded])
