@@ -51,6 +51,14 @@ class Report(Struct, array_like=True, tag=True):
     restarts: list[int] = []
     """Jobs whose chunks so far, but for those in this report, are void."""
     usage: dict[int, dict[str, int]] = {}
+    gauges: dict[str, int] = {}
+    """What is known of the instance now, for the metrics."""
+
+
+class Metered:
+    """A built-in list-to-list handler that tells what each input of its last call used."""
+
+    usage: list[dict[str, int]]
 
 
 class Engine(Protocol):

@@ -10,12 +10,10 @@ from .records import Failure
 def read_input(job: Job) -> Any:
     """The decoded input, or the Failure that rejects the job."""
     try:
-        value = codec.decode(job.input, job.codec)
-        codec.check_depth(value, job.input)
+        return codec.decode_input(job.input, job.codec)
     except codec.CodecError as error:
         message = f"the input cannot be read as {job.codec}: {error}"
         return Failure("rejected", "invalid_task", message)
-    return value
 
 
 def encode_output(job: Job, output: object, max_output_bytes: int) -> bytes:

@@ -2,14 +2,18 @@
 
 import sys
 
-from . import fairness, throughput
+from . import fairness, generation, recovery, throughput
 from .harness import redis_server
 
 BENCHMARKS = {
     "noop": throughput.noop,
     "simulated": throughput.simulated,
     "flood": fairness.flood,
+    "hand-back": recovery.hand_back,
+    "kill": recovery.after_kill,
     "embeddings": throughput.embeddings,
+    "generate": generation.mixed,
+    "prefix": generation.shared_prefix,
 }
 
 

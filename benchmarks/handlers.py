@@ -12,3 +12,8 @@ def accelerator(inputs: Any) -> Any:
     """A device with a fixed cost for each batch, and a small one for each task."""
     time.sleep(0.008 + 0.00005 * len(inputs))
     return inputs
+
+
+def sleeper(seconds: list[float]) -> list[float]:
+    time.sleep(max(seconds))
+    return seconds

@@ -35,17 +35,20 @@ def redis_server() -> Iterator[str]:
 
 
 @contextmanager
-def worker(url: str, queue: str, handler: str, *flags: str) -> Iterator[None]:
+def worker(url: str, queue: str, handler: str, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-P", "-m", "jitney.cli", "worker", f"{queue}={handler}", *flags]
-    environment = os.environ | {"JITNEY_REDIS_URL": url, "JITNEY_LOG_LEVEL": "warning"}
+    environment = os.environ | {"JITNEY_REDIS_URL": url, "JITNEY_LOG_LEVEL": "error"}
     process = subprocess.Popen(command, cwd=ROOT, env=environment)
     try:
         with closing(QueueAdmin(url, queue)) as admin:
-            while not any(r.instances and not r.loading for r in admin.figures().workers.values()):
+            while not any(
+                roster.name.endswith(f"-{process.pid}") and roster.instances and not roster.loading
+                for roster in admin.figures().workers.values()
+            ):
                 if process.poll() is not None:
                     raise SystemExit(f"the worker for {handler} did not start")
                 time.sleep(0.1)
-        yield
+        yield process
     finally:
         process.terminate()
         process.wait()

@@ -2,16 +2,19 @@
 
 import secrets
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from ..base.errors import JitneyError
+from ..config import load_client
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .link import Link, RedisRefuses
 from .roster import Order, Roster
-from .scripts import command, raw, script
+from .scripts import Call, command, raw, script
 from .wire import read_body, read_fields, rejection
+
+T = TypeVar("T")
 
 _OLDEST_REDIS = (7, 0)
 
@@ -72,15 +75,17 @@ def find_queues(url: str) -> list[str]:
 
 
 class QueueAdmin:
-    def __init__(self, url: str, queue: str) -> None:
+    def __init__(self, url: str | None, queue: str) -> None:
+        settings = load_client(url)
         self._keys = Keys(queue)
-        self._link = Link(url, queue)
+        self._link = Link(settings.redis_url, queue)
+        self._retry_s = settings.redis_retry_s
 
     def close(self) -> None:
         self._link.close()
 
     def figures(self) -> Figures:
-        return self._link.call(script("count", self._keys, (), _figures))
+        return self._call(script("count", self._keys, (), _figures))
 
     def find_worker(self, name: str) -> bytes:
         """The holder name of the live worker of that name."""
@@ -95,21 +100,21 @@ class QueueAdmin:
         return max(holders)  # A restarted worker's predecessor is listed until its lease ends.
 
     def pending_order(self, holder: bytes) -> Order | None:
-        stored = self._link.call(command("HGET", self._keys.orders, holder))
+        stored = self._call(command("HGET", self._keys.orders, holder))
         return msgspec.json.decode(stored, type=Order) if stored else None
 
     def order(self, holder: bytes, devices: tuple[str, ...]) -> Order:
         order = Order(secrets.token_hex(8), devices)
-        self._link.call(script("order", self._keys, (holder, msgspec.json.encode(order)), raw))
+        self._call(script("order", self._keys, (holder, msgspec.json.encode(order)), raw))
         return order
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         """Those there now, oldest first; a retried one that dies again is not met twice."""
         self.figures()  # Refuses a newer layout.
         dead = self._keys.dead
-        start, newest = b"-", self._link.call(command("XREVRANGE", dead, "+", "-", "COUNT", 1))
+        start, newest = b"-", self._call(command("XREVRANGE", dead, "+", "-", "COUNT", 1))
         while newest and (
-            entries := self._link.call(command("XRANGE", dead, start, newest[0][0], "COUNT", 16))
+            entries := self._call(command("XRANGE", dead, start, newest[0][0], "COUNT", 16))
         ):
             yield from map(_dead_letter, entries)
             start = b"(" + entries[-1][0]
@@ -117,12 +122,15 @@ class QueueAdmin:
     def revive(self, letter: DeadLetter) -> str:
         """Admit the letter's task again, and return its new id. Raises TaskRejected."""
         new_id = secrets.token_hex(16)
-        if refusal := self._link.call(script("revive", self._keys, (letter.entry_id, new_id), raw)):
+        if refusal := self._call(script("revive", self._keys, (letter.entry_id, new_id), raw)):
             raise rejection(*(text.decode(errors="replace") for text in refusal))
         return new_id
 
     def purge(self, letter: DeadLetter) -> bool:
-        return bool(self._link.call(command("XDEL", self._keys.dead, letter.entry_id)))
+        return bool(self._call(command("XDEL", self._keys.dead, letter.entry_id)))
+
+    def _call(self, call: Call[T]) -> T:
+        return self._link.call(call, self._retry_s)
 
 
 def _figures(reply: list[Any]) -> Figures:

@@ -4,13 +4,14 @@ import math
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from ..base.records import Demand, Failure, HeldTask, Progress
-from ..config import QueueSettings
+from ..config import QueueSettings, Settings
 from .keys import Keys
 from .producer import BLOCK_MS
 from .roster import Order, Roster
@@ -59,6 +60,12 @@ class Beat(NamedTuple):
     lost: set[int]
     """Tickets that this worker no longer holds."""
     order: Order | None
+    tally: dict[str, int]
+
+
+class Published(NamedTuple):
+    endings: Sequence[Ending]
+    """Those that were not fenced off."""
 
 
 class Chore(NamedTuple):
@@ -74,13 +81,13 @@ class News(NamedTuple):
 
 
 class Holder:
-    def __init__(self, queue: str, worker: str, lease_s: float, settings: QueueSettings) -> None:
+    def __init__(self, queue: str, worker: Settings, settings: QueueSettings) -> None:
         self.keys = Keys(queue)
-        self.name = f"{worker} {time.time_ns() // 10**6:x}{secrets.token_hex(3)}"
-        self._lease_ms = round(lease_s * 1000)
+        self.name = f"{worker.name} {time.time_ns() // 10**6:x}{secrets.token_hex(3)}"
+        self._lease_ms = round(worker.lease_s * 1000)
         self._settings = settings
         weights = [str(part) for pair in settings.tenant_weights.items() for part in pair]
-        self._limits = (encode_limits(settings), msgspec.json.encode(weights))
+        self._limits = (encode_limits(settings, worker.celery), msgspec.json.encode(weights))
         self._task_keys = count()
 
     def pull(self, demand: Demand, roster: Roster, may_try: bool) -> Call[Pulled]:
@@ -98,8 +105,7 @@ class Holder:
                 args += tenant, " ".join(map(str, tickets))
             yield script("start", self.keys, args, raw)
 
-    def finish(self, endings: Sequence[Ending]) -> Iterator[Call[list[bytes]]]:
-        """Each answer lists the tickets whose results were fenced off."""
+    def finish(self, endings: Sequence[Ending]) -> Iterator[Call[Published]]:
         for page in pages(endings, lambda e: len(e.outcome) if type(e.outcome) is bytes else 0):
             args = self._fence([ending.task.ticket for ending in page])
             previous = None
@@ -117,7 +123,7 @@ class Holder:
                 )
                 args += task.ticket, task.id, b"" if same == previous else _fields(ending), output
                 previous = same
-            yield script("finish", self.keys, args, raw)
+            yield script("finish", self.keys, args, partial(_published, page))
 
     def publish(self, pieces: Sequence[Piece]) -> Iterator[Call[None]]:
         for page in pages(pieces, lambda piece: len(piece.data)):
@@ -126,13 +132,13 @@ class Holder:
                 args += task.ticket, task.id, epoch, seq, data, state
             yield script("publish_chunks", self.keys, args, raw)
 
-    def retry(self, ending: Ending, delay_s: float | None) -> Call[None]:
+    def retry(self, ending: Ending, delay_s: float | None) -> Call[Published]:
         """Charge an attempt. With no delay the task crashed, and returns to the front."""
         task = ending.task
         delay_ms = -1 if delay_s is None else math.ceil(delay_s * 1000)
         attempts = task.attempts + 1, self._settings.max_attempts
         args: list[Argument] = [self.name, task.ticket, *attempts, delay_ms, _fields(ending)]
-        return script("retry", self.keys, args, raw)
+        return script("retry", self.keys, args, lambda final: Published([ending] * final))
 
     def hand_back(self, tasks: Sequence[HeldTask], suspect: bool = False) -> Iterator[Call[None]]:
         for page in pages(tasks, lambda task: len(task.input)):
@@ -217,9 +223,18 @@ def _fields(ending: Ending) -> bytes:
     return msgspec.json.encode(fields)
 
 
+def _published(sent: Sequence[Ending], fenced: list[bytes]) -> Published:
+    tickets = set(map(int, fenced))
+    return Published([e for e in sent if e.task.ticket not in tickets] if tickets else sent)
+
+
 def _beat(reply: list[Any]) -> Beat:
-    lost, order = reply
-    return Beat(set(map(int, lost)), msgspec.json.decode(order, type=Order) if order else None)
+    lost, order, tally = reply
+    return Beat(
+        set(map(int, lost)),
+        msgspec.json.decode(order, type=Order) if order else None,
+        {status.decode(): int(n) for status, n in zip(tally[::2], tally[1::2], strict=True)},
+    )
 
 
 def _chore(reply: list[Any]) -> Chore:

@@ -22,6 +22,7 @@ from .topology import Address, Topology
 T = TypeVar("T")
 
 _CONNECTIONS = 16
+_MOST_MOVES = 3
 _SEND_BYTES = 2**20
 """Large trips go in pieces, since the socket's timeout applies to each send."""
 _SENTINEL_RECHECK_S = 1.0
@@ -56,7 +57,7 @@ class Link:
 
     def trip(self, calls: Sequence[Call[Any]], retry_s: float = 0) -> list[Any]:
         """Run calls in order, in one round trip. A server never reached is not retried."""
-        give_up_at, pause = time.monotonic() + retry_s, 0.02
+        give_up_at, pause, moves = time.monotonic() + retry_s, 0.02, 0
         while True:
             try:
                 replies = self._exchange([call.command for call in calls])
@@ -66,7 +67,10 @@ class Link:
                 if type(ours) is not BrokerUnavailable:
                     raise ours from None
                 self.close()
-                if not self._has_worked or time.monotonic() + pause > give_up_at:
+                # A slot that has moved is no outage, so its new node is always tried.
+                moves += isinstance(error, exceptions.MovedError)
+                follow = isinstance(error, exceptions.MovedError) and moves <= _MOST_MOVES
+                if not follow and (not self._has_worked or time.monotonic() + pause > give_up_at):
                     raise ours from None
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
@@ -123,6 +127,7 @@ class Link:
                     raise
                 address = self._address
             self._located_at = time.monotonic()
+            self._has_worked |= bool(self.topology.kind)  # Sentinel or the Cluster has answered.
             if not pool or address != self._address:
                 self.close()
                 where = {"host": address[0], "port": address[1]} if address else {}
@@ -153,7 +158,7 @@ class Link:
         if "Error compiling script" in text:
             return RedisRefuses(f"{where} is too old; jitney needs Redis 7.0 or later, or Valkey")
         if isinstance(error, redis.ResponseError):
-            return BrokerUnavailable(f"{where} cannot serve now: {text}")
+            return BrokerUnavailable(f"{where} cannot serve now: {error.status_code or ''} {text}")
         return BrokerUnavailable(f"cannot reach {where}: {text}")
 
 

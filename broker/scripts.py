@@ -54,7 +54,7 @@ def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]
         yield page[start:]
 
 
-def encode_limits(settings: QueueSettings) -> bytes:
+def encode_limits(settings: QueueSettings, celery: bool = False) -> bytes:
     """The settings that scripts apply, whoever calls them."""
     return msgspec.json.encode(
         {
@@ -65,6 +65,7 @@ def encode_limits(settings: QueueSettings) -> bytes:
             "max_attempts": settings.max_attempts,
             "result_ttl_ms": round(settings.result_ttl_s * 1000),
             "dead_ttl_ms": round(settings.dead_ttl_s * 1000),
+            "celery": celery,
             "weighted": bool(settings.tenant_weights),
         }
     )

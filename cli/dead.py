@@ -11,7 +11,6 @@ import typer
 from ..base import codec
 from ..base.errors import TaskNotFound
 from ..broker.admin import DeadLetter, QueueAdmin
-from ..config import load_client
 from .arguments import QueueName, RedisUrl
 
 app = typer.Typer(help="List, retry or purge dead letters.", no_args_is_help=True)
@@ -46,7 +45,7 @@ def purge(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None
 def _letters(
     queue: str, ids: list[str] | None, redis_url: str | None
 ) -> Iterator[tuple[QueueAdmin, Iterator[DeadLetter]]]:
-    with closing(QueueAdmin(load_client(redis_url).redis_url, queue)) as admin:
+    with closing(QueueAdmin(redis_url, queue)) as admin:
         if ids and (unknown := set(ids) - {letter.id for letter in admin.dead_letters()}):
             raise TaskNotFound(f"the queue {queue!r} has no dead letter {min(unknown)!r}")
         yield admin, (letter for letter in admin.dead_letters() if not ids or letter.id in ids)

@@ -8,7 +8,7 @@ import typer
 
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
-from ..config import ConfigError, load_client, parse_devices
+from ..config import ConfigError, parse_devices
 from .arguments import QueueName, RedisUrl
 
 
@@ -24,7 +24,7 @@ def scale(
         devices = parse_devices(instances)
     except ValueError as error:
         raise ConfigError(f"--instances: {error}") from None
-    with closing(QueueAdmin(load_client(redis_url).redis_url, queue)) as admin:
+    with closing(QueueAdmin(redis_url, queue)) as admin:
         holder = admin.find_worker(worker)
         order = admin.order(holder, devices)
         while wait:

@@ -8,7 +8,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from ..config import QueueSettings, Settings, load_worker
-from ..config.settings import UNAVAILABLE
+from .arguments import needs_extra
 
 Handlers = Annotated[
     list[str] | None,
@@ -21,10 +21,22 @@ Handlers = Annotated[
 
 def worker(handlers: Handlers = None, **flags: Any) -> None:
     """Serve queues until stopped."""
+    from ..worker.companion import Companion
     from ..worker.service import run_worker
 
     given = {name: value for name, value in flags.items() if value is not None}
-    run_worker(load_worker(handlers or [], given))
+    config = load_worker(handlers or [], given)
+    companions: list[Companion] = []
+    if config.settings.metrics_port:
+        from ..worker.monitoring import Monitor
+
+        companions.append(Monitor(config))
+    if config.settings.celery:
+        with needs_extra("celery", "--celery"):
+            from ..bridge import Bridge
+
+        companions.append(Bridge(config))
+    run_worker(config, companions)
 
 
 def _flag(name: str, field: FieldInfo) -> Any:
@@ -41,18 +53,10 @@ def _flag(name: str, field: FieldInfo) -> Any:
     return Annotated[str | None, typer.Option(flag, metavar=metavar, help=about)]
 
 
-def _reserved_flag(name: str) -> Any:
-    flag = name.replace("_", "-")
-    if name == "celery":
-        return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", hidden=True)]
-    return Annotated[str | None, typer.Option(f"--{flag}", hidden=True)]
-
-
 def _parameters() -> Iterator[inspect.Parameter]:
     fields = Settings.model_fields | QueueSettings.model_fields
     flags = {name: _flag(name, field) for name, field in fields.items() if name != "handler"}
-    reserved = {name: _reserved_flag(name) for name in UNAVAILABLE}
-    for name, annotation in ({"handlers": Handlers} | flags | reserved).items():
+    for name, annotation in ({"handlers": Handlers} | flags).items():
         yield inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
         )

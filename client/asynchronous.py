@@ -63,9 +63,14 @@ class AsyncQueue:
         return all_admitted(outcomes, partial(AsyncTask, self._session))
 
     def map(
-        self, inputs: Inputs, window: int = 1024, **options: Unpack[BulkOptions]
+        self,
+        inputs: Inputs,
+        window: int = 1024,
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[BulkOptions],
     ) -> AsyncGenerator[Any, None]:
-        return self._map(_each(inputs), Window(self._session, window, options))
+        return self._map(_each(inputs), Window(self._session, window, options, return_exceptions))
 
     async def _map(
         self, inputs: AsyncIterator[object], window: Window
@@ -80,9 +85,9 @@ class AsyncQueue:
                 elif window.must_send:
                     await asyncio.sleep(await _send(window, []))
                 else:
-                    slot = window.next()
-                    await _wait(self._session, slot, None)
-                    yield window.take(slot)
+                    if slot := window.awaited():
+                        await _wait(self._session, slot, None)
+                    yield window.take()
         finally:
             await asyncio.to_thread(window.close)
 

@@ -66,10 +66,15 @@ class Queue:
         return all_admitted(outcomes, partial(Task, self._session))
 
     def map(
-        self, inputs: Iterable[object], window: int = 1024, **options: Unpack[BulkOptions]
+        self,
+        inputs: Iterable[object],
+        window: int = 1024,
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[BulkOptions],
     ) -> Generator[Any, None, None]:
         """Yield the outputs in order, with at most `window` tasks in flight."""
-        return self._map(iter(inputs), Window(self._session, window, options))
+        return self._map(iter(inputs), Window(self._session, window, options, return_exceptions))
 
     def _map(self, inputs: Iterator[object], window: Window) -> Generator[Any, None, None]:
         more = True
@@ -82,9 +87,9 @@ class Queue:
                 elif window.must_send:
                     time.sleep(window.send([]))
                 else:
-                    slot = window.next()
-                    _wait(self._session, slot, None)
-                    yield window.take(slot)
+                    if slot := window.awaited():
+                        _wait(self._session, slot, None)
+                    yield window.take()
         finally:
             window.close()
 

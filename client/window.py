@@ -3,17 +3,20 @@
 from collections import deque
 from collections.abc import Mapping
 
-from ..base.errors import QueueFull, TaskRejected
+from ..base.errors import JitneyError, QueueFull, TaskRejected
 from .session import Session, wire_options
 from .slot import Slot
 
 
 class Window:
-    def __init__(self, session: Session, size: int, options: Mapping[str, object]) -> None:
+    def __init__(
+        self, session: Session, size: int, options: Mapping[str, object], return_exceptions: bool
+    ) -> None:
         if size < 1:
             raise ValueError(f"window must be at least 1, not {size}")
         self._session = session
         self._size = size
+        self._return_exceptions = return_exceptions
         self._options = wire_options(options)
         self._flight: deque[Slot | TaskRejected | _Unsent] = deque()
         self._unsent: deque[_Unsent] = deque()
@@ -57,20 +60,26 @@ class Window:
         self._pause_s = min(2 * self._pause_s + 0.002, 0.25) if full else 0.0
         return self._pause_s
 
-    def next(self) -> Slot:
-        """The task whose output is next. Call it only when `must_send` is false."""
+    def awaited(self) -> Slot | None:
+        """The task to wait for before `take`, if any. Call it only when `must_send` is false."""
         head = self._head()
-        if isinstance(head, TaskRejected):
-            raise head
-        assert head is not None
-        return head
+        return head if isinstance(head, Slot) else None
 
-    def take(self, slot: Slot) -> object:
-        """The output of `next`, which has ended."""
+    def take(self) -> object:
+        """The next output, or its error."""
+        head = self._head()
         self._flight.popleft()
-        self._read.append(slot.id)
-        self._read_bytes += len(slot.result[1]) if slot.result else 0
-        return slot.output()
+        try:
+            if isinstance(head, TaskRejected):
+                raise head
+            assert head and head.result
+            self._read.append(head.id)
+            self._read_bytes += len(head.result[1])
+            return head.output()
+        except JitneyError as error:
+            if self._return_exceptions:
+                return error
+            raise
 
     def close(self) -> None:
         """Nobody will read what is still in flight, so cancel it."""

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -44,7 +45,7 @@ def parse_devices(value: Any) -> tuple[str, ...]:
     return tuple(f"{device}:0" if device in ("cuda", "xpu") else device for device in devices)
 
 
-def _table(value: Any) -> Any:
+def _table(value: Any, read: Callable[[str], Any] = json.loads) -> Any:
     """Text holds a table as "a=1,b=2" or as JSON; a repeated flag gives a list of pairs."""
     if isinstance(value, str):
         if value.lstrip().startswith("{"):
@@ -58,10 +59,14 @@ def _table(value: Any) -> Any:
         if not equals or not key.strip():
             raise ValueError("each entry must be KEY=VALUE")
         try:
-            table[key.strip()] = json.loads(text)
+            table[key.strip()] = read(text)
         except ValueError:
             table[key.strip()] = text
     return table
+
+
+def _text_table(value: Any) -> Any:
+    return _table(value, str.strip)
 
 
 def _lower(value: Any) -> Any:
@@ -78,7 +83,7 @@ def _not_boolean(value: Any) -> Any:
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(ge=0.001, le=1e9), BeforeValidator(_not_boolean)]
-Amounts = Annotated[dict[str, Positive], BeforeValidator(_table)]
+Amounts = Annotated[dict[str, Positive], BeforeValidator(lambda value: _table(value))]
 
 
 class _Group(BaseModel):
@@ -96,6 +101,10 @@ class ClientSettings(_Group):
     """How long a waiting caller, or a stopping worker with results in hand, sits out an outage."""
     min_replicas: Annotated[int, Field(ge=0)] = 0
     """Replicas that must have a task before submit returns."""
+    celery: bool = False
+    """Take Celery messages, and appear in Flower."""
+    celery_broker_url: str | None = Field(default=None, repr=False)
+    """Celery's broker, a Redis. Default: redis_url."""
 
 
 class Settings(ClientSettings):
@@ -113,6 +122,14 @@ class Settings(ClientSettings):
     """A worker that is silent for this long is dead."""
     device_resources: Amounts = {}
     """What each device offers, as NAME=AMOUNT. Default: the largest single demand."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Serve /metrics, /healthz and /readyz on this port."""
+    metrics_host: str = "127.0.0.1"
+    """The address that they are served on."""
+    celery_result_backend: str | None = Field(default=None, repr=False)
+    """Celery's result backend, a Redis. Default: redis_url."""
+    celery_task_events: bool = True
+    """With celery: tell Flower of each task. Worker events are always sent."""
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
         "info"
     )
@@ -130,7 +147,9 @@ class QueueSettings(_Group):
     """Devices, separated by commas; one may repeat. Default: each visible GPU, else cpu."""
     model: str | None = None
     """Passed to the handler's constructor."""
-    options: Annotated[dict[str, Any], BeforeValidator(_table)] = Field(default={}, repr=False)
+    options: Annotated[dict[str, Any], BeforeValidator(lambda value: _table(value))] = Field(
+        default={}, repr=False
+    )
     """KEY=VALUE, passed to the handler's constructor. VALUE is JSON, or else text."""
     max_batch_size: Count = 32
     """The most that the sizes in a batch add up to."""
@@ -203,14 +222,14 @@ class QueueSettings(_Group):
         return self.model_dump_json(exclude_defaults=True)
 
 
-UNAVAILABLE = frozenset(
-    {
-        "api_key",
-        "celery",
-        "celery_broker_url",
-        "celery_result_backend",
-        "metrics_host",
-        "metrics_port",
-    }
-)
-"""Reserved names. Setting one stops the start, so that nobody relies on it in vain."""
+class GatewaySettings(ClientSettings):
+    """What only the HTTP gateway needs."""
+
+    api_key: str | None = Field(default=None, repr=False)
+    """The bearer token. A key is required unless the gateway listens on loopback."""
+    tenant_keys: Annotated[dict[str, str], BeforeValidator(_text_table)] = Field(
+        default={}, repr=False
+    )
+    """TENANT=KEY: bearer tokens that each act as one tenant, and see only its tasks."""
+    max_body_bytes: Count = 32 * 2**20
+    """The largest request body."""

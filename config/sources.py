@@ -15,14 +15,19 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, DotEnvSettingsSource, EnvSettingsSource
 
-from .settings import UNAVAILABLE, ClientSettings, QueueSettings, Settings, check_name
+from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings, check_name
 
 _PREFIX = "jitney_"
 _DOTENV = ".env"
 _TOML = "jitney.toml"
 _PER_QUEUE = QueueSettings.model_fields.keys()
-_GENERAL = Settings.model_fields.keys() | _PER_QUEUE - {"handler"}
-_SECRET = {"redis_url", "options"}
+_GENERAL = {*Settings.model_fields, *GatewaySettings.model_fields} | _PER_QUEUE - {"handler"}
+_SECRET = {
+    name
+    for group in (Settings, QueueSettings, GatewaySettings)
+    for name, field in group.model_fields.items()
+    if not field.repr
+}
 
 Group = TypeVar("Group", bound=BaseModel)
 
@@ -43,9 +48,14 @@ class _Layer(NamedTuple):
     values: Mapping[str, Any]
 
 
+def load(group: type[Group], **flags: Any) -> Group:
+    """Read one group of settings. A flag of None is not given; others' settings are ignored."""
+    given = _Layer("the arguments", {k: value for k, value in flags.items() if value is not None})
+    return _build(group, [_Layer(_TOML, _read_toml()), *_variables(), given])
+
+
 def load_client(redis_url: str | None = None) -> ClientSettings:
-    given = _Layer("the arguments", {} if redis_url is None else {"redis_url": redis_url})
-    return _build(ClientSettings, [_Layer(_TOML, _read_toml()), *_variables(), given])
+    return load(ClientSettings, redis_url=redis_url)
 
 
 def load_worker(handlers: Sequence[str], flags: Mapping[str, Any]) -> WorkerConfig:
@@ -59,9 +69,6 @@ def load_worker(handlers: Sequence[str], flags: Mapping[str, Any]) -> WorkerConf
     variables = _variables()
     above = [*variables, _Layer("the command line", flags)]
 
-    for layer in (file, *sections.values(), *above):
-        if reserved := sorted(UNAVAILABLE & layer.values.keys()):
-            raise ConfigError(f"{layer.place}: {reserved[0]} is not available in this version")
     _check_keys(file, _GENERAL)
     for section in sections.values():
         _check_keys(section, _PER_QUEUE)

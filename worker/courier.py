@@ -15,7 +15,7 @@ import structlog
 from ..base.errors import JitneyError, StartError
 from ..base.records import Demand
 from ..broker import producer
-from ..broker.holder import Beat, Chore, Holder, Pulled
+from ..broker.holder import Beat, Chore, Holder, Published, Pulled
 from ..broker.link import Link, NewerLayout, RedisRefuses
 from ..broker.roster import Roster
 from ..config import Settings
@@ -37,6 +37,9 @@ class Desk(Protocol):
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]: ...
     def heard(self, beat: Beat) -> None: ...
     def received(self, pulled: Pulled) -> None: ...
+    def published(self, published: Published) -> None: ...
+    def reclaimed(self, count: int) -> None: ...
+    def advance(self) -> None: ...
 
 
 class Courier:
@@ -58,6 +61,11 @@ class Courier:
         self._trouble: str | None = None
         self._leaving_since: float | None = None
         self._patience_s = settings.redis_outage_s
+
+    @property
+    def in_touch(self) -> bool:
+        """Whether the last trip to Redis succeeded."""
+        return self._introduced and self._trouble is None
 
     def nudge(self, heartbeat: bool = False) -> None:
         """Something may have changed: make a trip if it has."""
@@ -108,7 +116,6 @@ class Courier:
         # trip, while it works.
         rushing = self._may_rush and offer.demand.idle and not beating and self._outbox.can_wait
         calls, releasing = ([], []) if rushing else self._outbox.seal()
-        first_answer = len(calls)
         if beating:
             self._beat_at = now + self._beat_every_s
             tickets, instances = self._desk.holdings()
@@ -129,8 +136,10 @@ class Courier:
         if self._trouble:
             self._trouble = None
             self._log.info("redis_back")
-        for answer in answers[first_answer:]:
+        for answer in answers:
             match answer:
+                case Published():
+                    self._desk.published(answer)
                 case Beat():
                     self._desk.heard(answer)
                 case Chore():
@@ -151,12 +160,16 @@ class Courier:
         self._chores_at = min(self._chores_at, time.monotonic() + chore.due_in_s)
         if chore.dead_worker:
             self._log.warning("worker_dead", worker=chore.dead_worker, reclaimed=chore.reclaimed)
+            self._desk.reclaimed(chore.reclaimed)
 
     async def _say_goodbye(self) -> None:
         while True:
             calls = [*self._outbox.seal()[0], self._holder.leave()]
-            *_, gone = await self._loop.run_in_executor(None, self._link.trip, calls)
+            *answers, gone = await self._loop.run_in_executor(None, self._link.trip, calls)
             self._outbox.delivered()
+            for answer in answers:
+                if isinstance(answer, Published):
+                    self._desk.published(answer)
             if gone:
                 return
 
@@ -164,12 +177,13 @@ class Courier:
         if isinstance(error, RedisRefuses if not self._introduced else NewerLayout):
             raise StartError(str(error))
         if self._leaving_since and time.monotonic() > self._leaving_since + self._patience_s:
-            raise Undelivered(f"{error}; what this worker held returns when its lease ends")
+            raise StartError(f"{error}; what this worker held returns when its lease ends")
         if self._trouble != str(error):
             self._trouble = str(error)
             self._log.error("redis_trouble", reason=self._trouble)
         self._beat_at = 0.0
         self._inbox_due = True
+        self._desk.advance()  # Run what we hold, without the pull that it may have waited for.
         await asyncio.sleep(_RECONNECT_S)
 
     async def _watch(self) -> None:
@@ -191,7 +205,3 @@ class Courier:
                 self._caught_up.clear()
                 self.nudge(heartbeat="heartbeat" in kinds)
                 await self._caught_up.wait()
-
-
-class Undelivered(StartError):
-    """The worker stopped while Redis was away."""

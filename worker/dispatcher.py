@@ -7,17 +7,18 @@ All of it runs on one event loop, and none of it waits.
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import structlog
 
 from ..base.engine import Report
 from ..base.errors import StartError
-from ..base.records import EXPIRED, Failure, HeldTask
-from ..broker.holder import Beat, Ending, Holder, Pulled, Run
+from ..base.records import EXPIRED, Demand, Failure, HeldTask
+from ..broker.holder import Beat, Ending, Holder, Published, Pulled, Run
 from ..broker.roster import InstanceState, Order, Roster
-from ..config import QueueSettings, Settings
+from ..config import WorkerConfig
 from ..scheduler import Batch, Policy, Scheduler, SequenceScheduler
+from .companion import Companion
 from .courier import Courier, Offer
 from .messages import Abort
 from .outbox import Outbox
@@ -27,17 +28,20 @@ from .supervisor import Instance, Supervisor
 # Recording a start costs a tenth of Redis's work for a task. So while large batches are over in
 # an instant, it is put off a little, and a batch that has ended by then needs no such record.
 _BRIEF_S, _MANY_TASKS, _START_LAG_S = 0.002, 8, 0.02
+_NOTHING = Demand(0, 0, {}, idle=False, suspect_size=1)
 
 
 class Dispatcher:
     def __init__(
         self,
         queue: str,
-        settings: Settings,
-        queue_settings: QueueSettings,
+        config: WorkerConfig,
         sharing: Sharing,
+        companions: Sequence[Companion],
         tasks: asyncio.TaskGroup,
     ) -> None:
+        settings, queue_settings = config.settings, config.queues[queue]
+        self._companions = companions
         self._queue = queue
         self._name = settings.name
         self._max_size = queue_settings.max_batch_size
@@ -46,7 +50,7 @@ class Dispatcher:
         self._log = structlog.get_logger().bind(queue=queue)
         self._loop = asyncio.get_running_loop()
 
-        holder = Holder(queue, settings.name, settings.lease_s, queue_settings)
+        holder = Holder(queue, settings, queue_settings)
         self._outbox = Outbox(holder, queue_settings.retry_backoff_s)
         self.courier = Courier(holder, settings, self._outbox, self)
         self.supervisor = Supervisor(queue, settings, queue_settings, self, tasks)
@@ -67,7 +71,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._void: set[int] = set()
         """The keys of running tasks that are no longer ours: cancelled, or reclaimed."""
-        self._trial_is_next = False
+        self._trial_is_next = self._filling = self.paused = False
         self._last_run_s = math.inf
         self._order_taken = self._order_done = self._order_error = ""
 
@@ -81,6 +85,8 @@ class Dispatcher:
             self._instances[batch.instance].process.keep_timing()
             brief = self._last_run_s < _BRIEF_S and len(batch.tasks) >= _MANY_TASKS
             self._outbox.start(batch.tasks, now + brief * _START_LAG_S)
+            for companion in self._companions:
+                companion.started(self._queue, batch)
         self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
         self._release_devices()
 
@@ -90,26 +96,51 @@ class Dispatcher:
         self._timer = self._loop.call_at(plan.wake_at, self.advance) if wake else None
         self.courier.nudge()
 
+    def pause(self, paused: bool) -> None:
+        """Stop pulling and hand back what has not started, or go on again."""
+        self.paused = paused
+        if paused:
+            self._hand_back_unstarted()
+        self.advance()
+
+    def tasks(self) -> tuple[list[HeldTask], list[HeldTask]]:
+        """Those that are running, and those that are held and have not started."""
+        started = (batch for batch in self._scheduler.batches() if batch.started_at is not None)
+        running = {key: task for batch in started for key, task in batch.tasks.items()}
+        return [*running.values()], [t for t in self._scheduler.held() if t.key not in running]
+
     # What Redis says
 
     def received(self, pulled: Pulled) -> None:
         self._trial_is_next = pulled.stopped == "trial"
-        if not (pulled.tasks or pulled.idle_elsewhere):
+        if self.paused:
+            self._outbox.hand_back(pulled.tasks)
+            return
+        if not (pulled.tasks or pulled.idle_elsewhere or self._filling):
             return
         # A streaming task that we pull while we still run it was taken from us in between.
         self._let_go({task.ticket for task in pulled.tasks if task.progress})
         self._scheduler.add([task for task in pulled.tasks if task.size <= self._max_size])
         self._outbox.end(self._too_big(t) for t in pulled.tasks if t.size > self._max_size)
-        if pulled.stopped == "capped" and self._scheduler.demand().idle_room:
-            # The rest of this batch comes with the next trip, unless that is slow to come.
-            self._loop.call_later(0.1, self.advance)
-            return
+        self._filling = pulled.stopped == "capped" and self._scheduler.demand().idle_room > 0
+        if self._filling:
+            return  # The rest of this batch comes with the next trip.
         self.advance()
         if pulled.idle_elsewhere or not self._serving():
             self._outbox.hand_back(self._scheduler.surplus(time.monotonic()))
             self.advance()
 
+    def published(self, published: Published) -> None:
+        for companion in self._companions:
+            companion.published(self._queue, published.endings)
+
+    def reclaimed(self, count: int) -> None:
+        for companion in self._companions:
+            companion.reclaimed(self._queue, count)
+
     def heard(self, beat: Beat) -> None:
+        for companion in self._companions if beat.tally else ():
+            companion.ended_in_redis(self._queue, beat.tally)
         if self._let_go(beat.lost):
             self.advance()
             self.courier.nudge(heartbeat=True)  # A canceller waits to see that we have let go.
@@ -120,15 +151,17 @@ class Dispatcher:
     # What Redis is told
 
     def offer(self) -> Offer:
-        demand, scheduler = self._scheduler.demand(), self._scheduler
+        demand = _NOTHING if self.paused else self._scheduler.demand()
+        return Offer(demand, self.roster(), self._may_try())
+
+    def roster(self) -> Roster:
         ready = [
-            InstanceState(instance.id, instance.device, scheduler.consumers(instance.id))
+            InstanceState(instance.id, instance.device, self._scheduler.consumers(instance.id))
             for instance in self._instances.values()
             if instance.ready
         ]
         loading = len(self._instances) - len(ready)
-        roster = Roster(self._name, ready, loading, self._order_done, self._order_error)
-        return Offer(demand, roster, self._may_try())
+        return Roster(self._name, ready, loading, self._order_done, self._order_error)
 
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]:
         tickets = [task.ticket for task in self._scheduler.held() if task.key not in self._void]
@@ -152,12 +185,11 @@ class Dispatcher:
         tasks = self._ours(self._scheduler.finish(instance.id, outcomes, now))
         self._last_run_s = report.run_s
         run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
-        endings = [Ending(task, outcomes[task.key], run) for task in tasks]
+        endings = [Ending(t, outcomes[t.key], run, report.usage.get(t.key)) for t in tasks]
         if isinstance(self._scheduler, SequenceScheduler):
             for ending in endings:
                 began = ending.task.started_at or now
                 ending.run = Run(instance.id, began, now - began, report.batch_size)
-                ending.usage = report.usage.get(ending.task.key)
         self._outbox.end(endings)
         for failure in report.failures.values():
             if failure.status == "error" and not failure.retry:
@@ -165,6 +197,8 @@ class Dispatcher:
         instance.process.time_step(running=self._scheduler.is_busy(instance.id))
         self.advance()
         self._stop_if_done(instance)
+        for companion in self._companions:
+            companion.stepped(self._queue, instance.id, report)
 
     def instance_closing(self, instance: Instance) -> None:
         self._scheduler.close(instance.id, time.monotonic())
@@ -188,6 +222,8 @@ class Dispatcher:
             batch.tasks.clear()
         if batches or not self._serving():
             self._hand_back_unstarted()  # They are newer, so they must not start first.
+        for companion in () if instance.closing.is_set() else self._companions:
+            companion.instance_lost(self._queue, instance.id)
         self.roster_changed()
 
     def roster_changed(self) -> None:
@@ -222,8 +258,11 @@ class Dispatcher:
         for key in set(report.restarts) - self._void:
             self._outbox.restart(running[key])
         for chunk in report.chunks:
-            if chunk.key not in self._void:
-                self._outbox.chunk(running[chunk.key], chunk.data, chunk.state)
+            task = running[chunk.key]
+            if task.progress and chunk.key not in self._void:
+                for companion in () if task.progress.seq else self._companions:
+                    companion.began_streaming(self._queue, task)
+                self._outbox.chunk(task, chunk.data, chunk.state)
 
     def _ours(self, ended: list[HeldTask]) -> list[HeldTask]:
         if not self._void:

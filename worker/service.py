@@ -8,6 +8,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -20,14 +21,14 @@ from ..broker.admin import check_server
 from ..broker.embedded import embedded_redis
 from ..broker.link import Link
 from ..config import WorkerConfig
-from .courier import Undelivered
+from .companion import Companion, RunningWorker
 from .dispatcher import Dispatcher
 from .sharing import Sharing
 
 log = structlog.get_logger()
 
 
-def run_worker(config: WorkerConfig) -> None:
+def run_worker(config: WorkerConfig, companions: Sequence[Companion] = ()) -> None:
     """Serve until signalled. Raises a JitneyError, with one line, if the worker cannot."""
     settings = config.settings
     configure_logs(settings.log_level, settings.log_format)
@@ -38,10 +39,7 @@ def run_worker(config: WorkerConfig) -> None:
         if settings.embedded_redis:
             stack.enter_context(embedded_redis(settings.redis_url, settings.data_dir / "redis"))
         _check_redis(config)
-        try:
-            asyncio.run(_serve(config, sharing))
-        except* StartError as errors:
-            raise errors.exceptions[0] from None
+        asyncio.run(_serve(config, sharing, companions))
 
 
 def _check_redis(config: WorkerConfig) -> None:
@@ -55,16 +53,16 @@ def _check_redis(config: WorkerConfig) -> None:
         log.warning("eviction_policy", policy=policy, advice=advice)
 
 
-async def _serve(config: WorkerConfig, sharing: Sharing) -> None:
+async def _serve(config: WorkerConfig, sharing: Sharing, companions: Sequence[Companion]) -> None:
     loop, settings = asyncio.get_running_loop(), config.settings
     loop.set_default_executor(ThreadPoolExecutor(2 * len(config.queues), "jitney-redis"))
-    stop = asyncio.Event()
+    worker = RunningWorker(config)
+    stop = worker.draining
     faults: list[BaseException] = []
-    dispatchers: list[Dispatcher] = []
 
     def on_signal() -> None:
         if stop.is_set():
-            for dispatcher in dispatchers:
+            for dispatcher in worker.dispatchers.values():
                 dispatcher.supervisor.dismiss()
                 dispatcher.courier.lose_patience()
         stop.set()
@@ -78,38 +76,46 @@ async def _serve(config: WorkerConfig, sharing: Sharing) -> None:
             stop.set()
             on_signal()
 
-    async def start(dispatcher: Dispatcher, queue: str) -> None:
+    async def guard(work: Awaitable[None]) -> bool:
         try:
-            await dispatcher.supervisor.scale(config.queues[queue].instances or _visible_devices())
+            await work
         except StartError as error:
             faults.append(error)
             stop.set()
-        if not stop.is_set():
-            log.info("serving", queue=queue, worker=settings.name)
+            return False
+        return True
 
-    async def deliver(dispatcher: Dispatcher) -> None:
-        try:
-            await dispatcher.courier.run()
-        except Undelivered as error:
-            faults.append(error)
+    async def serve(queue: str, dispatcher: Dispatcher) -> None:
+        async def start() -> None:
+            devices = config.queues[queue].instances or _visible_devices()
+            if await guard(dispatcher.supervisor.scale(devices)) and not stop.is_set():
+                log.info("serving", queue=queue, worker=settings.name)
 
-    async def drain(dispatcher: Dispatcher) -> None:
-        await stop.wait()
-        await dispatcher.supervisor.stop()
-        dispatcher.courier.leave()
+        async def drain() -> None:
+            await stop.wait()
+            await dispatcher.supervisor.stop()
+            dispatcher.courier.leave()
+
+        chores = [tasks.create_task(start()), tasks.create_task(drain())]
+        await asyncio.sleep(0)  # The first heartbeat must list the instances.
+        if not await guard(dispatcher.courier.run()):
+            dispatcher.supervisor.dismiss()
+        await asyncio.gather(*chores)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
     loop.set_exception_handler(on_bug)
     async with asyncio.TaskGroup() as tasks:
-        for queue, queue_settings in config.queues.items():
-            dispatcher = Dispatcher(queue, settings, queue_settings, sharing, tasks)
-            dispatchers.append(dispatcher)
-            for work in (start(dispatcher, queue), deliver(dispatcher), drain(dispatcher)):
-                tasks.create_task(work)
+        for queue in config.queues:
+            worker.dispatchers[queue] = Dispatcher(queue, config, sharing, companions, tasks)
+        queues = [tasks.create_task(serve(*pair)) for pair in worker.dispatchers.items()]
+        for companion in companions:
+            tasks.create_task(guard(companion.run(worker)))
         await stop.wait()
         if not faults:
             log.info("draining", worker=settings.name)
+        await asyncio.gather(*queues)
+        worker.drained.set()
     if faults:
         raise faults[0]
     log.info("stopped", worker=settings.name)

@@ -1,8 +1,8 @@
 #!lua flags=no-writes
 -- A queue's figures at one instant. Each is read off the tasks themselves, so none can drift.
 --
--- Returns waiting, running, deferred, delayed, dead, the oldest wait in ms, and each live
--- worker's holder name and roster.
+-- Returns waiting, running, deferred, delayed, dead, the oldest wait in ms, each live worker's
+-- holder name and roster, and 1 if the latest worker to start takes Celery messages.
 
 local INBOX = prefix .. 'tasks'
 local pending = redis.pcall('XPENDING', LINE, GROUP)[1] or 0
@@ -42,4 +42,5 @@ local delayed = call('ZCOUNT', DELAYED, '(' .. integer(now), '+inf')
 return {
   call('XLEN', INBOX) + call('XLEN', LINE) + call('XLEN', PARKED) - running - delayed,
   running, math.max(0, pending - running), delayed, call('XLEN', prefix .. 'dead'), now - oldest, workers,
+  limits.celery and 1 or 0,
 }

@@ -5,7 +5,8 @@
 -- ARGV: the holder, its lease in ms, the queue's limits as JSON, the tenants' weights as a flat
 -- JSON list, 1 if these replace those in Redis, its instances as JSON (id to 'up' or 'down'),
 -- then the tickets that it believes it holds.
--- Returns the tickets that it does not hold, and its pending order or nil.
+-- Returns the tickets that it does not hold, its pending order or nil, and the tally of results
+-- that no worker made, which no other worker will get.
 -- uses: lanes
 
 local holder, lease = ARGV[1], tonumber(ARGV[2])
@@ -58,5 +59,7 @@ for _, ticket in ipairs(call('SMEMBERS', recalls)) do
   end
 end
 
+local tally = call('HGETALL', prefix .. 'tally')
+call('DEL', prefix .. 'tally')
 commit()
-return { lost, call('HGET', prefix .. 'orders', holder) }
+return { lost, call('HGET', prefix .. 'orders', holder), tally }

@@ -100,13 +100,12 @@ local function take_turn(level, next_up, allowance, clocks)
   local scope, other_head = oldest_scope(level, tenant)
   local tag = math.max(next_up.tag, clocks[level])
   local last_tag = next_up.rival + quantum / weight
-  clocks[level] = tag
 
   local key = lane_key(scope, level, tenant)
   local most = math.min(room, rooms[scope], MOST_TASKS - #taken, math.ceil(allowance),
     math.max(0, math.floor((last_tag - tag) * weight)) + 1)
   local members = call('ZRANGE', key, 0, most)
-  local count, served = 0, 0
+  local count, served, served_at = 0, 0, tag
   turns = turns + 1
   for index, member in ipairs(members) do
     local ticket, size, kib = read_member(member)
@@ -124,7 +123,7 @@ local function take_turn(level, next_up, allowance, clocks)
         break
       end
     end
-    taken[#taken + 1] = ticket
+    taken[#taken + 1], served_at = ticket, tag
     count, served, bytes = count + 1, served + size, bytes + 1024 * kib
     room, rooms[scope] = room - cost, rooms[scope] - cost
     if bytes >= PAGE_BYTES or #taken == MOST_TASKS then
@@ -132,6 +131,7 @@ local function take_turn(level, next_up, allowance, clocks)
     end
   end
 
+  clocks[level] = math.max(clocks[level], math.min(served_at, next_up.rival))
   took_shared = took_shared or scope == '' and count > 0
   if count > 0 then
     call('ZREMRANGEBYRANK', key, 0, count - 1)

@@ -23,10 +23,8 @@ local moved = dismiss(first[1], function(task)
     attempts = attempts + 1
   end
   if suspicion == ON_TRIAL and attempts >= limits.max_attempts then
-    return bury(task, result_of(cjson.encode({
-      'status', 'error', 'code', 'crashed', 'attempts', integer(attempts),
-      'error', 'the whole worker died each time that it ran this task',
-    })))
+    local message = 'the whole worker died each time that it ran this task'
+    return bury(task, refusal('error', 'crashed', message, 'attempts', integer(attempts)))
   end
   write_marks(task.ticket, attempts, math.min(suspicion + 1, ON_TRIAL))
   give_back(task)

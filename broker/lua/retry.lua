@@ -5,15 +5,17 @@
 --
 -- ARGV: the holder, the ticket, the attempts spent, this one included, the most allowed, the
 -- delay in ms or -1 after a crash, and the result's fields as a flat JSON list.
+-- Returns 1 if the result was published.
 -- uses: lanes results
 
 local ticket, attempts, delay = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[5])
 local task = held_by(ARGV[1], ticket, ticket)[ticket] and read_task(LINE, ticket)
 if not task then
-  return
+  return 0
 end
 
-if attempts >= tonumber(ARGV[4]) then
+local spent = attempts >= tonumber(ARGV[4])
+if spent then
   bury(task, result_of(ARGV[6]))
 elseif delay < 0 then
   write_marks(ticket, attempts, math.max(select(2, read_marks(ticket)), ALONE))
@@ -27,3 +29,4 @@ else
   call('XDEL', LINE, ticket)
 end
 commit()
+return spent and 1 or 0

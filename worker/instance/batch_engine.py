@@ -12,8 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...base import codec
-from ...base.engine import Chunk, Job, Report
+from ...base.engine import Chunk, Job, Metered, Report
 from ...base.errors import Retry
+from ...base.jobs import encode_output, read_input
 from ...base.records import ABORTED, EXPIRED, Failure
 from ...scheduler.memory import MemoryLimit
 from . import devices
@@ -86,6 +87,9 @@ class BatchEngine:
             self._isolate(error, self._survivors(self._jobs), report)
         if call.outputs is not None:
             self._memory.fitted()
+            if isinstance(self._handler, Metered):
+                keys = [job.key for job in self._jobs]
+                report.usage = dict(zip(keys, self._handler.usage, strict=True))
             self._encode(self._survivors(self._jobs), self._survivors(call.outputs), report)
         report.run_s = call.run_s
         report.failures |= self._doomed
@@ -129,11 +133,9 @@ class BatchEngine:
                 return group, values
         jobs, inputs = [], []
         for job in group:
-            try:
-                value = codec.decode_input(job.input, job.codec)
-            except codec.CodecError as error:
-                message = f"the input cannot be read as {job.codec}: {error}"
-                report.failures[job.key] = Failure("rejected", "invalid_task", message)
+            value = read_input(job)
+            if isinstance(value, Failure):
+                report.failures[job.key] = value
                 continue
             try:
                 inputs.append(self._convert(value) if self._convert else value)
@@ -163,13 +165,10 @@ class BatchEngine:
             self._check_device(output)
             return _failure(output)
         try:
-            encoded, limit = codec.encode(output, job.codec), self._max_output_bytes
-            if len(encoded) > limit:
-                raise ValueError(f"the output is {len(encoded)} bytes; max_output_bytes is {limit}")
+            return encode_output(job, output, self._max_output_bytes)
         except Exception as error:
             self._check_device(error)
             return Failure.of(error, "invalid_output")
-        return encoded
 
     def _isolate(self, error: Exception, jobs: Sequence[Job], report: Report) -> None:
         self._check_device(error)

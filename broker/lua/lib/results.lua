@@ -17,8 +17,9 @@ local function result_of(json)
   return { json = json }
 end
 
-local function refusal(status, code, message)
-  return result_of(cjson.encode({ 'status', status, 'code', code, 'error', message }))
+-- A result that no worker made. It is tallied, for the next heartbeat to take to the metrics.
+local function refusal(status, code, message, ...)
+  return { json = cjson.encode({ 'status', status, 'code', code, 'error', message, ... }), tally = status }
 end
 
 -- The Python client's reply names start with a brace, which no user's can. Its streams are
@@ -43,6 +44,9 @@ local function open_streams(replies)
 end
 
 local function publish(replies, id, result, output)
+  if result.tally then
+    call('HINCRBY', prefix .. 'tally', result.tally, 1)
+  end
   local list = streams_of[replies] or open_streams(replies)
   for index = 1, #list do
     local stream = list[index]

@@ -1,0 +1,43 @@
+# Every target first makes .venv with the pinned dependencies, and finds or gets a Redis server.
+# REDIS_SERVER=/path/to/valkey-server runs the tests and the storm on that server.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+WITH_REDIS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin"
+export REDIS_SERVER
+
+.PHONY: demo test lint bench plot chaos setup
+
+demo: setup
+	$(WITH_REDIS) "$(BIN)/jitney" demo
+
+test: setup
+	$(WITH_REDIS) "$(BIN)/pytest" -n 3 --dist worksteal
+
+# mypy and import-linter must see the checkout under the name that it installs as.
+lint: .venv/installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	mkdir -p .tools/src && ln -sfn ../.. .tools/src/jitney
+	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
+		$(addprefix -p jitney.,base bridge broker cli client config gateway models scheduler worker benchmarks)
+	cd .tools/src && "$(BIN)/lint-imports" --config ../../pyproject.toml
+
+bench: setup
+	$(WITH_REDIS) "$(BIN)/python" -m benchmarks $(ONLY)
+
+plot: setup
+	$(WITH_REDIS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png
+
+chaos: setup
+	$(WITH_REDIS) STORM=long "$(BIN)/pytest" -s --timeout 1500 tests/faults/test_storm.py
+
+setup: .venv/installed
+	@$(WITH_REDIS) sh scripts/get-redis.sh
+
+.venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"jitney needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --requirement requirements.txt --editable .
+	touch $@

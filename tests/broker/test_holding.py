@@ -1,0 +1,169 @@
+import pytest
+
+from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
+from jitney.base import codec
+from jitney.broker.holder import Piece
+from support.hand import Hand, inputs
+from support.waiting import until
+
+
+def outlive(survivor, rig, held=()):
+    """Keep one worker's lease fresh until it has reclaimed from all others."""
+
+    def alone():
+        survivor.beat(held)
+        survivor.chores()
+        return rig.redis.zcard("jitney:{q}:leases") == 1
+
+    until(alone)
+
+
+def test_only_the_holder_can_finish_and_only_once(rig):
+    hand, other = Hand(rig.url), Hand(rig.url, "other")
+    task = rig.queue().submit("x", reply_to="me")
+    held = hand.pull()
+    assert other.finish(held, codec.encode("forged")) == 1
+    assert [hand.finish(held), hand.finish(held)] == [0, 1]
+    assert task.result(30) == "x"
+    assert len(rig.results(1, "me")) == 1
+
+
+def test_a_reply_key_of_the_wrong_type_stops_nothing(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    rig.redis.set("jitney:{q}:results:taken", "mine")
+    tasks = [queue.submit(1, reply_to="taken"), queue.submit(2)]
+    hand.serve()
+    assert [task.result(30) for task in tasks] == [1, 2]
+    assert rig.redis.ttl("jitney:{q}:results:taken") == -1
+
+
+def test_a_heartbeat_returns_what_the_worker_never_received_and_tells_what_it_lost(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    tasks = queue.submit_many(range(5))
+    held = hand.pull(4)
+    hand.run(hand.holder.start(held[:1]))
+    tasks[0].cancel()
+    assert hand.beat(held[:2]).lost == {held[0].ticket}
+    assert hand.serve() == [2, 3, 4]
+    with pytest.raises(TaskCancelled):
+        tasks[0].result(30)
+
+
+def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(rig):
+    healthy, dead = Hand(rig.url, "healthy"), Hand(rig.url, "dead", lease_s=0.2)
+    rig.redis.hset("jitney:{q}:state", "calm_at", 0)
+    rig.queue().submit_many(range(5011))
+    held = [task for _ in range(5) for task in healthy.pull(1000)]
+    dead.run(dead.holder.start(dead.pull(10)))
+    until(lambda: rig.figures()[:2] == (5011, 0), what="a dead worker's tasks to count as waiting")
+    outlive(healthy, rig, held)
+    assert len(Hand(rig.url, "rescuer", lease_s=0.2).pull(32 * 10)) == 10
+    outlive(healthy, rig, held)
+    recovered = [number for _ in range(10) for number in inputs(healthy.pull(may_try=True))]
+    assert recovered == list(range(5000, 5010))
+    names = {
+        one["name"].split()[0] for one in rig.redis.xinfo_consumers("jitney:{q}:line", "workers")
+    }
+    assert names == {b"healthy", b"{}"}
+
+
+def test_only_deaths_on_trial_cost_attempts(rig):
+    survivor = Hand(rig.url, lease_s=0.2, max_attempts=2)
+    task, seen = rig.queue().submit("poison"), []
+    for _ in range(4):
+        victim = Hand(rig.url, "victim", lease_s=0.2, max_attempts=2)
+        (held,) = victim.pull(may_try=True)
+        seen.append((held.alone, held.on_trial, held.attempts))
+        outlive(survivor, rig)
+    assert seen == [(False, False, 0), (True, False, 0), (True, True, 0), (True, True, 1)]
+    with pytest.raises(TaskFailed, match="whole worker died"):
+        task.result(30)
+    assert rig.figures().dead == 1
+
+
+def test_after_a_silence_live_workers_get_time_to_renew(rig):
+    slow, quick = Hand(rig.url, "slow"), Hand(rig.url, "quick")
+    rig.queue().submit("x")
+    held = slow.pull()
+    # As after a long outage: every lease has run out, and nobody has been heard from.
+    rig.redis.zadd("jitney:{q}:leases", {slow.holder.name: 1, quick.holder.name: 1})
+    rig.redis.hset("jitney:{q}:state", mapping={"beat_at": 1, "calm_at": 1})
+    quick.beat()
+    quick.chores()
+    assert slow.finish(held) == 0
+
+
+def test_tasks_outlive_their_consumer_group(rig):
+    hand = Hand(rig.url)
+    rig.queue().submit_many(range(100))
+    hand.run(hand.holder.start(held := hand.pull(10)))
+    rig.redis.xgroup_destroy("jitney:{q}:line", "workers")
+    with pytest.raises(BrokerUnavailable, match="NOGROUP"):
+        hand.pull(10)
+    assert len(hand.beat(held).lost) == 10
+    hand.chores()
+    assert hand.serve(100) == list(range(100))
+    rig.assert_drained()
+
+
+def test_results_ids_chunks_and_reply_streams_go_after_their_time_with_no_reader(rig):
+    hand, queue = Hand(rig.url, result_ttl_s=0.3), rig.queue()
+    queue.submit("first", id="doc", reply_to="unread", stream=True)
+    hand.serve()
+    until(
+        lambda: not any(key.startswith(("task:", "results", "chunks")) for key in rig.key_names())
+    )
+    with pytest.raises(TaskNotFound):
+        queue.task("doc").status()
+    queue.submit("another input", id="doc")
+    assert hand.serve() == ["another input"]
+
+
+def test_a_busy_reply_stream_is_trimmed_by_age_only(rig):
+    hand, key = Hand(rig.url, result_ttl_s=100), "jitney:{q}:results:me"
+    rig.redis.xadd(key, {"id": "old"}, f"{rig.redis.time()[0] * 1000 - 101_000}-0")
+    rig.queue().submit_many(range(3000), reply_to="me")
+    while hand.serve(1000):
+        pass
+    assert rig.redis.xlen(key) == 3000
+
+
+def test_chunks_are_fenced_published_once_and_replayed_to_a_new_stream(rig):
+    hand, other = Hand(rig.url), Hand(rig.url, "other")
+    rig.xadd(input="1", id="s", stream="1")
+    hand.admit_inbox()
+    (task,) = hand.pull()
+    pieces = [
+        Piece(task, 0, 0, b'"void"'),
+        Piece(task, 1, -1),
+        Piece(task, 1, 0, b'"a"', b"secret"),
+    ]
+    for sender in (other, hand, hand):
+        sender.run(sender.holder.publish(pieces))
+    rig.xadd(input="1", id="s", stream="1", reply_to="late")
+    hand.admit_inbox()
+    hand.run(hand.holder.publish([Piece(task, 1, 5, b'"after a gap"')]))
+    (again,) = other.pull()
+    assert (again.progress.epoch, again.progress.seq, again.progress.resume) == (1, 1, [b"secret"])
+    other.finish([again])
+
+    def heard(count, name=None):
+        return [(r["status"], r.get("seq"), r.get("output")) for r in rig.results(count, name)]
+
+    rest = [("chunk", "0", '"a"'), ("ok", None, "1")]
+    assert heard(4) == [("chunk", "0", '"void"'), ("restart", None, None), *rest]
+    assert heard(2, "late") == rest
+    rig.assert_drained()
+
+
+def test_a_newer_layout_is_refused_by_clients_workers_and_status(rig):
+    rig.queue().submit("x")
+    assert rig.redis.hget("jitney:{q}:state", "layout") == b"1"
+    rig.redis.hset("jitney:{q}:state", "layout", 2)
+    with pytest.raises(BrokerUnavailable, match="key layout 2, and this jitney reads up to 1"):
+        rig.queue().submit("y")
+    for command in (["worker", "q=support.handlers:echo"], ["status"]):
+        done = rig.cli(*command)
+        assert done.returncode == 1
+        assert done.stderr.splitlines()[-1].endswith("upgrade jitney")
+    assert rig.redis.xlen("jitney:{q}:line") == 1

@@ -1,0 +1,165 @@
+from collections import Counter
+
+from support.hand import Hand, inputs
+from support.waiting import until
+
+
+def served_by(hand, pulls, room=32, field="tenant"):
+    shares = Counter()
+    for _ in range(pulls):
+        tasks = hand.pull(room)
+        hand.finish(tasks)
+        for task in tasks:
+            shares[getattr(task, field)] += task.size
+    return shares
+
+
+def test_handed_back_tasks_come_first_oldest_first(rig):
+    hand, other = Hand(rig.url), Hand(rig.url, "other")
+    rig.queue().submit_many(range(10))
+    held = hand.pull(6)
+    hand.run(hand.holder.hand_back([held[4], held[1], held[2]]))
+    assert rig.figures()[:3] == (10, 0, 6)
+    assert other.serve() == [1, 2, 4, 6, 7, 8, 9]
+
+
+def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    for size in (3, 30, 1, 1):
+        queue.submit(size, size=size)
+    assert [hand.serve(8), hand.serve(1), hand.serve(8)] == [[3, 30], [1], [1]]
+
+
+def test_a_trip_is_capped_in_bytes_and_in_tasks(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    queue.submit_many([bytes(3 * 2**20)] * 4)
+    queue.submit_many(range(1500))
+    assert [len(hand.pull(5000)) for _ in range(3)] == [3, 1000, 501]
+
+
+def test_higher_priorities_go_first(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    for priority in ("low", "normal", "high") * 2:
+        queue.submit(priority, priority=priority)
+    assert hand.serve() == ["high", "high", "normal", "normal", "low", "low"]
+
+
+def test_each_lower_priority_keeps_its_share(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    for priority, size in (("high", 1), ("normal", 1), ("low", 7)):
+        queue.submit_many(range(4000), priority=priority, size=size)
+    for room in (1, 32):
+        shares = served_by(hand, 1000 // room, room, "priority")
+        assert all(0.05 <= shares[level] / shares.total() <= 0.08 for level in (1, 2)), shares
+
+
+def test_tenants_get_equal_size_or_as_their_weights_say(rig):
+    hand, queue = Hand(rig.url, tenant_weights={"gold": 3}), rig.queue()
+    for tenant, size in (("small", 1), ("large", 16), ("gold", 2)):
+        queue.submit_many(range(2000), tenant=tenant, size=size)
+    shares = served_by(hand, 100)
+    for tenant, share in ((b"small", 0.2), (b"large", 0.2), (b"gold", 0.6)):
+        assert abs(shares[tenant] / shares.total() - share) < 0.01
+
+
+def test_idle_time_earns_a_tenant_nothing(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    queue.submit_many(range(2000), tenant="early")
+    served_by(hand, 30)
+    queue.submit_many(range(1000), tenant="late")
+    assert abs(served_by(hand, 10)[b"late"] - 160) <= 10
+
+
+def test_draining_and_returning_earns_a_tenant_nothing(rig):
+    hand, queue, shares = Hand(rig.url), rig.queue(), Counter()
+    queue.submit_many(range(3000), tenant="steady")
+    for _ in range(60):
+        if not rig.redis.hexists("jitney:{q}:unstarted", "eager"):
+            queue.submit("big", tenant="eager", size=32)
+        shares += served_by(hand, 1)
+    assert shares[b"steady"] >= shares[b"eager"] > 0
+
+
+def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_keys(rig):
+    def commands_for_a_pull(name, tenants):
+        hand = Hand(rig.url, queue=name, max_batch_size=4)
+        with rig.redis.pipeline(transaction=False) as pipeline:
+            for number in range(10_000):
+                pipeline.xadd(f"jitney:{{{name}}}:tasks", {"input": 1, "tenant": number % tenants})
+            pipeline.execute()
+        hand.admit_inbox()
+        rig.redis.config_resetstat()
+        tasks = hand.pull(64)
+        calls = sum(stats["calls"] for stats in rig.redis.info("commandstats").values())
+        hand.finish(tasks)
+        while hand.serve(1000):
+            pass
+        rig.assert_drained(name)
+        return calls
+
+    assert commands_for_a_pull("many", 10_000) <= 2 * commands_for_a_pull("few", 10)
+
+
+def test_an_aimed_task_goes_only_to_its_instance_and_keeps_its_ticket(rig):
+    a, b = Hand(rig.url, "a", instances=["a/0"]), Hand(rig.url, "b", instances=["b/0"])
+    queue = rig.queue()
+    for number, instance in enumerate(["a/0", None, "b/0", "a/0", None, "a/0"]):
+        queue.submit(number, instance=instance)
+    assert inputs(a.pull(32, {"a/0": 2})) == [0, 1, 3, 4]
+    assert inputs(b.pull(32, {"b/0": 2})) == [2]
+
+
+def test_aiming_neither_escapes_fairness_nor_waits_behind_a_flood(rig):
+    hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
+    queue.submit_many(range(500), tenant="shared")
+    queue.submit_many(range(500), tenant="aimed", instance="w/0")
+    assert abs(Counter(task.tenant for task in hand.pull(200, {"w/0": 200}))[b"aimed"] - 100) <= 5
+
+
+def test_a_gone_instances_tasks_join_the_shared_line_by_their_tickets(rig):
+    hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
+    queue.submit(0)
+    aimed = queue.submit_many(range(1, 2500), instance="w/0")
+    queue.submit(2500)
+    hand.instances = {}
+    hand.beat()
+    hand.chores()
+    assert aimed[0].cancel()
+    assert [n for _ in range(3) for n in hand.serve(1000)] == [0, *range(2, 2501)]
+    rig.assert_drained()
+    assert "aimed" not in rig.key_names()
+
+
+def test_a_busy_worker_takes_nothing_shared_while_another_is_idle(rig):
+    busy, idle = Hand(rig.url, "busy"), Hand(rig.url, "idle")
+    assert idle.pull(idle=True) == []
+    rig.queue().submit_many(range(4))
+    assert busy.pull() == []
+    assert inputs(idle.pull(2, idle=True)) == [0, 1]
+    assert inputs(busy.pull()) == [2, 3]
+
+
+def test_a_delayed_task_gets_its_ticket_when_it_falls_due(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    late = queue.submit("late", delay=0.3)
+    never = queue.submit("never", delay=1000)
+    queue.submit("early")
+    until(lambda: late.status() == "waiting")
+    assert (never.status(), rig.figures()[:4]) == ("delayed", (2, 0, 0, 1))
+    hand.chores()
+    queue.submit("last")
+    assert hand.serve() == ["early", "late", "last"]
+    assert late.result(30) == "late"
+
+
+def test_age_ttl_and_delay_count_from_the_inbox_entry(rig):
+    hand, sent_ms = Hand(rig.url), rig.redis.time()[0] * 1000 - 100_000
+    rig.redis.xadd("jitney:{q}:tasks", {"input": 1, "id": "old", "ttl": 50}, f"{sent_ms}-0")
+    rig.redis.xadd("jitney:{q}:tasks", {"input": 2, "ttl": 900}, f"{sent_ms}-1")
+    rig.redis.xadd("jitney:{q}:tasks", {"input": 3, "delay": 50}, f"{sent_ms}-2")
+    assert rig.figures().oldest_wait_s >= 100
+    hand.admit_inbox()
+    hand.chores()
+    assert [(one["id"], one["status"]) for one in rig.results(1)] == [("old", "expired")]
+    assert rig.figures().oldest_wait_s >= 100
+    assert hand.serve() == [2, 3]

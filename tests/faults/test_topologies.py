@@ -1,0 +1,231 @@
+import contextlib
+import itertools
+import json
+import subprocess
+import threading
+
+import pytest
+from redis.crc import key_slot
+
+from jitney import BrokerUnavailable, Queue
+from jitney.config import ConfigError
+from support.servers import free_port
+from support.waiting import until
+
+
+class Load:
+    """Submits steadily from a thread. On exit, every accepted task has its own result."""
+
+    def __init__(self, queue):
+        self._queue, self._done = queue, threading.Event()
+        self.tasks = []
+        self._thread = threading.Thread(target=self._run)
+
+    def _run(self):
+        for first in itertools.count(0, 10):
+            texts = [f"t{number}" for number in range(first, first + 10)]
+            with contextlib.suppress(BrokerUnavailable):
+                self.tasks += zip(texts, self._queue.submit_many(texts, reply_to="me"), strict=True)
+            if self._done.wait(0.02):
+                return
+
+    def flows(self):
+        count = len(self.tasks)
+        until(lambda: len(self.tasks) > count + 50)
+        self.tasks[-1][1].result(60)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+
+    def assert_each_answered_once(self, rig):
+        assert [task.result(60) for _, task in self.tasks] == [
+            text.upper() for text, _ in self.tasks
+        ]
+        rig.assert_drained()
+        answered = [result["id"] for result in rig.results(len(self.tasks), "me")]
+        assert len(answered) == len(set(answered))
+        assert {task.id for _, task in self.tasks} <= set(answered)
+        assert len(rig.journal("loads")) == 1
+
+
+def is_synced(replica):
+    return replica.redis.info("replication").get("master_link_status") == "up"
+
+
+def test_sentinel_failover_under_load(rig, monkeypatch):
+    monkeypatch.setenv("JITNEY_MIN_REPLICAS", "1")
+    primary = rig.main
+    replica = rig.server(f"replicaof 127.0.0.1 {primary.port}")
+    until(lambda: is_synced(replica))
+    watch = (
+        f"sentinel monitor mine 127.0.0.1 {primary.port} 2",
+        "sentinel down-after-milliseconds mine 1500",
+    )
+    timeout, secret = "sentinel failover-timeout mine 4000", "requirepass s3"
+    sentinels = [
+        rig.server(*watch, timeout, secret, sentinel=True, password="s3") for _ in range(3)
+    ]
+    for one in sentinels:
+        until(lambda one=one: one.redis.sentinel_master("mine")["num-other-sentinels"] == 2)
+        until(lambda one=one: one.redis.sentinel_slaves("mine"))
+    hosts = ",".join(
+        f"127.0.0.1:{port}" for port in (free_port(), *(one.port for one in sentinels))
+    )
+    rig.url = url = f"redis+sentinel://{hosts}/mine/0?sentinel_password=s3"
+    rig.worker()
+    with Load(rig.queue()) as load:
+        load.flows()
+        primary.kill()
+        until(lambda: replica.redis.role()[0] == b"master", 120)
+        replica.redis.config_set("repl-diskless-sync-delay", 0)
+        rig.server(f"replicaof 127.0.0.1 {replica.port}")
+        load.flows()
+    rig.main, rig.url = replica, url
+    load.assert_each_answered_once(rig)
+    assert json.loads(rig.cli("status", "--json").stdout)["queues"].keys() == {"q"}
+
+
+def test_a_primary_that_becomes_a_replica_during_blocked_reads_is_left_for_the_new_one(rig):
+    old = rig.main
+    new = rig.server(f"replicaof 127.0.0.1 {old.port}")
+    until(lambda: is_synced(new))
+    sentinel = rig.server(f"sentinel monitor mine 127.0.0.1 {old.port} 1", sentinel=True)
+    rig.url = f"redis+sentinel://127.0.0.1:{sentinel.port}/mine"
+    rig.worker()
+    queue = rig.queue()
+    task = rig.block(queue)
+    until(lambda: old.redis.info("clients")["blocked_clients"] == 2)
+    until(
+        lambda: [one for one in sentinel.redis.sentinel_slaves("mine") if one["flags"] == "slave"]
+    )
+    # Redis's own failover swaps the roles with no loss; then Sentinel is told of it.
+    old.redis.execute_command("FAILOVER")
+    until(lambda: new.redis.role()[0] == b"master" and old.redis.role()[0] == b"slave")
+    sentinel.redis.sentinel_remove("mine")
+    sentinel.redis.sentinel_monitor("mine", "127.0.0.1", new.port, 1)
+    rig.open()
+    assert (task.result(60), queue.submit("after").result(60)) == ("GATE:A", "AFTER")
+    assert rig.seen() == ["gate:a", "after"]
+
+
+def test_a_cluster_with_a_slot_move_and_a_failover_under_load(rig, monkeypatch):
+    def node():
+        bus = free_port()
+        server = rig.server(
+            "cluster-enabled yes", f"cluster-port {bus}", "cluster-node-timeout 2000"
+        )
+        server.ask = lambda *words: server.redis.execute_command("CLUSTER", *words)
+        server.id, server.bus = server.ask("MYID"), bus
+        return server
+
+    *nodes, standby = everyone = [node() for _ in range(4)]
+    for number, one in enumerate(nodes):
+        one.ask("ADDSLOTSRANGE", 5462 * number, min(5462 * number + 5461, 16383))
+        one.ask("SET-CONFIG-EPOCH", number + 1)
+    for one, other in itertools.combinations(everyone, 2):
+        one.ask("MEET", "127.0.0.1", other.port, other.bus)
+    until(lambda: all(b"cluster_state:ok" in one.ask("INFO") for one in everyone))
+    slot = key_slot(b"q")
+    source, target = nodes[slot // 5462], nodes[slot // 5462 - 1]
+    standby.ask("REPLICATE", target.id)
+    until(lambda: is_synced(standby) and all(b"slave" in one.ask("NODES") for one in nodes))
+
+    refused = rig.cli("worker", "embed", "--redis-url", source.url)
+    assert "write redis+cluster://" in refused.stderr
+    rig.url = url = f"redis+cluster://127.0.0.1:{target.port}"
+    rig.worker("q=support.handlers:Scripted", "b=support.handlers:echo", "c=support.handlers:echo")
+    assert [rig.queue(name).submit(1).result(30) for name in "bc"] == [1, 1]
+    assert json.loads(rig.cli("status", "--json").stdout)["queues"].keys() == {"q", "b", "c"}
+
+    with Load(rig.queue()) as moving:
+        moving.flows()
+        target.ask("SETSLOT", slot, "IMPORTING", source.id)
+        source.ask("SETSLOT", slot, "MIGRATING", target.id)
+        while keys := source.ask("GETKEYSINSLOT", slot, 5):
+            source.redis.migrate("127.0.0.1", target.port, keys, 0, 5000)
+        for one in (target, *(other for other in nodes if other is not target)):
+            one.ask("SETSLOT", slot, "NODE", target.id)
+        moving.flows()
+    rig.main, rig.url = target, url
+    moving.assert_each_answered_once(rig)
+
+    monkeypatch.setenv("JITNEY_MIN_REPLICAS", "1")
+    with Load(rig.queue()) as failing:
+        failing.flows()
+        target.kill()
+        until(lambda: standby.redis.role()[0] == b"master", 120)
+        spare = node()
+        spare.ask("MEET", "127.0.0.1", standby.port, standby.bus)
+        until(lambda: standby.id in spare.ask("NODES"))
+        spare.ask("REPLICATE", standby.id)
+        failing.flows()
+    rig.main, rig.url = standby, url
+    failing.assert_each_answered_once(rig)
+
+
+def test_submit_fails_plainly_if_too_few_replicas_confirm(rig, monkeypatch):
+    monkeypatch.setenv("JITNEY_MIN_REPLICAS", "1")
+    monkeypatch.setenv("JITNEY_REDIS_RETRY_S", "0")
+    with pytest.raises(BrokerUnavailable, match="only 0 of min_replicas = 1"):
+        rig.queue().submit("x")
+
+
+def test_tls_and_an_acl_user_with_only_the_documented_rights(rig):
+    key, certificate, port = rig.folder / "key.pem", rig.folder / "cert.pem", free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    rig.main = rig.server(
+        f"tls-port {port}",
+        f"tls-cert-file {certificate}",
+        f"tls-key-file {key}",
+        "tls-auth-clients no",
+        "user jitney on >p@ss ~jitney:* +@all -@dangerous",
+        "user stranger on >pw ~other:* +@all",
+    )
+    url = f"rediss://{{}}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
+    rig.url = url.format("jitney:p%40ss")
+    rig.worker()
+    assert list(rig.queue().map("ab")) == ["A", "B"]
+    assert "w0/0" in rig.cli("status").stdout
+    for login in ("jitney:wrong", "stranger:pw"):
+        done = rig.cli("worker", "q=support.handlers:echo", "--redis-url", url.format(login))
+        assert done.returncode == 1
+        assert "denies access" in done.stderr.splitlines()[-1]
+    with pytest.raises(BrokerUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
+        rig.queue(url=rig.url.partition("?")[0]).submit(1)
+
+
+def test_a_unix_socket(rig, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "r"
+    rig.main = rig.server(f"unixsocket {path}")
+    rig.url = f"unix://{path}?db=2"
+    rig.worker()
+    assert rig.queue().submit("x").result(30) == "X"
+    assert rig.redis.info("keyspace").keys() == {"db2"}
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("localhost:6379", "must start with"),
+        ("redis://:hunter2/x@localhost", "percent-encode"),
+        ("redis://:hunter2#x@localhost", "percent-encode"),
+        ("redis://:hunter2?x@localhost", "percent-encode"),
+        ("redis://localhost:port", "check its port"),
+        ("redis://localhost/zero", "database number"),
+        ("redis://localhost?colour=red", "colour"),
+        ("redis+sentinel://localhost:26379", "must name the service"),
+    ],
+)
+def test_a_bad_url_names_its_fault_and_not_its_password(url, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        Queue("q", url)
+    assert "hunter2" not in str(caught.value)

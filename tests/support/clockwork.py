@@ -1,0 +1,61 @@
+"""The pure scheduler on a virtual clock, with instances that finish when they are told to."""
+
+import itertools
+import math
+
+from jitney.base.records import HeldTask
+from jitney.scheduler import Policy, Scheduler
+
+
+class Clockwork:
+    def __init__(self, max_size, wait_s=0.0, preferred=(), instances="0", instant=False):
+        self.scheduler = Scheduler(Policy(max_size, wait_s, preferred), lambda batch: True)
+        for instance in instances:
+            self.scheduler.open(instance)
+        self.now, self.wake_at = 0.0, math.inf
+        self._instant = instant
+        self._tickets = itertools.count()
+        self.started = []
+        """(time, instance, tasks) for each batch."""
+        self.expired = []
+
+    def task(self, name="", ttl=math.inf, **options):
+        ticket = next(self._tickets)
+        times = {"admitted_at": self.now, "deadline": self.now + ttl}
+        return HeldTask(ticket, ticket, str(name).encode(), **times | options)
+
+    def arrive(self, *tasks):
+        self.scheduler.add(list(tasks))
+        self.plan()
+
+    def sizes_arrive(self, *sizes):
+        self.arrive(*(self.task(size=size) for size in sizes))
+
+    def finish(self, *instances, then=()):
+        for instance in instances:
+            batch = next(b for b in self.scheduler.batches() if b.instance == instance)
+            self.scheduler.finish(instance, list(batch.tasks), self.now)
+        self.arrive(*then)
+
+    def run_until(self, time):
+        while self.wake_at <= time:
+            self.now = self.wake_at
+            self.plan()
+        self.now = time
+
+    def plan(self):
+        plan = self.scheduler.plan(self.now)
+        self.wake_at = plan.wake_at
+        self.started += [(self.now, b.instance, list(b.tasks.values())) for b in plan.started]
+        self.expired += [(self.now, task) for task in plan.expired]
+        if self._instant and plan.started:
+            self.finish(*(batch.instance for batch in plan.started))
+
+    def sizes(self):
+        return [(round(at, 6), [task.size for task in tasks]) for at, _, tasks in self.started]
+
+    def names(self):
+        return [(at, "".join(task.id.decode() for task in tasks)) for _, at, tasks in self.started]
+
+    def counts(self, *instances):
+        return self.scheduler.shared_consumers(), *map(self.scheduler.consumers, instances)

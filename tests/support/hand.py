@@ -1,0 +1,56 @@
+"""A worker's Redis side, driven by hand, one transition at a time."""
+
+from jitney.base import codec
+from jitney.base.records import Demand
+from jitney.broker import producer
+from jitney.broker.holder import Ending, Holder
+from jitney.broker.link import Link
+from jitney.broker.roster import Roster
+from jitney.config import QueueSettings, Settings
+
+
+class Hand:
+    def __init__(self, url, name="w", lease_s=1000, instances=(), queue="q", **settings):
+        self.settings = QueueSettings(**settings)
+        self.link = Link(url, queue)
+        self.holder = Holder(queue, Settings(name=name, lease_s=lease_s), self.settings)
+        self._roster = Roster(name, [])
+        self.instances = dict.fromkeys(instances, True)
+        self.link.call(self.holder.heartbeat([], self.instances, True))
+
+    def pull(self, room=32, aimed=None, idle=False, may_try=False):
+        size = self.settings.max_batch_size
+        return self.pull_for(Demand(room, room * idle, aimed or {}, idle, size), may_try).tasks
+
+    def pull_for(self, demand, may_try=False):
+        return self.link.call(self.holder.pull(demand, self._roster, may_try))
+
+    def run(self, calls):
+        calls = list(calls)
+        return self.link.trip(calls) if calls else []
+
+    def finish(self, tasks, output=None):
+        """Echo the inputs. Returns how many results were fenced off."""
+        endings = [Ending(task, output or task.input) for task in tasks]
+        return len(tasks) - sum(len(done.endings) for done in self.run(self.holder.finish(endings)))
+
+    def serve(self, room=32):
+        tasks = self.pull(room)
+        self.finish(tasks)
+        return inputs(tasks)
+
+    def beat(self, tasks=()):
+        tickets = [task.ticket for task in tasks]
+        return self.link.call(self.holder.heartbeat(tickets, self.instances, False))
+
+    def chores(self):
+        while any(chore.due_in_s == 0 for chore in self.run(self.holder.chores())):
+            pass
+
+    def admit_inbox(self):
+        while self.link.call(producer.admit_inbox(self.holder.keys)):
+            pass
+
+
+def inputs(tasks):
+    return [codec.decode(task.input, task.codec) for task in tasks]

@@ -1,0 +1,93 @@
+"""Handlers that do as their inputs say, and note each load and call in the current folder."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from jitney import Retry
+
+
+def note(file, value):
+    with open(file, "a") as journal:
+        journal.write(json.dumps(value) + "\n")
+
+
+def wait_for_gate(name):
+    while not os.path.exists(f"gate-{name}"):
+        time.sleep(0.002)
+
+
+def times_seen(text):
+    return sum(text in json.loads(line) for line in Path("calls").read_text().splitlines())
+
+
+def obey(text):
+    verb, _, rest = text.partition(":")
+    if verb == "gate":
+        wait_for_gate(rest)
+    elif verb == "gil":  # Blocks in C, holding the GIL, until the FIFO is opened.
+        ctypes.PyDLL(None).open(f"gate-{rest}".encode(), os.O_RDONLY)
+    elif verb == "sleep":
+        time.sleep(float(rest.partition(":")[0]))
+    elif verb == "raise":
+        raise ValueError(f"cannot serve {text}")
+    elif verb == "refuse":
+        return KeyError(text)
+    elif verb == "unsendable":
+        return object()
+    elif verb == "huge":
+        return "x" * int(rest)
+    elif verb == "exit":
+        os._exit(3)
+    elif verb == "hang":
+        time.sleep(3600)
+    elif verb == "child":
+        note(
+            "children", subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"]).pid
+        )
+        wait_for_gate(rest)
+    elif verb == "kill-worker":
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(3600)
+    elif verb == "flaky" and times_seen(text) <= int(rest.partition(":")[0]):
+        return Retry("not yet")
+    elif verb == "retry":
+        raise Retry(f"never {rest}")
+    elif verb == "retry-in" and times_seen(text) == 1:
+        return Retry(delay=float(rest))
+    return text.upper()
+
+
+class Scripted:
+    def __init__(self, device, batch_s=0, load_gate=None):
+        note("loads", os.getpid())
+        if os.path.exists("break-loads"):
+            raise OSError("the model file is gone")
+        if load_gate:
+            wait_for_gate(load_gate)
+        self.batch_s = batch_s
+
+    def __call__(self, texts):
+        note("calls", texts)
+        time.sleep(self.batch_s)
+        return [obey(text) for text in texts]
+
+
+def echo(inputs):
+    return inputs
+
+
+def spell(texts):
+    """Streams each word of each text in turn, after obeying it."""
+    note("calls", texts)
+    words = [text.split() for text in texts]
+    for position in range(max(map(len, words))):
+        for index, own in enumerate(words):
+            if position < len(own):
+                yield index, obey(own[position])
+    return [text.upper() for text in texts]

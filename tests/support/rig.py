@@ -1,0 +1,208 @@
+"""A Redis, workers and clients for one test, all real, and all gone after it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from jitney import Queue
+from jitney.broker.admin import QueueAdmin
+
+from .proxy import Proxy
+from .servers import PROGRAM, Server
+from .waiting import until
+
+TESTS = Path(__file__).parent.parent
+ROOT = TESTS.parent
+JITNEY = [sys.executable, "-P", "-m", "jitney.cli"]
+SCRIPTED = "q=support.handlers:Scripted"
+_KEYS_AT_REST = {"state", "line", "parked", "tasks", "signals", "weights", "dead", "orders", "idle"}
+_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally"}
+
+
+def flags_of(settings):
+    flags = []
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        flags += [flag] if value is True else [flag, str(value)]
+    return flags
+
+
+class Worker:
+    def __init__(self, rig, name, args, cwd):
+        self.name = name
+        self._log = rig.folder / f"{name}-{len(rig.workers)}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*JITNEY, "worker", *args], cwd=cwd, env=rig.environment, stderr=log
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def events(self, event):
+        lines = [json.loads(line) for line in self.output.split("\n")[:-1] if line.startswith("{")]
+        return [line for line in lines if line["event"] == event]
+
+    def await_serving(self, queues=1):
+        def serving():
+            assert self.process.poll() is None, self.output
+            return len(self.events("serving")) >= queues
+
+        until(serving, 200)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self.workers = []
+        self._cleanup = contextlib.ExitStack()
+        self._admins = {}
+        self.main = self.server()
+
+    @property
+    def redis(self):
+        return self.main.redis
+
+    @property
+    def main(self):
+        return self._main
+
+    @main.setter
+    def main(self, server):
+        self._main, self.url = server, server.url
+
+    @property
+    def environment(self):
+        path = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
+        return os.environ | {"JITNEY_REDIS_URL": self.url, "PYTHONPATH": str(TESTS), "PATH": path}
+
+    def server(self, *config, **options):
+        server = Server(self.folder, *config, **options)
+        self._cleanup.callback(server.kill)
+        return server
+
+    def proxy(self):
+        return self._cleanup.enter_context(contextlib.closing(Proxy(self.main.port)))
+
+    def worker(self, *handlers, name=None, wait=True, cwd=None, **settings):
+        """Start a worker; by default, the scripted handler on the queue q."""
+        handlers = handlers or (SCRIPTED,)
+        name = name or f"w{len(self.workers)}"
+        flags = flags_of({"name": name, "instances": "cpu"} | settings)
+        worker = Worker(self, name, [*handlers, *flags], cwd or self.folder)
+        self.workers.append(worker)
+        self._cleanup.callback(worker.kill)
+        if wait:
+            queues = [handler.partition("=")[0] for handler in handlers]
+            worker.await_serving(len(queues))
+            for queue in queues:
+                until(lambda queue=queue: self._lists(queue, name), what="the worker's roster")
+        return worker
+
+    def queue(self, name="q", url=None):
+        return self._cleanup.enter_context(Queue(name, url or self.url))
+
+    def cli(self, *args, stdin=None, **variables):
+        return subprocess.run(
+            [*JITNEY, *args],
+            cwd=self.folder,
+            env=self.environment | variables,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+
+    def admin(self, queue="q"):
+        if (self.url, queue) not in self._admins:
+            admin = self._cleanup.enter_context(contextlib.closing(QueueAdmin(self.url, queue)))
+            self._admins[self.url, queue] = admin
+        return self._admins[self.url, queue]
+
+    def figures(self, queue="q"):
+        return self.admin(queue).figures()
+
+    def consumers(self, queue="q"):
+        rosters = self.figures(queue).workers.values()
+        return {one.id: one.consumers for roster in rosters for one in roster.instances}
+
+    def journal(self, name="calls"):
+        file = self.folder / name
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def seen(self):
+        """Every input that the scripted handler was given, in order."""
+        return [text for batch in self.journal() for text in batch]
+
+    def block(self, queue, gate="a", **options):
+        """Keep an instance busy until the gate is opened."""
+        task = queue.submit(f"gate:{gate}", **options)
+        until(lambda: f"gate:{gate}" in self.seen() and task.status() == "running")
+        return task
+
+    def open(self, gate="a"):
+        (self.folder / f"gate-{gate}").touch()
+
+    def xadd(self, queue="q", **fields):
+        return self.redis.xadd(f"jitney:{{{queue}}}:tasks", fields).decode()
+
+    def results(self, count, reply_to=None, queue="q"):
+        """The entries of a public result stream, once there are `count`."""
+        key = f"jitney:{{{queue}}}:results" + (f":{reply_to}" if reply_to else "")
+        until(lambda: self.redis.xlen(key) >= count, what=f"{count} results in {key}")
+        return [
+            {
+                name.decode(): value.decode(errors="surrogateescape")
+                for name, value in fields.items()
+            }
+            for _, fields in self.redis.xrange(key)
+        ]
+
+    def key_names(self, queue="q"):
+        prefix = f"jitney:{{{queue}}}:"
+        return {key.decode().removeprefix(prefix) for key in self.redis.keys(prefix + "*")}
+
+    def assert_drained(self, queue="q"):
+        """Nothing waits, runs or is pending, and no task or tenant has left a key behind."""
+        until(lambda: self.figures(queue)[:4] == (0, 0, 0, 0), what="the queue to drain")
+        assert self.redis.xpending(f"jitney:{{{queue}}}:line", "workers")["pending"] == 0
+        kinds = {key.partition(":")[0] for key in self.key_names(queue)}
+        assert kinds - {"aimed", "recalls"} <= _KEYS_AT_REST
+
+    def close(self):
+        self._cleanup.close()
+        for worker in self.workers:
+            assert "Traceback" not in worker.output, worker.output
+
+    def _lists(self, queue, name):
+        rosters = self.figures(queue).workers.values()
+        return any(r.name == name and r.instances and not r.loading for r in rosters)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,62 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jitney import TaskFailed
+from support.rig import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(rig, *command, cwd=EXAMPLES):
+    done = subprocess.run(command, cwd=cwd, env=rig.environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_the_text_and_image_classifiers(rig):
+    rig.worker(
+        "sentiment=text_classifier:Sentiment", "images=image_classifier:Images", cwd=EXAMPLES
+    )
+    verdicts = rig.queue("sentiment").map(["What a wonderful day.", "This is dreadful."])
+    assert [verdict["label"] for verdict in verdicts] == ["POSITIVE", "NEGATIVE"]
+
+    stripes = np.zeros((240, 320, 3), np.uint8)
+    stripes[:, ::8] = 255
+    images = rig.queue("images")
+    alone = images.submit(stripes).result(60)
+    batched, flat, _ = images.submit_many([stripes, stripes[0], 255 - stripes[:100]])
+    assert batched.result(60) == {
+        "label": alone["label"],
+        "score": pytest.approx(alone["score"], abs=1e-4),
+    }
+    with pytest.raises(TaskFailed, match="ValueError"):
+        flat.result(60)
+    for script in ("text_classifier.py", "image_classifier.py"):
+        assert len(run(rig, sys.executable, script)) >= 2
+
+
+@pytest.mark.skipif(not (shutil.which("npm") or os.environ.get("CI")), reason="needs Node.js")
+def test_the_node_producer(rig):
+    folder = shutil.copytree(
+        EXAMPLES / "node", rig.folder / "node", ignore=lambda *_: ["node_modules"]
+    )
+    run(rig, "npm", "install", "--no-audit", "--no-fund", cwd=folder)
+    rig.worker()
+    good, bad = map(json.loads, run(rig, "node", "producer.mjs", "q", "héllo", "raise", cwd=folder))
+    assert good == {"input": "héllo", "status": "ok", "output": "HÉLLO"}
+    assert bad == {"input": "raise", "status": "error", "error": "cannot serve raise"}
+
+
+def test_the_demo_measures_a_real_model_with_batching_and_without(rig):
+    done = rig.cli("demo", "--texts", "64", COLUMNS="100")
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"│ (\w+) +│ +([\d,]+) │ +[\d,]+ ms │ +[\d,]+ ms │ +([\d.]+) │", done.stdout)
+    assert [(name, batch) for name, _, batch in rows] == [("unbatched", "1.0"), ("batched", "32.0")]
+    assert "100%" in done.stdout

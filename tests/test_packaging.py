@@ -1,0 +1,76 @@
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from support.rig import ROOT
+
+NOT_SHIPPED = ("tests/", "benchmarks/", "examples/")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository with the working tree's files, whether they are committed or not."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", folder]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run(*git, *command)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    run(sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", checkout)
+    return next((checkout / "dist").glob("*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_under_jitney_and_nothing_else(checkout, wheel):
+    files = run("git", "ls-files", "*.py", "*.lua", "py.typed", cwd=checkout).splitlines()
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert shipped == {f"jitney/{name}" for name in files if not name.startswith(NOT_SHIPPED)}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_it_serves_beside_a_users_own_config_and_worker(rig, checkout, wheel, source):
+    # A new environment that borrows this one's libraries, but not its link to the checkout.
+    venv = rig.folder / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    python, what = venv / "bin/python", wheel if source == "wheel" else f"git+{checkout.as_uri()}"
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--ignore-installed",
+        "--no-deps",
+        "--no-build-isolation",
+        what,
+    )
+
+    (rig.folder / "config.py").write_text("MARK = '!'")
+    (rig.folder / "worker.py").write_text(
+        "import config, jitney\n"
+        "def shout(texts): return [[t.upper() + config.MARK, jitney.__file__] for t in texts]"
+    )
+    jitney, environment = venv / "bin/jitney", rig.environment | {"PYTHONPATH": ""}
+    with subprocess.Popen([jitney, "worker", "worker:shout"], env=environment) as worker:
+        try:
+            output = run(jitney, "submit", "shout", '"hi"', "--timeout", "60", env=environment)
+        finally:
+            worker.terminate()
+    assert output == f'["HI!","{site}/jitney/__init__.py"]\n'

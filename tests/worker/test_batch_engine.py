@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+
+from jitney.base import codec
+from jitney.base.engine import Job
+from jitney.base.records import Failure
+from jitney.worker.instance.batch_engine import BatchEngine
+from jitney.worker.instance.inputs import converter_for
+from support import handlers, typed
+
+
+def engine_for(handler, max_output_bytes=1000):
+    return BatchEngine(handler, converter_for(handler, pytest.fail), "cpu", 32, max_output_bytes)
+
+
+def run(engine, values, **options):
+    engine.add([Job(key, codec.encode(value), **options) for key, value in enumerate(values)])
+    return finish(engine)
+
+
+def finish(engine):
+    outcomes = {}
+    while engine.busy:
+        report = engine.step()
+        assert not outcomes.keys() & (report.outputs | report.failures).keys()
+        outcomes |= {key: codec.decode(data) for key, data in report.outputs.items()}
+        outcomes |= report.failures
+    return [outcomes[key] for key in sorted(outcomes)]
+
+
+@pytest.mark.parametrize(
+    "handler", [typed.model, typed.Dataclass(), typed.struct, typed.mapping], ids=range(4)
+)
+def test_an_annotation_converts_inputs_and_a_bad_one_fails_alone(handler):
+    good, bad, other = run(engine_for(handler), [{"stars": 1}, {"stars": "many"}, {"stars": 3}])
+    assert (good, other, bad.status, bad.code) == (2, 4, "error", "invalid_input")
+    assert "stars" in bad.error
+
+
+def test_nested_lists_become_arrays_and_an_array_gives_a_row_each():
+    first, text, second = run(engine_for(typed.arrays), [[1, 2], "text", np.array([3, 4])])
+    assert (first.tolist(), second.tolist(), text.code) == ([2, 4], [6, 8], "invalid_input")
+
+
+def test_a_torch_module_takes_tensors_and_gives_a_row_each():
+    import torch
+
+    class Double(torch.nn.Module):
+        def forward(self, rows: list[torch.Tensor]):
+            return 2 * torch.stack(rows)
+
+    assert [row.tolist() for row in run(engine_for(Double()), [[1.0], [2.0]])] == [[2], [4]]
+
+
+def test_an_annotation_that_cannot_be_read_is_warned_of():
+    warnings = []
+    assert converter_for(typed.unreadable, warnings.append) is None
+    assert "Decimal" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "outputs", [None, "ab", {0: 1, 1: 2}, {1, 2}, np.array(1), [1, 2, 3], (n for n in "ab")]
+)
+def test_any_other_shape_is_an_error_for_each_task(outputs):
+    assert [one.code for one in run(engine_for(lambda _: outputs), "ab")] == ["handler_error"] * 2
+
+
+def test_too_few_outputs_never_shift_to_another_task():
+    outcomes = run(engine_for(lambda texts: [t for t in texts if t != "drop"]), ["a", "drop", "b"])
+    assert (outcomes[0], outcomes[2]) == ("a", "b")
+    assert "0 outputs for 1 inputs" in outcomes[1].error
+
+
+def test_a_handler_may_change_its_inputs_and_reuse_its_buffer():
+    buffer = np.zeros((32, 1))
+
+    def careless(rows):
+        for index, row in enumerate(rows):
+            buffer[index] = row.pop()
+        if -1 in buffer[: len(rows)]:
+            raise ValueError("negative")
+        return buffer[: len(rows)]
+
+    outcomes = run(engine_for(careless), [[1], [2], [-1], [4]])
+    assert [one.error if isinstance(one, Failure) else one[0] for one in outcomes] == [
+        1,
+        2,
+        "negative",
+        4,
+    ]
+
+
+def test_an_error_that_cannot_be_printed_or_stored_still_fails_its_task():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    errors = [Unprintable(), ValueError("\ud800" + "x" * 10**6)]
+    unprintable, long = run(engine_for(lambda _: errors), "ab")
+    assert unprintable.error_type == "Unprintable"
+    assert len(long.error.encode()) < 20_000
+
+
+def test_an_aborted_or_expired_job_never_reaches_the_handler():
+    seen = []
+    engine = engine_for(lambda texts: seen.extend(texts) or texts)
+    engine.add([Job(0, b"\x00"), Job(1, b"\x01", deadline=0), Job(2, b"\x02")])
+    engine.abort(0)
+    aborted, expired, output = finish(engine)
+    assert (aborted.status, expired.status, output, seen) == ("cancelled", "expired", 2, [2])
+
+
+def test_a_generator_stops_when_all_its_jobs_are_aborted_and_a_bad_chunk_fails_alone():
+    engine = engine_for(handlers.spell)
+    engine.add([Job(0, codec.encode("a b hang"), stream=True)])
+    assert [codec.decode(chunk.data) for chunk in engine.step().chunks] == ["A"]
+    engine.abort(0)
+    assert finish(engine)[0].status == "cancelled"
+    bad, good = run(engine, ["a unsendable c", "d e"], stream=True)
+    assert (bad.code, good) == ("invalid_output", "D E")
+
+
+class TestOutOfMemory:
+    @pytest.fixture
+    def sizes(self):
+        return []
+
+    @pytest.fixture
+    def engine(self, sizes):
+        import torch
+
+        def hungry(texts):
+            sizes.append(len(texts))
+            if len(texts) > 8 or "giant" in texts:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            return texts
+
+        return engine_for(hungry)
+
+    def test_the_batch_splits_stays_small_and_probes_upward(self, engine, sizes):
+        for _ in range(8):
+            assert run(engine, range(32)) == list(range(32))
+        assert sizes[:18] == [32, 16, *[8] * 16]
+        assert sizes[18:20] == [16, 8]
+
+    def test_one_that_is_too_big_alone_fails_alone_and_leaves_the_limit(self, engine, sizes):
+        outcomes = run(engine, [*range(5), "giant", 6, 7])
+        assert outcomes.pop(5).code == "out_of_memory"
+        assert outcomes == [*range(5), 6, 7]
+        run(engine, range(8))
+        assert sizes[-1] == 8

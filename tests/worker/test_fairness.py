@@ -1,0 +1,249 @@
+import itertools
+import json
+import threading
+from collections import Counter
+
+import pytest
+
+from jitney import TaskCancelled, TaskExpired, TaskRejected
+from support.rig import SCRIPTED
+from support.waiting import until
+
+
+def test_behind_100000_tasks_another_tenant_and_a_high_priority_start_within_3_batches(rig):
+    rig.worker()
+    queue = rig.queue()
+    rig.block(queue, tenant="flood")
+    queue.submit_many(itertools.repeat("f", 100_000), tenant="flood")
+    until(lambda: rig.consumers() == {"w0/0": -1})
+    rig.xadd(input='"plain"', tenant="c")
+    tasks = [
+        *queue.submit_many("bbbbb", tenant="b"),
+        queue.submit("urgent", tenant="flood", priority="high"),
+    ]
+    until(lambda: not rig.redis.xlen("jitney:{q}:tasks"), what="a busy worker to admit")
+    rig.open()
+    assert [task.result(30) for task in tasks] == [*"BBBBB", "URGENT"]
+    rig.results(1)
+    after_the_running_one = Counter(text for batch in rig.journal()[1:4] for text in batch)
+    assert [after_the_running_one[text] for text in ("b", "plain", "urgent")] == [5, 1, 1]
+
+
+def test_low_priority_keeps_its_5_percent(rig):
+    queue = rig.queue()
+    queue.submit_many(["low"] * 1000, priority="low")
+    last = queue.submit_many(["high"] * 4000, priority="high")[-1]
+    rig.worker()
+    last.result(60)
+    assert 0.05 <= rig.seen()[:4000].count("low") / 4000 <= 0.08
+
+
+def test_three_backlogged_tenants_get_equal_shares_across_two_workers(rig):
+    queue, sizes = rig.queue(), {"a": 1, "b": 2, "c": 8}
+    for name in ("one", "two"):
+        rig.worker(name=name, option="batch_s=0.005")
+        rig.block(queue, name, instance=f"{name}/0")
+    firsts = [
+        queue.submit_many(t * (6000 // size), tenant=t, size=size)[:200]
+        for t, size in sizes.items()
+    ]
+    for name in ("one", "two"):
+        rig.open(name)
+    until(lambda: sum(sizes.get(text, 0) for text in rig.seen()) > 12_000)
+    shares = Counter()
+    for text in rig.seen():
+        if shares.total() < 12_000:
+            shares[text] += sizes.get(text, 0)
+    assert all(abs(shares[tenant] - 4000) <= 0.05 * 4000 for tenant in sizes), shares
+    served = [task for tasks in firsts for task in tasks if task.result(30)]
+    assert {task.details["instance"] for task in served} == {"one/0", "two/0"}
+
+
+def test_a_worker_that_joins_late_takes_over_what_a_busy_one_held(rig):
+    rig.worker(name="busy", max_batch_size=2)
+    queue = rig.queue()
+    rig.block(queue)
+    tasks = queue.submit_many("abc")
+    until(lambda: rig.consumers() == {"busy/0": -1})
+    rig.worker(name="late", max_batch_size=2)
+    assert [task.result(30) for task in tasks] == list("ABC")
+    assert {task.details["instance"] for task in tasks} == {"late/0"}
+    assert queue.submit("new").result(30) == "NEW"
+    until(lambda: rig.consumers() == {"busy/0": 0, "late/0": 1})
+
+
+def test_expired_and_cancelled_tasks_end_while_every_instance_is_busy_and_never_run(rig):
+    rig.worker(max_batch_size=4)
+    queue = rig.queue()
+    rig.block(queue)
+    places = {}
+    for place, delay in (("staged", None), ("in Redis", None), ("delayed", 1000)):
+        places[place] = (
+            queue.submit("unwanted", delay=delay),
+            queue.submit("brief", ttl=0.5, delay=delay),
+        )
+        if place == "staged":
+            mates = queue.submit_many(["mate"] * 8)
+            until(lambda: rig.consumers() == {"w0/0": -1})
+    for unwanted, brief in places.values():
+        assert unwanted.cancel()
+        with pytest.raises(TaskCancelled):
+            unwanted.result(30)
+        with pytest.raises(TaskExpired):
+            brief.result(30)
+        assert (unwanted.status(), brief.status(), brief.cancel()) == (
+            "cancelled",
+            "expired",
+            False,
+        )
+    rig.open()
+    assert [task.result(30) for task in mates] == ["MATE"] * 8
+    assert rig.seen() == ["gate:a", *["mate"] * 8]
+    rig.assert_drained()
+
+
+def test_cancelling_a_running_task_discards_its_output_and_leaves_its_mates(rig):
+    queue = rig.queue()
+    blocker, victim, mate = queue.submit_many(["gate:a", "victim", "mate"], reply_to="me")
+    rig.worker()
+    until(lambda: victim.status() == "running")
+    assert victim.cancel()
+    with pytest.raises(TaskCancelled):
+        victim.result(30)
+    rig.open()
+    assert (blocker.result(30), mate.result(30), mate.cancel()) == ("GATE:A", "MATE", False)
+    assert [result["status"] for result in rig.results(3, "me")] == ["cancelled", "ok", "ok"]
+    rig.assert_drained()
+
+
+def test_a_ttl_does_not_end_a_task_that_has_started(rig):
+    rig.worker()
+    queue = rig.queue()
+    task = rig.block(queue, ttl=2)
+    with pytest.raises(TaskExpired):
+        queue.submit("witness", ttl=2).result(30)
+    rig.open()
+    assert task.result(30) == "GATE:A"
+
+
+def test_1000_tasks_that_fall_due_together_keep_to_the_batch_limit(rig):
+    rig.worker()
+    queue, texts = rig.queue(), [str(number) for number in range(1000)]
+    sent_ms = rig.redis.time()[0] * 1000
+    tasks = queue.submit_many(texts, delay=1, reply_to="me")
+    assert [task.result(30) for task in tasks] == texts == rig.seen()
+    assert max(map(len, rig.journal())) == 32
+    assert (
+        int(rig.redis.xrange("jitney:{q}:results:me", count=1)[0][0].split(b"-")[0])
+        >= sent_ms + 1000
+    )
+
+
+def test_aimed_work_waits_for_its_instance_and_does_not_hide_an_idle_one(rig):
+    rig.worker(instances="cpu,cpu", max_batch_size=1)
+    queue = rig.queue()
+    rig.block(queue, instance="w0/0")
+    aimed = queue.submit_many("abcde", instance="w0/0")
+    until(lambda: rig.consumers() == {"w0/0": -1, "w0/1": 1})
+    assert queue.submit("shared").result(30) == "SHARED"
+    with pytest.raises(TaskRejected, match="'w0/2' does not serve"):
+        queue.submit("lost", instance="w0/2")
+    rig.open()
+    assert [(task.result(30), task.details["instance"]) for task in aimed] == [
+        (t, "w0/0") for t in "ABCDE"
+    ]
+
+
+@pytest.mark.parametrize("how", ["scaled away", "killed"])
+def test_a_gone_instances_tasks_return_to_the_shared_line_in_order(rig, how):
+    gone = rig.worker(name="gone", instances="cpu,cpu", max_batch_size=1, lease_s=1)
+    queue = rig.queue()
+    rig.block(queue, instance="gone/1")
+    tasks = queue.submit_many("abcde", instance="gone/1")
+    until(lambda: rig.consumers()["gone/1"] == -1)
+    if how == "killed":
+        gone.kill()
+        rig.open()
+        rig.worker(max_batch_size=1, lease_s=1)
+    else:
+        assert not rig.cli(
+            "scale", "q", "--worker", "gone", "--instances", "cpu", "--no-wait"
+        ).returncode
+    assert [task.result(30) for task in tasks] == list("ABCDE")
+    assert [text for text in rig.seen() if text != "gate:a"] == list("abcde")
+
+
+def test_scaling_while_tasks_flow_loses_and_reorders_nothing(rig):
+    rig.worker(max_batch_size=4, option="batch_s=0.003")
+    queue, done, outputs = rig.queue(), threading.Event(), []
+    texts = itertools.takewhile(lambda _: not done.is_set(), map(str, itertools.count()))
+    flow = threading.Thread(target=lambda: outputs.extend(queue.map(texts, window=64)))
+    flow.start()
+    try:
+        for devices in ("cpu,cpu,cpu", "cpu", "cpu,cpu"):
+            scaled = rig.cli("scale", "q", "--worker", "w0", "--instances", devices)
+            assert scaled.stdout == "".join(f"w0/{n} cpu\n" for n in range(devices.count("cpu")))
+    finally:
+        done.set()
+        flow.join()
+    assert outputs == sorted(rig.seen(), key=int) == [str(n) for n in range(len(outputs))]
+    assert all(batch == sorted(batch, key=int) for batch in rig.journal())
+    # Instances run side by side, so a task can pass only what the others hold.
+    assert max(int(text) - place for place, text in enumerate(rig.seen())) <= 2 * 2 * 4
+    until(lambda: rig.consumers() == {"w0/0": 1, "w0/1": 1})
+
+
+def test_a_failed_scale_changes_nothing(rig):
+    rig.worker()
+    for worker, devices, cause in (
+        ("w0", "cuda:99", "the device cuda:99 is missing"),
+        ("nobody", "cpu", "no worker named 'nobody'"),
+        ("w0", "gpu", "'gpu' is not a device"),
+    ):
+        done = rig.cli("scale", "q", "--worker", worker, "--instances", devices)
+        assert done.returncode
+        assert cause in done.stderr
+    assert rig.queue().submit("still").result(30) == "STILL"
+    assert rig.consumers().keys() == {"w0/0"}
+
+
+def test_queues_that_share_a_resource_take_turns_by_weight_and_never_overlap(rig):
+    (rig.folder / "exclusive.py").write_text(
+        "import os\n"
+        "from support.handlers import Scripted\n"
+        "class Alone(Scripted):\n"
+        "    def __call__(self, texts):\n"
+        "        os.mkdir('in-use')\n"
+        "        outputs = super().__call__(texts)\n"
+        "        os.rmdir('in-use')\n"
+        "        return outputs\n"
+    )
+    (rig.folder / "jitney.toml").write_text(
+        "resources = {memory_gb = 12}\n[queues.a]\nweight = 2\n[queues.b]\n"
+    )
+    rig.worker("a=exclusive:Alone", "b=exclusive:Alone", max_batch_size=1, option="batch_s=0.02")
+    rig.block(rig.queue("a"))
+    tasks = [task for name in "ab" for task in rig.queue(name).submit_many(name * 45)]
+    until(lambda: rig.figures("a").deferred and rig.figures("b").deferred)
+    rig.open()
+    assert [task.result(60) for task in tasks] == ["A"] * 45 + ["B"] * 45
+    assert abs(rig.seen()[1:31].count("a") - 20) <= 1
+
+
+def test_a_backlog_on_one_queue_never_starves_another(rig):
+    rig.worker(SCRIPTED, "other=support.handlers:echo")
+    rig.block(rig.queue())
+    rig.queue().submit_many("x" * 1000)
+    assert rig.queue("other").submit(1).result(30) == 1
+    until(lambda: rig.consumers() == {"w0/0": -1})
+    state = json.loads(rig.cli("status", "--json").stdout)["queues"]
+    assert state["q"].pop("oldest_wait_s") > 0 == state["other"]["waiting"]
+    assert state["q"] == {
+        "waiting": 1000,
+        "running": 1,
+        "deferred": 32,
+        "delayed": 0,
+        "dead": 0,
+        "instances": [{"id": "w0/0", "device": "cpu", "consumers": -1}],
+        "loading": 0,
+    }

@@ -1,0 +1,82 @@
+import pytest
+
+from jitney import TaskCancelled, TaskFailed
+from support.waiting import until
+
+MODEL = "distilbert/distilgpt2"
+STORY = "Once upon a time, in a small town by the sea, there lived an old driver who " * 4
+
+
+def serve(rig, **settings):
+    return rig.worker("q=generate", model=MODEL, max_cache_tokens=4096, **settings)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_each(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
+    serve(rig, max_batch_size=2)
+    queue = rig.queue()
+    assert rig.consumers() == {"w0/0": 2}
+    endless = {"prompt": STORY, "max_tokens": 900, "temperature": 1, "seed": 1}
+    long = queue.submit(endless, stream=True)
+    next(long.stream())
+    until(lambda: rig.consumers() == {"w0/0": 1})
+
+    request = {"prompt": STORY, "max_tokens": 6}
+    short = queue.submit(request, stream=True)
+    output = short.result(60)
+    assert "".join(short.stream()) == output["text"]
+    assert (output["finish_reason"], output["output_tokens"], output["cached_tokens"]) == (
+        "length",
+        6,
+        64,
+    )
+    assert short.details["usage"]["prompt_tokens"] == output["prompt_tokens"]
+    assert short.details["batch_size"] == 2
+    for apart in (queue.submit(request, tenant="t"), queue.submit(request | {"cache_salt": "s"})):
+        assert apart.result(60) == output | {"cached_tokens": 0}
+    for bad, cause in [
+        ("", "prompt is empty"),
+        ("word " * 2000, "1024"),
+        (request | {"max_tokens": 0}, "at least 1"),
+        (request | {"colour": 1}, "'colour' is unknown"),
+        ({"messages": [{"role": "user", "content": "Hi"}]}, "no chat template"),
+    ]:
+        with pytest.raises(TaskFailed, match=cause):
+            queue.submit(bad).result(60)
+
+    second, waiting = queue.submit_many([endless, request])
+    until(lambda: rig.consumers() == {"w0/0": 0})
+    assert rig.figures()[:3] == (1, 2, 0), "the worker pulls only what fits"
+    assert long.cancel()
+    assert waiting.result(60)["text"] == output["text"]
+    assert second.cancel()
+    with pytest.raises(TaskCancelled):
+        list(long.stream())
+    until(lambda: rig.consumers() == {"w0/0": 2})
+    rig.assert_drained()
+
+
+def test_after_a_worker_dies_mid_stream_the_reader_sees_no_repeat_and_no_gap(rig):
+    victim = serve(rig, name="victim", lease_s=3, wait=False)
+    heir = serve(rig, name="heir", lease_s=3, enable_prefix_aware_scheduling=True)
+    victim.await_serving()
+    until(lambda: "victim/0" in rig.consumers())
+    queue = rig.queue()
+    request = {"prompt": "The driver said", "max_tokens": 70, "temperature": 0.8, "seed": 7}
+    task = queue.submit(request, stream=True, instance="victim/0", reply_to="me")
+    chunks = task.stream()
+    read = [next(chunks) for _ in range(5)]
+    victim.kill()
+    read += chunks
+
+    assert heir.events("worker_dead")[0]["reclaimed"] == 1
+    assert "".join(read) == task.result()["text"] == queue.submit(request).result(120)["text"]
+    assert (task.details["instance"], task.result()["output_tokens"]) == ("heir/0", 70)
+    *published, final = rig.results(len(read) + 1, "me")
+    assert [int(one["seq"]) for one in published] == list(range(len(read)))
+    assert final["status"] == "ok"
+    rig.assert_drained()
