@@ -8,6 +8,7 @@ import msgspec
 
 from ..base.errors import JitneyError
 from ..config import load_client
+from .celery_lists import list_keys
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .link import Link, RedisRefuses
 from .roster import Order, Roster
@@ -75,17 +76,27 @@ def find_queues(url: str) -> list[str]:
 
 
 class QueueAdmin:
-    def __init__(self, url: str | None, queue: str) -> None:
+    def __init__(self, url: str | None, queue: str, patient: bool = True) -> None:
         settings = load_client(url)
         self._keys = Keys(queue)
         self._link = Link(settings.redis_url, queue)
-        self._retry_s = settings.redis_retry_s
+        self._retry_s = settings.redis_retry_s if patient else 0
+        self._celery = settings.celery
+        other = settings.celery_broker_url
+        self._celery_link = Link(other) if other else self._link
 
     def close(self) -> None:
         self._link.close()
+        self._celery_link.close()
 
     def figures(self) -> Figures:
-        return self._call(script("count", self._keys, (), _figures))
+        *counts, oldest_ms, workers, takes_celery = self._call(script("count", self._keys, (), raw))
+        waiting, running, deferred, delayed, dead = counts
+        if (takes_celery or self._celery) and self._celery_link.topology.kind != "cluster":
+            lengths = [command("LLEN", key) for key in list_keys(self._keys.queue)]
+            waiting += sum(self._celery_link.trip(lengths, self._retry_s))
+        rosters = {name: msgspec.json.decode(text, type=Roster) for name, text in sorted(workers)}
+        return Figures(waiting, running, deferred, delayed, dead, oldest_ms / 1000, rosters)
 
     def find_worker(self, name: str) -> bytes:
         """The holder name of the live worker of that name."""
@@ -131,12 +142,6 @@ class QueueAdmin:
 
     def _call(self, call: Call[T]) -> T:
         return self._link.call(call, self._retry_s)
-
-
-def _figures(reply: list[Any]) -> Figures:
-    waiting, running, deferred, delayed, dead, oldest_ms, workers = reply
-    rosters = {holder: msgspec.json.decode(text, type=Roster) for holder, text in sorted(workers)}
-    return Figures(waiting, running, deferred, delayed, dead, oldest_ms / 1000, rosters)
 
 
 def _dead_letter(entry: list[Any]) -> DeadLetter:

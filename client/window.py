@@ -72,7 +72,8 @@ class Window:
         try:
             if isinstance(head, TaskRejected):
                 raise head
-            assert head and head.result
+            assert head
+            assert head.result
             self._read.append(head.id)
             self._read_bytes += len(head.result[1])
             return head.output()
