@@ -3,16 +3,16 @@
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-WITH_REDIS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin"
+WITH_TOOLS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/compose/bin"
 export REDIS_SERVER
 
 .PHONY: demo test lint bench plot chaos setup
 
 demo: setup
-	$(WITH_REDIS) "$(BIN)/jitney" demo
+	$(WITH_TOOLS) "$(BIN)/jitney" demo
 
 test: setup
-	$(WITH_REDIS) "$(BIN)/pytest" -n 3 --dist worksteal
+	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist worksteal
 
 # mypy and import-linter must see the checkout under the name that it installs as.
 lint: .venv/installed
@@ -20,20 +20,20 @@ lint: .venv/installed
 	"$(BIN)/ruff" format --check .
 	mkdir -p .tools/src && ln -sfn ../.. .tools/src/jitney
 	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
-		$(addprefix -p jitney.,base bridge broker cli client config gateway models scheduler worker benchmarks)
+		$(addprefix -p jitney.,base bridge broker cli client config gateway models monitoring scheduler worker benchmarks)
 	cd .tools/src && "$(BIN)/lint-imports" --config ../../pyproject.toml
 
 bench: setup
-	$(WITH_REDIS) "$(BIN)/python" -m benchmarks $(ONLY)
+	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)
 
 plot: setup
-	$(WITH_REDIS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png
+	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png
 
 chaos: setup
-	$(WITH_REDIS) STORM=long "$(BIN)/pytest" -s --timeout 1500 tests/faults/test_storm.py
+	$(WITH_TOOLS) STORM=long "$(BIN)/pytest" -s --timeout 1500 tests/faults/test_storm.py
 
 setup: .venv/installed
-	@$(WITH_REDIS) sh scripts/get-redis.sh
+	@$(WITH_TOOLS) sh scripts/get-redis.sh
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -7,6 +7,7 @@ from .harness import redis_server
 
 BENCHMARKS = {
     "noop": throughput.noop,
+    "metrics": throughput.with_metrics,
     "simulated": throughput.simulated,
     "flood": fairness.flood,
     "hand-back": recovery.hand_back,

@@ -1,8 +1,11 @@
 """Tasks a second from submit to result, against the same work done without jitney."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 from jitney import Queue
+from jitney.broker.embedded import free_url
 from jitney.cli.sample import sentences
 
 from .bare_loop import bare_loop
@@ -23,6 +26,24 @@ def noop(url: str) -> Iterator[Row]:
         contenders = {"ours": lambda: list(queue.map(inputs)), "bare": lambda: bare(inputs)}
         seconds = interleave(contenders, rounds=5)
     yield compare("no-op, against a bare loop", len(inputs), "tasks/s", *seconds.values(), 0.6)
+
+
+def with_metrics(url: str) -> Iterator[Row]:
+    inputs, port = [f"task {number:027}" for number in range(15_000)], urlsplit(free_url()).port
+    served = ("benchmarks.handlers:noop", "--max-batch-size", "64")
+    with (
+        worker(url, "on", *served, "--metrics-port", str(port)),
+        worker(url, "off", *served),
+        Queue("on", url) as on,
+        Queue("off", url) as off,
+    ):
+
+        def scraped() -> None:
+            list(on.map(inputs))
+            urlopen(f"http://127.0.0.1:{port}/metrics").read()
+
+        seconds = interleave({"on": scraped, "off": lambda: list(off.map(inputs))}, rounds=15)
+    yield compare("no-op, metrics on against off", len(inputs), "tasks/s", *seconds.values(), 0.95)
 
 
 def simulated(url: str) -> Iterator[Row]:

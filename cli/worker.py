@@ -28,7 +28,7 @@ def worker(handlers: Handlers = None, **flags: Any) -> None:
     config = load_worker(handlers or [], given)
     companions: list[Companion] = []
     if config.settings.metrics_port:
-        from ..worker.monitoring import Monitor
+        from ..monitoring import Monitor
 
         companions.append(Monitor(config))
     if config.settings.celery:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import traceback
 
 from ...base.engine import Engine
@@ -10,8 +11,11 @@ from ...base.errors import StartError, first_line
 from ...base.orphans import signal_when_orphaned
 from ...base.records import Failure
 from ..messages import LoadFailed, Poisoned, Ready
+from . import devices
 from .channel import Channel
 from .loading import load_engine
+
+_MEASURE_EVERY_S = 1.0
 
 
 def main() -> None:
@@ -38,6 +42,7 @@ def main() -> None:
 
 
 def serve(engine: Engine, channel: Channel) -> None:
+    measure_at = 0.0
     while (jobs := channel.claim()) is not None:
         engine.add(jobs)
         while engine.busy:
@@ -47,7 +52,11 @@ def serve(engine: Engine, channel: Channel) -> None:
                 engine.add(joining)
             for key in aborted:
                 engine.abort(key)
-            channel.send(engine.step())
+            report = engine.step()
+            if time.monotonic() > measure_at:
+                report.gauges["device_memory_bytes"] = devices.memory_bytes(channel.load.device)
+                measure_at = time.monotonic() + _MEASURE_EVERY_S
+            channel.send(report)
 
 
 if __name__ == "__main__":

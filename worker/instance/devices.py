@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import mmap
 import re
 import sys
 
@@ -58,6 +59,18 @@ def is_poisoned(error: BaseException, device: str) -> bool:
         except RuntimeError:
             return True
     return False
+
+
+def memory_bytes(device: str) -> int:
+    """What this process holds: on its GPU, or else in main memory. 0 if that cannot be told."""
+    torch = sys.modules.get("torch")
+    if torch and device.startswith("cuda"):
+        return int(torch.cuda.memory_reserved(device))
+    try:
+        with open("/proc/self/statm") as sizes:
+            return int(sizes.read().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def free_cached_memory() -> None:

@@ -114,6 +114,7 @@ on_commit(function()
   if #ended == 0 then
     return
   end
+  call('HINCRBY', STATE, 'ended', #ended)
   for index, running in ipairs(call('SMISMEMBER', RUNNING, unpack(ended))) do
     if running == 0 then
       count_unstarted(ended_tenants[index], -1)

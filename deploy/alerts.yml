@@ -1,0 +1,45 @@
+# Workers and the exporter all report a queue's figures, so those are taken with max, not sum.
+groups:
+  - name: jitney
+    rules:
+      - alert: JitneyQueueIsSlow
+        expr: max by (queue) (jitney_queue_oldest_wait_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The oldest task of {{ $labels.queue }} has waited {{ $value | humanizeDuration }}.
+
+      - alert: JitneyQueueHasNoInstance
+        expr: max by (queue) (jitney_queue_waiting * (jitney_queue_instances == bool 0)) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Tasks wait in {{ $labels.queue }}, and no instance is ready.
+
+      - alert: JitneyRedisIsUnreachable
+        expr: max by (queue) (1 - jitney_queue_readable) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A worker or the exporter cannot read {{ $labels.queue }} from Redis.
+
+      - alert: JitneyTasksAreFailing
+        expr: >-
+          sum by (queue) (rate(jitney_tasks_total{status="error"}[5m]))
+          / sum by (queue) (rate(jitney_tasks_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the tasks of {{ $labels.queue }} fail."
+
+      - alert: JitneyInstancesAreRestarting
+        expr: sum by (queue) (increase(jitney_instance_restarts_total[15m])) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Instances of {{ $labels.queue }} keep dying.
+
+      - alert: JitneyHasDeadLetters
+        expr: max by (queue) (jitney_queue_dead) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Run `jitney dead list {{ $labels.queue }}` to see them.

@@ -1,0 +1,74 @@
+# GPU workers for the queue "embed", scaled from zero by KEDA. It assumes a Secret "jitney" with the
+# key redis-url, and a Prometheus that scrapes pods by these annotations. Push the image of the
+# top-level Dockerfile to your registry, and name it in both Deployments.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: jitney-workers
+spec:
+  selector:
+    matchLabels: {app: jitney-workers}
+  template:
+    metadata:
+      labels: {app: jitney-workers}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
+    spec:
+      terminationGracePeriodSeconds: 660
+      securityContext: {runAsNonRoot: true}
+      containers:
+        - name: worker
+          image: jitney:0.1.0
+          command: [jitney, worker, embed, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
+          env:
+            - name: JITNEY_REDIS_URL
+              valueFrom:
+                secretKeyRef: {name: jitney, key: redis-url}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          livenessProbe:
+            httpGet: {path: /healthz, port: 9464}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: 9464}
+            timeoutSeconds: 5
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: jitney-exporter
+spec:
+  selector:
+    matchLabels: {app: jitney-exporter}
+  template:
+    metadata:
+      labels: {app: jitney-exporter}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
+    spec:
+      securityContext: {runAsNonRoot: true}
+      containers:
+        - name: exporter
+          image: jitney:0.1.0
+          command: [jitney, exporter, embed, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
+          env:
+            - name: JITNEY_REDIS_URL
+              valueFrom:
+                secretKeyRef: {name: jitney, key: redis-url}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 9464}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: jitney-workers
+spec:
+  scaleTargetRef: {name: jitney-workers}
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        # Running tasks count too, so that the last worker stays until it is done.
+        query: max(jitney_queue_waiting{queue="embed"} + jitney_queue_running{queue="embed"})
+        threshold: "500"
+        ignoreNullValues: "false"

@@ -1,0 +1,128 @@
+"""A worker's metrics and probes. Whatever they say of the worker is read on its event loop."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import TypeVar
+
+from prometheus_client import Metric
+
+from ..base.engine import Report
+from ..base.records import Failure, HeldTask
+from ..broker.admin import QueueAdmin
+from ..broker.holder import Ending
+from ..config import WorkerConfig
+from ..scheduler import Batch
+from ..worker.companion import Companion, RunningWorker
+from .queues import consumer_counts, queue_metrics, read_figures
+from .server import serving
+from .tallies import Tallies, tally_metrics
+
+T = TypeVar("T")
+
+_LOOP_PATIENCE_S = 3.0
+_STUCK = f"the event loop has not answered for {_LOOP_PATIENCE_S:g} s"
+
+
+class Monitor(Companion):
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._tallies = {queue: Tallies() for queue in config.queues}
+        url = config.settings.redis_url
+        self._admins = {queue: QueueAdmin(url, queue, patient=False) for queue in config.queues}
+
+    async def run(self, worker: RunningWorker) -> None:
+        self._worker, self._loop = worker, asyncio.get_running_loop()
+        settings = self._config.settings
+        assert settings.metrics_port
+        with serving(self, settings.metrics_host, settings.metrics_port):
+            await worker.drained.wait()
+
+    # Counting, on the event loop
+
+    def started(self, queue: str, batch: Batch) -> None:
+        tallies, now = self._tallies[queue], time.monotonic()
+        if not self._config.queues[queue].generates:
+            tallies.batches[batch.reason] += 1
+        admissions = Counter(map(attrgetter("admitted_at"), batch.tasks.values()))
+        for admitted_at, count in admissions.items():
+            tallies.queue_wait_seconds.observe(max(0, now - admitted_at), count)
+
+    def stepped(self, queue: str, instance: str, report: Report) -> None:
+        tallies = self._tallies[queue]
+        tallies.gauges[instance].update(report.gauges)
+        tallies.instance_busy_seconds[instance] += report.run_s
+        if report.batch_size and report.run_s:
+            tallies.batch_size.observe(report.batch_size)
+            tallies.run_seconds.observe(report.run_s)
+        for usage in report.usage.values():
+            for kind in tallies.tokens:
+                tallies.tokens[kind] += usage.get(f"{kind}_tokens", 0)
+
+    def began_streaming(self, queue: str, task: HeldTask) -> None:
+        waited = max(0, time.monotonic() - task.admitted_at)
+        self._tallies[queue].time_to_first_token_seconds.observe(waited)
+
+    def published(self, queue: str, endings: Sequence[Ending]) -> None:
+        failed = [ending.outcome.status for ending in endings if type(ending.outcome) is Failure]
+        tasks = self._tallies[queue].tasks
+        tasks["ok"] += len(endings) - len(failed)
+        for status in failed:
+            tasks[status] += 1
+
+    def ended_in_redis(self, queue: str, statuses: Mapping[str, int]) -> None:
+        self._tallies[queue].tasks.update(statuses)
+
+    def reclaimed(self, queue: str, count: int) -> None:
+        self._tallies[queue].reclaimed += count
+
+    def instance_lost(self, queue: str, instance: str) -> None:
+        self._tallies[queue].instance_restarts[instance] += 1
+
+    # Answering, in the server's threads
+
+    def collect(self) -> Iterator[Metric]:
+        with suppress(TimeoutError):
+            yield from self._on_loop(self._own_metrics)
+        dispatchers = self._worker.dispatchers
+        reachable = {
+            q: admin for q, admin in self._admins.items() if dispatchers[q].courier.in_touch
+        }
+        yield from queue_metrics(list(self._admins), read_figures(reachable))
+
+    def why_not_alive(self) -> str:
+        return self._probe(lambda: "")
+
+    def why_not_ready(self) -> str:
+        return self._probe(self._readiness)
+
+    def _probe(self, ask: Callable[[], str]) -> str:
+        try:
+            return self._on_loop(ask)
+        except TimeoutError:
+            return _STUCK
+
+    def _on_loop(self, work: Callable[[], T]) -> T:
+        async def call() -> T:
+            return work()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result(_LOOP_PATIENCE_S)
+
+    def _own_metrics(self) -> list[Metric]:
+        rosters = {queue: [one.roster()] for queue, one in self._worker.dispatchers.items()}
+        for queue, (roster,) in rosters.items():
+            self._tallies[queue].keep_instances([instance.id for instance in roster.instances])
+        return [*tally_metrics(self._tallies), consumer_counts(rosters)]
+
+    def _readiness(self) -> str:
+        if self._worker.draining.is_set():
+            return "the worker is draining"
+        for queue, dispatcher in self._worker.dispatchers.items():
+            if not dispatcher.courier.in_touch:
+                return f"Redis cannot be reached for the queue {queue}"
+            if not dispatcher.roster().instances:
+                return f"no instance of the queue {queue} has loaded its handler"
+        return ""

@@ -1,0 +1,158 @@
+"""The deployment files, run with the real tools wherever that needs no Docker engine."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import urllib.parse
+import urllib.request
+
+import pytest
+import yaml
+
+from support.rig import ROOT, SCRIPTED
+from support.scraping import get, metric
+from support.servers import PROGRAM, free_port
+from support.waiting import until
+
+DEPLOY = ROOT / "deploy"
+
+
+def needs(program):
+    """.ci/run installs these, so CI never skips."""
+    return pytest.mark.skipif(
+        not (shutil.which(program) or os.environ.get("CI")), reason=f"needs {program}"
+    )
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def compose(*files, **variables):
+    flags = [part for file in ("docker-compose.yml", *files) for part in ("--file", ROOT / file)]
+    command = [
+        "docker-compose",
+        *flags,
+        "--env-file",
+        os.devnull,
+        "--profile",
+        "*",
+        "config",
+        "--format",
+        "json",
+    ]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["services"]
+
+
+@needs("docker-compose")
+def test_the_compose_files_are_valid_and_safe():
+    services = compose("deploy/compose.gpu.yml", HANDLERS="a=m:f b=m:g")
+    for name, service in services.items():
+        assert service["healthcheck"]["test"], name
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+", service["image"])
+        assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
+        assert all(
+            os.path.exists(v["source"]) for v in service.get("volumes", []) if v["type"] == "bind"
+        )
+    workers = services["workers"]
+    assert workers["command"] == ["jitney", "worker", "a=m:f", "b=m:g"]
+    assert workers["depends_on"].keys() == {"redis"}
+    assert not {"ports", "container_name"} & workers.keys(), "either would stop --scale"
+    assert workers["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@needs("docker-compose")
+def test_each_service_runs_natively_to_a_served_task(rig):
+    from celery import Celery
+
+    services = compose(JITNEY_API_KEY="key")
+    ports = {name: free_port() for name in ("redis", "workers", "exporter", "gateway", "flower")}
+    url = f"redis://127.0.0.1:{ports['redis']}/0"
+
+    def here(name, text):
+        """Loopback and a free port stand in for the container's network."""
+        text = text.replace("redis://redis:6379/0", url).replace("0.0.0.0", "127.0.0.1")
+        return re.sub(r"\b(9464|8000|5555)\b", str(ports[name]), text)
+
+    def is_healthy(name):
+        check = [here(name, part) for part in services[name]["healthcheck"]["test"][1:]]
+        return subprocess.run(check, env=base, capture_output=True).returncode == 0
+
+    base = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    with contextlib.ExitStack() as stack:
+        redis = [PROGRAM, *services["redis"]["command"][1:], "--bind", "127.0.0.1"]
+        stack.enter_context(running([*redis, "--port", str(ports["redis"])]))
+        until(lambda: rig.cli("status", "--redis-url", url).returncode == 0)
+        for name in ports.keys() - {"redis"}:
+            own = {key: here(name, value) for key, value in services[name]["environment"].items()}
+            command = [here(name, part) for part in services[name]["command"]]
+            stack.enter_context(running(command, env=base | own))
+        until(lambda: get(ports["workers"], "/readyz")[0] == 200, 200)
+        for name in ports.keys() - {"redis"}:
+            until(lambda name=name: is_healthy(name), what=f"{name} to be healthy")
+
+        with Celery(broker=url, backend=url, set_as_current=False) as app:
+            sent = app.send_task("embed", args=["hello"], queue="embed")
+            vector, task_id = sent.get(60), sent.id
+            del sent
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{ports['gateway']}/v1/embeddings",
+            json.dumps({"model": "embed", "input": "hello"}).encode(),
+            {"Authorization": "Bearer key", "Content-Type": "application/json"},
+        )
+        with urllib.request.urlopen(request) as response:
+            assert json.load(response)["data"][0]["embedding"] == pytest.approx(vector, abs=1e-6)
+        assert len(vector) == 384
+        until(lambda: metric(ports["exporter"], "queue_instances", queue="embed") == 1)
+        until(lambda: "SUCCESS" in get(ports["flower"], f"/task/{task_id}")[1])
+
+
+@needs("prometheus")
+def test_prometheus_scrapes_a_busy_worker_and_every_query_has_data(rig):
+    worker_port, port = free_port(), free_port()
+    rig.worker(SCRIPTED, "spell=support.handlers:spell", metrics_port=worker_port)
+    config = yaml.safe_load((DEPLOY / "prometheus.yml").read_text())
+    discovery = config["scrape_configs"][0]["dns_sd_configs"][0]
+    assert (discovery["names"], discovery["port"]) == (["workers"], 9464)
+    config["scrape_configs"] = [
+        {"job_name": "jitney", "static_configs": [{"targets": [f"127.0.0.1:{worker_port}"]}]}
+    ]
+    config["global"]["scrape_interval"], config["rule_files"] = "1s", [str(DEPLOY / "alerts.yml")]
+    (rig.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+
+    panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
+    (group,) = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"]
+    *_, scaler = yaml.safe_load_all((DEPLOY / "kubernetes/jitney.yml").read_text())
+    queries = {target["expr"] for panel in panels for target in panel["targets"]}
+    # An alert has data only while it fires, so ask for what it compares.
+    queries |= {rule["expr"].replace(" > ", " > bool ") for rule in group["rules"]}
+    queries.add(scaler["spec"]["triggers"][0]["metadata"]["query"].replace("embed", "q"))
+
+    def results(query):
+        status, body = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": query}))
+        return json.loads(body)["data"]["result"] if status == 200 else []
+
+    def load_and_ask():
+        assert list(queue.map("abc" * 50)) == list("ABC" * 50)
+        assert list(spell.submit("a b", stream=True).stream()) == ["A", "B"]
+        return results("rate(jitney_time_to_first_token_seconds_count[1m]) > 0")
+
+    queue, spell = rig.queue(), rig.queue("spell")
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
+    with running(["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]):
+        until(load_and_ask)
+        assert [query for query in queries if not results(query)] == []
+    subprocess.run(["promtool", "check", "config", DEPLOY / "prometheus.yml"], check=True)
+    exposed = get(worker_port, "/metrics")[1]
+    subprocess.run(["promtool", "check", "metrics"], input=exposed.encode(), check=True)
