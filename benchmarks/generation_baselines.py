@@ -72,10 +72,11 @@ class Baselines:
         end = self._model.generation_config.eos_token_id
         with self._model.continuous_batching_context_manager(
             generation_config=GenerationConfig(do_sample=False, eos_token_id=end),  # type: ignore[no-untyped-call]
+            # On a CPU, it is faster with small pages and small steps.
             continuous_batching_config=ContinuousBatchingConfig(
                 page_size=16,
                 num_blocks=512,
-                max_batch_tokens=256,
+                max_batch_tokens=64,
                 max_requests_per_batch=self._batch_size,
             ),
         ) as manager:
