@@ -15,6 +15,7 @@ from functools import cache
 
 import structlog
 
+from ..base import devices
 from ..base.errors import StartError
 from ..base.logs import configure_logs
 from ..broker.admin import check_server
@@ -87,8 +88,8 @@ async def _serve(config: WorkerConfig, sharing: Sharing, companions: Sequence[Co
 
     async def serve(queue: str, dispatcher: Dispatcher) -> None:
         async def start() -> None:
-            devices = config.queues[queue].instances or _visible_devices()
-            if await guard(dispatcher.supervisor.scale(devices)) and not stop.is_set():
+            wanted = config.queues[queue].instances or _visible_devices()
+            if await guard(dispatcher.supervisor.scale(wanted)) and not stop.is_set():
                 log.info("serving", queue=queue, worker=settings.name)
 
         async def drain() -> None:
@@ -124,6 +125,6 @@ async def _serve(config: WorkerConfig, sharing: Sharing, companions: Sequence[Co
 @cache
 def _visible_devices() -> list[str]:
     """Another process asks the driver, so that the worker itself never touches a GPU."""
-    ask = [sys.executable, "-P", "-m", f"{__package__}.instance.devices"]
+    ask = [sys.executable, "-P", "-m", devices.__name__]
     answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout.strip()
     return [f"cuda:{number}" for number in range(int(answer or 0))] or ["cpu"]

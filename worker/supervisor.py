@@ -185,7 +185,8 @@ class Supervisor:
         return Failure("error", "crashed", f"the instance that ran this task {ending}")
 
     def _load(self, instance: Instance) -> Load:
-        queue = self._queue_settings
+        devices = tuple(other.device for other in self.instances.values())
+        queue = self._queue_settings.model_copy(update={"instances": devices})
         return Load(
             queue.handler,
             instance.device,

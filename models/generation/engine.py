@@ -24,6 +24,8 @@ class Runner(Protocol):
     def step(self) -> list[Completion]:
         """Do a bounded piece of work, and return the completions that took part."""
 
+    def gauges(self) -> dict[str, int]: ...
+
 
 class GenerationEngine:
     def __init__(
@@ -69,7 +71,7 @@ class GenerationEngine:
             self._report(completion, report)
             if completion.ended:
                 self.runner.remove(self._live.pop(completion.job.key))
-        report.batch_size = len(ran)
+        report.batch_size, report.gauges = len(ran), self.runner.gauges()
         report.run_s = time.perf_counter() - began
         return report
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.devices import failure_of
 from ...base.records import Failure
 from ...scheduler import MemoryLimit
 from .checkpoint import Checkpoint
 from .completion import Completion
-from .faults import failure_of
 from .sampling import advance
 
 # Each step computes its prompts again. More tokens would spread that cost, but delay streams,
@@ -37,6 +37,9 @@ class FallbackRunner:
 
     def remove(self, completion: Completion) -> None:
         self._line.remove(completion)
+
+    def gauges(self) -> dict[str, int]:
+        return {}
 
     def step(self) -> list[Completion]:
         batch = self._next_batch()

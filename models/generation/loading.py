@@ -5,6 +5,7 @@ from typing import Any
 import structlog
 import torch
 
+from ...base.devices import raise_if_poisoned
 from ...base.errors import first_line
 from ...config.settings import QueueSettings
 from ...scheduler.generation import BlockCache, StepPolicy
@@ -12,7 +13,6 @@ from ..quiet import quiet_libraries
 from .checkpoint import Checkpoint, load_checkpoint
 from .engine import GenerationEngine, Runner
 from .fallback import FallbackRunner
-from .faults import raise_if_poisoned
 from .fused import fuse
 from .linears import store_by_column
 from .paged import PagedRunner

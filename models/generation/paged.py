@@ -5,13 +5,13 @@ Only what has been computed is recorded, so a pass that raises leaves the cache 
 
 import torch
 
+from ...base.devices import failure_of
 from ...base.records import Failure
 from ...scheduler import MemoryLimit
 from ...scheduler.generation import BlockCache, Piece, Sequence, StepPolicy, StepScheduler, scope_of
 from .attention import PagedPass
 from .checkpoint import Checkpoint
 from .completion import Completion
-from .faults import failure_of
 from .layout import Layout
 from .pool import Pool
 from .sampling import advance
@@ -51,6 +51,10 @@ class PagedRunner:
         sequence = self._sequences.pop(completion)
         del self._completions[sequence]
         self._scheduler.remove(sequence)
+
+    def gauges(self) -> dict[str, int]:
+        total = self.cache.total
+        return {"cache_blocks": total, "cache_blocks_used": total - self.cache.available}
 
     def step(self) -> list[Completion]:
         pieces = self._scheduler.schedule(self._budget.size)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.devices import raise_if_poisoned
 from ...scheduler.generation import BlockCache, Sequence, StepPolicy, StepScheduler
 from .attention import IMPLEMENTATION, PagedPass
 from .checkpoint import Checkpoint
-from .faults import raise_if_poisoned
 from .layout import Layout
 from .pool import Pool
 

@@ -10,9 +10,9 @@ from hashlib import sha256
 import torch
 from torch import Tensor
 
+from ...base.devices import raise_if_poisoned
 from ...base.records import Failure
 from .completion import Completion
-from .faults import raise_if_poisoned
 from .request import Request
 
 # Below this, dividing by the temperature can overflow, and the outcome is greedy anyway.

@@ -1,6 +1,8 @@
 import pytest
 
 from jitney import TaskCancelled, TaskFailed
+from support.scraping import metric
+from support.servers import free_port
 from support.waiting import until
 
 MODEL = "distilbert/distilgpt2"
@@ -17,7 +19,8 @@ def _one_thread_each(monkeypatch):
 
 
 def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
-    serve(rig, max_batch_size=2)
+    port = free_port()
+    serve(rig, max_batch_size=2, metrics_port=port)
     queue = rig.queue()
     assert rig.consumers() == {"w0/0": 2}
     endless = {"prompt": STORY, "max_tokens": 900, "temperature": 1, "seed": 1}
@@ -51,12 +54,15 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
     second, waiting = queue.submit_many([endless, request])
     until(lambda: rig.consumers() == {"w0/0": 0})
     assert rig.figures()[:3] == (1, 2, 0), "the worker pulls only what fits"
+    assert metric(port, "cache_blocks") == 256 > metric(port, "cache_blocks_used") > 0
+    assert metric(port, "tokens_total", kind="cached") == 64
     assert long.cancel()
     assert waiting.result(60)["text"] == output["text"]
     assert second.cancel()
     with pytest.raises(TaskCancelled):
         list(long.stream())
     until(lambda: rig.consumers() == {"w0/0": 2})
+    assert metric(port, "cache_blocks_used") == 0, "cancelling frees the blocks"
     rig.assert_drained()
 
 

@@ -6,12 +6,12 @@ import sys
 import time
 import traceback
 
+from ...base import devices
 from ...base.engine import Engine
 from ...base.errors import StartError, first_line
 from ...base.orphans import signal_when_orphaned
 from ...base.records import Failure
 from ..messages import LoadFailed, Poisoned, Ready
-from . import devices
 from .channel import Channel
 from .loading import load_engine
 

@@ -11,13 +11,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...base import codec
+from ...base import codec, devices
 from ...base.engine import Chunk, Job, Metered, Report
 from ...base.errors import Retry
 from ...base.jobs import encode_output, read_input
 from ...base.records import ABORTED, EXPIRED, Failure
 from ...scheduler.memory import MemoryLimit
-from . import devices
 from .call import Call
 from .inputs import Converter
 
@@ -162,19 +161,18 @@ class BatchEngine:
 
     def _encode_one(self, job: Job, output: object) -> bytes | Failure:
         if isinstance(output, BaseException):
-            self._check_device(output)
-            return _failure(output)
+            return self._failure(output)
         try:
             return encode_output(job, output, self._max_output_bytes)
         except Exception as error:
-            self._check_device(error)
+            devices.raise_if_poisoned(error, self._device)
             return Failure.of(error, "invalid_output")
 
     def _isolate(self, error: Exception, jobs: Sequence[Job], report: Report) -> None:
-        self._check_device(error)
+        devices.raise_if_poisoned(error, self._device)
         out_of_memory = devices.is_out_of_memory(error)
         if len(jobs) == 1:
-            report.failures[jobs[0].key] = _failure(error)
+            report.failures[jobs[0].key] = self._failure(error)
             if out_of_memory:
                 self._memory.blame_one()
             return
@@ -183,21 +181,15 @@ class BatchEngine:
         half = (len(jobs) + 1) // 2
         self._groups.extendleft((list(jobs[half:]), list(jobs[:half])))
 
-    def _check_device(self, error: BaseException) -> None:
-        if devices.is_poisoned(error, self._device):
-            raise error
+    def _failure(self, error: BaseException) -> Failure:
+        failure = devices.failure_of(error, self._device)
+        if isinstance(error, Retry):
+            delay_s = None if error.delay is None else float(error.delay)
+            return replace(failure, code="retries_exhausted", retry=True, delay_s=delay_s)
+        return failure
 
 
 def _shared_codec(jobs: Sequence[Job]) -> str | None:
     """The device idles while we convert, so a batch of one codec is converted in one go."""
     codecs = {job.codec for job in jobs}
     return codecs.pop() if len(codecs) == 1 else None
-
-
-def _failure(error: BaseException) -> Failure:
-    if isinstance(error, Retry):
-        delay_s = None if error.delay is None else float(error.delay)
-        return replace(Failure.of(error, "retries_exhausted"), retry=True, delay_s=delay_s)
-    return Failure.of(
-        error, "out_of_memory" if devices.is_out_of_memory(error) else "handler_error"
-    )

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...base import devices
 from ...base.engine import Engine
 from ...base.errors import StartError, first_line
 from ..messages import Load
-from . import devices
 from .batch_engine import BatchEngine
 from .inputs import converter_for
 

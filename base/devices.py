@@ -6,9 +6,12 @@ import mmap
 import re
 import sys
 
-from ...base.errors import StartError
+from .errors import StartError
+from .records import Failure
 
-_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|XPU|MPS)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU|MPS)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory"
+)
 _STICKY = re.compile(r"(CUDA|HIP) (driver )?error|device-side assert")
 
 
@@ -42,23 +45,28 @@ def select(device: str) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error.args)))
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(_message(error)))
 
 
-def is_poisoned(error: BaseException, device: str) -> bool:
-    """Whether, after this error, every later use of the device may fail too."""
+def raise_if_poisoned(error: BaseException, device: object) -> None:
+    """Raise if, after this error, every later use of the device may fail too."""
+    named = type(error).__name__ == "AcceleratorError"
+    sticky = isinstance(error, RuntimeError) and (named or _STICKY.search(_message(error)))
+    if sticky and not is_out_of_memory(error):
+        raise error
     torch = sys.modules.get("torch")
-    if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-        named = type(error).__name__ == "AcceleratorError"
-        if named or _STICKY.search(str(error.args)):
-            return True
-    if torch and device.startswith("cuda") and torch.cuda.is_initialized():
-        # The handler may have caught the device's error and raised its own.
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            return True
-    return False
+    if torch and str(device).startswith("cuda") and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device)  # The handler may have hidden the device's error in its own.
+
+
+def failure_of(error: BaseException, device: object) -> Failure:
+    """What to tell a task of an error that the process can survive. Any other is raised."""
+    raise_if_poisoned(error, device)
+    return Failure.of(error, "out_of_memory" if is_out_of_memory(error) else "handler_error")
+
+
+def _message(error: BaseException) -> str:
+    return error.args[0] if error.args and isinstance(error.args[0], str) else ""
 
 
 def memory_bytes(device: str) -> int:
