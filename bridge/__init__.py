@@ -1,0 +1,5 @@
+"""Celery producers in, Celery results out, and a worker that Flower can watch and steer."""
+
+from .companion import Bridge
+
+__all__ = ["Bridge"]

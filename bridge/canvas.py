@@ -1,0 +1,88 @@
+"""Ends a task that is part of a chain or chord, or has links, as a Celery worker would.
+
+Celery's own backend keeps the chords' books, so both kinds of worker can share one canvas.
+"""
+
+import threading
+from typing import Any
+
+import msgspec
+from celery import Celery, states
+from celery.app.task import Context
+from celery.result import denied_join_result
+from kombu.utils import json
+
+from .messages import Request
+from .outcomes import Outcome, failure, to_json
+from .servers import OUTAGES
+
+# Celery keeps in a global whether it is inside a worker. Outside one, it would subscribe to the
+# result of every task that it sends.
+_AS_A_WORKER = threading.Lock()
+
+
+class Canvas:
+    def __init__(self, app: "Celery[Any]") -> None:
+        self._app = app
+
+    def is_contested(self, request: Request) -> bool:
+        """Whether a worker, maybe a dead one, has claimed to send this chord's body."""
+        if not (request.chord and request.group):
+            return False
+        backend: Any = self._app.backend
+        return backend.get(backend.get_key_for_group(request.group, ".c")) not in (None, b"done")
+
+    def conclude(self, task_id: str, request: Request, outcome: Outcome) -> str | None:
+        """Send what follows the task, and store its result. Raises any of OUTAGES.
+
+        A signature that can never be sent fails the task; the type of its error is returned.
+        """
+        self._app.set_current()
+        context = Context(msgspec.structs.asdict(request), id=task_id, delivery_info={})
+        with _AS_A_WORKER, denied_join_result():
+            try:
+                if outcome.state == states.SUCCESS:
+                    self._succeed(context, json.loads(to_json(outcome.value)))
+                else:
+                    self._fail(context, outcome)
+            except Exception as error:
+                _raise_if_passing(error)
+                if outcome.state == states.SUCCESS:  # A failure is stored before it sends.
+                    message = f"what follows the task in its canvas cannot be sent: {error!r}"
+                    self._fail_regardless(context, failure("TaskFailed", message))
+                return type(error).__name__
+        return None
+
+    def _succeed(self, context: Any, value: Any) -> None:
+        lineage = {"parent_id": context.id, "root_id": context.root_id or context.id}
+        for callback in context.callbacks or ():
+            context.children.append(self._app.signature(callback).apply_async((value,), **lineage))
+        if context.chain:
+            *later, step = context.chain
+            sent = self._app.signature(step).apply_async((value,), chain=later, **lineage)
+            context.children.append(sent)
+        self._app.backend.mark_as_done(context.id, value, request=context)
+
+    def _fail(self, context: Any, outcome: Outcome) -> None:
+        self._app.backend.mark_as_failure(
+            context.id,
+            outcome.value,
+            outcome.traceback,
+            request=context,
+            store_result=not context.ignore_result,
+            call_errbacks=outcome.state == states.FAILURE,
+            state=outcome.state,
+        )
+
+    def _fail_regardless(self, context: Any, broken: Outcome) -> None:
+        """Tell as many of those who wait as can be told, and the task's caller in any case."""
+        try:
+            self._fail(context, broken)
+        except Exception as error:
+            _raise_if_passing(error)
+
+
+def _raise_if_passing(error: Exception) -> None:
+    """Trying again helps after an outage, but not if a queue's name holds something else."""
+    if isinstance(error, OUTAGES) and "WRONGTYPE" not in str(error):
+        raise error

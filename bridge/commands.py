@@ -1,0 +1,71 @@
+"""The inspect and control commands that a jitney worker answers, by Celery's names.
+
+They are called in the mailbox's thread. What reads or changes the worker runs on its loop.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ..base.errors import JitneyError
+from ..worker.companion import RunningWorker
+from .inspection import Inspection
+from .mailbox import Command
+from .revocation import Revocation
+from .steering import Steering
+
+_ANSWER_S = 5.0
+
+
+def commands(
+    worker: RunningWorker, inspection: Inspection, heartbeat: Callable[[], None]
+) -> dict[str, Command]:
+    loop, settings = asyncio.get_running_loop(), worker.config.settings
+    steering = Steering(worker)
+    revocations = [Revocation(queue, settings.redis_url) for queue in worker.dispatchers]
+
+    def on_loop(work: Callable[..., Any], *args: Any) -> Any:
+        async def call() -> Any:
+            return work(*args)
+
+        return asyncio.run_coroutine_threadsafe(call(), loop).result(_ANSWER_S)
+
+    def revoke(task_id: str | list[str], terminate: bool = False, **_: Any) -> dict[str, str]:
+        ids = task_id if isinstance(task_id, list) else [task_id]
+        for revocation in revocations:
+            revocation.revoke([str(one).encode() for one in ids], terminate)
+        return {"ok": f"{len(ids)} flagged as revoked"}
+
+    def revoked(**_: Any) -> list[str]:
+        ids = (task_id for revocation in revocations for task_id in revocation.revoked())
+        return [task_id.decode() for task_id in dict.fromkeys(ids)]
+
+    def switch_events(wanted: bool) -> dict[str, str]:
+        # Flower asks for them every few seconds, and would undo the operator's choice.
+        state = "on" if settings.celery_task_events else "off"
+        if wanted != settings.celery_task_events:
+            raise JitneyError(f"task events stay {state}; the setting celery_task_events decides")
+        return {"ok": f"task events are {state}"}
+
+    return {
+        "ping": lambda **_: on_loop(lambda: {"ok": "pong"}),
+        "stats": lambda **_: on_loop(inspection.stats),
+        "conf": lambda **_: inspection.conf(),
+        "registered": lambda **_: inspection.registered(),
+        "active_queues": lambda **_: on_loop(inspection.active_queues),
+        "active": lambda safe=False, **_: on_loop(inspection.tasks, True, safe),
+        "reserved": lambda safe=False, **_: on_loop(inspection.tasks, False, safe),
+        "scheduled": lambda **_: [],  # Delayed tasks wait in Redis, not in a worker.
+        "revoked": revoked,
+        "hello": lambda **_: None,  # A starting Celery worker asks for clocks and revoked ids.
+        "heartbeat": lambda **_: on_loop(heartbeat),
+        "enable_events": lambda **_: switch_events(True),
+        "disable_events": lambda **_: switch_events(False),
+        "revoke": revoke,
+        "terminate": lambda task_id, **_: revoke(task_id, terminate=True),
+        "shutdown": lambda **_: on_loop(steering.shutdown),
+        "cancel_consumer": lambda queue, **_: on_loop(steering.pause, queue, True),
+        "add_consumer": lambda queue, **_: on_loop(steering.pause, queue, False),
+        "pool_grow": lambda n=1, **_: on_loop(steering.resize, n, 1),
+        "pool_shrink": lambda n=1, **_: on_loop(steering.resize, n, -1),
+    }

@@ -1,0 +1,96 @@
+"""Takes one queue's results to Celery's backend, whichever worker made them.
+
+A result is acknowledged only once it is stored and what follows it is sent. Until then it is
+pending, and another bridge takes it over after a lease.
+"""
+
+import secrets
+from collections.abc import Callable
+
+from ..broker import celery_tasks
+from ..broker.celery_tasks import Collected, Reply
+from ..broker.keys import Keys
+from ..broker.link import Link
+from ..config import WorkerConfig
+from .canvas import Canvas
+from .loops import Loop
+from .messages import read_request
+from .outcomes import outcome_of, stored_form, unsendable
+from .servers import Servers
+
+_MOST_LAST_PAGES = 100
+
+
+class Delivery(Loop):
+    def __init__(
+        self,
+        queue: str,
+        config: WorkerConfig,
+        servers: Servers,
+        delivered: Callable[[list[Reply]], None],
+    ) -> None:
+        super().__init__("delivery", queue=queue)
+        self._keys = Keys(queue)
+        self._own, self._backend = Link(config.settings.redis_url, queue), Link(servers.backend.url)
+        self._name = f"{config.settings.name} {secrets.token_hex(4)}"
+        self._lease_s = config.settings.lease_s
+        self._ttl_s = config.queues[queue].result_ttl_s
+        self._canvas = Canvas(servers.app(self._ttl_s))
+        self._delivered = delivered
+        self._cursor: bytes | None = None
+        """None while there may be more to collect."""
+        self._interrupted = False
+
+    def turn(self) -> None:
+        cursor, self._cursor = self._cursor, None
+        calls = [celery_tasks.wait(self._keys, cursor)] if cursor else []
+        collect = celery_tasks.collect(self._keys, self._name, self._lease_s, self._interrupted)
+        again, self._interrupted = self._interrupted, True
+        page: Collected = self._own.trip([*calls, collect])[-1]
+        if page.entry_ids:
+            self._deliver(page)
+        self._interrupted = again and page.more
+        self._cursor = None if page.more else page.cursor
+
+    def finish(self) -> None:
+        """This may be the last worker, so the results that it has just made must not wait."""
+        self._cursor = None
+        for _ in range(_MOST_LAST_PAGES):
+            self.turn()
+            if self._cursor:
+                return
+
+    def _deliver(self, page: Collected) -> None:
+        plain, in_canvas = [], []
+        for reply in page.replies:
+            request = read_request(reply.request or b"{}")
+            if request.ignore_result and not request.in_canvas:
+                continue
+            task_id = reply.id.decode(errors="replace")
+            outcome = outcome_of(reply.fields, reply.output)
+            try:
+                stored = stored_form(task_id, outcome, request)
+            except (TypeError, ValueError, RecursionError) as error:
+                outcome = unsendable(error)
+                stored = stored_form(task_id, outcome, request)
+            if request.in_canvas:
+                in_canvas.append((reply, request, outcome))
+            else:
+                plain.append((reply.id, stored))
+        if plain:
+            self._backend.trip([*celery_tasks.store(self._keys, self._ttl_s, plain)])
+
+        put_off = set()
+        for reply, request, outcome in in_canvas:
+            if self._canvas.is_contested(request):
+                put_off.add(reply.entry_id)  # The claim runs out, and the entry comes again.
+                continue
+            if error_type := self._canvas.conclude(reply.id.decode(), request, outcome):
+                self._log.warning("celery_canvas_broken", error_type=error_type)
+            # At once, so that a kill sends at most this one task's links twice.
+            self._own.call(celery_tasks.acknowledge(self._keys, [], [reply.id]))
+
+        done = [reply for reply in page.replies if reply.request and reply.entry_id not in put_off]
+        entry_ids = [entry_id for entry_id in page.entry_ids if entry_id not in put_off]
+        self._own.call(celery_tasks.acknowledge(self._keys, entry_ids, [one.id for one in done]))
+        self._delivered(done)

@@ -1,0 +1,117 @@
+"""What `celery inspect` and Flower's worker page are told. It holds no secret.
+
+It belongs to the worker's event loop, whose state it reads.
+"""
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..base.records import HeldTask
+from ..worker.companion import RunningWorker
+from .previews import preview
+from .servers import Servers
+
+
+@dataclass
+class Tally:
+    """One queue's work in this worker so far."""
+
+    results: int = 0
+    batches: int = 0
+    sizes: int = 0
+    run_s: float = 0.0
+
+
+class Inspection:
+    def __init__(
+        self, worker: RunningWorker, hostname: str, servers: Servers, tallies: dict[str, Tally]
+    ) -> None:
+        self._worker = worker
+        self._hostname = hostname
+        self._servers = servers
+        self._tallies = tallies
+        self._began = time.monotonic()
+
+    def stats(self) -> dict[str, Any]:
+        dispatchers, queues = self._worker.dispatchers, self._worker.config.queues
+        instances, counts = {}, Counter[str]()
+        for queue, dispatcher in dispatchers.items():
+            consumers = {one.id: one.consumers for one in dispatcher.roster().instances}
+            for one in dispatcher.supervisor.instances.values():
+                state = f"consumer count {consumers[one.id]}" if one.ready else "loading"
+                instances[f"{queue} {one.id}"] = f"{one.device}, {state}"
+                counts[queue] += 1
+        return {
+            "pid": os.getpid(),
+            "uptime": round(time.monotonic() - self._began),
+            "total": {queue: tally.results for queue, tally in self._tallies.items()},
+            "broker": {"transport": "redis", "url": self._servers.broker.shown},
+            "prefetch_count": sum(2 * n * queues[q].max_batch_size for q, n in counts.items()),
+            "pool": {"implementation": "jitney", "max-concurrency": counts.total(), **instances},
+            **{f"batches of {queue}": self._batches(queue) for queue in queues},
+        }
+
+    def active_queues(self) -> list[dict[str, Any]]:
+        flags = {"durable": True, "exclusive": False, "auto_delete": False, "no_ack": False}
+        unused = dict.fromkeys(("alias", "queue_arguments", "binding_arguments"))
+        return [
+            {"name": queue, "exchange": {"name": queue, "type": "direct"}, "routing_key": queue}
+            | flags
+            | unused
+            for queue, dispatcher in self._worker.dispatchers.items()
+            if not dispatcher.paused
+        ]
+
+    def registered(self) -> list[str]:
+        return sorted(self._worker.dispatchers)
+
+    def tasks(self, running: bool, safe: bool = False) -> list[dict[str, Any]]:
+        return [
+            self._described(queue, task, running, safe)
+            for queue, dispatcher in self._worker.dispatchers.items()
+            for task in dispatcher.tasks()[0 if running else 1]
+        ]
+
+    def conf(self) -> dict[str, Any]:
+        config = self._worker.config
+        shown = _public(config.settings) | {
+            "broker_url": self._servers.broker.shown,
+            "result_backend": self._servers.backend.shown,
+        }
+        for queue, settings in config.queues.items():
+            shown |= {f"{queue}.{name}": value for name, value in _public(settings).items()}
+        return shown
+
+    def _batches(self, queue: str) -> dict[str, float]:
+        tally = self._tallies[queue]
+        return {
+            "count": tally.batches,
+            "mean_size": round(tally.sizes / (tally.batches or 1), 1),
+            "max_batch_size": self._worker.config.queues[queue].max_batch_size,
+            "mean_run_ms": round(1000 * tally.run_s / (tally.batches or 1), 1),
+        }
+
+    def _described(self, queue: str, task: HeldTask, running: bool, safe: bool) -> dict[str, Any]:
+        shown = preview(task.input, task.codec)
+        return {
+            "id": task.id.decode(errors="replace"),
+            "name": queue,
+            "type": queue,
+            "args": f"({shown},)" if safe else [shown],
+            "kwargs": "{}" if safe else {},
+            "hostname": self._hostname,
+            "acknowledged": False,
+            "delivery_info": {"exchange": "", "routing_key": queue},
+            "worker_pid": os.getpid() if running else None,
+        }
+
+
+def _public(settings: BaseModel) -> dict[str, Any]:
+    """A setting that may hold a secret is kept out of its repr, and so out of this."""
+    hidden = {name for name, field in type(settings).model_fields.items() if not field.repr}
+    return settings.model_dump(mode="json", exclude=hidden)

@@ -1,0 +1,71 @@
+"""Moves one queue's messages from Celery's lists through admission.
+
+Set aside, admit, release: each step is safe to repeat, so a kill between two loses nothing.
+"""
+
+import secrets
+import time
+from collections.abc import Callable
+
+from ..base.errors import QueueFull
+from ..broker import celery_lists, celery_tasks
+from ..broker.keys import Keys
+from ..broker.link import Link
+from ..config import WorkerConfig
+from .loops import Loop
+from .messages import Message, read_message
+
+_MOST_LEASE_S = 2.0
+"""Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
+_BUSY_S, _FULL_S = 0.02, 0.05
+
+
+class Intake(Loop):
+    def __init__(
+        self,
+        queue: str,
+        config: WorkerConfig,
+        broker_url: str,
+        is_open: Callable[[], bool],
+        received: Callable[[str, list[Message], float], None],
+    ) -> None:
+        super().__init__("intake", queue=queue)
+        self._keys = Keys(queue)
+        self._own, self._broker = Link(config.settings.redis_url, queue), Link(broker_url)
+        self._mover = secrets.token_hex(8)
+        self._lease_s = min(config.settings.lease_s, _MOST_LEASE_S)
+        self._max_input_bytes = config.queues[queue].max_input_bytes
+        self._is_open = is_open
+        self._received = received
+        self._room = 0
+
+    def turn(self) -> None:
+        if self._is_open() and self._room <= 0:
+            self._room = self._own.call(celery_tasks.admit(self._keys, [])).room
+        if self._room <= 0 or not self._is_open():
+            self._stopping.wait(_FULL_S)
+            return
+        take = celery_lists.take(self._keys, self._mover, self._lease_s, self._room)
+        taken = self._broker.call(take)
+        if taken is None:
+            self._stopping.wait(_BUSY_S)
+        elif taken:
+            self._move([read_message(one, self._max_input_bytes) for one in taken])
+        else:
+            try:
+                self._broker.call(celery_lists.wait(self._keys))
+            except QueueFull:  # At its maxmemory, Redis refuses even to wait.
+                self._stopping.wait(celery_lists.WAIT_S)
+
+    def _move(self, messages: list[Message]) -> None:
+        began = time.time()
+        admit = celery_tasks.admit(self._keys, [message.entrant for message in messages])
+        self._room, verdicts = self._own.call(admit)
+        new = [m for m, v in zip(messages, verdicts, strict=True) if v in ("taken", "refused")]
+        self._received(self._keys.queue, new, began)
+        if refused := verdicts.count("refused"):
+            self._log.warning("celery_messages_refused", count=refused)
+        returning = [place for place, verdict in enumerate(verdicts) if verdict == "full"]
+        self._broker.call(celery_lists.release(self._keys, self._mover, returning))
+        if len(returning) == len(messages):
+            self._stopping.wait(2 * _FULL_S)

@@ -1,0 +1,55 @@
+"""Receives Celery's inspect and control commands, and answers every one, if only with an error."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from celery import Celery
+
+from ..base.errors import JitneyError, first_line
+from .loops import Loop
+
+Command = Callable[..., Any]
+
+_LISTEN_S = 1.0
+
+
+class Mailbox(Loop):
+    def __init__(self, app: "Celery[Any]", hostname: str, commands: Mapping[str, Command]) -> None:
+        super().__init__("control")
+        self._app = app
+        self._hostname = hostname
+        self._commands = commands
+
+    def turn(self) -> None:
+        connection = self._app.connection_for_read()
+        try:
+            control: Any = self._app.control
+            mailbox = control.mailbox(connection)
+            node = mailbox.Node(self._hostname, channel=connection.default_channel)
+            node.handle = self._handle
+
+            def on_message(body: Any, message: Any) -> None:
+                with contextlib.suppress(AttributeError, KeyError, TypeError):  # It is no command.
+                    node.handle_message(body, message)
+
+            node.listen(callback=on_message)
+            self._recovered()
+            while not self._stopping.is_set():
+                with contextlib.suppress(TimeoutError, ValueError):
+                    connection.drain_events(timeout=_LISTEN_S)
+        finally:
+            connection.collect()
+
+    def _handle(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        if method not in self._commands:
+            return {"error": f"a jitney worker has no command {method}"}
+        try:
+            return self._commands[method](**arguments)
+        except JitneyError as error:
+            return {"error": str(error)}
+        except Exception as error:
+            self._log.warning(
+                "celery_command_failed", command=method, error_type=type(error).__name__
+            )
+            return {"error": first_line(error)}

@@ -1,0 +1,174 @@
+"""A Celery message as a jitney task. Any bytes give an answer, and only JSON is ever decoded."""
+
+import base64
+import bz2
+import hashlib
+import lzma
+import zlib
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from kombu.utils import json
+
+from ..base import codec
+from ..broker.celery_lists import Taken
+from ..broker.celery_tasks import Entrant
+
+_OPTION = "jitney_"
+_MOST_ID_BYTES = 1024
+_CANVAS_BYTES = 16 * 2**20
+"""What a decompressed body may hold besides its input."""
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "application/x-gzip": zlib.decompressobj,  # Celery's "gzip" is zlib.
+    "application/x-bz2": bz2.BZ2Decompressor,
+    "application/x-lzma": lzma.LZMADecompressor,
+}
+
+Signature = dict[str, Any]
+_Body = tuple[list[Any], dict[str, Any], dict[str, Any] | None]
+
+
+class Request(msgspec.Struct):
+    """What delivering a task's result needs to know of its message, under Celery's names."""
+
+    ignore_result: bool | None = None
+    root_id: str | None = None
+    parent_id: str | None = None
+    group: str | None = None
+    group_index: int | None = None
+    callbacks: list[Signature] | None = None
+    errbacks: list[Signature] | None = None
+    chain: list[Signature] | None = None
+    chord: Signature | None = None
+
+    @property
+    def in_canvas(self) -> bool:
+        return bool(self.callbacks or self.errbacks or self.chain or self.chord)
+
+
+class Message(NamedTuple):
+    entrant: Entrant
+    headers: dict[str, Any]
+
+
+class _Properties(msgspec.Struct):
+    body_encoding: str | None = None
+
+
+class _Envelope(msgspec.Struct, rename={"content_type": "content-type"}):
+    body: str
+    content_type: str
+    headers: dict[str, Any] | None = None
+    properties: _Properties = msgspec.field(default_factory=_Properties)
+
+
+class _Headed(msgspec.Struct):
+    headers: dict[str, Any] | None = None
+
+
+class _Refusal(Exception):
+    """The message is well formed, but cannot be served."""
+
+
+def read_message(taken: Taken, max_input_bytes: int) -> Message:
+    fingerprint = hashlib.sha1(taken.message, usedforsecurity=False).hexdigest()[:20]
+    headers: dict[str, Any] = {}
+    request = b"{}"
+    try:
+        envelope = json.loads(taken.message)
+        headers = msgspec.convert(envelope, _Headed).headers or {}
+        body = json.loads(_body(msgspec.convert(envelope, _Envelope), max_input_bytes))
+        if isinstance(body, dict):  # Protocol 1 has everything in its body.
+            headers = headers | body | {"group": body.get("group") or body.get("taskset")}
+            body = [body.get("args") or [], body.get("kwargs") or {}, None]
+        args, kwargs, canvas = msgspec.convert(body, _Body)
+        request = _encoded(msgspec.convert(headers | (canvas or {}), Request))
+        if not (task_id := _id(headers)):
+            raise ValueError(f"its id must be printable text of 1 to {_MOST_ID_BYTES} bytes")
+        times = _milliseconds(headers, "eta"), _milliseconds(headers, "expires")
+        options = _options(headers, taken.step)
+        payload = _input(args, kwargs, options["codec"])
+        entrant = Entrant(fingerprint, task_id, payload, request, options, *times)
+        return Message(entrant, headers)
+    except _Refusal as refusal:
+        fault, letter = str(refusal), b""
+    except Exception as error:  # Decoders raise many kinds, and no message may stop the queue.
+        fault, letter = f"the Celery message is malformed: {error}"[:500], taken.message
+    if task_id := _id(headers):
+        entrant = Entrant(fingerprint, task_id, letter, request, fault=fault)
+    else:
+        entrant = Entrant(fingerprint, f"celery-{fingerprint}", taken.message, b"", fault=fault)
+    return Message(entrant, headers)
+
+
+def read_request(encoded: bytes) -> Request:
+    return Request(**json.loads(encoded))
+
+
+def _encoded(request: Request) -> bytes:
+    given = msgspec.structs.asdict(request).items()
+    return json.dumps({name: value for name, value in given if value is not None}).encode()
+
+
+def _id(headers: dict[str, Any]) -> str:
+    task_id = headers.get("id")
+    if isinstance(task_id, str) and task_id.isprintable():
+        return task_id if len(task_id.encode()) <= _MOST_ID_BYTES else ""
+    return ""
+
+
+def _body(envelope: _Envelope, max_input_bytes: int) -> bytes:
+    if envelope.content_type != "application/json":
+        pickled = envelope.content_type == "application/x-python-serialize"
+        kind = "pickle" if pickled else repr(envelope.content_type[:60])
+        raise _Refusal(f'jitney does not read {kind} messages; send with serializer="json"')
+    body = envelope.body.encode()
+    if envelope.properties.body_encoding == "base64":
+        body = base64.b64decode(body)
+    if not (compression := (envelope.headers or {}).get("compression")):
+        return body
+    if compression not in _DECOMPRESSORS:
+        raise _Refusal(
+            f"jitney does not read {compression!r:.60}; compress with gzip, bzip2 or lzma"
+        )
+    most = 2 * max_input_bytes + _CANVAS_BYTES
+    unpacked: bytes = _DECOMPRESSORS[compression]().decompress(body, most)
+    if len(unpacked) >= most:
+        raise _Refusal(
+            f"the message unpacks to over {most} bytes; max_input_bytes is {max_input_bytes}"
+        )
+    return unpacked
+
+
+def _input(args: list[Any], kwargs: dict[str, Any], name: str) -> bytes:
+    if args and kwargs:
+        raise _Refusal("a task has one input: send positional arguments or keywords, not both")
+    value = args[0] if len(args) == 1 else args or kwargs or None
+    try:
+        return codec.encode(value, "json" if name.lower() == "json" else "msgpack")
+    except codec.CodecError as error:
+        raise _Refusal(f"the input cannot be sent: {error}") from None
+
+
+def _options(headers: dict[str, Any], step: int) -> dict[str, str]:
+    # msgpack, because Celery's JSON carries bytes, and jitney's would turn them into text.
+    options = {"codec": "msgpack", "priority": "low" if step else "normal"}
+    for header, value in headers.items():
+        if header.startswith(_OPTION) and value not in (None, ""):
+            options[header.removeprefix(_OPTION)] = str(value)
+    if "id" in options or "input" in options:
+        raise _Refusal("jitney_id and jitney_input are not options; pass task_id= and args=")
+    msgspec.json.encode(options)  # Raises for text that is not Unicode, while it can be answered.
+    return options
+
+
+def _milliseconds(headers: dict[str, Any], name: str) -> int:
+    if not headers.get(name):
+        return 0
+    try:
+        moment = datetime.fromisoformat(headers[name])
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be an ISO 8601 time, not {headers[name]!r:.60}") from None
+    return max(1, round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000))

@@ -1,0 +1,33 @@
+"""Celery's revoke, on one queue. It holds wherever the task is, even if it has yet to come."""
+
+from collections.abc import Sequence
+
+from ..broker import celery_tasks, producer
+from ..broker.keys import Keys
+from ..broker.link import Link
+from ..broker.scripts import pages
+
+_MOST_LISTED = 1000
+
+
+class Revocation:
+    def __init__(self, queue: str, redis_url: str) -> None:
+        self._keys = Keys(queue)
+        self._link = Link(redis_url, queue)
+
+    def revoke(self, ids: Sequence[bytes], terminate: bool) -> None:
+        """As in Celery, a running task goes on unless it is to be terminated."""
+        for page in pages(ids, len):
+            # Remembered first: a message admitted before that is found by the cancel.
+            self._link.call(celery_tasks.remember_revoked(self._keys, page))
+            if doomed := page if terminate else self._unstarted(page):
+                self._link.call(producer.cancel(self._keys, doomed))
+
+    def revoked(self) -> list[bytes]:
+        return self._link.call(celery_tasks.revoked(self._keys, _MOST_LISTED))
+
+    def _unstarted(self, ids: Sequence[bytes]) -> list[bytes]:
+        standings: list[object] = []
+        while len(standings) < len(ids):
+            standings += self._link.call(producer.look_up(self._keys, ids[len(standings) :]))
+        return [i for i, s in zip(ids, standings, strict=True) if s in ("waiting", "delayed")]

@@ -1,0 +1,138 @@
+"""Celery's broker and result backend. jitney's settings alone say where they are."""
+
+import logging
+from contextlib import closing
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote
+
+from celery import Celery
+from kombu import Connection
+from kombu.exceptions import KombuError
+from kombu.transport.redis import get_redis_error_classes
+
+from ..base.errors import JitneyError, StartError
+from ..broker.admin import check_server
+from ..broker.link import Link
+from ..broker.topology import Topology
+from ..config import ConfigError, Settings
+
+_connection_errors, _channel_errors = get_redis_error_classes()
+OUTAGES: tuple[type[Exception], ...] = (
+    JitneyError,
+    KombuError,
+    *_connection_errors,
+    *_channel_errors,
+)
+"""What a call to Redis may raise, through jitney, kombu or Celery."""
+
+_TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0}
+_CELERY_RESULT_TTL_S = 24 * 3600
+
+
+class Server:
+    """One of them, by its jitney URL, and as Celery spells it."""
+
+    def __init__(self, setting: str, url: str | None, redis_url: str) -> None:
+        self._setting = setting if url else "redis_url"
+        self.url = url or redis_url
+        try:
+            topology = Topology(self.url)
+        except ConfigError as error:
+            raise StartError(str(error).replace("redis_url", self._setting)) from None
+        if topology.kind == "cluster":
+            raise self._is_a_cluster()
+        self.shown = topology.shown
+
+        options = topology.options
+        scheme, _, rest = topology.shown.partition("://")
+        hosts, _, path = rest.partition("/")
+        user, password = (quote(options.get(part) or "", "") for part in ("username", "password"))
+        login, db = f"{user}:{password}@" if user or password else "", options.get("db", 0)
+        self.tls: dict[str, Any] | None = None
+        if scheme.lower().startswith("rediss"):
+            given = {name: value for name, value in options.items() if name.startswith("ssl_")}
+            self.tls = {"ssl_cert_reqs": "required"} | given
+        self.transport_options: dict[str, Any] = {}
+        if "path" in options:
+            self.celery_url = f"redis+socket://{login}{options['path']}?virtual_host={db}"
+        elif topology.kind == "sentinel":
+            seeds = [
+                h if h.rpartition(":")[2].isdigit() else f"{h}:26379" for h in hosts.split(",")
+            ]
+            self.celery_url = ";".join(f"sentinel://{login}{seed}/{db}" for seed in seeds)
+            query = parse_qs(self.url.strip().partition("?")[2])
+            asking = {n: query.get(f"sentinel_{n}", [None])[0] for n in ("username", "password")}
+            asking_tls = {"ssl": True, **self.tls} if self.tls else {}
+            self.transport_options = {
+                "master_name": unquote(path.partition("/")[0]),
+                "sentinel_kwargs": _TIMEOUTS | asking | asking_tls,
+            }
+        else:
+            self.celery_url = f"{scheme.lower()}://{login}{hosts}/{db}"
+
+    def check(self) -> None:
+        """Raises StartError unless the server answers, and can serve Celery."""
+        try:
+            with closing(Link(self.url)) as link:
+                check_server(link)
+        except JitneyError as error:
+            if "part of a Cluster" in str(error):
+                raise self._is_a_cluster() from None
+            raise StartError(f"{self._setting}: {error}") from None
+
+    def _is_a_cluster(self) -> StartError:
+        return StartError(
+            f"Celery cannot use a Redis Cluster, which {self._setting} names, since its commands "
+            "span slots; point celery_broker_url and celery_result_backend at a plain Redis"
+        )
+
+
+class Servers:
+    def __init__(self, settings: Settings) -> None:
+        own = settings.redis_url
+        self.broker = Server("celery_broker_url", settings.celery_broker_url, own)
+        self.backend = Server("celery_result_backend", settings.celery_result_backend, own)
+        # These log payloads and handlers' messages. What matters is logged where it is caught.
+        for name in ("celery", "kombu"):
+            logging.getLogger(name).addHandler(logging.NullHandler())
+            logging.getLogger(name).propagate = False
+
+    def app(self, result_ttl_s: float = _CELERY_RESULT_TTL_S) -> "Celery[Any]":
+        """It connects on first use, and gives up at once: the bridge does its own retrying."""
+        broker, backend = self.broker, self.backend
+        app = _App(
+            "jitney",
+            backend=backend.celery_url,
+            set_as_current=False,
+            fixups=[],
+        )
+        app.broker_at = broker.celery_url
+        app.conf.update(
+            broker_use_ssl=broker.tls,
+            broker_transport_options={
+                "max_retries": 0,
+                "socket_keepalive": True,
+                **_TIMEOUTS,
+                **broker.transport_options,
+            },
+            redis_backend_use_ssl=backend.tls,
+            result_backend_transport_options={
+                "retry_policy": {"max_retries": 0},
+                **backend.transport_options,
+            },
+            result_expires=max(1, round(result_ttl_s)),
+            result_chord_expires=max(result_ttl_s, _CELERY_RESULT_TTL_S),
+            **{f"redis_{name}": seconds for name, seconds in _TIMEOUTS.items()},
+        )
+        return app
+
+
+class _App(Celery):
+    """Celery would let CELERY_BROKER_URL, which a handler may need, outrank the setting."""
+
+    broker_at: str
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
+        return super().connection_for_write(self.broker_at, **options)
+
+    connection_for_read = connection_for_write

@@ -1,0 +1,144 @@
+"""What Flower is told of tasks. Each step of a task is told once, by the bridge that knows of it.
+
+A Celery task is received where its message is moved, under its own name; any other where it
+starts, under its queue's. The worker that ran a task tells its end. A Celery task that ends
+unrun is told of by the bridge that delivers the result.
+
+The public methods only leave a note. The events are made in the thread that sends them.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from ..base.records import Failure, HeldTask
+from ..broker import celery_tasks, producer
+from ..broker.celery_tasks import Reply
+from ..broker.holder import Ending
+from ..broker.keys import Keys
+from ..broker.link import Link
+from ..config import WorkerConfig
+from .events import Event, Events
+from .messages import Message
+from .previews import preview, shorten
+
+_LINEAGE = ("root_id", "parent_id", "eta", "expires")
+_MOST_LOOK_UPS = 500
+
+
+class TaskEvents:
+    def __init__(self, queue: str, config: WorkerConfig, events: Events) -> None:
+        self._queue = queue
+        self._keys = Keys(queue)
+        self._link = Link(config.settings.redis_url, queue)
+        self._instance_prefix = f"{config.settings.name}/"
+        self._events = events
+        self._event = events.event
+        self._open: dict[bytes, bool] = {}
+        """The tasks that were told of as started and not yet as ended: whether each is Celery's."""
+        self._astray: set[bytes] = set()
+
+    def received(self, messages: list[Message], at: float) -> None:
+        self._events.later(partial(self._received, messages, at))
+
+    def started(self, tasks: list[HeldTask]) -> None:
+        self._events.later(partial(self._started, tasks, time.time()))
+
+    def published(self, endings: Sequence[Ending]) -> None:
+        self._events.later(partial(self._published, endings, time.time()))
+
+    def delivered(self, replies: list[Reply]) -> None:
+        if unrun := [reply for reply in replies if "instance" not in reply.fields]:
+            now = time.time()
+            self._events.later(lambda: (self._failed(r.id, r.fields, now) for r in unrun))
+
+    def still_running(self, tasks: Iterable[HeldTask]) -> None:
+        """Now and then. A running task that is cancelled ends with no word to its worker."""
+        self._events.later(partial(self._strays, {task.id for task in tasks}))
+
+    def _received(self, messages: list[Message], at: float) -> Iterator[Event]:
+        for entrant, headers in messages:
+            yield self._event(
+                "task-received",
+                at,
+                uuid=entrant.id,
+                name=shorten(str(headers.get("shadow") or headers.get("task") or self._queue)),
+                args=shorten(str(headers.get("argsrepr", ""))),
+                kwargs=shorten(str(headers.get("kwargsrepr", ""))),
+                retries=0,
+                routing_key=self._queue,
+                **{name: shorten(str(headers[name])) for name in _LINEAGE if headers.get(name)},
+            )
+
+    def _started(self, tasks: list[HeldTask], at: float) -> Iterator[Event]:
+        yield from self._introduce(tasks, at)
+        for task in tasks:
+            yield self._event("task-started", at, uuid=_text(task.id), retries=task.attempts)
+
+    def _published(self, endings: Sequence[Ending], at: float) -> Iterator[Event]:
+        yield from self._introduce([ending.task for ending in endings], at)
+        for ending in endings:
+            task, outcome, run = ending.task, ending.outcome, ending.run
+            from_celery = self._open.pop(task.id, False)
+            if not isinstance(outcome, Failure):
+                shown = preview(outcome, task.codec)
+                yield self._succeeded(task.id, shown, run.run_s if run else 0.0, at)
+            elif not from_celery or (run and outcome.status == "error"):
+                names = ("status", "code", "error", "error_type", "traceback")
+                yield self._failed(task.id, {name: getattr(outcome, name) for name in names}, at)
+
+    def _introduce(self, tasks: list[HeldTask], at: float) -> Iterator[Event]:
+        if not (new := [task for task in tasks if task.id not in self._open]):
+            return
+        pages = self._link.trip([*celery_tasks.recognize(self._keys, [task.id for task in new])])
+        from_celery = {task_id for page in pages for task_id in page}
+        for task in new:
+            self._open[task.id] = task.id in from_celery
+            if task.id not in from_celery:
+                yield self._event(
+                    "task-received",
+                    at,
+                    uuid=_text(task.id),
+                    name=self._queue,
+                    args=f"({preview(task.input, task.codec)},)",
+                    kwargs="{}",
+                    routing_key=self._queue,
+                )
+
+    def _strays(self, running: set[bytes]) -> Iterator[Event]:
+        # Twice in a row, since a task stops running a moment before its result is published.
+        before, self._astray = self._astray, self._open.keys() - running
+        ids = [*before & self._astray][:_MOST_LOOK_UPS]
+        standings = self._link.call(producer.look_up(self._keys, ids)) if ids else []
+        for task_id, standing in zip(ids, standings, strict=False):
+            if isinstance(standing, str):
+                continue
+            from_celery = self._open.pop(task_id)
+            if standing is None:
+                continue
+            fields, output = standing
+            # One that ran here is met only if its own event was dropped in an outage.
+            ran_here = fields.get("instance", "").startswith(self._instance_prefix)
+            if ran_here and fields["status"] == "ok":
+                shown = preview(output, fields["codec"])
+                yield self._succeeded(task_id, shown, int(fields["run_ms"]) / 1000, time.time())
+            elif ran_here or not (from_celery or "instance" in fields):
+                yield self._failed(task_id, fields, time.time())
+
+    def _succeeded(self, task_id: bytes, result: str, run_s: float, at: float) -> Event:
+        return self._event("task-succeeded", at, uuid=_text(task_id), result=result, runtime=run_s)
+
+    def _failed(self, task_id: bytes, fields: Mapping[str, str], at: float) -> Event:
+        uuid, status = _text(task_id), fields["status"]
+        if status in ("cancelled", "expired"):
+            expired = status == "expired"
+            return self._event(
+                "task-revoked", at, uuid=uuid, expired=expired, terminated=False, signum=None
+            )
+        exception = f"{fields.get('error_type') or fields['code']}({shorten(fields['error'])!r})"
+        traceback = fields.get("traceback", "")
+        return self._event("task-failed", at, uuid=uuid, exception=exception, traceback=traceback)
+
+
+def _text(task_id: bytes) -> str:
+    return task_id.decode(errors="replace")
