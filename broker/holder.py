@@ -105,8 +105,10 @@ class Holder:
                 args += tenant, " ".join(map(str, tickets))
             yield script("start", self.keys, args, raw)
 
-    def finish(self, endings: Sequence[Ending]) -> Iterator[Call[Published]]:
+    def finish(self, endings: Sequence[Ending]) -> Iterator[Call[Published | None]]:
         for page in pages(endings, lambda e: len(e.outcome) if type(e.outcome) is bytes else 0):
+            if page[0] is not endings[0]:
+                yield script("renew", self.keys, (self.name, self._lease_ms), raw)
             args = self._fence([ending.task.ticket for ending in page])
             previous = None
             for ending in page:

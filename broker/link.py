@@ -96,6 +96,9 @@ class Link:
             self._has_worked = True
             missing = [at for at, r in enumerate(replies) if type(r) is exceptions.NoScriptError]
             if missing:
+                # Plain commands, such as WAIT, must follow the scripts that they came after.
+                later = range(missing[0], len(commands))
+                missing = [at for at in later if at in missing or commands[at][0] != "EVALSHA"]
                 loads = [("SCRIPT", "LOAD", source) for source in sources().values()]
                 again = _send(connection, loads + [commands[at] for at in missing])
                 for at, reply in zip(missing, again[len(loads) :], strict=True):

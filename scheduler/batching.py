@@ -16,6 +16,11 @@ class Policy:
     wait_s: float = 0.0
     preferred: Sequence[int] = ()
 
+    @property
+    def usual_size(self) -> int:
+        """The size of a batch under a backlog. Only a timeout lets one pass a preferred size."""
+        return max(self.preferred) if self.preferred and not self.wait_s else self.max_size
+
 
 @dataclass(slots=True)
 class Run:
@@ -23,7 +28,7 @@ class Run:
 
     tasks: list[HeldTask]
     full: bool
-    """No arrival could add to it."""
+    """No arrival could add to what leaves."""
     due: list[HeldTask]
     reason: Reason = "timeout"
     due_at: float = math.inf
@@ -64,14 +69,15 @@ def _run(line: list[HeldTask], policy: Policy, now: float) -> Run:
 
     tasks = line[:length]
     full = length < len(line) or total == limit
+    settled = full or total >= policy.usual_size
     due_at = oldest + policy.wait_s
     overdue = policy.wait_s > 0 and now >= due_at
     if 0 < mark < length and not overdue:
-        return Run(tasks, full, tasks[:mark], "preferred")
+        return Run(tasks, settled, tasks[:mark], "preferred")
     if full:
-        return Run(tasks, full, tasks, "full")
+        return Run(tasks, settled, tasks, "full")
     if mark == length or total >= largest:
-        return Run(tasks, full, tasks, "preferred")
+        return Run(tasks, settled, tasks, "preferred")
     if overdue or policy.wait_s == 0:
-        return Run(tasks, full, tasks, "timeout")
-    return Run(tasks, full, [], due_at=due_at)
+        return Run(tasks, settled, tasks, "timeout")
+    return Run(tasks, settled, [], due_at=due_at)

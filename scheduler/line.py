@@ -16,8 +16,8 @@ SHARED = ""
 
 
 class Line:
-    def __init__(self, max_size: int) -> None:
-        self._max_size = max_size
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
         self._tasks: list[HeldTask] = []
         self._passable_from = 0
         self._totals: defaultdict[str, int] = defaultdict(int)
@@ -89,4 +89,6 @@ class Line:
     def _count(self, tasks: Iterable[HeldTask], sign: int) -> None:
         totals = self._totals
         for task in tasks:
-            totals[task.instance] += sign * (self._max_size if task.alone else task.size)
+            totals[task.instance] += sign * (
+                max(self._batch_size, task.size) if task.alone else task.size
+            )

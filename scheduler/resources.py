@@ -52,17 +52,23 @@ class ResourcePool:
             key=lambda other: self._turn[other.queue, device],
         )
         ahead = in_turn[: in_turn.index(claim)]
-        rivals = [*ahead, *(other for other in self._holding if other.device == device)]
-        for name, amount in self._demands[queue].items():
-            taken = sum(self._demands[other.queue].get(name, 0) for other in rivals)
-            if taken + amount > self._capacity[name] + _ROUNDING:
-                return False
+        if not self.fits(queue, device, ahead):
+            return False
         del self._waiting[claim]
         self._holding.add(claim)
         if not ahead:
             self._clock[device] = turn
         self._turn[queue, device] = turn + 1 / self._weights[queue]
         return True
+
+    def fits(self, queue: str, device: str, ahead: Collection[Claim] = ()) -> bool:
+        """Whether a batch fits beside those on the device, and those `ahead` of it."""
+        rivals = [*ahead, *(other for other in self._holding if other.device == device)]
+        return all(
+            amount + sum(self._demands[other.queue].get(name, 0) for other in rivals)
+            <= self._capacity[name] + _ROUNDING
+            for name, amount in self._demands[queue].items()
+        )
 
     def keep(self, queue: str, running: Collection[str], waiting: Collection[str]) -> bool:
         """Drop the queue's claims for all other instances. Returns whether any was dropped."""

@@ -53,7 +53,7 @@ class Scheduler:
         self._policy = policy
         self._revoke = revoke
         self._acquire = acquire
-        self._line = Line(policy.max_size)
+        self._line = Line(policy.usual_size)
         self._instances: dict[str, _Instance] = {}
         self._numbers = itertools.count(1)
         self._started: list[Batch] = []
@@ -139,7 +139,7 @@ class Scheduler:
         return self._line.total() + sum(map(self._line.total, self._instances))
 
     def demand(self) -> Demand:
-        size, line = self._policy.max_size, self._line
+        size, line = self._policy.usual_size, self._line
         aimed = {
             instance.id: max(0, (2 - len(instance.batches)) * size - line.total(instance.id))
             for instance in self._open()

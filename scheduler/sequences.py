@@ -42,6 +42,8 @@ class SequenceScheduler:
         self._line = Line(policy.max_size)
         self._instances: dict[str, _Instance] = {}
         self._numbers = itertools.count(1)
+        self._declined = False
+        """What was next could not join our sequences, so our free slots do not make us idle."""
 
     def open(self, instance: str) -> None:
         self._instances[instance] = _Instance(instance)
@@ -75,6 +77,7 @@ class SequenceScheduler:
 
     def finish(self, instance: str, keys: Collection[int], now: float) -> list[HeldTask]:
         self._instances[instance].joins = 0
+        self._declined &= not keys
         running = self._instances[instance].running
         return [running.pop(key).tasks.pop(key) for key in keys]
 
@@ -84,7 +87,9 @@ class SequenceScheduler:
     def surplus(self, now: float) -> list[HeldTask]:
         if any(not instance.running for instance in self._open()):
             return []
-        return self._line.remove(lambda task: task.instance == SHARED)
+        surplus = self._line.remove(lambda task: task.instance == SHARED)
+        self._declined |= bool(surplus)
+        return surplus
 
     def batches(self) -> Iterator[Batch]:
         joined = (batch for one in self._instances.values() for batch in one.running.values())
@@ -98,7 +103,7 @@ class SequenceScheduler:
         aimed = {id_: max(0, slots - self._line.total(id_)) for id_, slots in free.items()}
         room = max(0, sum(aimed.values()) - self._line.total())
         empty = any(not instance.running for instance in self._open())
-        idle = empty or (room > 0 and not self._line)
+        idle = empty or (room > 0 and not self._line and not self._declined)
         return Demand(room, room * idle, aimed, idle, suspect_size=1)
 
     def plan(self, now: float) -> Plan:

@@ -164,7 +164,9 @@ class Courier:
 
     async def _say_goodbye(self) -> None:
         while True:
-            calls = [*self._outbox.seal()[0], self._holder.leave()]
+            calls, releasing = self._outbox.seal()
+            # The heartbeat makes the consumer group again, if Redis has lost its data.
+            calls += self._holder.heartbeat(releasing, {}, False), self._holder.leave()
             *answers, gone = await self._loop.run_in_executor(None, self._link.trip, calls)
             self._outbox.delivered()
             for answer in answers:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 import structlog
+from msgspec.structs import replace
 
 from ..base.engine import Report
 from ..base.errors import StartError
@@ -152,6 +153,9 @@ class Dispatcher:
 
     def offer(self) -> Offer:
         demand = _NOTHING if self.paused else self._scheduler.demand()
+        if self._takes_turns and not any(map(self._could_start, self.roster().instances)):
+            # Or we would take back, again and again, what we hand to an idle worker.
+            demand = replace(demand, idle=False, idle_room=0)
         return Offer(demand, self.roster(), self._may_try())
 
     def roster(self) -> Roster:
@@ -290,6 +294,9 @@ class Dispatcher:
 
     def _revoke(self, batch: Batch) -> bool:
         return self._instances[batch.instance].process.revoke(batch)
+
+    def _could_start(self, instance: InstanceState) -> bool:
+        return instance.consumers > 0 and self._sharing.fits(self._queue, instance.device)
 
     def _acquire(self, instance: str) -> bool:
         return self._sharing.acquire(self._queue, instance, self._instances[instance].device)

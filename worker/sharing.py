@@ -28,6 +28,9 @@ class Sharing:
     def acquire(self, queue: str, instance: str, device: str) -> bool:
         return self._pool.acquire(queue, instance, device)
 
+    def fits(self, queue: str, device: str) -> bool:
+        return self._pool.fits(queue, device)
+
     def keep(self, queue: str, running: Collection[str], waiting: Collection[str]) -> None:
         # Listeners run later, so the queue that released has asked for its next turn by then.
         if self._pool.keep(queue, running, waiting):

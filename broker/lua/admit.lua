@@ -8,9 +8,9 @@
 -- uses: lanes results chunks admission
 
 local fields, fault = read_fields(cjson.decode(ARGV[2]))
-local terms
+local terms, changeable
 if not fault then
-  terms, fault = read_terms(fields, now)
+  terms, fault, changeable = read_terms(fields, now)
 end
 local encoded_terms = terms and cjson.encode(terms)
 local replies = ARGV[1] .. (fields.reply_to and ' ' .. fields.reply_to or '')
@@ -20,6 +20,8 @@ for at = 3, #ARGV, 3 do
   local code, message = 'invalid_task', fault
   if terms then
     code, message = admit(ARGV[at], ARGV[at + 2], ARGV[at + 1], replies, terms, encoded_terms)
+  elseif changeable then
+    code, message = refuse_unless_known(ARGV[at], ARGV[at + 2], ARGV[at + 1], replies, code, message)
   end
   if code then
     refused[#refused + 1] = { at / 3 - 1, code, message }

@@ -28,14 +28,21 @@ if sent then
   oldest = math.min(oldest, tonumber(string.match(sent[1], '%d+')))
 end
 oldest = math.min(oldest, tonumber(call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]) or now)
-local entry = call('XLEN', LINE) > running and call('XRANGE', LINE, '-', '+', 'COUNT', 1)[1]
-while entry do
-  local ticket = ticket_of(entry[1])
-  if orphaned[ticket] or call('SISMEMBER', RUNNING, ticket) == 0 then
+
+-- Look only between the running tasks, since reading an entry copies its input.
+local bounds, from = {}, '-'
+for _, ticket in ipairs(call('XLEN', LINE) > running and call('SMEMBERS', RUNNING) or {}) do
+  bounds[#bounds + 1] = not orphaned[ticket] and '(' .. ticket .. '-0' or nil
+end
+table.sort(bounds)
+bounds[#bounds + 1] = call('XLEN', LINE) > running and '+' or nil
+for _, bound in ipairs(bounds) do
+  local entry = call('XRANGE', LINE, from, bound, 'COUNT', 1)[1]
+  if entry then
     oldest = math.min(oldest, task_of(entry).terms[SINCE])
     break
   end
-  entry = call('XRANGE', LINE, '(' .. entry[1], '+', 'COUNT', 1)[1]
+  from = bound
 end
 
 local delayed = call('ZCOUNT', DELAYED, '(' .. integer(now), '+inf')

@@ -13,7 +13,7 @@ if not entry then
 end
 local letter = task_of(entry)
 letter.terms[SINCE], letter.terms[EXPIRES] = now, 0
-local code, message = admit(ARGV[2], letter.input, digest_of(letter.input), entry[2][4],
+local code, message = admit(ARGV[2], letter.input, nil, entry[2][4],
   letter.terms, cjson.encode(letter.terms))
 if not code then
   call('XDEL', DEAD, ARGV[1])

@@ -3,6 +3,8 @@ import math
 import pytest
 
 from jitney import QueueFull, TaskRejected
+from jitney.base import codec
+from jitney.broker import producer
 from support.clockwork import Clockwork
 from support.hand import Hand, inputs
 
@@ -196,3 +198,26 @@ def test_before_any_worker_the_defaults_hold_and_then_the_latest_start_wins(rig)
     first.beat()
     queue.submit("fits", size=6)
     assert inputs(first.pull(2000)) == ["judged when pulled", "fits"]
+
+
+def test_an_admitted_task_is_not_refused_when_it_is_sent_again_after_a_change(rig):
+    Hand(rig.url, instances=["w/0"])
+    queue, options = rig.queue(), {"id": "doc", "instance": "w/0", "size": 8}
+    queue.submit("a long input", **options)
+    for limits in ({"max_batch_size": 4}, {"max_input_bytes": 4}):
+        hand = Hand(rig.url, instances=["w/0"], **limits)
+        task = queue.submit("a long input", **options)
+    hand.instances = {}
+    hand.beat()
+    rig.xadd(input=codec.encode("a long input"), codec="msgpack", **options)
+    hand.admit_inbox()
+    hand.chores()
+    assert hand.serve() == ["a long input"]
+    assert (task.result(30), [one["status"] for one in rig.results(1)]) == ("a long input", ["ok"])
+
+
+def test_one_call_admits_only_a_few_large_entries(rig):
+    hand = Hand(rig.url)
+    for size in [1] * 31 + [2**21] * 8:
+        rig.xadd(input="1" * size)
+    assert hand.link.call(producer.admit_inbox(hand.holder.keys)) == 7

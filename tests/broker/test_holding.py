@@ -2,7 +2,9 @@ import pytest
 
 from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
 from jitney.base import codec
+from jitney.broker import producer
 from jitney.broker.holder import Piece
+from jitney.broker.scripts import command
 from support.hand import Hand, inputs
 from support.waiting import until
 
@@ -162,8 +164,36 @@ def test_a_newer_layout_is_refused_by_clients_workers_and_status(rig):
     rig.redis.hset("jitney:{q}:state", "layout", 2)
     with pytest.raises(BrokerUnavailable, match="key layout 2, and this jitney reads up to 1"):
         rig.queue().submit("y")
-    for command in (["worker", "q=support.handlers:echo"], ["status"]):
-        done = rig.cli(*command)
+    for args in (["worker", "q=support.handlers:echo"], ["status"]):
+        done = rig.cli(*args)
         assert done.returncode == 1
         assert done.stderr.splitlines()[-1].endswith("upgrade jitney")
     assert rig.redis.xlen("jitney:{q}:line") == 1
+
+
+def test_a_long_upload_of_results_renews_the_lease(rig):
+    hand = Hand(rig.url)
+    rig.queue().submit_many(range(3))
+    held = hand.pull()
+    rig.redis.zadd("jitney:{q}:leases", {hand.holder.name: 1})
+    hand.finish(held, bytes(5 * 2**20))
+    assert rig.redis.zscore("jitney:{q}:leases", hand.holder.name) > 1
+
+
+def test_commands_keep_their_order_when_scripts_must_be_loaded(rig):
+    hand = Hand(rig.url)
+    rig.redis.script_flush()
+    admit = producer.admit(hand.holder.keys, "", {}, [(b"id", b"\x01")])
+    assert hand.run([admit, command("XLEN", "jitney:{q}:line")]) == [{}, 1]
+
+
+def test_the_oldest_wait_is_that_of_a_task_which_is_not_running(rig):
+    hand, now_ms = Hand(rig.url), rig.redis.time()[0] * 1000
+    for age_s in (4000, 3000, 2000, 1000):
+        rig.redis.xadd("jitney:{q}:tasks", {"input": 1}, f"{now_ms - age_s * 1000}-0")
+    hand.admit_inbox()
+    held, ages = hand.pull(), []
+    for index in (0, 2, 1, 3):
+        hand.run(hand.holder.start([held[index]]))
+        ages.append(round(rig.figures().oldest_wait_s, -3))
+    assert ages == [3000, 3000, 1000, 0]

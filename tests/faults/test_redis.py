@@ -144,3 +144,14 @@ def test_a_spell_as_a_replica_is_sat_out(rig):
         rig.redis.replicaof("no", "one")
         assert (task.result(30), submitted.result().result(30)) == ("GATE:A", "DURING")
     assert rig.seen() == ["gate:a", "during"]
+
+
+def test_a_draining_worker_leaves_a_redis_that_came_back_empty(rig):
+    worker = rig.worker()
+    rig.block(rig.queue())
+    worker.signal(signal.SIGTERM)
+    rig.main.kill()
+    rig.open()
+    until(lambda: not worker.children())
+    rig.main.start()
+    assert worker.process.wait(30) == 0

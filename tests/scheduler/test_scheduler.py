@@ -180,3 +180,10 @@ def test_instances_come_and_go_2000_times_while_tasks_flow():
         clock.finish("0")
     assert sorted(task.key for _, _, tasks in clock.started for task in tasks) == list(range(sent))
     assert clock.counts("0") == (1, 1)
+
+
+def test_a_worker_holds_two_of_the_batches_that_really_leave():
+    clock = Clockwork(32, preferred=(4,))
+    assert clock.scheduler.demand().room == 8
+    clock.sizes_arrive(*[1] * 8)
+    assert (clock.counts("0"), clock.scheduler.demand().room) == ((0, -1), 0)

@@ -71,3 +71,12 @@ def test_only_a_task_on_trial_runs_alone():
     scheduler = make(4)
     suspects = [task(alone=True), task(alone=True)]
     assert list(place(scheduler, *suspects, task(alone=True, on_trial=True))) == suspects
+
+
+def test_a_worker_does_not_ask_again_for_what_it_has_just_given_up():
+    scheduler, running, other = make(4), task(), task(batch_key=b"k")
+    place(scheduler, running, other)
+    assert scheduler.surplus(0) == [other]
+    assert (scheduler.demand().idle, scheduler.demand().idle_room) == (False, 0)
+    scheduler.finish("A", [running.key], 1)
+    assert scheduler.demand().idle

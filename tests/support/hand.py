@@ -32,7 +32,9 @@ class Hand:
     def finish(self, tasks, output=None):
         """Echo the inputs. Returns how many results were fenced off."""
         endings = [Ending(task, output or task.input) for task in tasks]
-        return len(tasks) - sum(len(done.endings) for done in self.run(self.holder.finish(endings)))
+        return len(tasks) - sum(
+            len(done.endings) for done in self.run(self.holder.finish(endings)) if done
+        )
 
     def serve(self, room=32):
         tasks = self.pull(room)

@@ -149,3 +149,21 @@ class TestOutOfMemory:
         assert outcomes == [*range(5), 6, 7]
         run(engine, range(8))
         assert sizes[-1] == 8
+
+
+def test_aborting_the_rest_of_a_split_batch_leaves_nothing_to_report():
+    engine = engine_for(lambda texts: list(map(handlers.obey, texts)))
+    engine.add([Job(0, codec.encode("raise")), Job(1, codec.encode("mate"))])
+    engine.step()
+    engine.abort(1)
+    assert engine.step().failures.keys() == {0, 1}
+    assert not engine.busy
+
+
+def test_a_mate_is_not_blamed_for_an_aborted_jobs_error():
+    engine = engine_for(handlers.spell)
+    engine.add([Job(0, codec.encode("a raise")), Job(1, codec.encode("b c"))])
+    engine.step()
+    engine.abort(0)
+    aborted, mate = finish(engine)
+    assert (aborted.status, mate) == ("cancelled", "B C")

@@ -247,3 +247,12 @@ def test_a_backlog_on_one_queue_never_starves_another(rig):
         "instances": [{"id": "w0/0", "device": "cpu", "consumers": -1}],
         "loading": 0,
     }
+
+
+def test_a_task_that_waits_for_a_device_moves_to_an_idle_worker(rig):
+    rig.worker(SCRIPTED, "hog=support.handlers:Scripted", name="blocked", resources="gb=1")
+    rig.block(rig.queue("hog"))
+    task = rig.queue().submit("x")
+    until(lambda: rig.figures().deferred == 1)
+    rig.worker(name="idle")
+    assert (task.result(30), task.details["instance"]) == ("X", "idle/0")

@@ -233,3 +233,17 @@ def test_a_staged_batch_is_revocable_while_the_handler_holds_the_gil(rig):
     (rig.folder / "gate-fifo").write_text("")
     assert staged[1].result(30) == "MATE"
     assert rig.seen() == ["gil:fifo", "mate"]
+
+
+def test_a_handler_can_terminate_the_children_that_it_forks(rig):
+    (rig.folder / "forks.py").write_text(
+        "import multiprocessing, time\n"
+        "def sleep(up): up.set(); time.sleep(300)\n"
+        "def run(inputs):\n"
+        "    fork = multiprocessing.get_context('fork')\n"
+        "    up = fork.Event(); child = fork.Process(target=sleep, args=(up,))\n"
+        "    child.start(); up.wait(); child.terminate(); child.join()\n"
+        "    return [child.exitcode]\n"
+    )
+    rig.worker("q=forks:run")
+    assert rig.queue().submit(1).result(30) == -signal.SIGTERM

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import traceback
+from functools import partial
 
 from ...base import devices
 from ...base.engine import Engine
@@ -22,7 +23,9 @@ def main() -> None:
     signal_when_orphaned(signal.SIGKILL)
     # A service manager signals every process, but the worker decides when this one is done.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+        usual = signal.signal(number, lambda *_: None)
+        # Children that the handler forks must still die when it terminates them.
+        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     channel = Channel(int(sys.argv[1]), int(sys.argv[2]))
     del sys.argv[1:]
 

@@ -52,7 +52,8 @@ class BatchEngine:
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
         self._ended |= {job.key: EXPIRED for job in jobs if job.deadline <= now}
-        self._groups.append([job for job in jobs if job.deadline > now])
+        if timely := [job for job in jobs if job.deadline > now]:
+            self._groups.append(timely)
         self._memory.begin()
 
     def abort(self, key: int) -> None:
@@ -62,6 +63,7 @@ class BatchEngine:
             for job in group:
                 if job.key == key:
                     group.remove(job)
+                    self._groups = deque(filter(None, self._groups))
                     self._ended[key] = ABORTED
                     return
 
@@ -83,7 +85,7 @@ class BatchEngine:
                 return report
         except Exception as error:
             raised = True
-            self._isolate(error, self._survivors(self._jobs), report)
+            self._isolate(error, report)
         if call.outputs is not None:
             self._memory.fitted()
             if isinstance(self._handler, Metered):
@@ -168,18 +170,20 @@ class BatchEngine:
             devices.raise_if_poisoned(error, self._device)
             return Failure.of(error, "invalid_output")
 
-    def _isolate(self, error: Exception, jobs: Sequence[Job], report: Report) -> None:
+    def _isolate(self, error: Exception, report: Report) -> None:
         devices.raise_if_poisoned(error, self._device)
         out_of_memory = devices.is_out_of_memory(error)
-        if len(jobs) == 1:
-            report.failures[jobs[0].key] = self._failure(error)
+        # Doomed jobs were in the call too, so a lone survivor is not yet known to be the cause.
+        if len(self._jobs) == 1:
+            report.failures[self._jobs[0].key] = self._failure(error)
             if out_of_memory:
                 self._memory.blame_one()
             return
         if out_of_memory:
             self._memory.ran_out(report.batch_size)
+        jobs = list(self._survivors(self._jobs))
         half = (len(jobs) + 1) // 2
-        self._groups.extendleft((list(jobs[half:]), list(jobs[:half])))
+        self._groups.extendleft(filter(None, (jobs[half:], jobs[:half])))
 
     def _failure(self, error: BaseException) -> Failure:
         failure = devices.failure_of(error, self._device)

@@ -51,6 +51,7 @@ local function milliseconds(text)
 end
 
 -- Check the options. `sent` is when the task reached Redis; ttl and delay count from it.
+-- Returns the terms, or nil, a message, and true if the same task may have passed earlier.
 local function read_terms(fields, sent)
   local codec, level = string.lower(fields.codec or 'json'), LEVELS[string.lower(fields.priority or 'normal')]
   if codec ~= 'json' and codec ~= 'msgpack' then
@@ -63,7 +64,7 @@ local function read_terms(fields, sent)
   if not size or size < 1 or size > 1e12 then
     return nil, 'size must be a whole number from 1 to max_batch_size, not ' .. quoted(fields.size)
   elseif stored[2] and size > limits.max_batch_size then
-    return nil, 'size ' .. integer(size) .. ' is over max_batch_size ' .. integer(limits.max_batch_size)
+    return nil, 'size ' .. integer(size) .. ' is over max_batch_size ' .. integer(limits.max_batch_size), true
   end
 
   local waits = {}
@@ -84,7 +85,7 @@ local function read_terms(fields, sent)
   end
 
   if fields.instance and call('HEXISTS', INSTANCES, fields.instance) == 0 then
-    return nil, 'instance ' .. quoted(fields.instance) .. ' does not serve this queue; `jitney status` lists those that do'
+    return nil, 'instance ' .. quoted(fields.instance) .. ' does not serve this queue; `jitney status` lists those that do', true
   end
   return {
     sent + (waits.delay or 0), codec, level, fields.tenant or '', size, fields.batch_key or '',
@@ -126,19 +127,26 @@ local function resend(id, record, digest, replies)
   end
 end
 
+-- A task that is already here stays admitted, whatever has changed since. `digest` may be nil.
+local function refuse_unless_known(id, input, digest, replies, code, message)
+  local record = call('GET', record_key(id))
+  if record then
+    return resend(id, record, digest or digest_of(input), replies)
+  end
+  return code, message
+end
+
 local function admit(id, input, digest, replies, terms, encoded_terms)
   if #input > limits.max_input_bytes then
-    return 'invalid_task', 'the input is ' .. #input .. ' bytes; max_input_bytes is ' .. integer(limits.max_input_bytes)
+    local message = 'the input is ' .. #input .. ' bytes; max_input_bytes is ' .. integer(limits.max_input_bytes)
+    return refuse_unless_known(id, input, digest, replies, 'invalid_task', message)
   end
   local key, tenant = record_key(id), terms[TENANT]
   local full = why_full(tenant)
   if full then
-    local record = call('GET', key)
-    if not record then
-      return 'queue_full', full
-    end
-    return resend(id, record, digest, replies)
+    return refuse_unless_known(id, input, digest, replies, 'queue_full', full)
   end
+  digest = digest or digest_of(input)
   local ticket = next_ticket()
   local record = call('SET', key, cmsgpack.pack(digest, replies, ticket, tenant), 'NX', 'GET')
   if record then

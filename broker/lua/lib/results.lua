@@ -71,15 +71,14 @@ end
 -- `record` may be given if the caller has read it already.
 local ended, ended_tenants, any_streaming = {}, {}, call('EXISTS', STREAMING) == 1
 local function settle(ticket, id, result, output, record)
-  local key, tenant = record_key(id), ''
-  record = record or call('GET', key)
-  if record then
-    local digest, replies, current
-    digest, replies, current, tenant = cmsgpack.unpack(record)
-    if current == ticket then
-      publish(replies, id, result, output)
-      call('SET', key, cmsgpack.pack(digest, replies, false, result.json, output), 'PX', result_ttl)
-    end
+  local key = record_key(id)
+  local digest, replies, current, tenant = cmsgpack.unpack(record or call('GET', key) or '')
+  if current == ticket then
+    publish(replies, id, result, output)
+    call('SET', key, cmsgpack.pack(digest, replies, false, result.json, output), 'PX', result_ttl)
+  else -- The record was evicted, so nobody is known to be waiting.
+    local task = read_task(LINE, ticket) or read_task(PARKED, ticket)
+    tenant = task and task.terms[TENANT] or ''
   end
   if any_streaming and call('SREM', STREAMING, id) == 1 then
     call('PEXPIRE', chunks_key(id), result_ttl)
