@@ -14,9 +14,9 @@ from ..broker.link import Link
 from ..config import WorkerConfig
 from .canvas import Canvas
 from .loops import Loop
-from .messages import read_request
-from .outcomes import outcome_of, stored_form, unsendable
-from .servers import Servers
+from .messages import Request, read_request
+from .outcomes import Outcome, outcome_of, stored_form, unsendable
+from .servers import OUTAGES, Servers
 
 _MOST_LAST_PAGES = 100
 
@@ -35,6 +35,7 @@ class Delivery(Loop):
         self._name = f"{config.settings.name} {secrets.token_hex(4)}"
         self._lease_s = config.settings.lease_s
         self._ttl_s = config.queues[queue].result_ttl_s
+        self._servers = servers
         self._canvas = Canvas(servers.app(self._ttl_s))
         self._delivered = delivered
         self._cursor: bytes | None = None
@@ -80,17 +81,25 @@ class Delivery(Loop):
         if plain:
             self._backend.trip([*celery_tasks.store(self._keys, self._ttl_s, plain)])
 
-        put_off = set()
-        for reply, request, outcome in in_canvas:
-            if self._canvas.is_contested(request):
-                put_off.add(reply.entry_id)  # The claim runs out, and the entry comes again.
-                continue
-            if error_type := self._canvas.conclude(reply.id.decode(), request, outcome):
-                self._log.warning("celery_canvas_broken", error_type=error_type)
-            # At once, so that a kill sends at most this one task's links twice.
-            self._own.call(celery_tasks.acknowledge(self._keys, [], [reply.id]))
-
+        put_off = {task[0].entry_id for task in in_canvas if not self._conclude(*task)}
         done = [reply for reply in page.replies if reply.request and reply.entry_id not in put_off]
         entry_ids = [entry_id for entry_id in page.entry_ids if entry_id not in put_off]
         self._own.call(celery_tasks.acknowledge(self._keys, entry_ids, [one.id for one in done]))
         self._delivered(done)
+
+    def _conclude(self, reply: Reply, request: Request, outcome: Outcome) -> bool:
+        """False if it must wait. Its entry then stays pending, and comes again after a lease."""
+        try:
+            if self._canvas.is_contested(request):
+                return False
+            if error_type := self._canvas.conclude(reply.id.decode(), request, outcome):
+                self._log.warning("celery_canvas_broken", error_type=error_type)
+        except OUTAGES as error:
+            # Servers that answer have refused just this, and it must not hold up the rest.
+            self._servers.broker.check()
+            self._servers.backend.check()
+            self._log.warning("celery_canvas_put_off", error_type=type(error).__name__)
+            return False
+        # At once, so that a kill sends at most this one task's links twice.
+        self._own.call(celery_tasks.acknowledge(self._keys, [], [reply.id]))
+        return True

@@ -38,6 +38,8 @@ class Intake(Loop):
         self._is_open = is_open
         self._received = received
         self._room = 0
+        self._returned = 0
+        """Messages at the front whose tenants have no room. The next page looks past them."""
 
     def turn(self) -> None:
         if self._is_open() and self._room <= 0:
@@ -45,8 +47,8 @@ class Intake(Loop):
         if self._room <= 0 or not self._is_open():
             self._stopping.wait(_FULL_S)
             return
-        take = celery_lists.take(self._keys, self._mover, self._lease_s, self._room)
-        taken = self._broker.call(take)
+        most = self._room + self._returned
+        taken = self._broker.call(celery_lists.take(self._keys, self._mover, self._lease_s, most))
         if taken is None:
             self._stopping.wait(_BUSY_S)
         elif taken:
@@ -67,5 +69,6 @@ class Intake(Loop):
             self._log.warning("celery_messages_refused", count=refused)
         returning = [place for place, verdict in enumerate(verdicts) if verdict == "full"]
         self._broker.call(celery_lists.release(self._keys, self._mover, returning))
+        self._returned = len(returning) if self._room > 0 else 0
         if len(returning) == len(messages):
             self._stopping.wait(2 * _FULL_S)

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Celery
 
-from ..base.errors import JitneyError, first_line
+from ..base.errors import BrokerUnavailable, JitneyError, first_line
 from .loops import Loop
 
 Command = Callable[..., Any]
@@ -38,6 +38,8 @@ class Mailbox(Loop):
             while not self._stopping.is_set():
                 with contextlib.suppress(TimeoutError, ValueError):
                     connection.drain_events(timeout=_LISTEN_S)
+        except KeyError:  # kombu's poller has lost its socket.
+            raise BrokerUnavailable("the connection for control commands was lost") from None
         finally:
             connection.collect()
 

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, quote, unquote
 
 from celery import Celery
 from kombu import Connection
-from kombu.exceptions import KombuError
+from kombu.exceptions import OperationalError
 from kombu.transport.redis import get_redis_error_classes
 
 from ..base.errors import JitneyError, StartError
@@ -16,13 +16,9 @@ from ..broker.link import Link
 from ..broker.topology import Topology
 from ..config import ConfigError, Settings
 
-_connection_errors, _channel_errors = get_redis_error_classes()
-OUTAGES: tuple[type[Exception], ...] = (
-    JitneyError,
-    KombuError,
-    *_connection_errors,
-    *_channel_errors,
-)
+# kombu counts a KeyError as a lost connection, which here would hide bugs and bad signatures.
+_THROUGH_KOMBU = {kind for kinds in get_redis_error_classes() for kind in kinds} - {KeyError}
+OUTAGES: tuple[type[Exception], ...] = (JitneyError, OperationalError, *_THROUGH_KOMBU)
 """What a call to Redis may raise, through jitney, kombu or Celery."""
 
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0}

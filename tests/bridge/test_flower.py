@@ -1,0 +1,213 @@
+"""A real Flower in Tokyo's time zone, and workers in that of Los Angeles."""
+
+import json
+import time
+import urllib.error
+from datetime import UTC, datetime
+
+import pytest
+from celery.exceptions import TaskRevokedError
+
+from support.waiting import until
+
+NODE = "jitney@w0"
+
+
+@pytest.fixture(scope="module")
+def flower(shared_rig):
+    shared_rig.main = shared_rig.server("requirepass hunter2", password="hunter2")
+    shared_rig.url = shared_rig.url.replace("//", "//:hunter2@")
+    flower = shared_rig.flower()
+    shared_rig.bridged(option="batch_s=0.001")
+    flower.await_online("w0")
+    return flower
+
+
+@pytest.fixture
+def rig(shared_rig, flower):
+    return shared_rig
+
+
+@pytest.fixture(scope="module")
+def app(shared_rig, flower):
+    return shared_rig.producer()
+
+
+def ask(app, command, node=NODE, **arguments):
+    replies = app.control.broadcast(command, arguments, [node], reply=True, timeout=60)
+    return replies[0][node]
+
+
+def test_flower_lists_97_succeeded_and_3_failed(rig, flower, app):
+    def counts():
+        row = flower.worker("w0")
+        return [row.get(f"task-{kind}", 0) for kind in ("received", "succeeded", "failed")]
+
+    before = counts()
+    texts = [f"raise:{n}" if n in (7, 50, 93) else f"text {n}" for n in range(100)]
+    tasks = flower.ended([app.send_task("app.shout", [text], queue="q").id for text in texts])
+    assert [task["state"] for task in tasks] == [
+        "FAILURE" if text.startswith("raise") else "SUCCESS" for text in texts
+    ]
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [100, 97, 3]
+    assert (tasks[0]["name"], tasks[0]["args"]) == ("app.shout", "['text 0']")
+    assert (tasks[0]["result"], tasks[0]["worker"]) == ("'TEXT 0'", NODE)
+    assert tasks[0]["runtime"] >= 0.001
+    assert tasks[7]["exception"] == "ValueError('cannot serve raise:7')"
+    assert "in obey" in flower.page(f"/task/{tasks[7]['uuid']}")
+
+
+def test_tasks_of_every_door_show_with_a_short_result(rig, flower):
+    rig.xadd(input='"plain"', id="plain")
+    queue = rig.queue()
+    ids = [queue.submit(text).id for text in ("huge:5000", "huge:100000", "refuse:x")]
+    plain, long, huge, refused = flower.ended(["plain", *ids])
+    assert (plain["name"], plain["args"], plain["result"]) == ("q", '("plain",)', '"PLAIN"')
+    assert (long["result"][:4], len(long["result"])) == ("'xxx", 200)
+    assert (huge["result"], refused["state"]) == ("<100,005 bytes>", "FAILURE")
+
+
+def test_a_batch_is_told_of_in_one_message(rig, flower):
+    with rig.redis.pubsub() as listener:
+        listener.subscribe("/0.celeryev/task.multi")
+        assert listener.get_message(timeout=60)["type"] == "subscribe"
+        flower.ended([task.id for task in rig.queue().submit_many(map(str, range(32)))])
+        listener.ping()
+        messages = 0
+        while listener.get_message(timeout=60)["type"] == "message":
+            messages += 1
+    assert messages in (1, 2)  # Its start and its end, which may travel together.
+
+
+def test_no_task_is_left_started(rig, flower, app):
+    running = rig.block(rig.queue(), "cancel")
+    until(lambda: flower.tasks().get(running.id, {}).get("state") == "STARTED")
+    assert [task["id"] for task in ask(app, "active")] == [running.id]
+    running.cancel()
+    rig.open("cancel")
+    stale = app.send_task("t", ["x"], queue="q", countdown=1000, expires=0.05)
+    pickled = app.send_task("t", ["x"], queue="q", serializer="pickle")
+    tasks = flower.ended([running.id, stale.id, pickled.id])
+    assert [task["state"] for task in tasks] == ["REVOKED", "REVOKED", "FAILURE"]
+
+
+def test_the_worker_page_shows_its_figures_and_no_secret(rig, flower, app):
+    assert rig.queue().submit("x").result(60) == "X"
+
+    def page():
+        flower.page(f"/api/workers?refresh=1&workername={NODE}")
+        text = flower.page(f"/worker/{NODE}")
+        return all(part in text for part in ("w0/0", "mean_size", "q.max_batch_size")) and text
+
+    assert "hunter2" not in until(page) + rig.workers[0].output
+    conf = json.dumps(ask(app, "conf"))
+    assert "hunter2" not in conf
+    assert '"batch_s"' not in conf
+    assert [queue["name"] for queue in ask(app, "active_queues")] == ["q"]
+
+
+def test_celery_status_and_inspect_answer(rig, app):
+    status = rig.celery("status", "-d", NODE, "-t", "60")
+    assert f"{NODE}: OK" in status.stdout, status.stderr
+    stats = json.loads(rig.celery("inspect", "stats", "-d", NODE, "-t", "60", "-j").stdout)[NODE]
+    assert stats["pool"]["q w0/0"].startswith("cpu, consumer count")
+    assert ask(app, "registered") == ["q"]
+    assert "no command rate_limit" in ask(app, "rate_limit")["error"]
+    assert "error" in ask(app, "revoke")
+    assert "whole number" in ask(app, "pool_grow", n="many")["error"]
+    assert "it serves q" in ask(app, "add_consumer", queue="other")["error"]
+
+
+def test_revoke_from_flower(rig, flower, app):
+    result = app.send_task("t", ["x"], queue="q", countdown=1000)
+    until(lambda: flower.tasks().get(result.id, {}).get("state") == "RECEIVED")
+    flower.post(f"task/revoke/{result.id}")
+    with pytest.raises(TaskRevokedError):
+        result.get(60)
+    assert flower.ended([result.id])[0]["state"] == "REVOKED"
+    assert result.id in ask(app, "revoked")
+
+
+def test_pause_and_resume(rig, app):
+    assert "ok" in ask(app, "cancel_consumer", queue="q")
+    assert ask(app, "active_queues") == []
+    native, result = rig.queue().submit("paused"), app.send_task("t", ["paused"], queue="q")
+    beat = rig.redis.hget("jitney:{q}:state", "beat_at")
+    until(lambda: rig.redis.hget("jitney:{q}:state", "beat_at") != beat)
+    assert "paused" not in rig.seen()
+    assert "ok" in ask(app, "add_consumer", queue="q")
+    assert (native.result(60), result.get(60)) == ("PAUSED", "PAUSED")
+
+
+def test_the_pool_grows_and_shrinks(rig, app):
+    assert "ok" in ask(app, "pool_grow", n=1)
+    until(lambda: rig.consumers().keys() == {"w0/0", "w0/1"})
+    assert "must keep an instance" in ask(app, "pool_shrink", n=2)["error"]
+    assert "ok" in ask(app, "pool_shrink", n=1)
+    until(lambda: rig.consumers().keys() == {"w0/0"})
+
+
+def test_task_events_can_be_off_and_shutdown_drains(rig, flower, app):
+    flags = "--no-celery-task-events", "--celery", "--name", "quiet"
+    worker = rig.worker("quiet=support.handlers:Scripted", *flags, name="quiet", wait=False)
+    worker.await_serving()
+    flower.await_online("quiet")
+    assert "stay off" in ask(app, "enable_events", "jitney@quiet")["error"]
+    result = app.send_task("t", ["gate:quiet"], queue="quiet")
+    until(lambda: flower.worker("quiet")["active"] == 1)
+
+    def shut_down():
+        try:
+            return flower.post("worker/shutdown/jitney@quiet")
+        except urllib.error.HTTPError:  # Flower knows a worker's name once it has inspected it.
+            flower.page("/api/workers?refresh=1&workername=jitney@quiet")
+
+    until(shut_down)
+    until(lambda: worker.events("draining"))
+    rig.open("quiet")
+    assert worker.process.wait(60) == 0
+    assert result.get(60) == "GATE:QUIET"
+    until(lambda: flower.worker("quiet").get("worker-offline"))
+    assert not flower.worker("quiet")["status"]
+    assert result.id not in flower.tasks()
+
+
+def los_angeles(summer_begins, summer_ends):
+    """Its POSIX rule, with the two changes moved to these moments."""
+    day = datetime.fromtimestamp(summer_begins, UTC)
+    midnight = summer_begins - summer_begins % 86400
+
+    def change(at, hours_behind):
+        seconds = at - midnight - 3600 * hours_behind
+        minutes, sign = abs(seconds) // 60, "-" * (seconds < 0)
+        clock = f"{sign}{minutes // 60}:{minutes % 60:02}:{abs(seconds) % 60:02}"
+        return f"{day.timetuple().tm_yday - 1}/{clock}"
+
+    return f"PST8PDT,{change(summer_begins, 8)},{change(summer_ends, 7)}"
+
+
+def test_logs_and_flower_agree_across_both_daylight_saving_changes(rig, flower):
+    queue = rig.queue("zone")
+    for lead_s in (3, 6, 12, 24, 48):  # A slow start misses a change, and is tried again.
+        begins = int(time.time()) + lead_s
+        ends = begins + lead_s // 3
+        worker = rig.bridged("zone=support.celery_tasks:zone", zone=los_angeles(begins, ends))
+        calls = []
+        while not calls or calls[-1][1] < ends:
+            sent_at, task = time.time(), queue.submit(0)
+            with pytest.raises(Exception, match=r"P[SD]T") as failure:
+                task.result(60)
+            flower.ended([task.id])
+            calls.append((task.id, sent_at, time.time(), failure.value.message))
+        assert worker.stop() == 0
+        if calls[0][3] == calls[-1][3] == "PST" and any(call[3] == "PDT" for call in calls):
+            break
+    else:
+        pytest.fail("no worker lived through both changes")
+
+    shown, logged = flower.ended([call[0] for call in calls]), worker.events("task_failed")
+    for (_, sent_at, seen_at, _), task, line in zip(calls, shown, logged, strict=True):
+        logged_at = datetime.fromisoformat(line["timestamp"]).timestamp()
+        assert -1 <= task["failed"] - logged_at <= 1
+        assert sent_at <= task["started"] <= task["failed"] <= seen_at
+        assert sent_at <= logged_at <= seen_at

@@ -1,0 +1,313 @@
+"""Stock Celery producers, and a stock worker, beside one jitney worker."""
+
+import json
+import math
+import pickle
+import time
+import uuid
+import zlib
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from celery import chain, chord, group
+from celery.exceptions import ChordError, TaskRevokedError
+
+from jitney import TaskFailed, TaskRejected
+from support.celery_rig import message
+from support.rig import SCRIPTED
+from support.waiting import until
+
+HANDLERS = SCRIPTED, "echo=support.handlers:echo", "odd=support.celery_tasks:odd"
+
+
+@pytest.fixture(scope="module")
+def app(shared_rig):
+    shared_rig.stock_worker()
+    shared_rig.bridged(*HANDLERS, max_input_bytes=100_000, max_attempts=1)
+    return shared_rig.producer()
+
+
+@pytest.fixture
+def rig(shared_rig, app):
+    yield shared_rig
+    for queue in ("q", "echo", "odd"):
+        shared_rig.assert_delivered(queue)
+
+
+def send(app, text, queue="q", **options):
+    return app.send_task("any.name", args=[text], queue=queue, **options)
+
+
+def ours(app, *args, queue="q"):
+    return app.signature("any.name", args, queue=queue)
+
+
+def stock(app, name, *args):
+    return app.signature(name, args, queue="stock")
+
+
+def letters(rig, queue="q"):
+    return [json.loads(line) for line in rig.cli("dead", "list", queue).stdout.splitlines()]
+
+
+def test_celery_tasks_share_a_batch_with_those_of_other_doors(rig, app):
+    queue = rig.queue()
+    rig.block(queue, "share")
+    native, results = queue.submit("native"), [send(app, f"mate {n}") for n in range(5)]
+    until(lambda: rig.requests() == 5 and rig.figures().deferred == 6)
+    rig.open("share")
+    assert [result.get(60) for result in results] == [f"MATE {n}" for n in range(5)]
+    assert native.result(60) == "NATIVE"
+    assert rig.journal()[-1] == ["native", *(f"mate {n}" for n in range(5))]
+    assert 3000 < rig.redis.ttl(f"celery-task-meta-{results[0].id}") <= 3600
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ({"args": [[1]]}, [1]),
+        ({"args": [1, "two"]}, [1, "two"]),
+        ({"kwargs": {"a": 1}}, {"a": 1}),
+        ({}, None),
+        ({"args": [b"\x00\xff", math.inf]}, [b"\x00\xff", math.inf]),
+        ({"args": [datetime(2020, 1, 2, tzinfo=UTC)]}, datetime(2020, 1, 2, tzinfo=UTC)),
+        ({"args": ["é" * 999], "compression": "gzip"}, "é" * 999),
+        ({"args": ["x"], "compression": "bzip2"}, "x"),
+        ({"args": ["x"], "compression": "lzma"}, "x"),
+        ({"args": ["x"], "headers": {"jitney_stream": True, "jitney_codec": "json"}}, "x"),
+    ],
+    ids=range(10),
+)
+def test_arguments_become_the_input(rig, app, call, expected):
+    assert app.send_task("t", queue="echo", **call).get(60) == expected
+
+
+def test_protocol_1(rig):
+    old = rig.producer(task_protocol=1)
+    assert chain(ours(old, "a"), ours(old, queue="echo")).delay().get(60) == "A"
+
+
+def test_outputs_that_json_lacks(rig, app):
+    assert send(app, "array", "odd").get(60) == {"vector": [0, 0.5, 1]}
+    assert send(app, "bytes", "odd").get(60) == b"\x00\xff"
+    with pytest.raises(TaskFailed, match="cannot be sent as Celery's JSON"):
+        send(app, "key", "odd").get(60)
+
+
+def test_failures_raise_in_the_caller(rig, app):
+    failed = send(app, "raise:secret")
+    with pytest.raises(ValueError, match="cannot serve raise:secret"):
+        failed.get(60)
+    assert "in obey" in failed.traceback
+    assert "secret" not in rig.workers[0].output
+    for kind, name in (("custom", "Unheard"), ("exit", "SystemExit")):
+        error = send(app, kind, "odd").get(60, propagate=False)
+        assert isinstance(error, Exception)
+        assert type(error).__name__ == name
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        ({"args": [1], "kwargs": {"a": 1}}, "not both"),
+        ({"args": ["x" * 100_001]}, "max_input_bytes is 100000"),
+        ({"args": [2**70]}, "the input cannot be sent"),
+        ({"headers": {"jitney_priority": "urgent"}}, "priority must be high, normal or low"),
+        ({"headers": {"jitney_colour": "red"}}, "unknown field 'colour'"),
+        ({"headers": {"jitney_id": "mine"}}, "pass task_id="),
+    ],
+    ids=range(6),
+)
+def test_a_refusal_names_its_cause_and_leaves_the_id_free(rig, app, call, complaint):
+    refused = app.send_task("t", queue="echo", **call)
+    with pytest.raises(TaskRejected, match=complaint):
+        refused.get(60)
+    send(app, "mended", "echo", task_id=refused.id)
+    until(lambda: app.AsyncResult(refused.id).result == "mended")
+
+
+def test_pickle_is_refused_unread(rig, app):
+    class Opens:
+        def __reduce__(self):
+            return open, (str(rig.folder / "unpickled"), "w")
+
+    with pytest.raises(TaskRejected, match="does not read pickle"):
+        send(app, Opens(), serializer="pickle").get(60)
+    rig.redis.lpush("odd", message(pickle.dumps(Opens()), id="mislabelled"))
+    with pytest.raises(TaskRejected, match="malformed"):
+        app.AsyncResult("mislabelled").get(60)
+    assert not (rig.folder / "unpickled").exists()
+
+
+def test_a_body_is_unpacked_only_so_far(rig, app):
+    packed = zlib.compress(b" " * 40_000_000)
+    rig.redis.lpush("q", message(packed, id="packed", compression="application/x-gzip"))
+    with pytest.raises(TaskRejected, match="unpacks to over"):
+        app.AsyncResult("packed").get(60)
+
+
+def test_malformed_messages_become_dead_letters(rig, app):
+    good = [["x"], {}, {}]
+    nameless = [b"\xff\x00", b"", b"[]", b"[" * 100_000, message(good), message(good, id="\ud800")]
+    named = {
+        "not-json": message(b"{", id="not-json"),
+        "no-list": message(["x", {}, {}], id="no-list"),
+        "bad-eta": message(good, id="bad-eta", eta="soon"),
+        "bad-chain": message([["x"], {}, {"chain": 3}], id="bad-chain"),
+        "bad-text": message(good, id="bad-text", task="\ud800", jitney_tenant="\ud800"),
+    }
+    rig.redis.lpush("echo", *nameless, *named.values())
+    assert send(app, "after", "echo").get(60) == "after"
+    for task_id in named:
+        with pytest.raises(TaskRejected, match="malformed"):
+            app.AsyncResult(task_id).get(60)
+    listed = {letter["id"]: letter for letter in letters(rig, "echo")}
+    assert len(listed) == len(nameless) + len(named)
+    assert listed["bad-eta"]["input"] == json.loads(named["bad-eta"])
+    assert "eta must be an ISO 8601 time" in listed["bad-eta"]["error"]
+
+
+def test_an_id_runs_once_and_keeps_its_result(rig, app):
+    first = send(app, "once")
+    assert first.get(60) == "ONCE"
+    rig.redis.delete(f"celery-task-meta-{first.id}")
+    assert send(app, "once", task_id=first.id).get(60) == "ONCE"
+    send(app, "other", task_id=first.id)
+    until(lambda: rig.figures().dead)
+    (letter,) = rig.admin().dead_letters()
+    assert (letter.id, letter.result["code"]) == (first.id, "id_conflict")
+    assert app.AsyncResult(rig.admin().revive(letter)).get(60) == "OTHER"
+    assert app.AsyncResult(first.id).get(60) == "ONCE"
+    assert rig.seen().count("once") == 1
+
+
+def test_headers_are_task_options(rig, app):
+    headers = {"jitney_tenant": "acme", "jitney_reply_to": "audit", "jitney_size": 3}
+    result = send(app, "retry:x", headers=headers)
+    with pytest.raises(Exception, match="never x"):
+        result.get(60)
+    assert rig.results(1, "audit")[0]["batch_size"] == "3"
+    (letter,) = rig.admin().dead_letters()
+    assert (letter.id, letter.tenant) == (result.id, "acme")
+    rig.admin().purge(letter)
+
+
+def test_countdown_and_eta_delay_a_task(rig, app):
+    began = time.time()
+    later = datetime.now(UTC) + timedelta(seconds=0.5)
+    results = [send(app, "countdown", countdown=0.5), send(app, "eta", eta=later)]
+    naive = later.replace(tzinfo=None).isoformat()
+    rig.redis.lpush("q", message([["naive"], {}, None], id="naive", eta=naive))
+    for result in (*results, app.AsyncResult("naive")):
+        result.get(60)
+        assert result.date_done.timestamp() >= began + 0.499
+
+
+def test_an_expired_task_is_revoked_unrun(rig, app):
+    past = datetime.now(UTC) - timedelta(seconds=5)
+    for options in ({"expires": past}, {"countdown": 1000, "expires": 0.1}):
+        with pytest.raises(TaskRevokedError, match="expired"):
+            send(app, "stale", **options).get(60)
+    assert "stale" not in rig.seen()
+    assert send(app, "fresh", expires=1000).get(60) == "FRESH"
+
+
+def test_revoke_holds_wherever_the_task_is(rig, app):
+    def revoke(task_id, **options):
+        ours = ["jitney@w0"]
+        assert app.control.revoke(task_id, destination=ours, reply=True, timeout=60, **options)
+
+    running = send(app, "gate:revoke")
+    until(lambda: rig.figures().running)
+    waiting, delayed = send(app, "doomed"), send(app, "doomed", countdown=1000)
+    until(lambda: rig.requests() == 3)
+    unsent = str(uuid.uuid4())
+    revoke([running.id, waiting.id, delayed.id, unsent])
+    for result in (waiting, delayed, send(app, "doomed", task_id=unsent)):
+        with pytest.raises(TaskRevokedError):
+            result.get(60)
+    assert rig.queue().task(running.id).status() == "running"
+    revoke(running.id, terminate=True)
+    with pytest.raises(TaskRevokedError):
+        running.get(60)
+    until(lambda: not app.control.inspect(["jitney@w0"], 60).reserved()["jitney@w0"])
+    rig.open("revoke")
+    assert send(app, "next").get(60) == "NEXT"
+    assert "doomed" not in rig.seen()
+
+
+def test_a_request_whose_result_is_gone_is_not_kept(rig):
+    rig.redis.hset("jitney:{q}:celery:requests", "forgotten", "{}")
+    until(lambda: not rig.requests())
+
+
+def test_ignore_result_stores_nothing_but_links_go_on(rig, app):
+    link = stock(app, "exclaim")
+    linked = link.freeze()
+    ignored = [send(app, "a", ignore_result=True), send(app, "b", ignore_result=True, link=link)]
+    assert linked.get(60) == "B!"
+    rig.assert_delivered()
+    assert not rig.redis.exists(*(f"celery-task-meta-{result.id}" for result in ignored))
+
+
+def test_a_group(rig, app):
+    members = [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c")]
+    assert group(members, app=app).delay().get(timeout=60) == ["A", "b!", "C"]
+
+
+def test_a_chain_passes_between_both_kinds_of_worker(rig, app):
+    steps = ours(app, "a"), ours(app, queue="echo"), stock(app, "exclaim"), ours(app, queue="echo")
+    result = chain(*steps).delay()
+    assert result.get(60) == "A!"
+    first = result.parent.parent.parent
+    assert first.get(60) == "A"
+    assert [child.id for child in first.children] == [result.parent.parent.id]
+    with pytest.raises(KeyError):
+        chain(ours(app, "refuse:1"), stock(app, "exclaim"), ours(app)).delay().get(60)
+
+
+def test_chords_of_both_kinds_of_worker(rig, app):
+    def header():
+        return [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c") | stock(app, "exclaim")]
+
+    assert chord(header(), stock(app, "join"), app=app).delay().get(60) == "A+b!+C!"
+    assert chord(header(), ours(app, queue="echo"), app=app).delay().get(60) == ["A", "b!", "C!"]
+    fan_out = ours(app, "a") | group(ours(app), stock(app, "exclaim"), app=app) | stock(app, "join")
+    assert fan_out.delay().get(60) == "A+A!"
+    broken = chord([ours(app, "a"), ours(app, "raise:x")], stock(app, "join"), app=app).delay()
+    error = broken.get(60, propagate=False)
+    assert isinstance(error, ChordError)
+    assert "cannot serve raise:x" in str(error)
+
+
+def test_a_chord_outlives_the_worker_that_claimed_its_body(rig, app):
+    result = chord([ours(app, "gate:chord")], stock(app, "join"), app=app).delay()
+    claim, stream = f"celery-taskset-meta-{result.parent.id}.c", "jitney:{q}:results:{celery}"
+    rig.redis.set(claim, "a dead worker's")
+    rig.open("chord")
+    result_of_next = send(app, "next")
+    assert result_of_next.get(60) == "NEXT"
+    until(lambda: rig.redis.xlen(stream) == 1)
+    (entry,) = rig.redis.xpending_range(stream, "workers", "-", "+", 1)
+    # Both the claim and the lease run out.
+    rig.redis.delete(claim)
+    rig.redis.xclaim(stream, "workers", "gone", 0, [entry["message_id"]], idle=60_000)
+    assert result.get(60) == "GATE:CHORD"
+
+
+def test_links_and_error_links(rig, app):
+    links = [stock(app, "exclaim"), ours(app, queue="echo")]
+    errback = stock(app, "mourn")
+    linked, mourned = [link.freeze() for link in links], errback.freeze()
+    send(app, "a", link=links)
+    assert [result.get(60) for result in linked] == ["A!", "A"]
+    failed = send(app, "raise:x", link_error=errback)
+    assert mourned.get(60) == f"mourned {failed.id}"
+
+
+def test_a_link_that_cannot_be_sent_fails_its_task_and_no_other(rig, app):
+    rig.redis.set("taken", "by another kind of key")
+    for link in ({"no": "task"}, app.signature("t", queue="taken")):
+        with pytest.raises(TaskFailed, match="canvas cannot be sent"):
+            send(app, "a", link=link).get(60)
+    assert send(app, "b").get(60) == "B"

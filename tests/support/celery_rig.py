@@ -1,0 +1,117 @@
+"""A rig with stock Celery beside it: producers, a worker, and Flower."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import urllib.error
+import urllib.parse
+import urllib.request
+from unittest import mock
+
+from celery import Celery
+
+from .rig import Rig
+from .servers import free_port
+from .waiting import until
+
+CELERY = [sys.executable, "-m", "celery"]
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class CeleryRig(Rig):
+    def bridged(self, *handlers, zone="America/Los_Angeles", **settings):
+        with mock.patch.dict(os.environ, TZ=zone):
+            return self.worker(*handlers, celery=True, **settings)
+
+    def producer(self, broker=None, backend=None, **conf):
+        app = Celery(broker=broker or self.url, backend=backend or self.url, set_as_current=False)
+        app.conf.update(timezone="Asia/Kolkata", **conf)
+
+        def close():
+            # A result that is collected after its server has gone would try to unsubscribe.
+            consumer = app.backend.result_consumer
+            consumer.stop()
+            consumer.cancel_for = lambda _: None
+            app.close()
+
+        self._cleanup.callback(close)
+        return app
+
+    def celery(self, *args):
+        command = [*CELERY, "-b", self.url, *args]
+        return subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+    def stock_worker(self):
+        app = ["-A", "support.celery_tasks", "-b", self.url, "--result-backend", self.url]
+        self._spawn("stock", *app, "worker", "-P", "solo", "-Q", "stock", "-n", "stock@here")
+
+    def flower(self):
+        port = free_port()
+        flags = ["--address=127.0.0.1", f"--port={port}"]
+        self._spawn("flower", "-b", self.url, "flower", *flags, FLOWER_UNAUTHENTICATED_API="true")
+        return Flower(port)
+
+    def requests(self, queue="q"):
+        return self.redis.hlen(f"jitney:{{{queue}}}:celery:requests")
+
+    def assert_delivered(self, queue="q"):
+        """Nothing is left of any Celery task but its record and its result."""
+        stream = f"jitney:{{{queue}}}:results:{{celery}}"
+        until(lambda: self.figures(queue)[:4] == (0, 0, 0, 0), what="the queue to drain")
+        until(lambda: not self.redis.xlen(stream) and not self.requests(queue), what="delivery")
+        for key in self.redis.keys(f"jitney:{{{queue}}}:*celery*"):
+            assert self.redis.ttl(key) != -1, key
+
+    def _spawn(self, name, *args, **variables):
+        environment = self.environment | {"TZ": "Asia/Tokyo", "C_FORCE_ROOT": "1"} | variables
+        with (self.folder / f"{name}.log").open("wb") as log:
+            process = subprocess.Popen(
+                [*CELERY, *args], cwd=self.folder, env=environment, stdout=log, stderr=log
+            )
+        self._cleanup.callback(process.wait)
+        self._cleanup.callback(process.kill)
+
+
+class Flower:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def page(self, path, data=None):
+        body = None if data is None else urllib.parse.urlencode(data).encode()
+        with _HTTP.open(self.url + path, body, timeout=60) as response:
+            return response.read().decode()
+
+    def post(self, path, **data):
+        return json.loads(self.page(f"/api/{path}", data))
+
+    def worker(self, name):
+        """Its row on the Workers page; empty until Flower has heard of it."""
+        try:
+            rows = json.loads(self.page("/workers?json=1"))["data"]
+        except urllib.error.URLError:
+            return {}
+        return next((row for row in rows if row["hostname"] == f"jitney@{name}"), {})
+
+    def await_online(self, name):
+        until(lambda: self.worker(name).get("status"), what=f"{name} to be online")
+
+    def tasks(self):
+        return json.loads(self.page("/api/tasks"))
+
+    def ended(self, ids):
+        def look():
+            tasks = self.tasks()
+            mine = [tasks.get(task_id, {}) for task_id in ids]
+            over = ("SUCCESS", "FAILURE", "REVOKED")
+            return all(task.get("state") in over and task["name"] for task in mine) and mine
+
+        return until(look, what="Flower to see the tasks end")
+
+
+def message(body, content_type="application/json", **headers):
+    """A list item as a producer in another language might write it."""
+    encoded = base64.b64encode(body if isinstance(body, bytes) else json.dumps(body).encode())
+    envelope = {"body": encoded.decode(), "content-type": content_type, "headers": headers}
+    return json.dumps(envelope | {"properties": {"body_encoding": "base64"}})
