@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 
+from ..base.engine import Metered
 from .clipping import Clipper
 from .loading import load
 from .packed import PackedEncoder
@@ -37,7 +38,7 @@ _PROBES = [
 ]
 
 
-class Embed:
+class Embed(Metered):
     """Embeds each text with `model`: a name on the Hugging Face Hub, or a folder.
 
     `prompt` goes before every text; `prompt_name` picks one of the model's own prompts instead.
@@ -64,9 +65,12 @@ class Embed:
 
     def __call__(self, texts: list[str]) -> NDArray[np.float32]:
         if not texts:
-            return self([""])[:0]
+            no_rows, self.usage = self([""])[:0], []
+            return no_rows
         with torch.inference_mode():
-            return self._encode([self._clip(text) for text in texts]).float().cpu().numpy()
+            vectors, lengths = self._encode([self._clip(text) for text in texts])
+            self.usage = [{"prompt_tokens": length} for length in lengths]
+            return vectors.float().cpu().numpy()
 
 
 def _check_options(prompt: object, prompt_name: object, pass_tokens: object) -> None:
@@ -102,7 +106,7 @@ def _choose_encoder(
     packed_tokens = pass_tokens or (_CPU_PACKED_TOKENS if on_cpu else _GPU_TOKENS)
     padded_tokens = pass_tokens or (_CPU_PADDED_TOKENS if on_cpu else _GPU_TOKENS)
     padded = PaddedEncoder(model, prompt, padded_tokens)
-    plain = padded(_PROBES)
+    plain, _ = padded(_PROBES)
     # Rounding alone moves a half-precision model's output by more than the usual bound.
     tolerance = max(1e-4, 8 * torch.finfo(plain.dtype).eps)
 

@@ -49,21 +49,22 @@ class PackedEncoder:
     def release(self) -> None:
         self._backbone.set_attn_implementation(self._own_attention)
 
-    def __call__(self, texts: list[str]) -> Tensor:
+    def __call__(self, texts: list[str]) -> tuple[Tensor, list[int]]:
+        """The vectors, and how many tokens the model read for each."""
         return self._encode(texts, self._pass_tokens)
 
     def in_one_pass(self, texts: list[str]) -> Tensor:
         """For probing: a small `pass_tokens` would keep the texts apart, and prove nothing."""
-        return self._encode(texts, sys.maxsize)
+        return self._encode(texts, sys.maxsize)[0]
 
-    def _encode(self, texts: list[str], pass_tokens: int) -> Tensor:
+    def _encode(self, texts: list[str], pass_tokens: int) -> tuple[Tensor, list[int]]:
         features = self._model.preprocess(texts, prompt=self._prompt, processing_kwargs=_AS_LISTS)
         lengths = [len(ids) for ids in features["input_ids"]]
         vectors = [
             self._model(self._pack(features, span, lengths[span]))["sentence_embedding"]
             for span in split_in_order(lengths, pass_tokens)
         ]
-        return torch.cat(vectors)[:, : self._model.truncate_dim]
+        return torch.cat(vectors)[:, : self._model.truncate_dim], lengths
 
     def _pack(self, features: dict[str, Any], span: slice, lengths: list[int]) -> dict[str, Any]:
         pack = {

@@ -5,6 +5,7 @@ The vectors come back in arrival order.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -19,9 +20,11 @@ class PaddedEncoder:
         self._prompt = prompt
         self._pass_tokens = pass_tokens
 
-    def __call__(self, texts: list[str]) -> Tensor:
+    def __call__(self, texts: list[str]) -> tuple[Tensor, list[int]]:
+        """The vectors, and how many tokens the model read for each."""
         vectors: dict[int, Tensor] = {}
-        for group in split_by_length(self._lengths(texts), self._pass_tokens):
+        lengths, pads = self._lengths(texts)
+        for group in split_by_length(lengths if pads else [1] * len(texts), self._pass_tokens):
             rows = self._model.encode(
                 [texts[index] for index in group],
                 prompt=self._prompt,
@@ -30,15 +33,18 @@ class PaddedEncoder:
                 show_progress_bar=False,
             )
             vectors.update(zip(group, rows, strict=True))
-        return torch.stack([vectors[index] for index in range(len(texts))])
+        return torch.stack([vectors[index] for index in range(len(texts))]), lengths
 
-    def _lengths(self, texts: list[str]) -> list[int]:
+    def _lengths(self, texts: list[str]) -> tuple[list[int], bool]:
+        """Each text's tokens, and whether the model pads them."""
         # Tokenising twice costs less than the padding that sorting by characters leaves.
-        mask = self._model.preprocess(texts, prompt=self._prompt).get("attention_mask")
-        if mask is None:  # static embeddings, which pad nothing
-            return [1] * len(texts)
-        lengths: list[int] = mask.sum(dim=1).tolist()
-        return lengths
+        features = self._model.preprocess(texts, prompt=self._prompt)
+        if (mask := features.get("attention_mask")) is not None:
+            return mask.sum(dim=1).tolist(), True
+        if (offsets := features.get("offsets")) is not None:  # static embeddings, end to end
+            edges = [*offsets.tolist(), len(features["input_ids"])]
+            return [end - start for start, end in pairwise(edges)], False
+        return [0] * len(texts), False
 
 
 def split_by_length(lengths: Sequence[int], pass_tokens: int) -> Iterator[list[int]]:

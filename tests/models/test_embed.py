@@ -111,6 +111,8 @@ def test_mpnet_is_padded_and_equals_sentence_transformers():
     assert "MPNetModel" in chosen["reason"]
     texts = TEXTS[:6]
     assert_same(embed(texts), reference(MPNET, texts, batch_size=1))
+    ids = AutoTokenizer.from_pretrained(MPNET)(texts, truncation=True, max_length=384)["input_ids"]
+    assert embed.usage == [{"prompt_tokens": len(one)} for one in ids]
 
 
 def test_a_text_gives_the_same_vector_alone_and_in_a_batch(minilm):
@@ -119,6 +121,14 @@ def test_a_text_gives_the_same_vector_alone_and_in_a_batch(minilm):
 
 def test_an_empty_batch_gives_no_rows(minilm):
     assert minilm([]).shape == (0, 384)
+
+
+def test_usage_counts_the_tokens_that_the_model_reads(minilm, tokenizer):
+    minilm(TEXTS)
+    ids = tokenizer(TEXTS, truncation=True, max_length=256)["input_ids"]
+    assert minilm.usage == [{"prompt_tokens": len(one)} for one in ids]
+    minilm([])
+    assert minilm.usage == []
 
 
 def test_the_worker_can_read_the_input_type():
@@ -204,6 +214,8 @@ def test_a_model_with_no_transformer_is_padded(tmp_path):
     embed = Embed(model=str(tmp_path))
     assert embed.path == "padded"
     assert_same(embed(TEXTS), reference(str(tmp_path)))
+    embed(["The bus is late.", "", "x"])
+    assert [usage["prompt_tokens"] for usage in embed.usage] == [5, 0, 1]
 
 
 def test_a_half_precision_model_is_packed_and_returns_float32(tiny):
