@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -73,6 +74,26 @@ def find_queues(url: str) -> list[str]:
             found |= set(map(queue_of, keys))
         link.close()
     return sorted(name for name in found if name)
+
+
+class QueueFinder:
+    """Tells whether a worker or a task has ever come to a queue. It writes nothing."""
+
+    def __init__(self, url: str, retry_s: float) -> None:
+        self._url = url
+        self._retry_s = retry_s
+        self._link = Link(url)
+
+    def exists(self, queue: str) -> bool:
+        keys = Keys(queue)
+        ask = command("EXISTS", keys.declared[0], keys.inbox)
+        if self._link.topology.kind != "cluster":
+            return bool(self._link.call(ask, self._retry_s))
+        with closing(Link(self._url, queue)) as link:  # The name decides the node.
+            return bool(link.call(ask, self._retry_s))
+
+    def close(self) -> None:
+        self._link.close()
 
 
 class QueueAdmin:

@@ -1,8 +1,15 @@
 """The client for asyncio. Trips to Redis run in threads; waiting for a result takes none."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+)
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -10,7 +17,7 @@ from .handles import TaskHandle, all_admitted, timed_out
 from .replies import Waiter
 from .session import BulkOptions, Options, Session, encode_id, wire_options
 from .slot import Slot
-from .streaming import LOOK_AGAIN_S, Reading
+from .streaming import LOOK_AGAIN_S, START, Place, Reading
 from .window import Window
 
 Inputs = Iterable[object] | AsyncIterable[object]
@@ -26,17 +33,24 @@ class AsyncTask(TaskHandle):
         return self._slot.output()
 
     async def stream(self) -> AsyncGenerator[Any, None]:
+        async with aclosing(self._chunks(START, _fetch)) as chunks:
+            async for chunk, _ in chunks:
+                yield chunk
+        self._slot.output()
+
+    async def _chunks(
+        self, after: Place, fetch: Callable[[Reading], Awaitable[None]]
+    ) -> AsyncGenerator[tuple[Any, Place], None]:
         pushed = asyncio.Event()
-        with closing(Reading(self._session, self._slot, _waker(pushed))) as reading:
+        with closing(Reading(self._session, self._slot, _waker(pushed), after)) as reading:
             while reading.ready or not reading.ended:
                 if reading.ready:
-                    yield reading.ready.popleft()
+                    yield reading.ready.popleft(), reading.place
                 elif reading.must_fetch or not await _is_set(pushed, LOOK_AGAIN_S):
-                    await asyncio.to_thread(reading.fetch)
+                    await fetch(reading)
                 else:
                     pushed.clear()
                     reading.take_pushed()
-        self._slot.output()
 
     async def status(self) -> str:
         return await asyncio.to_thread(self._session.status, self._slot)
@@ -102,6 +116,10 @@ class AsyncQueue:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _fetch(reading: Reading) -> None:
+    await asyncio.to_thread(reading.fetch)
 
 
 async def _each(inputs: Inputs) -> AsyncIterator[object]:

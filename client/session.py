@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
 from ..base import codec
@@ -16,8 +16,8 @@ from ..base.errors import BrokerUnavailable, QueueFull, TaskRejected
 from ..broker import producer
 from ..broker.keys import Keys
 from ..broker.link import Link
-from ..broker.scripts import pages
-from ..config import load_client
+from ..broker.scripts import MOST_TASKS, pages
+from ..config import ClientSettings, load_client
 from .replies import Replies, not_found
 from .slot import Slot
 
@@ -45,12 +45,12 @@ class Options(BulkOptions, total=False):
 
 
 class Session:
-    def __init__(self, queue: str, url: str | None) -> None:
+    def __init__(self, queue: str, where: ClientSettings | str | None) -> None:
         try:
             self.keys = Keys(queue)
         except ValueError as error:
             raise InvalidName(str(error)) from None
-        self._settings = load_client(url)
+        self._settings = where if isinstance(where, ClientSettings) else load_client(where)
         self._connect()
         _SESSIONS.add(self)
 
@@ -85,9 +85,12 @@ class Session:
         return outcome
 
     def submit_all(
-        self, values: Sequence[object], options: Mapping[str, str]
+        self,
+        values: Sequence[object],
+        options: Mapping[str, str],
+        ids: Iterator[bytes] | None = None,
     ) -> list[Slot | TaskRejected]:
-        """One slot or refusal for each value."""
+        """One slot or refusal for each value. Any `ids` must never have been used."""
         outcomes: list[Slot | TaskRejected] = []
         tasks: list[tuple[int, Slot, bytes]] = []
         reply = self.replies.name
@@ -97,7 +100,8 @@ class Session:
             except TaskRejected as error:
                 outcomes.append(error)
                 continue
-            slot = Slot(b"%s%x" % (self._id_prefix, next(self._id_numbers)), reply)
+            task_id = next(ids) if ids else b"%s%x" % (self._id_prefix, next(self._id_numbers))
+            slot = Slot(task_id, reply)
             outcomes.append(slot)
             tasks.append((index, slot, payload))
         self.replies.expect(slot for _, slot, _ in tasks)
@@ -137,9 +141,11 @@ class Session:
         self._look_up(slot, self.replies.name)
         slot.reply = self.replies.name
 
-    def read_chunks(self, slot: Slot, epoch: int, seq: int) -> producer.ChunkPage | None:
+    def read_chunks(
+        self, slot: Slot, epoch: int, seq: int, patient: bool
+    ) -> producer.ChunkPage | None:
         """A page of the task's log. From here on, its chunks are also sent to this client."""
-        patience_s = self._settings.redis_outage_s
+        patience_s = self._settings.redis_outage_s if patient else self._settings.redis_retry_s
         self._look_up(slot, self.replies.name, patience_s)
         ended = slot.result is not None
         page = self._link.call(producer.read_chunks(self.keys, slot.id, epoch, seq), patience_s)
@@ -147,6 +153,21 @@ class Session:
 
     def status(self, slot: Slot) -> str:
         return slot.result[0]["status"] if slot.result else self._look_up(slot, "")
+
+    def statuses(self, slots: Sequence[Slot]) -> list[str | None]:
+        """Many admitted tasks' statuses in few trips. None stands for a task that is gone."""
+        found: dict[bytes, str | None] = {}
+        unknown = [slot for slot in slots if not slot.result]
+        while unknown:
+            look = producer.look_up(self.keys, [slot.id for slot in unknown[:MOST_TASKS]])
+            answers = self._link.call(look, self._settings.redis_retry_s)
+            for slot, answer in zip(unknown, answers, strict=False):
+                if isinstance(answer, tuple):
+                    slot.result = answer
+                else:
+                    found[slot.id] = answer
+            unknown = unknown[len(answers) :]
+        return [slot.result[0]["status"] if slot.result else found[slot.id] for slot in slots]
 
     def cancel(self, slot: Slot) -> bool:
         status = self.status(slot)

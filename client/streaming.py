@@ -6,7 +6,7 @@ next chunk, or nothing comes for a while, the task's log in Redis is read instea
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base import codec
 from ..base.errors import JitneyError, StreamRestarted
@@ -17,18 +17,39 @@ from .slot import Slot
 LOOK_AGAIN_S = 2.0
 
 
+class NotStreaming(JitneyError):
+    """The task has no chunks to read."""
+
+
+class Place(NamedTuple):
+    """How far a reader has got: `seq` chunks into the attempt that followed `epoch` restarts."""
+
+    epoch: int = 0
+    seq: int = 0
+
+
+START = Place()
+
+
 class Reading:
-    def __init__(self, session: Session, slot: Slot, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, session: Session, slot: Slot, wake: Callable[[], object], after: Place = START
+    ) -> None:
         self._session = session
         self._replies = session.replies
         self._slot = slot
         self._wake = wake
         self._pushed: deque[Result] = deque()
-        self._epoch = self._seq = 0
+        self._epoch, self._seq = after
         self.ready: deque[Any] = deque()
         self.must_fetch = True
         self.ended = False
         self._replies.add_listener(slot.id, self._push)
+
+    @property
+    def place(self) -> Place:
+        """Just after the last chunk that was taken from `ready`."""
+        return Place(self._epoch, self._seq - len(self.ready))
 
     def close(self) -> None:
         self._replies.remove_listener(self._slot.id, self._push)
@@ -42,11 +63,11 @@ class Reading:
             elif fields["status"] != "chunk" or place > (self._epoch, self._seq):
                 self.must_fetch = True
 
-    def fetch(self) -> None:
+    def fetch(self, patient: bool = True) -> None:
         """Read the log. Call it only when `ready` is empty."""
-        page = self._session.read_chunks(self._slot, self._epoch, self._seq)
+        page = self._session.read_chunks(self._slot, self._epoch, self._seq, patient)
         if page is None:
-            raise JitneyError(f"the task {self._slot.name!r} was not submitted with stream=True")
+            raise NotStreaming(f"the task {self._slot.name!r} was not submitted with stream=True")
         if page.epoch != self._epoch and self._seq:
             raise StreamRestarted(
                 f"the task {self._slot.name!r} started over; discard its chunks so far, "

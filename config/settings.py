@@ -233,3 +233,18 @@ class GatewaySettings(ClientSettings):
     """TENANT=KEY: bearer tokens that each act as one tenant, and see only its tasks."""
     max_body_bytes: Count = 32 * 2**20
     """The largest request body."""
+    redis_retry_s: Amount = 2
+    """Shorter than a client's, since a request holds a thread while it is retried."""
+
+    @model_validator(mode="after")
+    def _keys_tell_callers_apart(self) -> Self:
+        for tenant in self.tenant_keys:
+            # The name is not quoted: in a pair written the wrong way round, it is the key.
+            if not re.fullmatch(r"[\w.:@+-]{1,64}", tenant):
+                raise ValueError("tenant_keys: a name must be 1 to 64 letters, digits or _.:@+-")
+        keys = [key for key in (self.api_key, *self.tenant_keys.values()) if key is not None]
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise ValueError("a key in api_key or tenant_keys is empty, or not plain ASCII text")
+        if len(set(keys)) < len(keys):
+            raise ValueError("the keys in api_key and tenant_keys must all differ")
+        return self

@@ -1,0 +1,39 @@
+"""jitney gateway."""
+
+from typing import Annotated
+
+import typer
+
+from ..config import GatewaySettings, Settings, load
+from .arguments import RedisUrl, needs_extra
+
+
+def gateway(
+    host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    redis_url: RedisUrl = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="The bearer token. JITNEY_API_KEY keeps it out of `ps`.")
+    ] = None,
+    tenant_keys: Annotated[
+        str | None,
+        typer.Option(metavar="TENANT=KEY,...", help="Tokens that each act as one tenant."),
+    ] = None,
+    max_body_bytes: Annotated[int | None, typer.Option(help="Default: 32 MiB.")] = None,
+) -> None:
+    """Serve the queues over HTTP, to any program and to OpenAI's clients."""
+    from ..base.logs import configure_logs
+
+    with needs_extra("gateway", "jitney gateway"):
+        from ..gateway.server import run_gateway
+
+    settings = load(
+        GatewaySettings,
+        redis_url=redis_url,
+        api_key=api_key,
+        tenant_keys=tenant_keys,
+        max_body_bytes=max_body_bytes,
+    )
+    logs = load(Settings)
+    configure_logs(logs.log_level, logs.log_format)
+    run_gateway(settings, host, port)

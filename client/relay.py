@@ -1,0 +1,75 @@
+"""The client for a program that acts for many callers, as the gateway does. It is not public.
+
+Unlike AsyncQueue, it names tasks as it is told, joins a stream midway, and never holds one of the
+loop's threads for the length of an outage.
+"""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from ..base.errors import BrokerUnavailable, TaskRejected
+from ..broker.link import RedisRefuses
+from ..config import ClientSettings
+from .asynchronous import AsyncTask
+from .session import Session, encode_id, wire_options
+from .slot import Slot
+from .streaming import Place, Reading
+
+_RECONNECT_S = 2.0
+
+
+class Relay:
+    def __init__(self, name: str, settings: ClientSettings) -> None:
+        self._session = Session(name, settings)
+        self._outage_s = settings.redis_outage_s
+
+    async def submit(self, value: object, options: Mapping[str, object]) -> AsyncTask:
+        slot = await asyncio.to_thread(self._session.submit, value, options)
+        return AsyncTask(self._session, slot)
+
+    async def submit_all(
+        self, values: Sequence[object], options: Mapping[str, object], id_prefix: str
+    ) -> list[AsyncTask | TaskRejected]:
+        """A task or a refusal for each value. The ids tell nothing of other calls."""
+        stem = encode_id(id_prefix + secrets.token_hex(12))
+        ids = (b"%s%x" % (stem, number) for number in itertools.count())
+        wire = wire_options(options)
+        outcomes = await asyncio.to_thread(self._session.submit_all, values, wire, ids)
+        return [AsyncTask(self._session, got) if isinstance(got, Slot) else got for got in outcomes]
+
+    def task(self, task_id: str) -> AsyncTask:
+        return AsyncTask(self._session, Slot(encode_id(task_id)))
+
+    async def statuses(self, tasks: Sequence[AsyncTask]) -> list[str | None]:
+        """None stands for a task that is gone. After a final status, `result` does not wait."""
+        slots = [task._slot for task in tasks]
+        if all(slot.result for slot in slots):
+            return self._session.statuses(slots)  # It makes no trip, so it needs no thread.
+        return await asyncio.to_thread(self._session.statuses, slots)
+
+    def chunks(self, task: AsyncTask, after: Place) -> AsyncGenerator[tuple[Any, Place], None]:
+        """Each later chunk, with the place after it, until the task ends in any way."""
+        return task._chunks(after, self._fetch)
+
+    async def discard(self, tasks: Sequence[AsyncTask]) -> None:
+        """Cancel those that have not ended, and free the results of all."""
+        unwanted = {task._slot.id for task in tasks if not task._slot.result}
+        ended = [task._slot.id for task in tasks if task._slot.id not in unwanted]
+        await asyncio.to_thread(self._session.discard, ended, list(unwanted))
+
+    def close(self) -> None:
+        self._session.close()
+
+    async def _fetch(self, reading: Reading) -> None:
+        give_up_at = time.monotonic() + self._outage_s
+        while True:
+            try:
+                return await asyncio.to_thread(reading.fetch, patient=False)
+            except BrokerUnavailable as error:
+                if isinstance(error, RedisRefuses) or time.monotonic() > give_up_at:
+                    raise
+            await asyncio.sleep(_RECONNECT_S)

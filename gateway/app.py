@@ -1,0 +1,64 @@
+"""The routes, put together behind the guard."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from ..base.errors import JitneyError
+from ..config import GatewaySettings
+from . import errors, openai_routes, tasks
+from .guard import Guard
+from .queues import Queues
+
+_THREADS = 64
+"""For trips to Redis: enough for four queues to use all their connections. Waiting takes none."""
+
+
+def create_app(settings: GatewaySettings) -> FastAPI:
+    queues = Queues(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        executor = ThreadPoolExecutor(_THREADS, "jitney-redis")
+        asyncio.get_running_loop().set_default_executor(executor)
+        with closing(queues):
+            yield
+
+    app = FastAPI(
+        title="jitney",
+        summary="Submit tasks to queues, directly or as to OpenAI.",
+        version=version("jitney"),
+        lifespan=lifespan,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.queues = queues
+    # At the first, waits that can go on elsewhere end; at the second, all others.
+    app.state.draining, app.state.drained = asyncio.Event(), asyncio.Event()
+    app.add_middleware(Guard, settings=settings)
+    for kind in (HTTPException, RequestValidationError, JitneyError, Exception):
+        app.add_exception_handler(kind, errors.answer)
+    # The guard checks the key. This only tells the OpenAPI page to ask for one.
+    described = [Depends(HTTPBearer(auto_error=False))]
+    for router in (tasks.router, openai_routes.router):
+        app.include_router(router, dependencies=described, responses=errors.RESPONSES)
+
+    @app.get("/healthz", tags=["health"])
+    async def health() -> dict[str, str]:
+        """Answers while the gateway runs, whatever the state of Redis. It needs no key."""
+        return {"status": "ok"}
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> RedirectResponse:
+        return RedirectResponse("docs")
+
+    return app

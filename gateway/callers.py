@@ -1,0 +1,64 @@
+"""Who is calling. Every id and reply name of a tenant lies under a prefix that is its own.
+
+A tenant's name has no slash, so no prefix begins another, and no name can reach out of one.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+from fastapi import Depends, Request
+
+from ..config import GatewaySettings
+from .errors import ApiError
+
+_NAMES = ("id", "reply_to")
+
+
+class Caller(NamedTuple):
+    tenant: str | None = None
+    """None for the operator, who sees every task under its full id."""
+
+    @property
+    def prefix(self) -> str:
+        return f"@{self.tenant}/" if self.tenant else ""
+
+    def confine(self, options: Mapping[str, object]) -> dict[str, object]:
+        """The task options as Redis is to get them."""
+        if not self.tenant:
+            return dict(options)
+        if options.get("tenant") not in (None, "", self.tenant):
+            message = f"this key acts only as the tenant {self.tenant!r}"
+            raise ApiError(403, "wrong_tenant", message, "tenant")
+        names = {key: f"{self.prefix}{options[key]}" for key in _NAMES if options.get(key)}
+        return {**options, **names, "tenant": self.tenant}
+
+
+class Keyring:
+    def __init__(self, settings: GatewaySettings) -> None:
+        owners = [(None, settings.api_key), *settings.tenant_keys.items()]
+        # Looking up digests keeps the time of a comparison from telling anything of a key.
+        self._callers = {_digest(key): Caller(name) for name, key in owners if key}
+
+    def __bool__(self) -> bool:
+        return bool(self._callers)
+
+    def identify(self, authorization: str) -> Caller:
+        scheme, _, key = authorization.partition(" ")
+        caller = self._callers.get(_digest(key.strip()))
+        if caller is None or scheme.lower() != "bearer":
+            message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
+            raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+        return caller
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+Calling = Annotated[Caller, Depends(_caller)]

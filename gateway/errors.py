@@ -1,0 +1,107 @@
+"""Every error leaves the gateway in one shape, OpenAI's, with a status that says whose it is."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import structlog
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from ..base import errors
+
+log = structlog.get_logger()
+
+RETRY_LATER = {"Retry-After": "1"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None = Field(description="The field at fault, if it is known.")
+    code: str = Field(description="A stable word, such as `queue_full`.")
+
+
+class ErrorBody(BaseModel):
+    error: Fault
+
+
+RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request is refused."},
+    "5XX": {"model": ErrorBody, "description": "Redis or the handler has failed."},
+}
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.code = code
+        self.param = param
+
+    def body(self) -> bytes:
+        usual = "invalid_request_error" if self.status_code < 500 else "server_error"
+        kind = _TYPES.get(self.status_code, usual)
+        fault = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        # json escapes the lone surrogates that a message may quote.
+        return json.dumps({"error": fault}).encode()
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status_code, self.headers, "application/json")
+
+
+def explain(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            code = HTTPStatus(error.status_code).name.lower()
+            return ApiError(error.status_code, code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return _invalid(error.errors()[0])
+        case errors.QueueFull():
+            full = str(error) if error.code == "queue_full" else "Redis is at its maxmemory"
+            return ApiError(429, error.code, full, headers=RETRY_LATER)
+        case errors.TaskRejected():
+            return ApiError(409 if error.code == "id_conflict" else 400, error.code, str(error))
+        case errors.TaskNotFound():
+            return ApiError(404, "task_not_found", str(error))
+        case errors.TaskFailed(code="invalid_input"):
+            return ApiError(400, error.code, error.message)
+        case errors.TaskFailed():
+            # The worker has made what attempts were due; OpenAI's clients would add their own.
+            return ApiError(502, error.code, str(error), headers={"x-should-retry": "false"})
+        case errors.TaskCancelled():
+            return ApiError(409, "cancelled", str(error))
+        case errors.StreamRestarted():
+            return ApiError(502, "restarted", "the answer started over; send the request again")
+        case errors.BrokerUnavailable():
+            log.warning("redis_unavailable", error=str(error))  # Its address is not for callers.
+            return ApiError(503, "redis_unavailable", "Redis is unavailable", headers=RETRY_LATER)
+    log.error("internal_error", error_type=type(error).__name__)
+    return ApiError(500, "internal_error", "the gateway met an internal error; see its log")
+
+
+async def answer(_: Request, error: Exception) -> Response:
+    return explain(error).response()
+
+
+def _invalid(fault: Mapping[str, Any]) -> ApiError:
+    if fault["type"] == "json_invalid":
+        where = f"{fault['ctx']['error']} at character {fault['loc'][-1]}"
+        return ApiError(400, "invalid_json", f"the body is not JSON: {where}")
+    param = ".".join(map(str, fault["loc"][1:])) or None
+    reason = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, "unsupported_parameter", f"{param} is not supported", param)
+    return ApiError(400, "invalid_request", f"{param or 'the body'}: {reason}", param)

@@ -1,0 +1,73 @@
+"""What a request must pass before a byte of its body is read: its key, its size and its type."""
+
+import ipaddress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..config import GatewaySettings
+from .callers import Caller, Keyring
+from .errors import ApiError
+
+_OPEN_PATHS = {"/", "/healthz", "/docs", "/openapi.json"}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app = app
+        self._keyring = Keyring(settings)
+        self._most_bytes = settings.max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        # Routes match the path as it was sent, so that %2F in a name is not taken for a slash.
+        scope["path"] = scope["raw_path"].decode("latin-1")
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                scope["state"]["caller"] = self._admit(scope["method"], Headers(scope=scope))
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        return await self._app(scope, self._limited(receive), send)
+
+    def _admit(self, method: str, headers: Headers) -> Caller:
+        caller = Caller()
+        if self._keyring:
+            caller = self._keyring.identify(headers.get("authorization", ""))
+        elif not _names_loopback(headers.get("host", "localhost")):
+            # A web page can point a name of its own at 127.0.0.1.
+            message = "with no api_key, the gateway answers only to localhost and its addresses"
+            raise ApiError(403, "wrong_host", message)
+        if int(headers.get("content-length", 0)) > self._most_bytes:
+            raise self._too_large()
+        # A browser sends other types to any site without asking it first.
+        kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if method == "POST" and kind != "application/json":
+            raise ApiError(415, "not_json", "send the body with Content-Type: application/json")
+        return caller
+
+    def _limited(self, receive: Receive) -> Receive:
+        """A chunked body declares no length, so it is counted as it comes."""
+        count = 0
+
+        async def limited() -> Message:
+            nonlocal count
+            message = await receive()
+            count += len(message.get("body", b""))
+            if count > self._most_bytes:
+                raise self._too_large()
+            return message
+
+        return limited
+
+    def _too_large(self) -> ApiError:
+        message = f"the body is over max_body_bytes, which is {self._most_bytes}"
+        return ApiError(413, "body_too_large", message)
+
+
+def _names_loopback(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name.lower() == "localhost"

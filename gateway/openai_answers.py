@@ -1,0 +1,113 @@
+"""From a handler's outputs to OpenAI's answers. An output of another kind is an error."""
+
+import base64
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..client import AsyncTask
+from .errors import ApiError
+from .openai_shapes import ChatRequest, CompletionRequest, EmbeddingRequest
+
+Json = dict[str, Any]
+
+
+def embedding_list(
+    request: EmbeddingRequest, tasks: Sequence[AsyncTask], outputs: Sequence[object]
+) -> Json:
+    data = [
+        {"object": "embedding", "index": index, "embedding": _embedding(request, output)}
+        for index, output in enumerate(outputs)
+    ]
+    tokens = _count(tasks, "prompt_tokens")
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": request.model, "data": data, "usage": usage}
+
+
+def _embedding(request: EmbeddingRequest, output: object) -> object:
+    vector = None
+    with suppress(ValueError):  # Ragged lists.
+        vector = np.asarray(output) if isinstance(output, list | np.ndarray) else None
+    if vector is None or vector.ndim != 1 or vector.dtype.kind not in "iuf":
+        raise _wrong_kind(request.model, "vectors")
+    if request.dimensions not in (None, len(vector)):
+        message = f"dimensions must be {len(vector)}, the model's own; it cannot be changed"
+        raise ApiError(400, "unsupported_parameter", message, "dimensions")
+    if request.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector
+
+
+class Completion:
+    """The answer to one request for text, whole or in pieces."""
+
+    def __init__(self, request: CompletionRequest | ChatRequest) -> None:
+        self._chat = isinstance(request, ChatRequest)
+        self._model = request.model
+        self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
+        self._created = int(time.time())
+        self._usage_follows = request.stream_options.include_usage
+        self._role_told = False
+
+    def whole(self, tasks: Sequence[AsyncTask], outputs: Sequence[Any]) -> Json:
+        choices = []
+        for index, output in enumerate(outputs):
+            reason, text = self.finish_reason(output), output["text"]
+            message = {"message": {"role": "assistant", "content": text, "refusal": None}}
+            choices.append(_choice(index, message if self._chat else {"text": text}, reason))
+        return self._envelope("chat.completion", choices) | {"usage": _usage(tasks)}
+
+    def piece(self, index: int, text: object, finish_reason: str | None = None) -> Json:
+        if not isinstance(text, str):
+            raise _wrong_kind(self._model, "completions")
+        delta = {"content": text} if text else {}
+        if not self._role_told:
+            self._role_told, delta = True, {"role": "assistant", "content": text}
+        choice = _choice(index, {"delta": delta} if self._chat else {"text": text}, finish_reason)
+        piece = self._envelope("chat.completion.chunk", [choice])
+        return piece | {"usage": None} if self._usage_follows else piece
+
+    def usage_piece(self, tasks: Sequence[AsyncTask]) -> Json:
+        return self._envelope("chat.completion.chunk", []) | {"usage": _usage(tasks)}
+
+    def finish_reason(self, output: object) -> str:
+        match output:
+            case {"text": str(), "finish_reason": str(reason)}:
+                return reason
+        raise _wrong_kind(self._model, "completions")
+
+    def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self._id,
+            "object": chat_kind if self._chat else "text_completion",
+            "created": self._created,
+            "model": self._model,
+            "choices": choices,
+        }
+
+
+def _choice(index: int, content: Json, finish_reason: str | None) -> Json:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _usage(tasks: Sequence[AsyncTask]) -> Json:
+    prompt, output = _count(tasks, "prompt_tokens"), _count(tasks, "output_tokens")
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": output,
+        "total_tokens": prompt + output,
+        "prompt_tokens_details": {"cached_tokens": _count(tasks, "cached_tokens")},
+    }
+
+
+def _count(tasks: Sequence[AsyncTask], name: str) -> int:
+    return sum(task.details.get("usage", {}).get(name, 0) for task in tasks)
+
+
+def _wrong_kind(model: str, wanted: str) -> ApiError:
+    message = f"the handler of the queue {model!r} does not return {wanted}"
+    return ApiError(400, "wrong_model", message, "model")

@@ -1,0 +1,144 @@
+"""OpenAI's routes, where a model is a queue. No task or result outlives its request."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from ..base import codec
+from ..base.errors import JitneyError
+from ..client import AsyncTask
+from ..client.relay import Relay
+from ..client.streaming import START
+from .callers import Calling
+from .errors import ApiError, explain
+from .openai_answers import Completion, Json, embedding_list
+from .openai_shapes import ChatRequest, CompletionRequest, EmbeddingRequest
+from .queues import Known
+from .responses import EventStream, event, json_response, while_connected
+
+T = TypeVar("T")
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+class _Order:
+    """The tasks of one request."""
+
+    relay: Relay
+
+    def __init__(self, request: Request, queues: Known, caller: Calling) -> None:
+        self._receive = request.receive
+        self.stop: asyncio.Event = request.app.state.drained
+        self.tasks: list[AsyncTask] = []
+        self._queues = queues
+        self._caller = caller
+
+    async def place(self, model: str, inputs: Sequence[object], stream: bool = False) -> None:
+        self.relay = await self._queues.get(model, "model")
+        options = self._caller.confine({"stream": stream})
+        outcomes = await self.relay.submit_all(inputs, options, self._caller.prefix)
+        self.tasks = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
+        for outcome in outcomes:
+            if not isinstance(outcome, AsyncTask):
+                raise outcome
+
+    async def outputs(self) -> list[Any]:
+        async def gather() -> list[Any]:
+            return [await task.result() for task in self.tasks]
+
+        return await self.attend(gather())
+
+    async def attend(self, work: Coroutine[Any, Any, T]) -> T:
+        return await while_connected(self._receive, work, self.stop)
+
+
+async def _order(request: Request, queues: Known, caller: Calling) -> AsyncIterator[_Order]:
+    order = _Order(request, queues, caller)
+    try:
+        yield order
+    finally:  # This runs once the answer has been sent, has failed, or has lost its caller.
+        if order.tasks:
+            await order.relay.discard(order.tasks)
+
+
+Order = Annotated[_Order, Depends(_order)]
+
+
+@router.get("/models")
+async def list_models(queues: Known) -> Response:
+    """List the queues."""
+    return json_response({"object": "list", "data": list(map(_model, await queues.names()))})
+
+
+@router.get("/models/{model}")
+async def retrieve_model(model: str, queues: Known) -> Response:
+    """Tell whether a queue is known."""
+    await queues.get(unquote(model), "model")
+    return json_response(_model(unquote(model)))
+
+
+@router.post("/embeddings")
+async def embeddings(body: EmbeddingRequest, order: Order) -> Response:
+    """Embed texts. Each is a task of its own."""
+    await order.place(body.model, body.input)
+    return json_response(embedding_list(body, order.tasks, await order.outputs()))
+
+
+@router.post("/completions", responses=_TEXT)
+async def completions(body: CompletionRequest, order: Order) -> Response:
+    """Continue prompts. Each is a task of its own."""
+    return await _complete(body, order)
+
+
+@router.post("/chat/completions", responses=_TEXT)
+async def chat_completions(body: ChatRequest, order: Order) -> Response:
+    """Answer a conversation."""
+    return await _complete(body, order)
+
+
+def _model(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "jitney"}
+
+
+async def _complete(body: CompletionRequest | ChatRequest, order: Order) -> Response:
+    await order.place(body.model, body.inputs(), body.stream)
+    answer = Completion(body)
+    if not body.stream:
+        return json_response(answer.whole(order.tasks, await order.outputs()))
+    pieces = _pieces(answer, order, body.stream_options.include_usage)
+    # The status goes out with the first piece, so that a bad prompt is still a 400.
+    return EventStream(_events(await order.attend(anext(pieces)), pieces), order.stop)
+
+
+async def _pieces(answer: Completion, order: _Order, usage: bool) -> AsyncGenerator[Json, None]:
+    for index, task in enumerate(order.tasks):
+        told = 0
+        async with aclosing(order.relay.chunks(task, START)) as chunks:
+            async for text, _ in chunks:
+                yield answer.piece(index, text)
+                told += len(text)
+        output = await task.result()
+        reason = answer.finish_reason(output)
+        if rest := output["text"][told:]:  # A user's handler need not stream.
+            yield answer.piece(index, rest)
+        yield answer.piece(index, "", reason)
+    if usage:
+        yield answer.usage_piece(order.tasks)
+
+
+async def _events(first: Json, rest: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(rest):
+        yield event(codec.encode(first, "json"))
+        try:
+            async for piece in rest:
+                yield event(codec.encode(piece, "json"))
+        except (JitneyError, ApiError) as error:
+            yield event(explain(error).body())
+        else:
+            yield event(b"[DONE]")

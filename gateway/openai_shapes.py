@@ -1,0 +1,153 @@
+"""OpenAI's requests. A parameter is honoured, cannot change the answer, or is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_MOST_INPUTS = 2048
+_WHOLE_CONTEXT = 2**31
+"""The handler lowers max_tokens to what the model's context leaves."""
+_LIKELIEST_ONLY = 1e-9
+
+_BOOKKEEPING = {
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+    "include_obfuscation",
+}
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "logit_bias": ({},),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "tool_calls": ([],),
+    "annotations": ([],),
+}
+"""Parameters that are not supported, with the values at which they ask for nothing."""
+
+
+def _asks_nothing(name: str, value: object) -> bool:
+    # 0 equals False, and yet logprobs=0 asks for the chosen tokens' own.
+    return name in _BOOKKEEPING or any(
+        value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+        for neutral in _NEUTRAL.get(name, ())
+    )
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v is not None and not _asks_nothing(k, v)}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _texts(value: object) -> object:
+    if isinstance(value, list) and value and isinstance(value[0], int | list):
+        raise ValueError("token ids are not supported, since they differ by model; send text")
+    return _listed(value)
+
+
+Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=_MOST_INPUTS),
+    BeforeValidator(_texts, json_schema_input_type=str | list[str]),
+]
+TokenCount = Annotated[int, Field(ge=1, le=_WHOLE_CONTEXT)]
+
+
+class EmbeddingRequest(_Strict):
+    model: str
+    """A queue."""
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    """Only the model's own."""
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class Sampling(_Strict):
+    model: str
+    """A queue."""
+    temperature: float = Field(default=1, ge=0, le=2)
+    top_p: float = Field(default=1, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    stop: Annotated[
+        list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])
+    ] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = None
+    """Requests share cached prompts only if their salts are equal."""
+
+    def _sampling(self) -> dict[str, object]:
+        chosen = self.model_dump(include={"temperature", "seed", "stop", "cache_salt"})
+        return chosen | {"top_p": self.top_p or _LIKELIEST_ONLY}
+
+
+class CompletionRequest(Sampling):
+    prompt: Texts
+    max_tokens: TokenCount = 16
+
+    def inputs(self) -> list[dict[str, object]]:
+        shared = self._sampling() | {"max_tokens": self.max_tokens}
+        return [shared | {"prompt": prompt} for prompt in self.prompt]
+
+
+class TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+def _parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[TextPart], BeforeValidator(_parts, json_schema_input_type=str | list[TextPart])
+    ]
+
+    def plain(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+class ChatRequest(Sampling):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: TokenCount | None = None
+    """Default: all that the model's context leaves."""
+    max_tokens: TokenCount | None = None
+    """The older name of max_completion_tokens."""
+
+    def inputs(self) -> list[dict[str, object]]:
+        most = min(
+            limit or _WHOLE_CONTEXT for limit in (self.max_completion_tokens, self.max_tokens)
+        )
+        messages = [message.plain() for message in self.messages]
+        return [self._sampling() | {"messages": messages, "max_tokens": most}]

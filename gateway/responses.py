@@ -1,0 +1,83 @@
+"""Answers: JSON, and server-sent events. No work for an answer outlasts its caller."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from ..base import codec
+from .errors import RETRY_LATER, ApiError
+
+T = TypeVar("T")
+
+_PING_S = 15.0
+
+
+class CutShort(ApiError):
+    """The caller has left, and reads nothing, or the gateway is stopping."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "stopping", "the gateway is stopping", headers=RETRY_LATER)
+
+
+def json_response(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(codec.encode(body, "json"), status, headers, "application/json")
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T], stop: asyncio.Event) -> T:
+    """Do the work, unless the caller leaves or `stop` is set. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    rivals = (working, asyncio.create_task(watch()), asyncio.create_task(stop.wait()))
+    try:
+        await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for rival in rivals:
+            rival.cancel()
+        await asyncio.gather(*rivals, return_exceptions=True)
+    if working.cancelled():
+        raise CutShort
+    return working.result()
+
+
+def event(data: bytes, name: str = "", event_id: str = "") -> bytes:
+    """`data` must be one line, as compact JSON is."""
+    fields = (f"{key}: {value}\n" for key, value in (("event", name), ("id", event_id)) if value)
+    return b"%sdata: %s\n\n" % ("".join(fields).encode(), data)
+
+
+class EventStream(StreamingResponse):
+    """Notices at once that its caller has left, and pings so that proxies keep it open."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[bytes, None], stop: asyncio.Event) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, headers=headers)
+        self._events = events
+        self._stop = stop
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def ping() -> None:
+            while True:
+                await asyncio.sleep(_PING_S)
+                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+
+        pinging = asyncio.create_task(ping())
+        try:
+            async with aclosing(self._events):
+                await while_connected(receive, self.stream_response(send), self._stop)
+        except CutShort as error:
+            await send({"type": "http.response.body", "body": event(error.body(), "error")})
+        finally:
+            pinging.cancel()

@@ -1,0 +1,67 @@
+"""The gateway from start to exit. With no key, it never listens beyond loopback."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+
+import structlog
+import uvicorn
+
+from ..base.errors import StartError
+from ..config import ConfigError, GatewaySettings
+from .app import create_app
+from .callers import Keyring
+
+log = structlog.get_logger()
+
+_BACKLOG = 2048
+_DRAIN_S = 7
+"""Under the 10 s that Docker allows, so that requests cut short can still cancel their tasks."""
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        state = self.config.app.state  # type: ignore[union-attr]
+        state.draining.set()
+        asyncio.get_running_loop().call_later(_DRAIN_S, state.drained.set)
+        await super().shutdown(sockets)
+
+
+def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
+    config = uvicorn.Config(
+        create_app(settings),
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=75,  # Longer than clients and proxies keep a connection idle.
+        timeout_graceful_shutdown=_DRAIN_S + 2,
+    )
+    server = _Server(config)
+    # Having drained, uvicorn raises the signal again, for the handler that it found.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    with _listen(host, port, bool(Keyring(settings))) as listener:
+        address, port = listener.getsockname()[:2]
+        log.info("listening", url=f"http://{f'[{address}]' if ':' in address else address}:{port}")
+        server.run([listener])
+    log.info("stopped")
+
+
+def _listen(host: str, port: int, has_key: bool) -> socket.socket:
+    try:
+        # IPv4 comes first, for a name that has both kinds.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(
+                f"to listen on {host}, which is not loopback, the gateway needs api_key; "
+                "set JITNEY_API_KEY"
+            )
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"the gateway cannot listen on {host} port {port}: {error}") from None
+    # Connections inherit this. asyncio sets it only on sockets that it has made.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,85 @@
+"""The bodies of the task routes. Only types are checked here: admission judges the values."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MOST_INPUTS = 10_000
+
+
+class _Documented(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+
+class _Options(_Documented):
+    reply_to: str | None = None
+    """Also publish the result on this Redis stream of the queue."""
+    priority: Literal["high", "normal", "low"] | None = None
+    tenant: str | None = None
+    """Tenants share a queue fairly. A tenant's key sets it."""
+    size: int | None = None
+    """Its share of max_batch_size; default 1."""
+    batch_key: str | None = None
+    """Tasks with different keys never share a batch."""
+    instance: str | None = None
+    """Run on this instance."""
+    ttl: float | None = None
+    """Seconds: expire if not started by then."""
+    delay: float | None = None
+    """Seconds: do not start before then."""
+    stream: bool | None = None
+    """Keep chunks as they come, for the events route."""
+    streaming: bool | None = None
+    """Another spelling of stream."""
+
+    def options(self) -> dict[str, object]:
+        given = self.model_fields_set - {"input", "inputs"}
+        return {name: getattr(self, name) for name in given}
+
+
+class NewTask(_Options):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "hello"}]})
+
+    input: Any
+    id: str | None = None
+    """Sending the same id and input again runs the task once."""
+
+
+class NewTasks(_Options):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": ["hello", "world"]}]})
+
+    inputs: list[Any] = Field(min_length=1, max_length=MOST_INPUTS)
+
+
+class TaskState(_Documented):
+    id: str | None
+    """Null for an input of a batch that was refused."""
+    status: Literal[
+        "delayed",
+        "waiting",
+        "running",
+        "unknown",
+        "ok",
+        "error",
+        "rejected",
+        "expired",
+        "cancelled",
+    ]
+    """unknown: the task was admitted, and then Redis could not tell of it."""
+    output: Any = None
+    error: str | None = None
+    code: str | None = None
+    error_type: str | None = None
+    traceback: str | None = None
+    """The handler's. Tenants are not shown it."""
+    attempts: int | None = None
+    queued_ms: int | None = None
+    run_ms: int | None = None
+    batch_size: int | None = None
+    instance: str | None = None
+    usage: dict[str, int] | None = None
+
+
+class TaskStates(_Documented):
+    tasks: list[TaskState]
+    """One for each input, in order."""

@@ -1,0 +1,204 @@
+"""The task routes: submit, fetch, cancel and follow. A task goes on when its caller leaves.
+
+Once a task is admitted, the answer always carries its id, whatever fails after that.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
+from urllib.parse import quote, unquote
+
+import msgspec
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+
+from ..base import codec, errors
+from ..broker.producer import FINAL
+from ..client import AsyncTask
+from ..client.relay import Relay
+from ..client.streaming import START, NotStreaming, Place
+from .callers import Caller, Calling
+from .errors import RETRY_LATER, explain
+from .queues import Known
+from .responses import CutShort, EventStream, event, json_response, while_connected
+from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
+
+router = APIRouter(prefix="/queues/{queue}", tags=["tasks"])
+
+_END = "end"
+_TASK_ERRORS = (errors.TaskFailed, errors.TaskRejected, errors.TaskExpired, errors.TaskCancelled)
+_ONE: dict[int | str, dict[str, Any]] = {
+    200: {"model": TaskState, "description": "The task has ended."},
+    202: {"model": TaskState, "description": "The task has not ended yet."},
+}
+_MANY: dict[int | str, dict[str, Any]] = {
+    200: {"model": TaskStates, "description": "Every task has ended."},
+    202: {"model": TaskStates, "description": "Some have not ended yet."},
+    207: {"model": TaskStates, "description": "Some inputs were refused, and the others admitted."},
+}
+_EVENTS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}, "description": "Each event's data is JSON."},
+    204: {"description": "The caller has had the last event."},
+}
+
+
+async def _relay(queue: str, queues: Known) -> Relay:
+    return await queues.get(unquote(queue))
+
+
+Queue = Annotated[Relay, Depends(_relay)]
+
+
+async def _task(id: str, relay: Queue, caller: Calling) -> AsyncTask:
+    return relay.task(caller.prefix + unquote(id))
+
+
+Task = Annotated[AsyncTask, Depends(_task)]
+Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the result.")]
+
+
+@router.post("/tasks", responses=_ONE)
+async def submit(
+    body: NewTask, request: Request, relay: Queue, caller: Calling, wait: Wait = 0
+) -> Response:
+    """Submit one task."""
+    options = caller.confine(body.options())
+    if body.id:
+        task = await relay.submit(body.input, options)
+    else:
+        (outcome,) = await relay.submit_all([body.input], options | {"id": None}, caller.prefix)
+        if isinstance(outcome, errors.TaskRejected):
+            raise outcome
+        task = outcome
+    (state,) = await _admitted_states(request, relay, caller, [task], wait)
+    location = f"{request.scope['path']}/{quote(state['id'], safe='')}"
+    return json_response(state, _status([state]), {"Location": location})
+
+
+@router.post("/batches", responses=_MANY)
+async def submit_many(
+    body: NewTasks, request: Request, relay: Queue, caller: Calling, wait: Wait = 0
+) -> Response:
+    """Submit a task for each input. They share their options."""
+    outcomes = await relay.submit_all(body.inputs, caller.confine(body.options()), caller.prefix)
+    tasks = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
+    refusals = [outcome for outcome in outcomes if not isinstance(outcome, AsyncTask)]
+    if not tasks:
+        raise refusals[0]
+    admitted = iter(await _admitted_states(request, relay, caller, tasks, wait))
+    states = [next(admitted) if isinstance(got, AsyncTask) else _refused(got) for got in outcomes]
+    full = any(isinstance(refusal, errors.QueueFull) for refusal in refusals)
+    status = 207 if refusals else _status(states)
+    return json_response({"tasks": states}, status, RETRY_LATER if full else None)
+
+
+@router.get("/tasks/{id}", responses=_ONE)
+async def fetch(request: Request, task: Task, caller: Calling, wait: Wait = 0) -> Response:
+    """Fetch a task's status, and its result once it has one."""
+    await _wait(request, [task], wait)
+    state = await _state(caller, task, await task.status())
+    return json_response(state, _status([state]))
+
+
+@router.delete("/tasks/{id}", responses={200: _ONE[200]})
+async def cancel(task: Task, caller: Calling) -> Response:
+    """Cancel a task. One that had already ended keeps its result, which the answer shows."""
+    await task.cancel()
+    return json_response(await _state(caller, task, await task.status()))
+
+
+@router.get("/tasks/{id}/events", response_class=Response, responses=_EVENTS)
+async def follow(
+    request: Request,
+    task: Task,
+    relay: Queue,
+    caller: Calling,
+    last_event_id: Annotated[str, Header(pattern=r"^([0-9]{1,9}-[0-9]{1,9}|end)?$")] = "",
+) -> Response:
+    """Follow a task as server-sent events: `chunk` and `restart`, then `result` or `error`."""
+    await task.status()  # An unknown id must fail before the stream begins.
+    if last_event_id == _END:
+        return Response(status_code=204)  # This is what stops an EventSource from reconnecting.
+    after = Place(*map(int, last_event_id.split("-"))) if last_event_id else START
+    return EventStream(_events(relay, caller, task, after), request.app.state.draining)
+
+
+async def _events(
+    relay: Relay, caller: Caller, task: AsyncTask, after: Place
+) -> AsyncGenerator[bytes, None]:
+    try:
+        while True:
+            try:
+                async with aclosing(relay.chunks(task, after)) as chunks:
+                    async for chunk, (epoch, seq) in chunks:
+                        yield event(_as_json(chunk), "chunk", f"{epoch}-{seq}")
+                break
+            except errors.StreamRestarted:
+                after = START
+                yield event(b"null", "restart", "0-0")
+            except NotStreaming:
+                await _ended(task)
+                break
+        state = await _state(caller, task, await task.status())
+        yield event(codec.encode(state, "json"), "result", _END)
+    except errors.JitneyError as error:
+        yield event(explain(error).body(), "error")
+
+
+async def _ended(task: AsyncTask) -> None:
+    with suppress(*_TASK_ERRORS):
+        await task.result()
+
+
+async def _wait(request: Request, tasks: Sequence[AsyncTask], seconds: float) -> None:
+    async def wait() -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                for task in tasks:
+                    await _ended(task)
+
+    if seconds:
+        with suppress(CutShort):  # The answer tells how far the tasks have got.
+            await while_connected(request.receive, wait(), request.app.state.draining)
+
+
+async def _admitted_states(
+    request: Request, relay: Relay, caller: Caller, tasks: Sequence[AsyncTask], wait_s: float
+) -> list[dict[str, Any]]:
+    statuses: Sequence[str | None] = [None] * len(tasks)
+    with suppress(errors.BrokerUnavailable):
+        with suppress(errors.TaskNotFound):
+            await _wait(request, tasks, wait_s)
+        statuses = await relay.statuses(tasks)
+    pairs = zip(tasks, statuses, strict=True)
+    return [await _state(caller, task, status or "unknown") for task, status in pairs]
+
+
+async def _state(caller: Caller, task: AsyncTask, status: str) -> dict[str, Any]:
+    state: dict[str, Any] = {"id": task.id.removeprefix(caller.prefix), "status": status}
+    if status not in FINAL:
+        return state
+    try:
+        state["output"] = msgspec.Raw(_as_json(await task.result()))
+    except errors.TaskFailed as error:
+        state |= {"status": "error", "error": error.message, "code": error.code}
+        trace = {"error_type": error.error_type, "traceback": not caller.tenant and error.traceback}
+        state |= {name: text for name, text in trace.items() if text}
+    except _TASK_ERRORS as error:
+        state |= {"error": str(error), "code": getattr(error, "code", status)}
+    return state | task.details
+
+
+def _as_json(output: object) -> bytes:
+    try:
+        return codec.encode(output, "json")
+    except codec.CodecError as error:
+        raise errors.TaskFailed(f"the output has no JSON form: {error}", "invalid_output") from None
+
+
+def _refused(error: errors.TaskRejected) -> dict[str, Any]:
+    return {"id": None, "status": "rejected", "error": explain(error).detail, "code": error.code}
+
+
+def _status(states: Sequence[dict[str, Any]]) -> int:
+    return 200 if all(state["status"] in FINAL for state in states) else 202

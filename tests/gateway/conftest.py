@@ -1,0 +1,76 @@
+"""One Redis for each module, and real gateways on free loopback ports."""
+
+import json
+import os
+import subprocess
+
+import httpx2
+import pytest
+
+from support.rig import JITNEY, Rig, flags_of
+from support.waiting import until
+
+
+class Gateway:
+    def __init__(self, rig, **settings):
+        self._log = rig.folder / f"gateway-{id(self)}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*JITNEY, "gateway", "--port", "0", *flags_of(settings)],
+                cwd=rig.folder,
+                env=rig.environment,
+                stderr=log,
+            )
+        self._clients = []
+        self.url = json.loads(until(self._first_line))["url"]
+
+    def _first_line(self):
+        assert self.process.poll() is None, self.output
+        return self.output.endswith("\n") and self.output.partition("\n")[0]
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def client(self, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        client = httpx2.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self._clients.append(client)
+        return client
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.output
+        assert "Traceback" not in self.output, self.output
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for name in [name for name in os.environ if name.upper().startswith("JITNEY_")]:
+            patch.delenv(name)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        rig = Rig(folder)
+        yield rig
+        rig.close()
+
+
+@pytest.fixture(scope="module")
+def start_gateway(shared):
+    gateways = []
+
+    def start(rig=shared, **settings):
+        gateways.append(Gateway(rig, **settings))
+        return gateways[-1]
+
+    yield start
+    try:
+        for gateway in gateways:
+            gateway.close()
+    finally:
+        for gateway in gateways:
+            gateway.process.kill()

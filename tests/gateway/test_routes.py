@@ -1,0 +1,414 @@
+"""The gateway before scripted handlers."""
+
+import asyncio
+import http.client
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+import openai
+import psutil
+import pytest
+
+from jitney.config import ConfigError, GatewaySettings, load
+from support.rig import SCRIPTED
+from support.waiting import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
+
+KEYS = {"operator": "key-of-operator", "acme": "key-of-acme", "globex": "key-of-globex"}
+MOST_BYTES = 100_000
+
+HANDLERS = """
+from pathlib import Path
+from support.handlers import wait_for_gate
+from jitney import Retry
+
+def vectors(texts):
+    return [[len(str(text)), 0.5] for text in texts]
+
+def parrot(requests):
+    for index, request in enumerate(requests):
+        yield index, "a"
+        if request == "again" and not Path("failed-once").exists():
+            wait_for_gate("again")
+            Path("failed-once").touch()
+            raise Retry(delay=0)
+        if isinstance(request, dict) and request.get("prompt") == "break":
+            raise ValueError("broken")
+        yield index, "b"
+    return [{"text": "ab", "finish_reason": "stop"}] * len(requests)
+"""
+
+
+@pytest.fixture(scope="module")
+def gateway(shared, start_gateway):
+    (shared.folder / "own.py").write_text(HANDLERS)
+    ours = ["spell=support.handlers:spell", "a/b=own:vectors", "parrot=own:parrot"]
+    shared.worker(SCRIPTED, *ours)
+    tenants = f"acme={KEYS['acme']},globex={KEYS['globex']}"
+    return start_gateway(api_key=KEYS["operator"], tenant_keys=tenants, max_body_bytes=MOST_BYTES)
+
+
+@pytest.fixture(scope="module")
+def web(gateway):
+    return gateway.client(KEYS["operator"])
+
+
+@pytest.fixture(scope="module")
+def stock(gateway):
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=KEYS["acme"], max_retries=0) as client:
+        yield client
+
+
+def fault(response):
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return response.status_code, error["code"]
+
+
+def events(web, path, last=None):
+    with web.stream("GET", path, headers={"Last-Event-ID": last} if last else {}) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        fields = {}
+        for line in response.iter_lines():
+            if line:
+                name, _, fields[name] = line.partition(": ")
+            elif "event" in fields:
+                yield fields["event"], fields.get("id"), json.loads(fields["data"])
+                fields = {}
+
+
+def raw_post(path, body):
+    """A request's bytes, for callers that need a socket of their own."""
+    data = json.dumps(body).encode()
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEYS['operator']}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n"
+        "Connection: close\r\n\r\n"
+    )
+    return head.encode() + data
+
+
+def address(gateway):
+    return "127.0.0.1", urlsplit(gateway.url).port
+
+
+def test_a_task_is_submitted_awaited_and_fetched(web):
+    done = web.post("/queues/q/tasks?wait=60", json={"input": "héllo"})
+    assert done.status_code == 200
+    assert done.json().items() >= {"status": "ok", "output": "HÉLLO", "attempts": 1}.items()
+    assert web.get(done.headers["location"]).json() == done.json()
+
+    failed = web.post("/queues/q/tasks?wait=60", json={"input": "raise"}).json()
+    assert (failed["status"], failed["code"]) == ("error", "handler_error")
+    assert (failed["error_type"], failed["error"]) == ("ValueError", "cannot serve raise")
+    assert "obey" in failed["traceback"]
+
+
+def test_a_task_outlasts_its_wait_and_can_be_cancelled(web):
+    later = web.post("/queues/q/tasks?wait=0.01", json={"input": "x", "delay": 600})
+    assert (later.status_code, later.json()["status"]) == (202, "delayed")
+    path = later.headers["location"]
+    assert web.get(path, params={"wait": 0.01}).status_code == 202
+    assert web.delete(path).json()["status"] == web.get(path).json()["status"] == "cancelled"
+
+
+def test_every_option_reaches_admission_and_names_may_hold_slashes(shared, web):
+    options = {"id": "docs/1 %2F é?", "reply_to": "me", "priority": "low", "tenant": "t", "size": 3}
+    options |= {"batch_key": "k", "instance": "w0/0", "ttl": 600, "delay": 0, "streaming": False}
+    done = web.post("/queues/a%2Fb/tasks?wait=60", json={"input": "abc", **options})
+    assert done.json().items() >= {"id": options["id"], "batch_size": 3}.items()
+    assert web.get(done.headers["location"]).json()["output"] == [3, 0.5]
+    assert shared.results(1, "me", "a/b")[0]["id"] == options["id"]
+
+    assert web.post("/queues/a%2Fb/tasks", json={"input": "abc", **options}).status_code == 200
+    other = web.post("/queues/a%2Fb/tasks", json={"input": "other", **options})
+    assert fault(other) == (409, "id_conflict")
+    late = web.post("/queues/q/tasks?wait=60", json={"input": "x", "ttl": 0.001, "delay": 0.05})
+    assert late.json()["status"] == "expired"
+
+
+def test_a_batch_answers_in_order_and_a_bad_input_fails_alone(web):
+    done = web.post("/queues/q/batches?wait=60", json={"inputs": ["a", "refuse", 2**70, "b"]})
+    assert done.status_code == 207
+    assert [(task["status"], task.get("output")) for task in done.json()["tasks"]] == [
+        ("ok", "A"),
+        ("error", None),
+        ("rejected", None),
+        ("ok", "B"),
+    ]
+    inputs = [f"n{number}" for number in range(1200)]
+    sent = web.post("/queues/q/batches", json={"inputs": inputs, "delay": 0.2}).json()["tasks"]
+    assert web.get(f"/queues/q/tasks/{sent[-1]['id']}?wait=60").json()["output"] == "N1199"
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "named"),
+    [
+        ('{"input": ', "invalid_json", "character 10"),
+        ("{}", "invalid_request", "input"),
+        ('{"input": 1, "prio": "high"}', "unsupported_parameter", "prio"),
+        ('{"input": 1, "size": 33}', "invalid_task", "max_batch_size 32"),
+        ('{"input": 1, "ttl": NaN}', "invalid_task", "ttl"),
+        ('{"input": "\\ud800"}', "invalid_task", "cannot be sent"),
+    ],
+)
+def test_a_bad_body_is_refused_with_its_cause(web, body, code, named):
+    refused = web.post(
+        "/queues/q/tasks", content=body, headers={"Content-Type": "application/json"}
+    )
+    assert fault(refused) == (400, code)
+    assert named in refused.json()["error"]["message"]
+
+
+def test_events_resume_after_the_last_one_that_was_read(shared, web):
+    body = {"input": "one two gate:events three", "stream": True}
+    path = web.post("/queues/spell/tasks", json=body).headers["location"] + "/events"
+    first = events(web, path)
+    assert next(first) == ("chunk", "0-1", "ONE")
+    first.close()
+    rest = events(web, path, "0-1")
+    assert next(rest) == ("chunk", "0-2", "TWO")
+    shared.open("events")
+    *chunks, (name, last, result) = rest
+    assert chunks == [("chunk", "0-3", "GATE:EVENTS"), ("chunk", "0-4", "THREE")]
+    assert (name, result["output"]) == ("result", body["input"].upper())
+    assert web.get(path, headers={"Last-Event-ID": last}).status_code == 204
+
+
+def test_events_tell_of_a_restart_live_and_on_resuming(shared, web):
+    sent = web.post("/queues/parrot/tasks", json={"input": "again", "stream": True})
+    path = sent.headers["location"] + "/events"
+    live = events(web, path)
+    assert next(live) == ("chunk", "0-1", "a")
+    shared.open("again")
+    for reading in (live, events(web, path, "0-1")):
+        assert list(reading)[:-1] == [
+            ("restart", "0-0", None),
+            ("chunk", "1-1", "a"),
+            ("chunk", "1-2", "b"),
+        ]
+
+
+def test_a_task_that_does_not_stream_has_one_event(web):
+    path = web.post("/queues/q/tasks", json={"input": "x", "delay": 0.1}).headers["location"]
+    [(name, _, result)] = events(web, path + "/events")
+    assert (name, result["output"]) == ("result", "X")
+
+
+def test_tenants_cannot_reach_each_others_tasks_or_streams(shared, gateway, web):
+    acme, globex = gateway.client(KEYS["acme"]), gateway.client(KEYS["globex"])
+    held = {"delay": 600, "stream": True}
+    named = acme.post("/queues/q/tasks", json={"input": "a", "id": "doc", **held}).json()["id"]
+    given = acme.post("/queues/q/batches", json={"inputs": ["a"], **held}).json()["tasks"][0]["id"]
+    assert shared.redis.hget("jitney:{q}:unstarted", "acme") == b"2"
+    for task_id in (named, given, f"@acme/{named}", f"../@acme/{named}"):
+        path = f"/queues/q/tasks/{quote(task_id, safe='')}"
+        for response in (globex.get(path), globex.delete(path), globex.get(path + "/events")):
+            assert fault(response) == (404, "task_not_found")
+
+    own = globex.post("/queues/q/tasks?wait=60", json={"input": "raise", "id": "doc"}).json()
+    assert (own["id"], own["status"], "traceback" in own) == ("doc", "error", False)
+    globex.post("/queues/q/tasks?wait=60", json={"input": "g", "reply_to": "@acme/inbox"})
+    assert [key for key in shared.key_names() if key.endswith("/inbox")] == [
+        "results:@globex/@acme/inbox"
+    ]
+    posing = globex.post("/queues/q/tasks", json={"input": "g", "tenant": "acme"})
+    assert fault(posing) == (403, "wrong_tenant")
+
+    assert web.get("/queues/q/tasks/@acme%2Fdoc").json()["status"] == "delayed"
+    for task_id in (named, given):
+        assert acme.delete(f"/queues/q/tasks/{task_id}").json()["status"] == "cancelled"
+
+
+def test_only_health_and_the_description_need_no_key(gateway):
+    for key in (None, "wrong"):
+        stranger = gateway.client(key)
+        assert fault(stranger.get("/v1/models")) == (401, "invalid_api_key")
+        assert fault(stranger.post("/queues/q/tasks", json={"input": 1}))[0] == 401
+        for path in ("/healthz", "/docs", "/openapi.json"):
+            assert stranger.get(path).status_code == 200
+    assert not any(key in gateway.output for key in KEYS.values())
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(gateway, web):
+    connection = http.client.HTTPConnection(*address(gateway), timeout=60)
+    headers = {"Authorization": f"Bearer {KEYS['acme']}", "Content-Length": str(MOST_BYTES + 1)}
+    connection.request("POST", "/queues/q/tasks", headers=headers)
+    assert connection.getresponse().status == 413
+    connection.close()
+
+    as_json = {"Content-Type": "application/json"}
+    chunked = web.post("/queues/q/tasks", content=iter([b" " * MOST_BYTES, b"{}"]), headers=as_json)
+    assert fault(chunked) == (413, "body_too_large")
+    assert fault(web.post("/queues/q/tasks", data={"input": "x"})) == (415, "not_json")
+
+
+def test_unknown_names_leave_nothing_behind(shared, gateway, web):
+    def footprint():
+        process = psutil.Process(gateway.process.pid)
+        return process.num_threads() + process.num_fds()
+
+    before = footprint()
+    for number in range(60):
+        missing = web.post(f"/queues/nowhere{number}/tasks", json={"input": 1})
+        assert fault(missing) == (404, "queue_not_found")
+    assert fault(web.get("/queues/no%20such%7B/tasks/1")) == (404, "queue_not_found")
+    assert fault(web.get("/v1/models/nowhere")) == (404, "model_not_found")
+    assert fault(web.get("/nowhere")) == (404, "not_found")
+    assert shared.redis.keys("*nowhere*") == []
+    assert footprint() < before + 10
+
+
+def test_five_hundred_requests_wait_at_once(shared, gateway, web):
+    shared.block(shared.queue(), "crowd")
+
+    async def call(number):
+        reader, writer = await asyncio.open_connection(*address(gateway))
+        writer.write(raw_post("/queues/q/tasks?wait=300", {"input": f"c{number}"}))
+        answer = await reader.read()
+        writer.close()
+        return json.loads(answer.partition(b"\r\n\r\n")[2])["output"]
+
+    def release():
+        until(lambda: shared.figures().waiting == 500)
+        assert web.post("/queues/spell/tasks?wait=60", json={"input": "x"}).status_code == 200
+        shared.open("crowd")
+
+    async def crowd():
+        return await asyncio.gather(asyncio.to_thread(release), *map(call, range(500)))
+
+    assert asyncio.run(crowd())[1:] == [f"C{number}" for number in range(500)]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "left"),
+    [
+        ("/v1/embeddings", {"input": ["a", "b"]}, 0),
+        ("/v1/completions", {"prompt": ["a", "b"], "stream": True}, 0),
+        ("/queues/idle/batches?wait=300", {"inputs": ["a", "b"]}, 2),
+    ],
+)
+def test_leaving_cancels_only_on_openais_routes(shared, gateway, web, path, body, left):
+    shared.queue("idle").submit("makes the queue known, with no worker").cancel()
+    with socket.create_connection(address(gateway)) as caller:
+        caller.sendall(raw_post(path, body if left else body | {"model": "idle"}))
+        until(lambda: shared.figures("idle").waiting == 2)
+    assert web.get("/v1/models/idle").status_code == 200
+    until(lambda: shared.figures("idle").waiting == left)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"n": 2}, {"logprobs": 0}, {"presence_penalty": 1}, {"echo": True}, {"top_k": 5}],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_a_parameter_that_would_change_the_answer_is_refused(stock, extra):
+    with pytest.raises(openai.BadRequestError) as refused:
+        stock.completions.create(model="parrot", prompt="x", extra_body=extra)
+    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", *extra)
+
+
+def test_a_users_own_handlers_serve_openais_routes(shared, stock):
+    neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "user": "u", "suffix": None}
+    assert stock.completions.create(model="parrot", prompt="x", **neutral).choices[0].text == "ab"
+    assert stock.embeddings.create(model="a/b", input="abcd").data[0].embedding == [4, 0.5]
+    assert {"q", "a/b", "parrot"} <= {model.id for model in stock.models.list()}
+    assert stock.models.retrieve("a/b").id == "a/b"
+    until(lambda: not shared.redis.keys("jitney:{parrot}:task:@acme/*"), what="freed results")
+
+
+def test_openais_errors(stock):
+    with pytest.raises(openai.NotFoundError, match="nowhere") as missing:
+        stock.embeddings.create(model="nowhere", input="x")
+    assert missing.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError, match="does not return vectors"):
+        stock.embeddings.create(model="q", input="x")
+    with pytest.raises(openai.BadRequestError, match="dimensions must be 2"):
+        stock.embeddings.create(model="a/b", input="x", dimensions=1)
+    with pytest.raises(openai.BadRequestError, match="token ids"):
+        stock.embeddings.create(model="a/b", input=[[1, 2]])
+    with pytest.raises(openai.InternalServerError, match="broken") as failed:
+        stock.completions.create(model="parrot", prompt="break")
+    assert (failed.value.status_code, failed.value.code) == (502, "handler_error")
+    stream = stock.completions.create(model="parrot", prompt="break", stream=True)
+    assert next(stream).choices[0].text == "a"
+    with pytest.raises(openai.APIError, match="broken"):
+        next(stream)
+
+
+def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
+    # Left to chance, every name would be unknown. A wait would only make the run longer.
+    web.post("/queues/parrot/tasks?wait=60", json={"input": "x", "id": "known", "stream": True})
+    (tmp_path / "schemathesis.toml").write_text(
+        '[parameters]\n"path.queue" = "parrot"\n"path.id" = "known"\n"query.wait" = 0\n'
+        '"body.model" = "parrot"\n'
+    )
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{gateway.url}/openapi.json"]
+    command += ["--checks", f"{checks},response_schema_conformance", "--phases", "examples,fuzzing"]
+    command += ["--max-examples", "25", "--seed", "1", "--generation-database", "none"]
+    command += ["--header", f"Authorization: Bearer {KEYS['operator']}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Tested: 11" in done.stdout
+
+
+def test_with_no_key_no_worker_a_full_queue_no_redis_and_then_a_stop(
+    rig, start_gateway, monkeypatch
+):
+    monkeypatch.setenv("JITNEY_REDIS_RETRY_S", "0.1")
+    rig.worker(max_queue_size=2).stop()
+    gateway = start_gateway(rig)
+    web = gateway.client()
+    assert fault(web.get("/v1/models", headers={"Host": "shop.test"})) == (403, "wrong_host")
+
+    assert fault(web.post("/v1/embeddings", json={"model": "q", "input": ["a"] * 3}))[0] == 429
+    until(lambda: rig.figures().waiting == 0, what="the admitted part to be cancelled")
+    part = web.post("/queues/q/batches", json={"inputs": ["a", "b", "c"]})
+    assert (part.status_code, part.headers["retry-after"]) == (207, "1")
+    assert [task["status"] for task in part.json()["tasks"]] == ["waiting", "waiting", "rejected"]
+    full = web.post("/queues/q/tasks", json={"input": "d"})
+    assert (*fault(full), full.headers["retry-after"]) == (429, "queue_full", "1")
+
+    rig.main.kill()
+    for queue in ("q", "other"):
+        down = web.post(f"/queues/{queue}/tasks", json={"input": "e"})
+        assert fault(down) == (503, "redis_unavailable")
+    assert web.get("/healthz").status_code == 200
+    rig.main.start()
+    assert web.post("/queues/q/tasks", json={"input": "f"}).status_code == 202
+
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(web.post, "/queues/q/tasks?wait=300", json={"input": "g"})
+        until(lambda: rig.figures().waiting == 2)
+        gateway.process.terminate()
+        assert (waiting.result().status_code, waiting.result().json()["status"]) == (202, "waiting")
+    assert gateway.process.wait(60) == 0
+
+
+def test_it_does_not_start_beyond_loopback_without_a_key(shared):
+    refused = shared.cli("gateway", "--host", "0.0.0.0", "--port", "0")
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert "needs api_key" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"api_key": ""},
+        {"tenant_keys": "a="},
+        {"tenant_keys": "a/b=secret"},
+        {"tenant_keys": "a=secret,b=secret"},
+        {"api_key": "secret", "tenant_keys": "a=secret"},
+    ],
+)
+def test_keys_that_could_confuse_callers_stop_the_start(flags):
+    with pytest.raises(ConfigError, match="tenant_keys") as refused:
+        load(GatewaySettings, **flags)
+    assert "secret" not in str(refused.value)
