@@ -1,14 +1,11 @@
 """jitney demo: a private Redis, a real worker and model, real text, and what batching gained."""
 
 import os
-import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -17,11 +14,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from ..base.errors import StartError
-from ..base.orphans import signal_when_orphaned
-from ..broker.admin import QueueAdmin
-from ..broker.embedded import embedded_redis, free_url
 from ..client import Queue
+from .private import PrivateWorker, private_worker
 from .sample import sentences
 
 _BATCH_SIZES = {"unbatched": 1, "batched": 32}
@@ -41,67 +35,31 @@ def demo(
 ) -> None:
     """Embed real text through a private Redis and a real worker, with batching and without."""
     console, sample = Console(markup=False, highlight=False), sentences(texts)
-    with tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder:
-        url = free_url()
-        with embedded_redis(url, Path(folder, "redis")), _worker(url, model, Path(folder)) as check:
-            console.print(f"Loading {model}; the first run downloads it.")
-            for name in _BATCH_SIZES:
-                _await_ready(url, name, check)
-            console.print(f"Embedding {len(sample)} sentences from Python's own documentation.")
-            with Progress(console=console) as progress:
-                runs = {name: _measure(url, name, sample, progress) for name in _BATCH_SIZES}
+    with _worker(model) as worker:
+        console.print(f"Loading {model}; the first run downloads it.")
+        for name in _BATCH_SIZES:
+            worker.await_ready(name)
+        console.print(f"Embedding {len(sample)} sentences from Python's own documentation.")
+        with Progress(console=console) as progress:
+            runs = {name: _measure(worker.url, name, sample, progress) for name in _BATCH_SIZES}
     console.print(_table(runs))
     gain = runs["batched"].texts_per_s / runs["unbatched"].texts_per_s
     console.print(f"Batching gave {gain:.1f} times the throughput.")
 
 
 @contextmanager
-def _worker(url: str, model: str, folder: Path) -> Iterator[Callable[[], None]]:
-    """Run a worker in `folder`, apart from the user's settings. Yields a check that it lives."""
+def _worker(model: str) -> Iterator[PrivateWorker]:
+    """A worker in a folder of its own, apart from the user's settings."""
     tables = [
         f'[queues.{name}]\nhandler = "embed"\nmax_batch_size = {size}\n'
         for name, size in _BATCH_SIZES.items()
     ]
-    (folder / "jitney.toml").write_text("".join(tables))
     model = os.path.abspath(model) if os.path.isdir(model) else model
-    log = folder / "worker.log"
-    with log.open("wb") as stderr:
-        process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                str(__package__),
-                "worker",
-                "--redis-url",
-                url,
-                "--model",
-                model,
-            ],
-            cwd=folder,
-            env={k: v for k, v in os.environ.items() if not k.upper().startswith("JITNEY_")},
-            stderr=stderr,
-            start_new_session=True,
-            preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
-        )
-
-    def check() -> None:
-        if process.poll() is not None:
-            last_line = log.read_text().strip().rpartition("\n")[2]
-            raise StartError(last_line.removeprefix("error: "))
-
-    try:
-        yield check
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def _await_ready(url: str, queue: str, check: Callable[[], None]) -> None:
-    with closing(QueueAdmin(url, queue)) as admin:
-        while not any(r.instances and not r.loading for r in admin.figures().workers.values()):
-            check()
-            time.sleep(0.1)
+    env = {k: v for k, v in os.environ.items() if not k.upper().startswith("JITNEY_")}
+    with tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder:
+        Path(folder, "jitney.toml").write_text("".join(tables))
+        with private_worker(["--model", model], folder, env) as worker:
+            yield worker
 
 
 def _measure(url: str, name: str, sample: list[str], progress: Progress) -> _Measured:

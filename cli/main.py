@@ -6,7 +6,7 @@ import typer
 
 from ..base.errors import JitneyError
 from ..config import ConfigError
-from . import dead, demo, scale, status, submit, worker
+from . import dead, demo, exporter, gateway, map, scale, status, submit, worker
 
 app = typer.Typer(
     help="A durable, fair, batching worker service for GPU inference on Redis Streams.",
@@ -18,9 +18,12 @@ app = typer.Typer(
 app.command()(worker.worker)
 app.command()(demo.demo)
 app.command(context_settings={"ignore_unknown_options": True})(submit.submit)
+app.command("map")(map.map_file)
 app.command()(status.status)
 app.command()(scale.scale)
 app.add_typer(dead.app, name="dead")
+app.command()(gateway.gateway)
+app.command()(exporter.exporter)
 
 
 def main() -> None:

@@ -1,0 +1,138 @@
+"""jitney map. The input is judged first, and the output is touched only once work can begin."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.console import Console
+
+from ..base.errors import JitneyError
+from ..broker.admin import QueueAdmin
+from ..broker.embedded import free_url
+from ..client import Queue
+from ..client.session import BulkOptions
+from ..config import ConfigError, Settings, load
+from .arguments import QueueName, RedisUrl
+from .map_input import Format, Source
+from .map_output import check_output, open_output
+from .map_run import Bar, run
+from .private import private_worker
+
+_ROWS_FAILED = 3
+_INTERRUPTED = 130
+
+
+def map_file(
+    queue: QueueName,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="- is standard input.")] = "-",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="JSON Lines, or .npy for vectors.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on where --output ends.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output.")] = False,
+    format: Annotated[Format | None, typer.Option(help="Default: by the file's name.")] = None,
+    column: Annotated[str | None, typer.Option(help="The CSV column, or JSON key.")] = None,
+    header_line: Annotated[
+        int | None, typer.Option(min=1, help="The CSV header's line, if that is in doubt.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="Default: UTF-8, 16 or 32.")] = None,
+    window: Annotated[int, typer.Option(min=1, help="The most rows in flight.")] = 1024,
+    priority: Literal["high", "normal", "low"] | None = None,
+    tenant: str | None = None,
+    redis_url: RedisUrl = None,
+    handler: Annotated[
+        str | None, typer.Option(help="Serve the queue with this, on a private Redis.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="For --handler.")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For --handler.")
+    ] = None,
+    instances: Annotated[str | None, typer.Option(help="For --handler.")] = None,
+    max_batch_size: Annotated[int | None, typer.Option(help="For --handler.")] = None,
+) -> None:
+    """Run each row of a text, JSON Lines or CSV file, and write the outputs in order."""
+    passed = {"model": model, "instances": instances, "max-batch-size": max_batch_size}
+    flags = [f"--{name}={value}" for name, value in passed.items() if value is not None]
+    flags += [f"--option={pair}" for pair in option or []]
+    if flags and not handler:
+        raise ConfigError(f"{flags[0].partition('=')[0]} is for a worker; give --handler too")
+    if handler and redis_url:
+        raise ConfigError("--handler starts a Redis of its own, so it takes no --redis-url")
+    if file == "-" and sys.stdin.isatty():
+        raise ConfigError("name a FILE, or pipe the inputs in")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    source = Source(file, format, column, encoding, header_line)
+    job = f"the queue {queue}" + (f" with {model}" if model else "")
+    # Rows that scroll by on the terminal would tear the bar.
+    shown = console.is_terminal and bool(output or not sys.stdout.isatty())
+    try:
+        with source.rows() as rows:
+            check_output(output, file, resume, overwrite)
+            with (
+                _own_queue(queue, handler, flags, console)
+                if handler
+                else _shared_queue(queue, redis_url, console) as client,
+                open_output(output, job, rows if resume else None) as written,
+                Bar(console, source, written, shown) as bar,
+            ):
+                run(
+                    client,
+                    rows,
+                    written,
+                    bar,
+                    window,
+                    BulkOptions(priority=priority, tenant=tenant),
+                )
+                rate = bar.rate
+    except KeyboardInterrupt:
+        console.print("Interrupted" + ("; --resume goes on from here." if output else "."))
+        raise typer.Exit(_INTERRUPTED) from None
+    except BrokenPipeError:
+        raise  # As after `| head`. Typer ends quietly.
+    except OSError as error:
+        raise JitneyError(f"cannot write {output or 'the output'}: {error.strerror}") from None
+    if not written.rows:
+        console.print("The input has no rows.")
+    elif shown or written.failed:
+        console.print(f"{written.rows:,} rows, {written.failed:,} failed, {rate:,.1f} a second.")
+    if written.failed:
+        raise typer.Exit(_ROWS_FAILED)
+
+
+@contextmanager
+def _shared_queue(name: str, url: str | None, console: Console) -> Iterator[Queue]:
+    with closing(QueueAdmin(url, name)) as admin:
+        if not admin.figures().workers:
+            console.print(f"No worker serves {name!r}, so this waits; --handler would start one.")
+    with Queue(name, url) as queue:
+        yield queue
+
+
+@contextmanager
+def _own_queue(name: str, handler: str, flags: list[str], console: Console) -> Iterator[Queue]:
+    if load(Settings).metrics_port:  # That port is for the folder's usual worker.
+        port = free_url().rpartition(":")[2].partition("/")[0]
+        flags = [*flags, f"--metrics-port={port}", "--metrics-host=127.0.0.1"]
+    with private_worker([*flags, "--", f"{name}={handler}"]) as worker:
+        if console.is_terminal:
+            console.print(f"Loading {handler}.")
+        worker.await_ready(name)
+        with Queue(name, worker.url) as queue:
+
+            def watch() -> None:
+                worker.process.wait()
+                queue.close()  # No other worker will come, so end the wait.
+
+            threading.Thread(target=watch, daemon=True).start()
+            try:
+                yield queue
+            except JitneyError:
+                worker.check()
+                raise

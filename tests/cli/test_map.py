@@ -1,0 +1,118 @@
+"""The command itself, against a real worker."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.rig import JITNEY, Rig, is_gone
+from support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("shared"))
+    rig.worker(max_batch_size=4)
+    yield rig
+    rig.close()
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def start(rig, *args, **options):
+    return subprocess.Popen([*JITNEY, "map", *args], env=rig.environment, **options)
+
+
+def test_bad_rows_are_reported_by_line_and_the_others_run(shared):
+    lines = '"a"\n\n{oops\n"raise"\n"b"\n'
+    done = shared.cli("map", "q", "--format", "jsonl", "--window", "1", stdin=lines)
+    assert done.returncode == 3
+    assert [(r["line"], r.get("output") or r["code"]) for r in records(done.stdout)] == [
+        (1, "A"),
+        (3, "bad_row"),
+        (4, "handler_error"),
+        (5, "B"),
+    ]
+    assert re.fullmatch(
+        "line 3: it is not one JSON value: .*\nline 4: ValueError: cannot serve raise\n"
+        "4 rows, 2 failed, .*\n",
+        done.stderr,
+    )
+    assert not shared.redis.keys("jitney:{q}:task:*")
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_resume_repeats_and_misses_no_row(shared, number, status):
+    texts = [f"r{at}-{number}" for at in range(600)]
+    texts[300] = f"gate:{number}"
+    Path("in.txt").write_text("\n".join(texts))
+    output, command = Path("out.jsonl"), ["q", "in.txt", "-o", "out.jsonl", "--window", "64"]
+    with start(shared, *command) as first:
+        until(lambda: output.exists() and output.read_text().count("\n") >= 297)
+        first.send_signal(number)
+    assert first.returncode == status
+    shared.open(number)
+    assert start(shared, *command, "--resume").wait() == 0
+    expected = [{"line": at + 1, "output": text.upper()} for at, text in enumerate(texts)]
+    assert records(output.read_text()) == expected
+    assert shared.seen().count(texts[290]) == 1
+
+
+def test_a_terminal_shows_rate_and_time_left(shared, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    Path("in.txt").write_text("sleep:0.12\n" * 3 + "gate:bar\n")
+    ours, theirs = pty.openpty()
+    with start(shared, "q", "in.txt", "-o", "out", "--window", "1", stderr=theirs) as process:
+        os.close(theirs)
+        shown = ""
+        try:
+            while not re.search(r"75% 3 rows, [\d.]+/s \d:\d\d:\d\d left", shown):
+                shown += re.sub(r"\x1b\[[\d;]*m", "", os.read(ours, 2**16).decode(errors="ignore"))
+        finally:
+            shared.open("bar")
+        with suppress(OSError):
+            while os.read(ours, 2**16):
+                pass
+    os.close(ours)
+    assert process.returncode == 0
+
+
+def test_with_a_handler_it_needs_no_server_and_ends_when_its_worker_does(shared):
+    Path("own.py").write_text(
+        "import time\n"
+        "def slow(texts):\n"
+        "    print('noise', flush=True)\n"
+        "    time.sleep(300 * (texts == ['wait']))\n"
+        "    return texts\n"
+    )
+    Path("in.txt").write_text("a\nwait\n")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with start(
+        shared, "own", "in.txt", "--handler", "own:slow", "--window", "1", **pipes
+    ) as process:
+        assert json.loads(process.stdout.readline()) == {"line": 1, "output": "a"}
+        command = psutil.Process(process.pid)
+        family = command.children(recursive=True)
+        (worker,) = [child for child in command.children() if "worker" in child.cmdline()]
+        worker.kill()
+        assert process.stderr.read().startswith("error: the worker ended with status -9")
+    assert process.returncode == 1
+    until(lambda: all(is_gone(child.pid) for child in family))
+    assert not shared.redis.keys("*own*")
+
+
+def test_a_handler_that_cannot_load_leaves_the_output_alone(shared):
+    (shared.folder / "kept").write_text("kept")
+    done = shared.cli("map", "q", "--handler", "no:such", "-o", "kept", "--overwrite", stdin="a")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "cannot import the handler no:such" in done.stderr
+    assert (shared.folder / "kept").read_text() == "kept"

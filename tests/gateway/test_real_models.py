@@ -1,0 +1,144 @@
+"""The stock openai package, and the manual's examples, against real models."""
+
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import pytest
+
+from support.rig import ROOT
+from support.waiting import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
+
+TEXTS = ["hello", "The bus is late again.", "東京 " * 400]
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def gateway(shared, start_gateway):
+    shared.worker("embed=embed", "generate=generate", max_cache_tokens=16384)
+    return start_gateway()
+
+
+@pytest.fixture(scope="module")
+def stock(gateway):
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def generate(shared, **request):
+    return shared.queue("generate").submit(request).result(120)
+
+
+def counts(usage):
+    assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+    return usage.prompt_tokens, usage.completion_tokens
+
+
+def run_examples(shared, gateway, page, language, *command):
+    """The outputs of the page's code blocks in that language."""
+    text = (ROOT / "docs" / page).read_text().replace("http://127.0.0.1:8000", gateway.url)
+    environment = shared.environment
+    environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]
+    outputs = []
+    for code in re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        done = subprocess.run([*command, code], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        outputs.append(done.stdout)
+    return outputs
+
+
+def test_embeddings_equal_the_python_clients(shared, stock):
+    expected = np.stack(list(shared.queue("embed").map(TEXTS)))
+    for form in (openai.omit, "float", "base64"):
+        answer = stock.embeddings.create(model="embed", input=TEXTS, encoding_format=form)
+        vectors = [item.embedding for item in answer.data]
+        if form == "base64":
+            vectors = [np.frombuffer(base64.b64decode(text), "<f4") for text in vectors]
+        np.testing.assert_allclose(vectors, expected, atol=1e-5)
+        assert answer.usage.prompt_tokens == answer.usage.total_tokens == 3 + 8 + 256
+
+
+def test_completions_equal_the_python_clients_at_openais_defaults(shared, stock):
+    expected = generate(shared, prompt="Once upon a time", temperature=1, max_tokens=16, seed=7)
+    answer = stock.completions.create(model="generate", prompt="Once upon a time", seed=7)
+    [choice] = answer.choices
+    assert (choice.text, choice.finish_reason) == (expected["text"], expected["finish_reason"])
+    assert counts(answer.usage) == (expected["prompt_tokens"], expected["output_tokens"])
+
+
+def test_several_prompts_stream_under_their_own_indices(shared, stock):
+    prompts, texts = ["One, two,", "Monday, Tuesday,"], ["", ""]
+    request = {"model": "generate", "prompt": prompts, "max_tokens": 3, "top_p": 0}
+    for chunk in stock.completions.create(**request, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [generate(shared, prompt=prompt, max_tokens=3)["text"] for prompt in prompts]
+
+
+def test_chat_equals_the_python_clients_streamed_and_not(shared, stock):
+    expected = generate(shared, messages=CHAT, stop=".")
+    request = {"model": "generate", "messages": CHAT, "temperature": 0, "stop": "."}
+    with stock.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        pieces = [event.delta for event in stream if event.type == "content.delta"]
+        streamed = stream.get_final_completion()
+    assert len(pieces) > 1
+    for answer in (streamed, stock.chat.completions.create(**request)):
+        [choice] = answer.choices
+        assert (choice.message.role, choice.message.content) == ("assistant", expected["text"])
+        assert choice.finish_reason == "stop"
+        assert counts(answer.usage) == (expected["prompt_tokens"], expected["output_tokens"])
+
+    more = [*CHAT, choice.message, {"role": "user", "content": [{"type": "text", "text": "Why?"}]}]
+    again = stock.chat.completions.create(model="generate", messages=more, max_completion_tokens=1)
+    assert again.usage.completion_tokens == 1
+    assert again.usage.prompt_tokens_details.cached_tokens >= 16
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_the_model_refuses_is_a_bad_request(stock, stream):
+    with pytest.raises(openai.BadRequestError, match="the prompt is empty"):
+        stock.completions.create(model="generate", prompt="", stream=stream)
+
+
+def test_closing_a_stream_cancels_its_sequence(shared, stock):
+    request = {"model": "generate", "prompt": "1, 2, 3, 4,", "max_tokens": 8000, "temperature": 0}
+    with stock.completions.create(**request, stream=True) as stream:
+        next(stream)
+        assert shared.figures("generate").running == 1
+    until(lambda: shared.figures("generate").running == 0)
+    until(lambda: shared.consumers("generate") == {"w0/0": 32})
+
+
+@pytest.mark.skipif(not (shutil.which("curl") or os.environ.get("CI")), reason="needs curl")
+def test_the_curl_example(shared, gateway):
+    [answer] = map(json.loads, run_examples(shared, gateway, "gateway.md", "sh", "sh", "-ec"))
+    assert (len(answer["output"]), answer["usage"]) == (384, {"prompt_tokens": 3})
+
+
+def test_the_python_example(shared, gateway):
+    [printed] = run_examples(shared, gateway, "gateway.md", "python", sys.executable, "-c")
+    assert printed == "384\n" + generate(shared, messages=CHAT, max_tokens=8)["text"]
+
+
+@pytest.mark.skipif(not (shutil.which("node") or os.environ.get("CI")), reason="needs Node.js")
+def test_the_javascript_example(shared, gateway):
+    node = ["node", "--input-type=module", "--eval"]
+    [printed] = run_examples(shared, gateway, "gateway.md", "js", *node)
+    assert printed == generate(shared, prompt="Once upon a time", max_tokens=8)["text"]
+
+
+def test_the_examples_of_map(shared, gateway, tmp_path):
+    run_examples(shared, gateway, "map.md", "sh", "sh", "-ec")
+    texts = ["Quick and cheap.", "It never came.", "hello", "world"]
+    expected = np.stack(list(shared.queue("embed").map(texts)))
+    for name in ("vectors.npy", "alone.npy"):
+        np.testing.assert_allclose(np.load(name), expected[:2], atol=1e-5, strict=True)
+    records = map(json.loads, (tmp_path / "vectors.jsonl").read_text().splitlines())
+    np.testing.assert_allclose([record["output"] for record in records], expected[2:], atol=1e-5)
