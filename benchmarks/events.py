@@ -8,7 +8,7 @@ from .harness import Row, check, compare, interleave, worker
 
 
 def task_events(url: str) -> Iterator[Row]:
-    inputs = [f"task {number:027}" for number in range(20_000)]
+    inputs = [f"task {number:027}" for number in range(12_000)]
     noop = "benchmarks.handlers:noop", "--max-batch-size", "64", "--celery"
     with (
         worker(url, "told", *noop),

@@ -1,5 +1,4 @@
-"""Sends Celery events, in order, from one thread. They are for watching: none holds up a task,
-and those that meet an outage are dropped.
+"""Sends Celery events. They are only for watching, so those that meet an outage are dropped.
 
 No event has `utcoffset` or `clock`. With them, a Flower in another time zone shifts every time.
 """
@@ -22,8 +21,34 @@ from .loops import Loop
 Event = dict[str, Any]
 
 HEARTBEAT_S = 2.0
-_GATHER_S = 0.05
+_LAG_S = 0.05
+"""Flower puts a task under the worker that it last heard of it from. So what a task's worker has
+to tell lags behind the task-received of the bridge that moved its message."""
 _MOST_IN_A_MESSAGE, _MOST_WAITING = 3000, 10_000
+
+
+class Publisher:
+    """One thread's connection for events."""
+
+    def __init__(self, app: "Celery[Any]", hostname: str) -> None:
+        self._app = app
+        self._hostname = hostname
+        self._connection: Connection | None = None
+
+    def send(self, routing_key: str, body: Event | list[Event]) -> None:
+        connection = self._connection = self._connection or self._app.connection_for_write()
+        try:
+            Producer(connection.default_channel, get_exchange(connection)).publish(
+                msgspec.json.encode(body),
+                routing_key,
+                content_type="application/json",
+                content_encoding="utf-8",
+                headers={"hostname": self._hostname},
+            )
+        except BaseException:
+            self._connection = None
+            connection.collect()
+            raise
 
 
 class Events(Loop):
@@ -31,7 +56,7 @@ class Events(Loop):
         super().__init__("events")
         self._app = app
         self._hostname = hostname
-        self._connection: Connection | None = None
+        self._publisher = self.publisher()
         self._waiting: deque[Callable[[], Iterable[Event]]] = deque(maxlen=_MOST_WAITING)
         self._identity = {
             "freq": HEARTBEAT_S,
@@ -40,6 +65,9 @@ class Events(Loop):
             "sw_ver": version("jitney"),
             "sw_sys": platform.system(),
         }
+
+    def publisher(self) -> Publisher:
+        return Publisher(self._app, self._hostname)
 
     def later(self, make: Callable[[], Iterable[Event]]) -> None:
         """From any thread: have events made and sent in this one."""
@@ -56,48 +84,29 @@ class Events(Loop):
         self.later(lambda: [event])
 
     def turn(self) -> None:
-        while not (self._waiting or self._stopping.wait(_GATHER_S)):
+        while not (self._waiting or self._stopping.wait(_LAG_S)):
             pass
-        self._send_waiting()
-        self._stopping.wait(_GATHER_S)
+        due = len(self._waiting)
+        self._stopping.wait(_LAG_S)
+        self._send(due)
 
     def finish(self) -> None:
-        self._send_waiting()
-        self._disconnect()
+        self._send(len(self._waiting))
 
-    def _send_waiting(self) -> None:
+    def _send(self, due: int) -> None:
         gathered: list[Event] = []
-        for make in [self._waiting.popleft() for _ in range(len(self._waiting))]:
+        for make in [self._waiting.popleft() for _ in range(due)]:
             for event in make():
                 if event["type"].startswith("task-"):
                     gathered.append(event)
                 else:
                     self._send_tasks(gathered)
-                    self._send(event["type"].replace("-", "."), event)
+                    self._publisher.send(event["type"].replace("-", "."), event)
             if len(gathered) >= _MOST_IN_A_MESSAGE:
                 self._send_tasks(gathered)
         self._send_tasks(gathered)
 
     def _send_tasks(self, gathered: list[Event]) -> None:
         if gathered:
-            self._send("task.multi", gathered)
+            self._publisher.send("task.multi", gathered)
             gathered.clear()
-
-    def _send(self, routing_key: str, body: Event | list[Event]) -> None:
-        connection = self._connection = self._connection or self._app.connection_for_write()
-        try:
-            Producer(connection.default_channel, get_exchange(connection)).publish(
-                msgspec.json.encode(body),
-                routing_key,
-                content_type="application/json",
-                content_encoding="utf-8",
-                headers={"hostname": self._hostname},
-            )
-        except BaseException:
-            self._disconnect()
-            raise
-
-    def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.collect()

@@ -5,7 +5,6 @@ It belongs to the worker's event loop, whose state it reads.
 
 import os
 import time
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 
 from ..base.records import HeldTask
 from ..worker.companion import RunningWorker
+from ..worker.dispatcher import Dispatcher
 from .previews import preview
 from .servers import Servers
 
@@ -39,20 +39,18 @@ class Inspection:
 
     def stats(self) -> dict[str, Any]:
         dispatchers, queues = self._worker.dispatchers, self._worker.config.queues
-        instances, counts = {}, Counter[str]()
-        for queue, dispatcher in dispatchers.items():
-            consumers = {one.id: one.consumers for one in dispatcher.roster().instances}
-            for one in dispatcher.supervisor.instances.values():
-                state = f"consumer count {consumers[one.id]}" if one.ready else "loading"
-                instances[f"{queue} {one.id}"] = f"{one.device}, {state}"
-                counts[queue] += 1
+        instances = {queue: _instances(dispatcher) for queue, dispatcher in dispatchers.items()}
         return {
             "pid": os.getpid(),
             "uptime": round(time.monotonic() - self._began),
             "total": {queue: tally.results for queue, tally in self._tallies.items()},
             "broker": {"transport": "redis", "url": self._servers.broker.shown},
-            "prefetch_count": sum(2 * n * queues[q].max_batch_size for q, n in counts.items()),
-            "pool": {"implementation": "jitney", "max-concurrency": counts.total(), **instances},
+            "prefetch_count": sum(2 * len(instances[q]) * queues[q].max_batch_size for q in queues),
+            "pool": {
+                "implementation": "jitney",
+                "max-concurrency": sum(map(len, instances.values())),
+                **{f"instances of {queue}": described for queue, described in instances.items()},
+            },
             **{f"batches of {queue}": self._batches(queue) for queue in queues},
         }
 
@@ -109,6 +107,14 @@ class Inspection:
             "delivery_info": {"exchange": "", "routing_key": queue},
             "worker_pid": os.getpid() if running else None,
         }
+
+
+def _instances(dispatcher: Dispatcher) -> list[str]:
+    states = {one.id: f"consumer count {one.consumers}" for one in dispatcher.roster().instances}
+    return [
+        f"{one.id} on {one.device} ({states.get(one.id, 'loading')})"
+        for one in dispatcher.supervisor.instances.values()
+    ]
 
 
 def _public(settings: BaseModel) -> dict[str, Any]:

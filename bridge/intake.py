@@ -64,7 +64,8 @@ class Intake(Loop):
         admit = celery_tasks.admit(self._keys, [message.entrant for message in messages])
         self._room, verdicts = self._own.call(admit)
         new = [m for m, v in zip(messages, verdicts, strict=True) if v in ("taken", "refused")]
-        self._received(self._keys.queue, new, began)
+        if new:
+            self._received(self._keys.queue, new, began)
         if refused := verdicts.count("refused"):
             self._log.warning("celery_messages_refused", count=refused)
         returning = [place for place, verdict in enumerate(verdicts) if verdict == "full"]

@@ -4,9 +4,10 @@ A Celery task is received where its message is moved, under its own name; any ot
 starts, under its queue's. The worker that ran a task tells its end. A Celery task that ends
 unrun is told of by the bridge that delivers the result.
 
-The public methods only leave a note. The events are made in the thread that sends them.
+The worker's loop only leaves notes here. The events are made in the thread that sends them.
 """
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from ..config import WorkerConfig
 from .events import Event, Events
 from .messages import Message
 from .previews import preview, shorten
+from .servers import OUTAGES
 
 _LINEAGE = ("root_id", "parent_id", "eta", "expires")
 _MOST_LOOK_UPS = 500
@@ -34,12 +36,15 @@ class TaskEvents:
         self._instance_prefix = f"{config.settings.name}/"
         self._events = events
         self._event = events.event
+        self._publisher = events.publisher()
         self._open: dict[bytes, bool] = {}
         """The tasks that were told of as started and not yet as ended: whether each is Celery's."""
         self._astray: set[bytes] = set()
 
     def received(self, messages: list[Message], at: float) -> None:
-        self._events.later(partial(self._received, messages, at))
+        """From the intake's thread, and at once."""
+        with contextlib.suppress(*OUTAGES):
+            self._publisher.send("task.multi", [*self._received(messages, at)])
 
     def started(self, tasks: list[HeldTask]) -> None:
         self._events.later(partial(self._started, tasks, time.time()))

@@ -13,18 +13,18 @@ local known_terms = {}
 
 local function terms_of(options, eta, expires)
   local fields, fault = read_fields(cjson.decode(options))
-  local terms
+  local replies, terms, changeable = CELERY .. (fields.reply_to and ' ' .. fields.reply_to or ''), nil, false
   if not fault then
-    terms, fault = read_terms(fields, now)
+    terms, fault, changeable = read_terms(fields, now)
   end
   if not terms then
-    return nil, fault
+    return nil, replies, fault, changeable
   end
   terms[SINCE] = math.max(terms[SINCE], math.min(eta, now + 1000 * MAX_SECONDS))
   if expires > 0 and expires < (terms[EXPIRES] > 0 and terms[EXPIRES] or now + 1000 * MAX_SECONDS) then
     terms[EXPIRES] = expires
   end
-  return terms, nil, CELERY .. (fields.reply_to and ' ' .. fields.reply_to or '')
+  return terms, replies
 end
 
 local function keep_letter(id, input, terms, code, message)
@@ -56,16 +56,17 @@ local function admit_message(fingerprint, id, input, request, options, eta, expi
     return 'taken'
   end
 
-  local code, message, terms, replies = 'invalid_task', fault, nil, nil
+  local code, message, terms, replies, changeable = 'invalid_task', fault, nil, nil, false
   if fault == '' then
-    terms, message, replies = terms_of(options, tonumber(eta), tonumber(expires))
+    terms, replies, message, changeable = terms_of(options, tonumber(eta), tonumber(expires))
   end
   if terms then
     -- Tasks with equal terms share one table, and so join their lane in one command.
     local encoded = cjson.encode(terms)
     known_terms[encoded] = known_terms[encoded] or terms
-    local digest = #input <= limits.max_input_bytes and digest_of(input)
-    code, message = admit(id, input, digest, replies, known_terms[encoded], encoded)
+    code, message = admit(id, input, nil, replies, known_terms[encoded], encoded)
+  elseif changeable then
+    code, message = refuse_unless_known(id, input, nil, replies, code, message)
   end
 
   if code == 'queue_full' then

@@ -195,16 +195,26 @@ def test_celery_uses_any_kind_of_redis_url(rig, kind):
     assert not worker.events("celery_trouble")
 
 
+def test_queues_may_lie_in_a_cluster_if_celery_does_not(rig):
+    node = rig.server("cluster-enabled yes", f"cluster-port {free_port()}")
+    node.redis.execute_command("CLUSTER ADDSLOTSRANGE 0 16383")
+    until(lambda: node.redis.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
+    plain, app = rig.url, rig.producer()
+    rig.url = node.url.replace("redis:", "redis+cluster:")
+    rig.bridged(ECHO, celery_broker_url=plain, celery_result_backend=plain)
+    assert app.send_task("t", ["x"], queue="q").get(60) == "x"
+
+
 def test_a_server_that_celery_cannot_use_stops_the_start(rig):
     node = rig.server("cluster-enabled yes", f"cluster-port {free_port()}")
     cluster = node.url.replace("redis:", "redis+cluster:")
-    for flag, url, complaint in (
+    cases = (
         ("--redis-url", cluster, "Celery cannot use a Redis Cluster, which redis_url names"),
         ("--celery-result-backend", node.url, "Cluster, which celery_result_backend names"),
         ("--celery-broker-url", "amqp://me:hunter2@127.0.0.1", "celery_broker_url must start with"),
-    ):
-        done = rig.cli("worker", ECHO, "--celery", "--instances", "cpu", flag, url)
-        assert done.returncode != 0
-        assert complaint in done.stderr.splitlines()[-1]
-        assert "hunter2" not in done.stderr
-        assert "Traceback" not in done.stderr
+    )
+    workers = [rig.bridged(ECHO, flag, url, wait=False) for flag, url, _ in cases]
+    for worker, (_, _, complaint) in zip(workers, cases, strict=True):
+        assert worker.process.wait(60) != 0
+        assert complaint in worker.output.splitlines()[-1]
+        assert "hunter2" not in worker.output

@@ -97,7 +97,9 @@ def test_the_worker_page_shows_its_figures_and_no_secret(rig, flower, app):
     def page():
         flower.page(f"/api/workers?refresh=1&workername={NODE}")
         text = flower.page(f"/worker/{NODE}")
-        return all(part in text for part in ("w0/0", "mean_size", "q.max_batch_size")) and text
+        return (
+            all(part in text for part in ("w0/0 on cpu", "mean_size", "q.max_batch_size")) and text
+        )
 
     assert "hunter2" not in until(page) + rig.workers[0].output
     conf = json.dumps(ask(app, "conf"))
@@ -110,7 +112,7 @@ def test_celery_status_and_inspect_answer(rig, app):
     status = rig.celery("status", "-d", NODE, "-t", "60")
     assert f"{NODE}: OK" in status.stdout, status.stderr
     stats = json.loads(rig.celery("inspect", "stats", "-d", NODE, "-t", "60", "-j").stdout)[NODE]
-    assert stats["pool"]["q w0/0"].startswith("cpu, consumer count")
+    assert stats["pool"]["instances of q"] == ["w0/0 on cpu (consumer count 1)"]
     assert ask(app, "registered") == ["q"]
     assert "no command rate_limit" in ask(app, "rate_limit")["error"]
     assert "error" in ask(app, "revoke")
@@ -188,9 +190,9 @@ def los_angeles(summer_begins, summer_ends):
 
 def test_logs_and_flower_agree_across_both_daylight_saving_changes(rig, flower):
     queue = rig.queue("zone")
-    for lead_s in (3, 6, 12, 24, 48):  # A slow start misses a change, and is tried again.
+    for lead_s in (4, 8, 16, 32, 64):  # A slow start misses a change, and is tried again.
         begins = int(time.time()) + lead_s
-        ends = begins + lead_s // 3
+        ends = begins + lead_s // 4
         worker = rig.bridged("zone=support.celery_tasks:zone", zone=los_angeles(begins, ends))
         calls = []
         while not calls or calls[-1][1] < ends:

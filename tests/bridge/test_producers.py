@@ -311,3 +311,24 @@ def test_a_link_that_cannot_be_sent_fails_its_task_and_no_other(rig, app):
         with pytest.raises(TaskFailed, match="canvas cannot be sent"):
             send(app, "a", link=link).get(60)
     assert send(app, "b").get(60) == "B"
+
+
+def test_two_bridges_and_a_stock_worker_share_a_queue_and_no_message(rig, app):
+    workers = [rig.bridged("stock=support.handlers:Scripted", wait=False) for _ in range(2)]
+    for worker in workers:
+        worker.await_serving()
+    ids = []
+
+    def all_kinds_have_served():
+        new = [f"shared-{len(ids) + number}" for number in range(50)]
+        ids.extend(new)
+        for task_id in new:
+            app.send_task("exclaim", [task_id], queue="stock", task_id=task_id)
+        outputs = {task_id: app.AsyncResult(task_id).get(60) for task_id in ids}
+        return len({output[-1] == "!" for output in outputs.values()}) == 2 and outputs
+
+    outputs = until(all_kinds_have_served)
+    assert [worker.stop() for worker in workers] == [0, 0]
+    rig.assert_delivered("stock")
+    by_jitney = [task_id for task_id in ids if outputs[task_id] == task_id.upper()]
+    assert sorted(text for text in rig.seen() if text in outputs) == sorted(by_jitney)
