@@ -69,10 +69,10 @@ def _texts(value: object) -> object:
     return _listed(value)
 
 
+_TextList = Annotated[list[str], Field(min_length=1, max_length=_MOST_INPUTS)]
 Texts = Annotated[
-    list[str],
-    Field(min_length=1, max_length=_MOST_INPUTS),
-    BeforeValidator(_texts, json_schema_input_type=str | list[str]),
+    _TextList,
+    BeforeValidator(_texts, json_schema_input_type=str | _TextList),
 ]
 TokenCount = Annotated[int, Field(ge=1, le=_WHOLE_CONTEXT)]
 

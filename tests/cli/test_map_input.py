@@ -20,6 +20,7 @@ SAVED = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16, no mark": lambda text: text.encode("utf-16-le"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -93,7 +94,8 @@ def test_bad_json_lines_are_reported_one_by_one():
 
 
 def test_a_stray_nul_spoils_only_its_row():
-    assert values("a.txt", "a\0b\nc\n") == ["bad: it holds a NUL byte, which text does not", "c"]
+    spoiled, other = values("a.txt", "The\0 bus\nis late\n")
+    assert (spoiled, other) == ("bad: it holds a NUL byte, which text does not", "is late")
 
 
 def test_an_older_encoding_is_never_guessed():

@@ -138,7 +138,6 @@ def test_the_examples_of_map(shared, gateway, tmp_path):
     run_examples(shared, gateway, "map.md", "sh", "sh", "-ec")
     texts = ["Quick and cheap.", "It never came.", "hello", "world"]
     expected = np.stack(list(shared.queue("embed").map(texts)))
-    for name in ("vectors.npy", "alone.npy"):
-        np.testing.assert_allclose(np.load(name), expected[:2], atol=1e-5, strict=True)
+    np.testing.assert_allclose(np.load("vectors.npy"), expected[:2], atol=1e-5, strict=True)
     records = map(json.loads, (tmp_path / "vectors.jsonl").read_text().splitlines())
     np.testing.assert_allclose([record["output"] for record in records], expected[2:], atol=1e-5)

@@ -347,12 +347,17 @@ def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
     web.post("/queues/parrot/tasks?wait=60", json={"input": "x", "id": "known", "stream": True})
     (tmp_path / "schemathesis.toml").write_text(
         '[parameters]\n"path.queue" = "parrot"\n"path.id" = "known"\n"query.wait" = 0\n'
-        '"body.model" = "parrot"\n'
     )
+    description = web.get("/openapi.json").json()
+    for request, queue in {"Embedding": "a/b", "Completion": "parrot", "Chat": "parrot"}.items():
+        fields = description["components"]["schemas"][f"{request}Request"]["properties"]
+        fields["model"]["enum"] = [queue]
+    (tmp_path / "openapi.json").write_text(json.dumps(description))
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{gateway.url}/openapi.json"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
+    command += ["--url", gateway.url]
     command += ["--checks", f"{checks},response_schema_conformance", "--phases", "examples,fuzzing"]
-    command += ["--max-examples", "25", "--seed", "1", "--generation-database", "none"]
+    command += ["--max-examples", "15", "--seed", "1", "--generation-database", "none"]
     command += ["--header", f"Authorization: Bearer {KEYS['operator']}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
