@@ -7,8 +7,29 @@ import subprocess
 import httpx2
 import pytest
 
-from support.rig import JITNEY, Rig, flags_of
+from support.rig import JITNEY, SCRIPTED, Rig, flags_of
 from support.waiting import until
+
+HANDLERS = """
+from pathlib import Path
+from support.handlers import wait_for_gate
+from jitney import Retry
+
+def vectors(texts):
+    return [[len(str(text)), 0.5] for text in texts]
+
+def parrot(requests):
+    for index, request in enumerate(requests):
+        yield index, "a"
+        if request == "again" and not Path("failed-once").exists():
+            wait_for_gate("again")
+            Path("failed-once").touch()
+            raise Retry(delay=0)
+        if isinstance(request, dict) and request.get("prompt") == "break":
+            raise ValueError("broken")
+        yield index, "b"
+    return [{"text": "ab", "finish_reason": "stop"}] * len(requests)
+"""
 
 
 class Gateway:
@@ -74,3 +95,17 @@ def start_gateway(shared):
     finally:
         for gateway in gateways:
             gateway.process.kill()
+
+
+@pytest.fixture(scope="module")
+def gateway(shared, start_gateway):
+    (shared.folder / "own.py").write_text(HANDLERS)
+    ours = ["spell=support.handlers:spell", "a/b=own:vectors", "parrot=own:parrot"]
+    shared.worker(SCRIPTED, *ours)
+    tenants = "acme=key-of-acme,globex=key-of-globex"
+    return start_gateway(api_key="key-of-operator", tenant_keys=tenants, max_body_bytes=100_000)
+
+
+@pytest.fixture(scope="module")
+def web(gateway):
+    return gateway.client("key-of-operator")

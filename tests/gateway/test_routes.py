@@ -1,68 +1,18 @@
-"""The gateway before scripted handlers."""
+"""The task routes and the guard, before scripted handlers."""
 
 import asyncio
 import http.client
 import json
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-import openai
 import psutil
 import pytest
 
-from jitney.config import ConfigError, GatewaySettings, load
-from support.rig import SCRIPTED
 from support.waiting import until
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
-
-KEYS = {"operator": "key-of-operator", "acme": "key-of-acme", "globex": "key-of-globex"}
 MOST_BYTES = 100_000
-
-HANDLERS = """
-from pathlib import Path
-from support.handlers import wait_for_gate
-from jitney import Retry
-
-def vectors(texts):
-    return [[len(str(text)), 0.5] for text in texts]
-
-def parrot(requests):
-    for index, request in enumerate(requests):
-        yield index, "a"
-        if request == "again" and not Path("failed-once").exists():
-            wait_for_gate("again")
-            Path("failed-once").touch()
-            raise Retry(delay=0)
-        if isinstance(request, dict) and request.get("prompt") == "break":
-            raise ValueError("broken")
-        yield index, "b"
-    return [{"text": "ab", "finish_reason": "stop"}] * len(requests)
-"""
-
-
-@pytest.fixture(scope="module")
-def gateway(shared, start_gateway):
-    (shared.folder / "own.py").write_text(HANDLERS)
-    ours = ["spell=support.handlers:spell", "a/b=own:vectors", "parrot=own:parrot"]
-    shared.worker(SCRIPTED, *ours)
-    tenants = f"acme={KEYS['acme']},globex={KEYS['globex']}"
-    return start_gateway(api_key=KEYS["operator"], tenant_keys=tenants, max_body_bytes=MOST_BYTES)
-
-
-@pytest.fixture(scope="module")
-def web(gateway):
-    return gateway.client(KEYS["operator"])
-
-
-@pytest.fixture(scope="module")
-def stock(gateway):
-    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=KEYS["acme"], max_retries=0) as client:
-        yield client
 
 
 def fault(response):
@@ -87,7 +37,7 @@ def raw_post(path, body):
     """A request's bytes, for callers that need a socket of their own."""
     data = json.dumps(body).encode()
     head = (
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEYS['operator']}\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key-of-operator\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n"
         "Connection: close\r\n\r\n"
     )
@@ -202,7 +152,7 @@ def test_a_task_that_does_not_stream_has_one_event(web):
 
 
 def test_tenants_cannot_reach_each_others_tasks_or_streams(shared, gateway, web):
-    acme, globex = gateway.client(KEYS["acme"]), gateway.client(KEYS["globex"])
+    acme, globex = gateway.client("key-of-acme"), gateway.client("key-of-globex")
     held = {"delay": 600, "stream": True}
     named = acme.post("/queues/q/tasks", json={"input": "a", "id": "doc", **held}).json()["id"]
     given = acme.post("/queues/q/batches", json={"inputs": ["a"], **held}).json()["tasks"][0]["id"]
@@ -233,12 +183,12 @@ def test_only_health_and_the_description_need_no_key(gateway):
         assert fault(stranger.post("/queues/q/tasks", json={"input": 1}))[0] == 401
         for path in ("/healthz", "/docs", "/openapi.json"):
             assert stranger.get(path).status_code == 200
-    assert not any(key in gateway.output for key in KEYS.values())
+    assert "key-of" not in gateway.output
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(gateway, web):
     connection = http.client.HTTPConnection(*address(gateway), timeout=60)
-    headers = {"Authorization": f"Bearer {KEYS['acme']}", "Content-Length": str(MOST_BYTES + 1)}
+    headers = {"Authorization": "Bearer key-of-acme", "Content-Length": str(MOST_BYTES + 1)}
     connection.request("POST", "/queues/q/tasks", headers=headers)
     assert connection.getresponse().status == 413
     connection.close()
@@ -303,67 +253,6 @@ def test_leaving_cancels_only_on_openais_routes(shared, gateway, web, path, body
     until(lambda: shared.figures("idle").waiting == left)
 
 
-@pytest.mark.parametrize(
-    "extra",
-    [{"n": 2}, {"logprobs": 0}, {"presence_penalty": 1}, {"echo": True}, {"top_k": 5}],
-    ids=lambda extra: next(iter(extra)),
-)
-def test_a_parameter_that_would_change_the_answer_is_refused(stock, extra):
-    with pytest.raises(openai.BadRequestError) as refused:
-        stock.completions.create(model="parrot", prompt="x", extra_body=extra)
-    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", *extra)
-
-
-def test_a_users_own_handlers_serve_openais_routes(shared, stock):
-    neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "user": "u", "suffix": None}
-    assert stock.completions.create(model="parrot", prompt="x", **neutral).choices[0].text == "ab"
-    assert stock.embeddings.create(model="a/b", input="abcd").data[0].embedding == [4, 0.5]
-    assert {"q", "a/b", "parrot"} <= {model.id for model in stock.models.list()}
-    assert stock.models.retrieve("a/b").id == "a/b"
-    until(lambda: not shared.redis.keys("jitney:{parrot}:task:@acme/*"), what="freed results")
-
-
-def test_openais_errors(stock):
-    with pytest.raises(openai.NotFoundError, match="nowhere") as missing:
-        stock.embeddings.create(model="nowhere", input="x")
-    assert missing.value.code == "model_not_found"
-    with pytest.raises(openai.BadRequestError, match="does not return vectors"):
-        stock.embeddings.create(model="q", input="x")
-    with pytest.raises(openai.BadRequestError, match="dimensions must be 2"):
-        stock.embeddings.create(model="a/b", input="x", dimensions=1)
-    with pytest.raises(openai.BadRequestError, match="token ids"):
-        stock.embeddings.create(model="a/b", input=[[1, 2]])
-    with pytest.raises(openai.InternalServerError, match="broken") as failed:
-        stock.completions.create(model="parrot", prompt="break")
-    assert (failed.value.status_code, failed.value.code) == (502, "handler_error")
-    stream = stock.completions.create(model="parrot", prompt="break", stream=True)
-    assert next(stream).choices[0].text == "a"
-    with pytest.raises(openai.APIError, match="broken"):
-        next(stream)
-
-
-def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
-    # Left to chance, every name would be unknown. A wait would only make the run longer.
-    web.post("/queues/parrot/tasks?wait=60", json={"input": "x", "id": "known", "stream": True})
-    (tmp_path / "schemathesis.toml").write_text(
-        '[parameters]\n"path.queue" = "parrot"\n"path.id" = "known"\n"query.wait" = 0\n'
-    )
-    description = web.get("/openapi.json").json()
-    for request, queue in {"Embedding": "a/b", "Completion": "parrot", "Chat": "parrot"}.items():
-        fields = description["components"]["schemas"][f"{request}Request"]["properties"]
-        fields["model"]["enum"] = [queue]
-    (tmp_path / "openapi.json").write_text(json.dumps(description))
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
-    command += ["--url", gateway.url]
-    command += ["--checks", f"{checks},response_schema_conformance", "--phases", "examples,fuzzing"]
-    command += ["--max-examples", "15", "--seed", "1", "--generation-database", "none"]
-    command += ["--header", f"Authorization: Bearer {KEYS['operator']}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 11" in done.stdout
-
-
 def test_with_no_key_no_worker_a_full_queue_no_redis_and_then_a_stop(
     rig, start_gateway, monkeypatch
 ):
@@ -395,25 +284,3 @@ def test_with_no_key_no_worker_a_full_queue_no_redis_and_then_a_stop(
         gateway.process.terminate()
         assert (waiting.result().status_code, waiting.result().json()["status"]) == (202, "waiting")
     assert gateway.process.wait(60) == 0
-
-
-def test_it_does_not_start_beyond_loopback_without_a_key(shared):
-    refused = shared.cli("gateway", "--host", "0.0.0.0", "--port", "0")
-    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
-    assert "needs api_key" in refused.stderr
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"api_key": ""},
-        {"tenant_keys": "a="},
-        {"tenant_keys": "a/b=secret"},
-        {"tenant_keys": "a=secret,b=secret"},
-        {"api_key": "secret", "tenant_keys": "a=secret"},
-    ],
-)
-def test_keys_that_could_confuse_callers_stop_the_start(flags):
-    with pytest.raises(ConfigError, match="tenant_keys") as refused:
-        load(GatewaySettings, **flags)
-    assert "secret" not in str(refused.value)

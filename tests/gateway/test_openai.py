@@ -1,0 +1,82 @@
+"""OpenAI's routes and the OpenAPI description, before scripted handlers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from support.waiting import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
+
+
+@pytest.fixture(scope="module")
+def stock(gateway):
+    with openai.OpenAI(
+        base_url=f"{gateway.url}/v1", api_key="key-of-acme", max_retries=0
+    ) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"n": 2}, {"logprobs": 0}, {"presence_penalty": 1}, {"echo": True}, {"top_k": 5}],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_a_parameter_that_would_change_the_answer_is_refused(stock, extra):
+    with pytest.raises(openai.BadRequestError) as refused:
+        stock.completions.create(model="parrot", prompt="x", extra_body=extra)
+    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", *extra)
+
+
+def test_a_users_own_handlers_serve_openais_routes(shared, stock):
+    neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "user": "u", "suffix": None}
+    assert stock.completions.create(model="parrot", prompt="x", **neutral).choices[0].text == "ab"
+    assert stock.embeddings.create(model="a/b", input="abcd").data[0].embedding == [4, 0.5]
+    assert {"q", "a/b", "parrot"} <= {model.id for model in stock.models.list()}
+    assert stock.models.retrieve("a/b").id == "a/b"
+    until(lambda: not shared.redis.keys("jitney:{parrot}:task:@acme/*"), what="freed results")
+
+
+def test_openais_errors(stock):
+    with pytest.raises(openai.NotFoundError, match="nowhere") as missing:
+        stock.embeddings.create(model="nowhere", input="x")
+    assert missing.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError, match="does not return vectors"):
+        stock.embeddings.create(model="q", input="x")
+    with pytest.raises(openai.BadRequestError, match="dimensions must be 2"):
+        stock.embeddings.create(model="a/b", input="x", dimensions=1)
+    with pytest.raises(openai.BadRequestError, match="token ids"):
+        stock.embeddings.create(model="a/b", input=[[1, 2]])
+    with pytest.raises(openai.InternalServerError, match="broken") as failed:
+        stock.completions.create(model="parrot", prompt="break")
+    assert (failed.value.status_code, failed.value.code) == (502, "handler_error")
+    stream = stock.completions.create(model="parrot", prompt="break", stream=True)
+    assert next(stream).choices[0].text == "a"
+    with pytest.raises(openai.APIError, match="broken"):
+        next(stream)
+
+
+def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
+    # Left to chance, every name would be unknown. A wait would only make the run longer.
+    web.post("/queues/parrot/tasks?wait=60", json={"input": "x", "id": "known", "stream": True})
+    (tmp_path / "schemathesis.toml").write_text(
+        '[parameters]\n"path.queue" = "parrot"\n"path.id" = "known"\n"query.wait" = 0\n'
+    )
+    description = web.get("/openapi.json").json()
+    for request, queue in {"Embedding": "a/b", "Completion": "parrot", "Chat": "parrot"}.items():
+        fields = description["components"]["schemas"][f"{request}Request"]["properties"]
+        fields["model"]["enum"] = [queue]
+    (tmp_path / "openapi.json").write_text(json.dumps(description))
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
+    command += ["--url", gateway.url]
+    command += ["--checks", f"{checks},response_schema_conformance", "--phases", "examples,fuzzing"]
+    command += ["--max-examples", "15", "--seed", "1", "--generation-database", "none"]
+    command += ["--header", "Authorization: Bearer key-of-operator"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Tested: 11" in done.stdout
