@@ -5,6 +5,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/compose/bin"
 export REDIS_SERVER
+# The tests start hundreds of processes, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench plot chaos setup
 

@@ -81,8 +81,8 @@ def test_sentinel_failover_under_load(rig, monkeypatch):
     with Load(rig.queue()) as load:
         load.flows()
         primary.kill()
-        until(lambda: replica.redis.role()[0] == b"master", 120)
-        replica.redis.config_set("repl-diskless-sync-delay", 0)
+        # Not asked of the replica itself: promotion cuts its connections.
+        until(lambda: sentinels[0].redis.sentinel_master("mine")["port"] == replica.port, 120)
         rig.server(f"replicaof 127.0.0.1 {replica.port}")
         load.flows()
     rig.main, rig.url = replica, url
