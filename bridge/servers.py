@@ -1,6 +1,7 @@
 """Celery's broker and result backend. jitney's settings alone say where they are."""
 
 import logging
+import socket
 from contextlib import closing
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote
@@ -22,6 +23,12 @@ OUTAGES: tuple[type[Exception], ...] = (JitneyError, OperationalError, *_THROUGH
 """What a call to Redis may raise, through jitney, kombu or Celery."""
 
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0}
+# The wait for commands sends nothing, so only the kernel can notice that the broker has vanished.
+_KEEPALIVE = {
+    getattr(socket, name): value
+    for name, value in {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}.items()
+    if hasattr(socket, name)
+}
 _CELERY_RESULT_TTL_S = 24 * 3600
 
 
@@ -108,6 +115,7 @@ class Servers:
             broker_transport_options={
                 "max_retries": 0,
                 "socket_keepalive": True,
+                "socket_keepalive_options": _KEEPALIVE,
                 **_TIMEOUTS,
                 **broker.transport_options,
             },

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from jitney.broker.celery_lists import list_keys
-from support.celery_rig import message
+from support.celery_rig import await_listening, message
 from support.servers import free_port
 from support.waiting import until
 
@@ -39,6 +39,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
         send(10)
         until(lambda: stored(backend, ids))
         rig.assert_delivered()
+        until(lambda: not set_aside())
         return worker
 
     def set_aside():
@@ -138,7 +139,7 @@ def test_it_sits_out_an_outage_and_a_full_server(rig, monkeypatch):
     other.start()
     app = rig.producer(other.url, other.url)
     assert app.AsyncResult("during").get(60) == "GATE:A"
-    until(lambda: app.control.ping(["jitney@w0"], timeout=0.5))
+    await_listening(app, "w0")
     assert worker.events("variable_ignored")
 
     with other.redis.pipeline() as together:
@@ -190,7 +191,7 @@ def test_celery_uses_any_kind_of_redis_url(rig, kind):
     worker, app = rig.bridged(ECHO, redis_url=url), rig.producer()
     step = app.signature("t", queue="q")
     assert (step.clone(["x"]) | step).delay().get(60) == "x"
-    until(lambda: app.control.ping(["jitney@w0"], timeout=0.5))
+    await_listening(app, "w0")
     assert worker.stop() == 0
     assert not worker.events("celery_trouble")
 

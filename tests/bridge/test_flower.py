@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from celery.exceptions import TaskRevokedError
 
+from support.celery_rig import await_listening
 from support.waiting import until
 
 NODE = "jitney@w0"
@@ -24,13 +25,15 @@ def flower(shared_rig):
 
 
 @pytest.fixture
-def rig(shared_rig, flower):
+def rig(shared_rig, app):
     return shared_rig
 
 
 @pytest.fixture(scope="module")
 def app(shared_rig, flower):
-    return shared_rig.producer()
+    app = shared_rig.producer()
+    await_listening(app, "w0")
+    return app
 
 
 def ask(app, command, node=NODE, **arguments):
@@ -154,6 +157,7 @@ def test_task_events_can_be_off_and_shutdown_drains(rig, flower, app):
     worker = rig.worker("quiet=support.handlers:Scripted", *flags, name="quiet", wait=False)
     worker.await_serving()
     flower.await_online("quiet")
+    await_listening(app, "quiet")
     assert "stay off" in ask(app, "enable_events", "jitney@quiet")["error"]
     result = app.send_task("t", ["gate:quiet"], queue="quiet")
     until(lambda: flower.worker("quiet")["active"] == 1)

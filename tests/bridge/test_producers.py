@@ -1,4 +1,4 @@
-"""Stock Celery producers, and a stock worker, beside one jitney worker."""
+"""Stock Celery producers, served by one jitney worker."""
 
 import json
 import math
@@ -9,11 +9,11 @@ import zlib
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from celery import chain, chord, group
-from celery.exceptions import ChordError, TaskRevokedError
+from celery import chain
+from celery.exceptions import TaskRevokedError
 
 from jitney import TaskFailed, TaskRejected
-from support.celery_rig import message
+from support.celery_rig import await_listening, message
 from support.rig import SCRIPTED
 from support.waiting import until
 
@@ -22,9 +22,10 @@ HANDLERS = SCRIPTED, "echo=support.handlers:echo", "odd=support.celery_tasks:odd
 
 @pytest.fixture(scope="module")
 def app(shared_rig):
-    shared_rig.stock_worker()
     shared_rig.bridged(*HANDLERS, max_input_bytes=100_000, max_attempts=1)
-    return shared_rig.producer()
+    app = shared_rig.producer()
+    await_listening(app, "w0")
+    return app
 
 
 @pytest.fixture
@@ -36,14 +37,6 @@ def rig(shared_rig, app):
 
 def send(app, text, queue="q", **options):
     return app.send_task("any.name", args=[text], queue=queue, **options)
-
-
-def ours(app, *args, queue="q"):
-    return app.signature("any.name", args, queue=queue)
-
-
-def stock(app, name, *args):
-    return app.signature(name, args, queue="stock")
 
 
 def letters(rig, queue="q"):
@@ -84,7 +77,8 @@ def test_arguments_become_the_input(rig, app, call, expected):
 
 def test_protocol_1(rig):
     old = rig.producer(task_protocol=1)
-    assert chain(ours(old, "a"), ours(old, queue="echo")).delay().get(60) == "A"
+    steps = old.signature("t", ["a"], queue="q"), old.signature("t", queue="echo")
+    assert chain(*steps).delay().get(60) == "A"
 
 
 def test_outputs_that_json_lacks(rig, app):
@@ -239,96 +233,3 @@ def test_revoke_holds_wherever_the_task_is(rig, app):
 def test_a_request_whose_result_is_gone_is_not_kept(rig):
     rig.redis.hset("jitney:{q}:celery:requests", "forgotten", "{}")
     until(lambda: not rig.requests())
-
-
-def test_ignore_result_stores_nothing_but_links_go_on(rig, app):
-    link = stock(app, "exclaim")
-    linked = link.freeze()
-    ignored = [send(app, "a", ignore_result=True), send(app, "b", ignore_result=True, link=link)]
-    assert linked.get(60) == "B!"
-    rig.assert_delivered()
-    assert not rig.redis.exists(*(f"celery-task-meta-{result.id}" for result in ignored))
-
-
-def test_a_group(rig, app):
-    members = [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c")]
-    assert group(members, app=app).delay().get(timeout=60) == ["A", "b!", "C"]
-
-
-def test_a_chain_passes_between_both_kinds_of_worker(rig, app):
-    steps = ours(app, "a"), ours(app, queue="echo"), stock(app, "exclaim"), ours(app, queue="echo")
-    result = chain(*steps).delay()
-    assert result.get(60) == "A!"
-    first = result.parent.parent.parent
-    assert first.get(60) == "A"
-    assert [child.id for child in first.children] == [result.parent.parent.id]
-    with pytest.raises(KeyError):
-        chain(ours(app, "refuse:1"), stock(app, "exclaim"), ours(app)).delay().get(60)
-
-
-def test_chords_of_both_kinds_of_worker(rig, app):
-    def header():
-        return [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c") | stock(app, "exclaim")]
-
-    assert chord(header(), stock(app, "join"), app=app).delay().get(60) == "A+b!+C!"
-    assert chord(header(), ours(app, queue="echo"), app=app).delay().get(60) == ["A", "b!", "C!"]
-    fan_out = ours(app, "a") | group(ours(app), stock(app, "exclaim"), app=app) | stock(app, "join")
-    assert fan_out.delay().get(60) == "A+A!"
-    broken = chord([ours(app, "a"), ours(app, "raise:x")], stock(app, "join"), app=app).delay()
-    error = broken.get(60, propagate=False)
-    assert isinstance(error, ChordError)
-    assert "cannot serve raise:x" in str(error)
-
-
-def test_a_chord_outlives_the_worker_that_claimed_its_body(rig, app):
-    result = chord([ours(app, "gate:chord")], stock(app, "join"), app=app).delay()
-    claim, stream = f"celery-taskset-meta-{result.parent.id}.c", "jitney:{q}:results:{celery}"
-    rig.redis.set(claim, "a dead worker's")
-    rig.open("chord")
-    result_of_next = send(app, "next")
-    assert result_of_next.get(60) == "NEXT"
-    until(lambda: rig.redis.xlen(stream) == 1)
-    (entry,) = rig.redis.xpending_range(stream, "workers", "-", "+", 1)
-    # Both the claim and the lease run out.
-    rig.redis.delete(claim)
-    rig.redis.xclaim(stream, "workers", "gone", 0, [entry["message_id"]], idle=60_000)
-    assert result.get(60) == "GATE:CHORD"
-
-
-def test_links_and_error_links(rig, app):
-    links = [stock(app, "exclaim"), ours(app, queue="echo")]
-    errback = stock(app, "mourn")
-    linked, mourned = [link.freeze() for link in links], errback.freeze()
-    send(app, "a", link=links)
-    assert [result.get(60) for result in linked] == ["A!", "A"]
-    failed = send(app, "raise:x", link_error=errback)
-    assert mourned.get(60) == f"mourned {failed.id}"
-
-
-def test_a_link_that_cannot_be_sent_fails_its_task_and_no_other(rig, app):
-    rig.redis.set("taken", "by another kind of key")
-    for link in ({"no": "task"}, app.signature("t", queue="taken")):
-        with pytest.raises(TaskFailed, match="canvas cannot be sent"):
-            send(app, "a", link=link).get(60)
-    assert send(app, "b").get(60) == "B"
-
-
-def test_two_bridges_and_a_stock_worker_share_a_queue_and_no_message(rig, app):
-    workers = [rig.bridged("stock=support.handlers:Scripted", wait=False) for _ in range(2)]
-    for worker in workers:
-        worker.await_serving()
-    ids = []
-
-    def all_kinds_have_served():
-        new = [f"shared-{len(ids) + number}" for number in range(50)]
-        ids.extend(new)
-        for task_id in new:
-            app.send_task("exclaim", [task_id], queue="stock", task_id=task_id)
-        outputs = {task_id: app.AsyncResult(task_id).get(60) for task_id in ids}
-        return len({output[-1] == "!" for output in outputs.values()}) == 2 and outputs
-
-    outputs = until(all_kinds_have_served)
-    assert [worker.stop() for worker in workers] == [0, 0]
-    rig.assert_delivered("stock")
-    by_jitney = [task_id for task_id in ids if outputs[task_id] == task_id.upper()]
-    assert sorted(text for text in rig.seen() if text in outputs) == sorted(by_jitney)

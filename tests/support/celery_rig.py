@@ -110,6 +110,11 @@ class Flower:
         return until(look, what="Flower to see the tasks end")
 
 
+def await_listening(app, name):
+    """A command that is sent before the worker listens is never answered."""
+    until(lambda: app.control.ping([f"jitney@{name}"], timeout=0.5), what=f"{name} to answer")
+
+
 def message(body, content_type="application/json", **headers):
     """A list item as a producer in another language might write it."""
     encoded = base64.b64encode(body if isinstance(body, bytes) else json.dumps(body).encode())

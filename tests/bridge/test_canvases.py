@@ -1,0 +1,131 @@
+"""Groups, chains, chords and links, across a jitney worker and a stock Celery worker."""
+
+import pytest
+from celery import chain, chord, group
+from celery.exceptions import ChordError
+
+from jitney import TaskFailed
+from support.celery_rig import await_listening
+from support.rig import SCRIPTED
+from support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def app(shared_rig):
+    shared_rig.stock_worker()
+    shared_rig.bridged(SCRIPTED, "echo=support.handlers:echo")
+    app = shared_rig.producer()
+    await_listening(app, "w0")
+    return app
+
+
+@pytest.fixture
+def rig(shared_rig, app):
+    yield shared_rig
+    for queue in ("q", "echo"):
+        shared_rig.assert_delivered(queue)
+
+
+def send(app, text, queue="q", **options):
+    return app.send_task("any.name", args=[text], queue=queue, **options)
+
+
+def ours(app, *args, queue="q"):
+    return app.signature("any.name", args, queue=queue)
+
+
+def stock(app, name, *args):
+    return app.signature(name, args, queue="stock")
+
+
+def test_ignore_result_stores_nothing_but_links_go_on(rig, app):
+    link = stock(app, "exclaim")
+    linked = link.freeze()
+    ignored = [send(app, "a", ignore_result=True), send(app, "b", ignore_result=True, link=link)]
+    assert linked.get(60) == "B!"
+    rig.assert_delivered()
+    assert not rig.redis.exists(*(f"celery-task-meta-{result.id}" for result in ignored))
+
+
+def test_a_group(rig, app):
+    members = [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c")]
+    assert group(members, app=app).delay().get(timeout=60) == ["A", "b!", "C"]
+
+
+def test_a_chain_passes_between_both_kinds_of_worker(rig, app):
+    steps = ours(app, "a"), ours(app, queue="echo"), stock(app, "exclaim"), ours(app, queue="echo")
+    result = chain(*steps).delay()
+    assert result.get(60) == "A!"
+    first = result.parent.parent.parent
+    assert first.get(60) == "A"
+    assert [child.id for child in first.children] == [result.parent.parent.id]
+    with pytest.raises(KeyError):
+        chain(ours(app, "refuse:1"), stock(app, "exclaim"), ours(app)).delay().get(60)
+
+
+def test_chords_of_both_kinds_of_worker(rig, app):
+    def header():
+        return [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c") | stock(app, "exclaim")]
+
+    assert chord(header(), stock(app, "join"), app=app).delay().get(60) == "A+b!+C!"
+    assert chord(header(), ours(app, queue="echo"), app=app).delay().get(60) == ["A", "b!", "C!"]
+    fan_out = ours(app, "a") | group(ours(app), stock(app, "exclaim"), app=app) | stock(app, "join")
+    assert fan_out.delay().get(60) == "A+A!"
+    broken = chord([ours(app, "a"), ours(app, "raise:x")], stock(app, "join"), app=app).delay()
+    error = broken.get(60, propagate=False)
+    assert isinstance(error, ChordError)
+    assert "cannot serve raise:x" in str(error)
+
+
+def test_a_chord_outlives_the_worker_that_claimed_its_body(rig, app):
+    result = chord([ours(app, "gate:chord")], stock(app, "join"), app=app).delay()
+    claim, stream = f"celery-taskset-meta-{result.parent.id}.c", "jitney:{q}:results:{celery}"
+    rig.redis.set(claim, "a dead worker's")
+    rig.open("chord")
+    result_of_next = send(app, "next")
+    assert result_of_next.get(60) == "NEXT"
+    until(lambda: rig.redis.xlen(stream) == 1)
+    (entry,) = rig.redis.xpending_range(stream, "workers", "-", "+", 1)
+    # Both the claim and the lease run out.
+    rig.redis.delete(claim)
+    rig.redis.xclaim(stream, "workers", "gone", 0, [entry["message_id"]], idle=60_000)
+    assert result.get(60) == "GATE:CHORD"
+
+
+def test_links_and_error_links(rig, app):
+    links = [stock(app, "exclaim"), ours(app, queue="echo")]
+    errback = stock(app, "mourn")
+    linked, mourned = [link.freeze() for link in links], errback.freeze()
+    send(app, "a", link=links)
+    assert [result.get(60) for result in linked] == ["A!", "A"]
+    failed = send(app, "raise:x", link_error=errback)
+    assert mourned.get(60) == f"mourned {failed.id}"
+
+
+def test_a_link_that_cannot_be_sent_fails_its_task_and_no_other(rig, app):
+    rig.redis.set("taken", "by another kind of key")
+    for link in ({"no": "task"}, app.signature("t", queue="taken")):
+        with pytest.raises(TaskFailed, match="canvas cannot be sent"):
+            send(app, "a", link=link).get(60)
+    assert send(app, "b").get(60) == "B"
+
+
+def test_two_bridges_and_a_stock_worker_share_a_queue_and_no_message(rig, app):
+    workers = [rig.bridged("stock=support.handlers:Scripted", wait=False) for _ in range(2)]
+    for worker in workers:
+        worker.await_serving()
+    ids = []
+
+    def all_kinds_have_served():
+        new = [f"shared-{len(ids) + number}" for number in range(50)]
+        ids.extend(new)
+        for task_id in new:
+            app.send_task("exclaim", [task_id], queue="stock", task_id=task_id)
+        outputs = {task_id: app.AsyncResult(task_id).get(60) for task_id in ids}
+        return len({output[-1] == "!" for output in outputs.values()}) == 2 and outputs
+
+    outputs = until(all_kinds_have_served)
+    assert [worker.stop() for worker in workers] == [0, 0]
+    rig.assert_delivered("stock")
+    by_jitney = [task_id for task_id in ids if outputs[task_id] == task_id.upper()]
+    assert sorted(text for text in rig.seen() if text in outputs) == sorted(by_jitney)
