@@ -2,16 +2,18 @@
 
 import sys
 
-from . import fairness, generation, recovery, throughput
+from . import bulk, events, fairness, generation, recovery, throughput
 from .harness import redis_server
 
 BENCHMARKS = {
     "noop": throughput.noop,
     "metrics": throughput.with_metrics,
+    "events": events.task_events,
     "simulated": throughput.simulated,
     "flood": fairness.flood,
     "hand-back": recovery.hand_back,
     "kill": recovery.after_kill,
+    "map": bulk.million_lines,
     "embeddings": throughput.embeddings,
     "generate": generation.mixed,
     "prefix": generation.shared_prefix,

@@ -119,6 +119,10 @@ class QueueAdmin:
         rosters = {name: msgspec.json.decode(text, type=Roster) for name, text in sorted(workers)}
         return Figures(waiting, running, deferred, delayed, dead, oldest_ms / 1000, rosters)
 
+    def ended_so_far(self) -> int:
+        """How many tasks have ended, over all workers. Its growth is the queue's rate."""
+        return int(self._call(command("HGET", self._keys.declared[0], "ended")) or 0)
+
     def find_worker(self, name: str) -> bytes:
         """The holder name of the live worker of that name."""
         workers = self.figures().workers

@@ -15,8 +15,6 @@ from rich.text import Text
 
 from ..base.errors import BrokerUnavailable
 from ..broker.admin import QueueAdmin, find_queues
-from ..broker.link import Link
-from ..broker.throughput import ended_so_far
 from ..config import load_client
 from .arguments import RedisUrl, queue_name
 
@@ -77,8 +75,8 @@ def _watch(url: str, named: list[str]) -> Iterator[States | str]:
                 queues, scanned_at = find_queues(url), time.monotonic()
             states = _states(url, queues)
             for queue, state in states.items():
-                with closing(Link(url, queue)) as link:
-                    ended, now = ended_so_far(link, queue), time.monotonic()
+                with closing(QueueAdmin(url, queue, patient=False)) as admin:
+                    ended, now = admin.ended_so_far(), time.monotonic()
                 then, earlier = before.get(queue, (now - 1, ended))
                 state["results_per_s"] = max(0, ended - earlier) / (now - then)
                 before[queue] = now, ended

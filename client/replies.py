@@ -58,8 +58,8 @@ class Replies:
         """Returns False, and will not wake the waiter, if the result is already there."""
         with self._lock:
             if slot.result is None:
-                self._waiters.setdefault(slot.id, {})[waiter] = slot
                 self._start()
+                self._waiters.setdefault(slot.id, {})[waiter] = slot
             return slot.result is None
 
     def remove_waiter(self, slot: Slot, waiter: Waiter) -> None:
@@ -81,16 +81,19 @@ class Replies:
                 del self._listeners[task_id]
 
     def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            self._closed = True
         self._fail(list(self._waiters), self._closed_error)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise self._closed_error()
 
     def _closed_error(self, _: bytes = b"") -> JitneyError:
         return JitneyError(f"this client of the queue {self._keys.queue!r} is closed")
 
     def _start(self) -> None:
-        if self._closed:
-            self._waiters.clear()
-            raise self._closed_error()
+        self.check_open()
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="jitney-replies", daemon=True)
             self._thread.start()

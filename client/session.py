@@ -9,6 +9,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TypedDict
 
 from ..base import codec
@@ -145,6 +146,7 @@ class Session:
         self, slot: Slot, epoch: int, seq: int, patient: bool
     ) -> producer.ChunkPage | None:
         """A page of the task's log. From here on, its chunks are also sent to this client."""
+        self.replies.check_open()
         patience_s = self._settings.redis_outage_s if patient else self._settings.redis_retry_s
         self._look_up(slot, self.replies.name, patience_s)
         ended = slot.result is not None
@@ -182,13 +184,13 @@ class Session:
 
     def discard(self, ended: Sequence[bytes], unwanted: Sequence[bytes] = ()) -> None:
         """Cancel the unwanted tasks, and free their records and those of the ended ones."""
-        calls = [producer.cancel(self.keys, page) for page in pages(unwanted, len)]
-        calls += [producer.forget(self.keys, page) for page in pages([*ended, *unwanted], len)]
-        try:
-            if calls:
+        cancels = [producer.cancel(self.keys, page) for page in pages(unwanted, len)]
+        forgets = [producer.forget(self.keys, page) for page in pages([*ended, *unwanted], len)]
+        # Two trips, since a record must not go unless its task has ended. If Redis is away, only
+        # a saving is lost: records expire by themselves.
+        with suppress(BrokerUnavailable):
+            for calls in filter(None, (cancels, forgets)):
                 self._link.trip(calls)
-        except BrokerUnavailable:
-            pass  # Only a saving is lost: records expire by themselves.
 
     def _look_up(self, slot: Slot, reply: str, patience_s: float = 0) -> str:
         retry_s = patience_s or self._settings.redis_retry_s

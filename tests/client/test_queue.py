@@ -196,12 +196,14 @@ def test_a_client_survives_fork_while_its_reader_runs(rig):
 def test_closing_ends_waits_and_a_forgotten_client_leaves_no_thread(rig):
     before = set(threading.enumerate())
     queue = Queue("q", rig.url)
-    task = queue.submit(1)
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(task.result)
+    task = queue.submit(1, stream=True)
+    with ThreadPoolExecutor(2) as pool:
+        waits = [pool.submit(task.result), pool.submit(list, task.stream())]
+        until(lambda: rig.redis.info("clients")["blocked_clients"])
         queue.close()
-        with pytest.raises(JitneyError, match="is closed"):
-            waiting.result(30)
+        for waiting in waits:
+            with pytest.raises(JitneyError, match="is closed"):
+                waiting.result(30)
     Queue("q", rig.url).submit(2)
     gc.collect()
     until(lambda: set(threading.enumerate()) <= before)
