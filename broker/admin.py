@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from ..base.errors import JitneyError
+from ..base.errors import JitneyError, TaskRejected
 from ..config import load_client
 from .celery_lists import list_keys
 from .keys import QUEUE_PATTERN, Keys, queue_of
@@ -157,6 +157,8 @@ class QueueAdmin:
 
     def revive(self, letter: DeadLetter) -> str:
         """Admit the letter's task again, and return its new id. Raises TaskRejected."""
+        if letter.result["code"] == "invalid_task":
+            raise TaskRejected("it is a malformed message; send it again mended, and purge it")
         new_id = secrets.token_hex(16)
         if refusal := self._call(script("revive", self._keys, (letter.entry_id, new_id), raw)):
             raise rejection(*(text.decode(errors="replace") for text in refusal))

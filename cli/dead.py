@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..base import codec
-from ..base.errors import TaskNotFound
+from ..base.errors import QueueFull, TaskNotFound, TaskRejected
 from ..broker.admin import DeadLetter, QueueAdmin
 from .arguments import QueueName, RedisUrl
 
@@ -30,8 +30,16 @@ def list_letters(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) 
 def retry(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None:
     """Submit dead letters again, with fresh attempts. Prints each old id and its new one."""
     with _letters(queue, ids, redis_url) as (admin, letters):
+        refused = False
         for letter in letters:
-            typer.echo(codec.encode({"id": letter.id, "new_id": admin.revive(letter)}, "json"))
+            try:
+                typer.echo(codec.encode({"id": letter.id, "new_id": admin.revive(letter)}, "json"))
+            except QueueFull:
+                raise
+            except TaskRejected as error:
+                refused = True
+                typer.echo(f"error: the dead letter {letter.id!r} stays: {error}", err=True)
+    raise typer.Exit(int(refused))
 
 
 @app.command()

@@ -159,6 +159,9 @@ def test_malformed_messages_become_dead_letters(rig, app):
     assert len(listed) == len(nameless) + len(named)
     assert listed["bad-eta"]["input"] == json.loads(named["bad-eta"])
     assert "eta must be an ISO 8601 time" in listed["bad-eta"]["error"]
+    retried = rig.cli("dead", "retry", "echo")
+    assert (retried.returncode, retried.stderr.count("malformed message")) == (1, len(listed))
+    assert rig.figures("echo").dead == len(listed)
 
 
 def test_an_id_runs_once_and_keeps_its_result(rig, app):

@@ -22,7 +22,7 @@ ROOT = TESTS.parent
 JITNEY = [sys.executable, "-P", "-m", "jitney.cli"]
 SCRIPTED = "q=support.handlers:Scripted"
 _KEYS_AT_REST = {"state", "line", "parked", "tasks", "signals", "weights", "dead", "orders", "idle"}
-_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally"}
+_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally", "celery"}
 
 
 def flags_of(settings):
