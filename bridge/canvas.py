@@ -24,6 +24,8 @@ _AS_A_WORKER = threading.Lock()
 class Canvas:
     def __init__(self, app: "Celery[Any]") -> None:
         self._app = app
+        self._sent: dict[str, list[Any]] = {}
+        """What has been sent for each task that an outage keeps from being concluded."""
 
     def is_contested(self, request: Request) -> bool:
         """Whether a worker, maybe a dead one, has claimed to send this chord's body."""
@@ -38,6 +40,7 @@ class Canvas:
         A signature that can never be sent fails the task; the type of its error is returned.
         """
         self._app.set_current()
+        broken = None
         context = Context(msgspec.structs.asdict(request), id=task_id, delivery_info={})
         with _AS_A_WORKER, denied_join_result():
             try:
@@ -50,17 +53,20 @@ class Canvas:
                 if outcome.state == states.SUCCESS:  # A failure is stored before it sends.
                     message = f"what follows the task in its canvas cannot be sent: {error!r}"
                     self._fail_regardless(context, failure("TaskFailed", message))
-                return type(error).__name__
-        return None
+                broken = type(error).__name__
+        self._sent.pop(task_id, None)
+        return broken
 
     def _succeed(self, context: Any, value: Any) -> None:
         lineage = {"parent_id": context.id, "root_id": context.root_id or context.id}
-        for callback in context.callbacks or ():
-            context.children.append(self._app.signature(callback).apply_async((value,), **lineage))
+        following = [(callback, lineage) for callback in context.callbacks or ()]
         if context.chain:
             *later, step = context.chain
-            sent = self._app.signature(step).apply_async((value,), chain=later, **lineage)
-            context.children.append(sent)
+            following.append((step, lineage | {"chain": later}))
+        sent = self._sent.setdefault(context.id, [])
+        for signature, options in following[len(sent) :]:
+            sent.append(self._app.signature(signature).apply_async((value,), **options))
+        context.children.extend(sent)
         self._app.backend.mark_as_done(context.id, value, request=context)
 
     def _fail(self, context: Any, outcome: Outcome) -> None:

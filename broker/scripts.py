@@ -40,10 +40,12 @@ def script(name: str, keys: Keys, args: Iterable[Argument], parse: Callable[[Any
     return Call(("EVALSHA", _digests()[name], 2, *keys.declared, *args), parse)
 
 
-def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]]:
+def pages(
+    items: Sequence[T], weigh: Callable[[T], int], most: int = MOST_TASKS
+) -> Iterator[Sequence[T]]:
     """Cut items into runs that fit one call. An item over the byte cap ends its run."""
-    for first in range(0, len(items), MOST_TASKS):
-        page = items[first : first + MOST_TASKS]
+    for first in range(0, len(items), most):
+        page = items[first : first + most]
         start = weight = 0
         if sum(map(weigh, page)) > MOST_BYTES:
             for end, item in enumerate(page[:-1], 1):

@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..broker.admin import QueueAdmin
 from ..broker.embedded import free_url
 from ..client import Queue
 from ..client.session import BulkOptions
-from ..config import ConfigError, Settings, load
+from ..config import ConfigError, Settings, load, load_worker
 from .arguments import QueueName, RedisUrl
 from .map_input import Format, Source
 from .map_output import check_output, open_output
@@ -69,7 +70,7 @@ def map_file(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     source = Source(file, format, column, encoding, header_line)
-    job = f"the queue {queue}" + (f" with {model}" if model else "")
+    job = _job(queue, handler, {"model": model, "options": option})
     # Rows that scroll by on the terminal would tear the bar.
     shown = console.is_terminal and bool(output or not sys.stdout.isatty())
     try:
@@ -104,6 +105,17 @@ def map_file(
         console.print(f"{written.rows:,} rows, {written.failed:,} failed, {rate:,.1f} a second.")
     if written.failed:
         raise typer.Exit(_ROWS_FAILED)
+
+
+def _job(queue: str, handler: str | None, flags: dict[str, object]) -> str:
+    """What makes the outputs, as far as it can be known here. A resumed run must have the same."""
+    if not handler:
+        return f"the queue {queue}"
+    given = {name: value for name, value in flags.items() if value}
+    served = load_worker([f"{queue}={handler}"], given).queues[queue]
+    job = f"the queue {queue} with {served.handler} {served.model or ''}".rstrip()
+    options = zlib.crc32(repr(sorted(served.options.items())).encode())  # They may hold secrets.
+    return f"{job}, options {options:08x}" if served.options else job
 
 
 @contextmanager

@@ -91,12 +91,24 @@ def _find_header(
         where = f"line {header_line}" if header_line else f"the first {_HEAD_LINES} lines"
         raise BadFile(f"no header in {where} has a column named {column!r}{seen}")
     first = max((one for one in naming if one.line == naming[0].line), key=lambda o: len(o.names))
-    if rival := next((one for one in naming if one.named > first.named == 1), None):
+    # A title may name the column too, and may have a comma in it.
+    near = [number for number, text in head if number > first.line and text.strip()][:3]
+    rivals = (
+        one
+        for one in naming
+        if one.named > first.named == 1
+        or (one.line in near and one.named > 1 and _cleaned(one) != _cleaned(first))
+    )
+    if rival := next(rivals, None):
         raise BadFile(
             f"the header may be line {first.line} or line {rival.line}, since both name "
             f"{column!r}; say which with --header-line"
         )
     return first, column
+
+
+def _cleaned(header: _Header) -> list[str]:
+    return [name.strip(' "').casefold() for name in header.names]
 
 
 def _records(

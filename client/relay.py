@@ -34,11 +34,14 @@ class Relay:
     async def submit_all(
         self, values: Sequence[object], options: Mapping[str, object], id_prefix: str
     ) -> list[AsyncTask | TaskRejected]:
-        """A task or a refusal for each value. The ids tell nothing of other calls."""
+        """A task or a refusal for each value. The ids tell nothing of other calls.
+
+        If Redis fails midway, the tasks that it may have taken are returned, and the rest refused.
+        """
         stem = encode_id(id_prefix + secrets.token_hex(12))
         ids = (b"%s%x" % (stem, number) for number in itertools.count())
         wire = wire_options(options)
-        outcomes = await asyncio.to_thread(self._session.submit_all, values, wire, ids)
+        outcomes = await asyncio.to_thread(self._session.submit_all, values, wire, ids, True)
         return [AsyncTask(self._session, got) if isinstance(got, Slot) else got for got in outcomes]
 
     def task(self, task_id: str) -> AsyncTask:

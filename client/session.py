@@ -24,6 +24,8 @@ from .slot import Slot
 
 _MOST_ID_BYTES = 1024
 _RECALL_WAIT_S = 1.0
+_ADMIT_PAGE = 128
+"""Few enough that a worker's pull is not kept waiting behind them."""
 
 
 class BulkOptions(TypedDict, total=False):
@@ -90,8 +92,12 @@ class Session:
         values: Sequence[object],
         options: Mapping[str, str],
         ids: Iterator[bytes] | None = None,
+        keep_part: bool = False,
     ) -> list[Slot | TaskRejected]:
-        """One slot or refusal for each value. Any `ids` must never have been used."""
+        """One slot or refusal for each value. Any `ids` must never have been used.
+
+        With `keep_part`, an outage after the first trip only refuses the unsent values.
+        """
         outcomes: list[Slot | TaskRejected] = []
         tasks: list[tuple[int, Slot, bytes]] = []
         reply = self.replies.name
@@ -106,8 +112,19 @@ class Session:
             outcomes.append(slot)
             tasks.append((index, slot, payload))
         self.replies.expect(slot for _, slot, _ in tasks)
-        for page in pages(tasks, lambda task: len(task[2])):
-            refused = self._admit(reply, options, [(slot.id, payload) for _, slot, payload in page])
+        unsent = len(tasks)
+        for page in pages(tasks, lambda task: len(task[2]), _ADMIT_PAGE):
+            first, unsent = unsent == len(tasks), unsent - len(page)
+            try:
+                refused = self._admit(reply, options, [(slot.id, data) for _, slot, data in page])
+            except BrokerUnavailable:
+                if first or not keep_part:
+                    raise
+                for index, _, _ in tasks[len(tasks) - unsent :]:
+                    outcomes[index] = QueueFull(
+                        "Redis failed before it was sent", "redis_unavailable"
+                    )
+                break
             for position, refusal in refused.items():
                 outcomes[page[position][0]] = refusal
         return outcomes

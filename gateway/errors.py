@@ -70,7 +70,7 @@ def explain(error: Exception) -> ApiError:
         case RequestValidationError():
             return _invalid(error.errors()[0])
         case errors.QueueFull():
-            full = str(error) if error.code == "queue_full" else "Redis is at its maxmemory"
+            full = "Redis is at its maxmemory" if error.code == "redis_full" else str(error)
             return ApiError(429, error.code, full, headers=RETRY_LATER)
         case errors.TaskRejected():
             return ApiError(409 if error.code == "id_conflict" else 400, error.code, str(error))

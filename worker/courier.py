@@ -112,9 +112,9 @@ class Courier:
     async def _trip(self, offer: Offer) -> None:
         holder, now = self._holder, time.monotonic()
         beating = self._beat_at <= now
-        # An idle instance before a backlog gets its pull first. The results follow in the next
-        # trip, while it works.
-        rushing = self._may_rush and offer.demand.idle and not beating and self._outbox.can_wait
+        # Before a backlog the pull goes first, so that the next batch is staged as early as can be.
+        # The results follow in the next trip.
+        rushing = self._may_rush and offer.demand.room > 0 and not beating and self._outbox.can_wait
         calls, releasing = ([], []) if rushing else self._outbox.seal()
         if beating:
             self._beat_at = now + self._beat_every_s

@@ -154,12 +154,13 @@ def test_a_link_that_redis_denies_waits_and_holds_up_nothing(rig):
     rig.redis.execute_command("ACL SETUSER me on >pw ~jitney:* ~q* ~celery* ~_kombu* &* +@all")
     rig.bridged(ECHO, redis_url=rig.url.replace("//", "//me:pw@"), lease_s=1)
     app = rig.producer()
-    linked = app.send_task("t", ["x"], queue="q", link=app.signature("t", queue="denied"))
+    links = [app.signature("t", queue=name) for name in ("q-allowed", "denied")]
+    linked = app.send_task("t", ["x"], queue="q", link=links)
     until(lambda: rig.workers[0].events("celery_canvas_put_off"))
     assert app.send_task("t", ["y"], queue="q").get(60) == "y"
     rig.redis.execute_command("ACL SETUSER me ~denied*")
     assert linked.get(60) == "x"
-    assert rig.redis.llen("denied") == 1
+    assert rig.redis.llen("denied") == rig.redis.llen("q-allowed") == 1
 
 
 def sentinel(rig):

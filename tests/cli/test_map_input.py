@@ -132,3 +132,10 @@ def test_options_settle_the_doubt():
     assert values("data", '{"a": 1}\n', format=Format.JSONL) == [{"a": 1}]
     assert values("data", '{"a": 1}\n', format=Format.TEXT) == ['{"a": 1}']
     assert values("data", '{"a": 1}\n', column="a") == [1]
+
+
+def test_a_title_with_a_comma_that_names_the_column_is_not_taken_for_the_header():
+    table = "Reviews, March 2024\n\nid,Reviews\n1,Great\n"
+    with pytest.raises(BadFile, match="line 1 or line 3"):
+        read("a.csv", table, column="reviews")
+    assert values("a.csv", table, column="reviews", header_line=3) == ["Great"]

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jitney.cli.map import _job
 from jitney.cli.map_output import check_output, open_output
 from jitney.cli.map_rows import BadFile, BadRow, Row
 
@@ -85,3 +86,11 @@ def test_files_of_another_origin_are_left_alone(name):
 def test_two_runs_cannot_write_one_file():
     with open_output(Path("out"), "q", None), pytest.raises(BadFile, match="another jitney map"):
         run(Path("out"))
+
+
+def test_a_job_is_told_apart_by_its_handler_model_and_options(monkeypatch):
+    jobs = [_job("q", None, {}), _job("q", "embed", {}), _job("q", "m:f", {})]
+    jobs += [_job("q", "embed", {"options": [f"prompt={text}"]}) for text in "ab"]
+    monkeypatch.setenv("JITNEY_MODEL", "other")
+    jobs.append(_job("q", "embed", {}))
+    assert len(set(jobs)) == 6

@@ -95,7 +95,11 @@ def test_each_service_runs_natively_to_a_served_task(rig):
         stack.enter_context(running([*redis, "--port", str(ports["redis"])]))
         until(lambda: rig.cli("status", "--redis-url", url).returncode == 0)
         for name in ports.keys() - {"redis"}:
-            own = {key: here(name, value) for key, value in services[name]["environment"].items()}
+            own = {
+                key: here(name, value)
+                for key, value in services[name]["environment"].items()
+                if value
+            }
             command = [here(name, part) for part in services[name]["command"]]
             stack.enter_context(running(command, env=base | own))
         until(lambda: get(ports["workers"], "/readyz")[0] == 200, 200)

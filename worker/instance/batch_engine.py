@@ -7,6 +7,7 @@ decoded afresh for each call, and outputs encoded at once, so a handler may chan
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ from ...base.records import ABORTED, EXPIRED, Failure
 from ...scheduler.memory import MemoryLimit
 from .call import Call
 from .inputs import Converter
+
+# The device idles between two calls, so the loops over a whole batch run in C.
+_KEY, _INPUT, _CODEC, _SIZE, _DEADLINE, _STREAMS = map(
+    attrgetter, ("key", "input", "codec", "size", "deadline", "stream")
+)
 
 
 class BatchEngine:
@@ -51,9 +57,11 @@ class BatchEngine:
 
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
-        self._ended |= {job.key: EXPIRED for job in jobs if job.deadline <= now}
-        if timely := [job for job in jobs if job.deadline > now]:
-            self._groups.append(timely)
+        if min(map(_DEADLINE, jobs)) <= now:
+            self._ended |= {job.key: EXPIRED for job in jobs if job.deadline <= now}
+            jobs = [job for job in jobs if job.deadline > now]
+        if jobs:
+            self._groups.append(jobs)
         self._memory.begin()
 
     def abort(self, key: int) -> None:
@@ -75,10 +83,10 @@ class BatchEngine:
             if not self._jobs:
                 return report
             self._call = Call(self._handler, inputs)
-            report.restarts = [job.key for job in self._jobs if job.stream]
+            report.restarts = list(map(_KEY, filter(_STREAMS, self._jobs)))
 
         call, raised = self._call, False
-        report.batch_size = sum([job.size for job in self._jobs])
+        report.batch_size = sum(map(_SIZE, self._jobs))
         try:
             if len(self._doomed) < len(self._jobs) and (yielded := call.advance()):
                 self._emit(self._jobs[yielded[0]], yielded[1], report)
@@ -118,6 +126,8 @@ class BatchEngine:
     def _next_group(self) -> list[Job]:
         """The next jobs to run together: as many of the first group as memory allows."""
         group = self._groups.popleft() if self._groups else []
+        if sum(map(_SIZE, group)) <= self._memory.size:
+            return group
         total = 0
         for count, job in enumerate(group):
             total += job.size
@@ -129,7 +139,7 @@ class BatchEngine:
     def _decode(self, group: list[Job], report: Report) -> tuple[list[Job], list[Any]]:
         shared = _shared_codec(group)
         if shared and not self._convert:
-            values = codec.decode_all([job.input for job in group], shared)
+            values = codec.decode_all(list(map(_INPUT, group)), shared)
             if values is not None:
                 return group, values
         jobs, inputs = [], []
@@ -152,7 +162,7 @@ class BatchEngine:
         if shared and not any(issubclass(kind, BaseException) for kind in kinds):
             all_encoded = codec.encode_all(outputs, shared)
             if all_encoded and max(map(len, all_encoded)) <= self._max_output_bytes:
-                report.outputs = dict(zip([job.key for job in jobs], all_encoded, strict=True))
+                report.outputs = dict(zip(map(_KEY, jobs), all_encoded, strict=True))
                 return
         for job, output in zip(jobs, outputs, strict=True):
             encoded = self._encode_one(job, output)
@@ -195,5 +205,5 @@ class BatchEngine:
 
 def _shared_codec(jobs: Sequence[Job]) -> str | None:
     """The device idles while we convert, so a batch of one codec is converted in one go."""
-    codecs = {job.codec for job in jobs}
+    codecs = set(map(_CODEC, jobs))
     return codecs.pop() if len(codecs) == 1 else None
