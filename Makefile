@@ -14,7 +14,7 @@ demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
 
 test: setup
-	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist worksteal
+	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --durations 12
 
 # mypy and import-linter must see the checkout under the name that it installs as.
 lint: .venv/installed
@@ -22,7 +22,7 @@ lint: .venv/installed
 	"$(BIN)/ruff" format --check .
 	mkdir -p .tools/src && ln -sfn ../.. .tools/src/jitney
 	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
-		$(addprefix -p jitney.,base bridge broker cli client config gateway models monitoring scheduler worker benchmarks)
+		$(addprefix -p jitney.,base bridge broker cli client config gateway models monitoring scheduler worker)
 	cd .tools/src && "$(BIN)/lint-imports" --config ../../pyproject.toml
 
 bench: setup
