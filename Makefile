@@ -23,7 +23,7 @@ lint: .venv/installed
 	mkdir -p .tools/src && ln -sfn ../.. .tools/src/jitney
 	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
 		$(addprefix -p jitney.,base bridge broker cli client config gateway models monitoring scheduler worker)
-	cd .tools/src && "$(BIN)/lint-imports" --config ../../pyproject.toml
+	cd .tools/src && "$(BIN)/lint-imports" ../../pyproject.toml
 
 bench: setup
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)

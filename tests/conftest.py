@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from support.rig import Rig
 
+# Test processes share the cores, and torch's spinning threads would only slow each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -13,11 +13,6 @@ def serve(rig, **settings):
     return rig.worker("q=generate", model=MODEL, max_cache_tokens=4096, **settings)
 
 
-@pytest.fixture(autouse=True)
-def _one_thread_each(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
 def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
     port = free_port()
     serve(rig, max_batch_size=2, metrics_port=port)
