@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -14,7 +15,7 @@ _RECONNECT_S = 0.2
 log = structlog.get_logger()
 
 
-class Loop:
+class Loop(ABC):
     """Calls `turn` until it is stopped."""
 
     def __init__(self, part: str, **context: str) -> None:
@@ -23,11 +24,11 @@ class Loop:
         self._stopping = threading.Event()
         self._trouble: str | None = None
 
+    @abstractmethod
     def turn(self) -> None:
         """One bounded piece of work. It may raise any of OUTAGES."""
-        raise NotImplementedError
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027 (most loops have none)
         """The last piece of work, which is given up at the first outage."""
 
     def stop(self) -> None:

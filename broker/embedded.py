@@ -11,17 +11,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..base.errors import BrokerUnavailable, StartError
-from ..base.orphans import signal_when_orphaned
+from ..base.orphans import Child
 from .link import Link, RedisRefuses
 from .scripts import command
 
 _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 
 
-def free_url() -> str:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return f"redis://127.0.0.1:{probe.getsockname()[1]}/0"
+        return int(probe.getsockname()[1])
+
+
+def free_url() -> str:
+    return f"redis://127.0.0.1:{free_port()}/0"
 
 
 @contextmanager
@@ -35,21 +39,13 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
         )
     link = Link(url)
     config = _configure(link, folder)
-    with _locked(folder), (folder / "redis.log").open("ab") as log:
-        # Its own session keeps Ctrl-C from stopping it before the worker has drained.
-        server = subprocess.Popen(
-            [program, "-"],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=lambda: signal_when_orphaned(signal.SIGTERM),
-        )
+    with _locked(folder):
+        server = Child([program, "-"], folder / "redis.log", signal.SIGTERM, stdin=subprocess.PIPE)
         try:
             assert server.stdin
             with server.stdin:  # A password on the command line would show in `ps`.
                 server.stdin.write(config.encode())
-            _await_server(link, server, folder / "redis.log")
+            _await_server(link, server)
             yield
         finally:
             link.close()
@@ -105,7 +101,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _await_server(link: Link, server: subprocess.Popen[bytes], log: Path) -> None:
+def _await_server(link: Link, server: Child) -> None:
     while server.poll() is None:
         try:
             link.call(command("PING"))
@@ -114,5 +110,4 @@ def _await_server(link: Link, server: subprocess.Popen[bytes], log: Path) -> Non
             raise
         except BrokerUnavailable:
             time.sleep(0.02)
-    last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    raise StartError(f"the embedded Redis did not start: {last_words}")
+    raise StartError(f"the embedded Redis did not start: {server.last_words()}")

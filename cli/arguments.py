@@ -1,23 +1,10 @@
 """Arguments that several commands take."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from ..base.errors import StartError
 from ..config import ConfigError, check_name
-
-
-@contextmanager
-def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise StartError(
-            f"{feature} needs {error.name}; install jitney with its [{extra}] extra"
-        ) from None
 
 
 def queue_name(name: str) -> str:

@@ -13,7 +13,7 @@ from ..base.errors import QueueFull, TaskNotFound, TaskRejected
 from ..broker.admin import DeadLetter, QueueAdmin
 from .arguments import QueueName, RedisUrl
 
-app = typer.Typer(help="List, retry or purge dead letters.", no_args_is_help=True)
+app = typer.Typer(name="dead", help="List, retry or purge dead letters.", no_args_is_help=True)
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: all.")]
 

@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
@@ -18,7 +17,11 @@ from ..client import Queue
 from .private import PrivateWorker, private_worker
 from .sample import sentences
 
-_BATCH_SIZES = {"unbatched": 1, "batched": 32}
+app = typer.Typer()
+
+_QUEUE, _MAX_BATCH_SIZE = "embed", 32
+_TASK_SIZES = {"unbatched": _MAX_BATCH_SIZE, "batched": 1}
+"""A task that fills a batch runs alone, so one copy of the model serves both runs."""
 _LONE_REQUESTS = 20
 
 
@@ -29,6 +32,7 @@ class _Measured(NamedTuple):
     batch_sizes: list[int]
 
 
+@app.command()
 def demo(
     model: str = "sentence-transformers/all-MiniLM-L6-v2",
     texts: Annotated[int, typer.Option(min=1, max=100_000, help="How many to embed.")] = 512,
@@ -37,11 +41,10 @@ def demo(
     console, sample = Console(markup=False, highlight=False), sentences(texts)
     with _worker(model) as worker:
         console.print(f"Loading {model}; the first run downloads it.")
-        for name in _BATCH_SIZES:
-            worker.await_ready(name)
+        worker.await_ready(_QUEUE)
         console.print(f"Embedding {len(sample)} sentences from Python's own documentation.")
         with Progress(console=console) as progress:
-            runs = {name: _measure(worker.url, name, sample, progress) for name in _BATCH_SIZES}
+            runs = {name: _measure(worker.url, name, sample, progress) for name in _TASK_SIZES}
     console.print(_table(runs))
     gain = runs["batched"].texts_per_s / runs["unbatched"].texts_per_s
     console.print(f"Batching gave {gain:.1f} times the throughput.")
@@ -50,29 +53,27 @@ def demo(
 @contextmanager
 def _worker(model: str) -> Iterator[PrivateWorker]:
     """A worker in a folder of its own, apart from the user's settings."""
-    tables = [
-        f'[queues.{name}]\nhandler = "embed"\nmax_batch_size = {size}\n'
-        for name, size in _BATCH_SIZES.items()
-    ]
     model = os.path.abspath(model) if os.path.isdir(model) else model
     env = {k: v for k, v in os.environ.items() if not k.upper().startswith("JITNEY_")}
-    with tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder:
-        Path(folder, "jitney.toml").write_text("".join(tables))
-        with private_worker(["--model", model], folder, env) as worker:
-            yield worker
+    arguments = [_QUEUE, f"--model={model}", f"--max-batch-size={_MAX_BATCH_SIZE}"]
+    with (
+        tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder,
+        private_worker(arguments, folder, env) as worker,
+    ):
+        yield worker
 
 
 def _measure(url: str, name: str, sample: list[str], progress: Progress) -> _Measured:
-    bar = progress.add_task(name, total=len(sample))
-    with Queue(name, url) as queue:
+    bar, size = progress.add_task(name, total=len(sample)), _TASK_SIZES[name]
+    with Queue(_QUEUE, url) as queue:
         lone = []
         for text in sample[:_LONE_REQUESTS]:
             began = time.perf_counter()
-            queue.submit(text).result()
+            queue.submit(text, size=size).result()
             lone.append(time.perf_counter() - began)
 
         began, arrivals = time.perf_counter(), []
-        tasks = queue.submit_many(sample)
+        tasks = queue.submit_many(sample, size=size)
         for task in tasks:
             task.result()
             arrivals.append(time.perf_counter() - began)
@@ -81,7 +82,7 @@ def _measure(url: str, name: str, sample: list[str], progress: Progress) -> _Mea
         len(sample) / arrivals[-1],
         1000 * statistics.median(lone),
         1000 * statistics.median(arrivals),
-        [task.details["batch_size"] for task in tasks],
+        [task.details["batch_size"] // size for task in tasks],
     )
 
 

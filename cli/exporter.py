@@ -9,11 +9,16 @@ import typer
 
 from ..base.logs import configure_logs
 from ..config import Settings, load
+from ..monitoring.exporter import Exporter
+from ..monitoring.server import serving
 from .arguments import RedisUrl, queue_name
+
+app = typer.Typer()
 
 _DEFAULT_PORT = 9464
 
 
+@app.command()
 def exporter(
     queues: Annotated[
         list[str] | None,
@@ -24,9 +29,6 @@ def exporter(
     redis_url: RedisUrl = None,
 ) -> None:
     """Serve every queue's figures to Prometheus, with or without workers."""
-    from ..monitoring import Exporter
-    from ..monitoring.server import serving
-
     settings = load(
         Settings, redis_url=redis_url, metrics_host=metrics_host, metrics_port=metrics_port
     )

@@ -4,10 +4,15 @@ from typing import Annotated
 
 import typer
 
+from ..base.logs import configure_logs
 from ..config import GatewaySettings, Settings, load
-from .arguments import RedisUrl, needs_extra
+from .arguments import RedisUrl
+from .imports import needs_extra
+
+app = typer.Typer()
 
 
+@app.command()
 def gateway(
     host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -22,8 +27,6 @@ def gateway(
     max_body_bytes: Annotated[int | None, typer.Option(help="Default: 32 MiB.")] = None,
 ) -> None:
     """Serve the queues over HTTP, to any program and to OpenAI's clients."""
-    from ..base.logs import configure_logs
-
     with needs_extra("gateway", "jitney gateway"):
         from ..gateway.server import run_gateway
 

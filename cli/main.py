@@ -1,34 +1,42 @@
 """The jitney command. Any error of ours ends in one line and a non-zero status."""
 
 import sys
-
-import typer
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from ..base.errors import JitneyError
-from ..config import ConfigError
-from . import dead, demo, exporter, gateway, map, scale, status, submit, worker
+from .imports import long_lived_imports
 
-app = typer.Typer(
-    help="A durable, fair, batching worker service for GPU inference on Redis Streams.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(worker.worker)
-app.command()(demo.demo)
-app.command(context_settings={"ignore_unknown_options": True})(submit.submit)
-app.command("map")(map.map_file)
-app.command()(status.status)
-app.command()(scale.scale)
-app.add_typer(dead.app, name="dead")
-app.command()(gateway.gateway)
-app.command()(exporter.exporter)
+if TYPE_CHECKING:
+    from typer import Typer
+
+_COMMANDS = ("worker", "demo", "submit", "map", "status", "scale", "dead", "gateway", "exporter")
+"""Each is a module here, with a Typer named `app`."""
 
 
 def main() -> None:
+    with long_lived_imports():
+        from ..config import ConfigError
+
+        app = _app(sys.argv[1] if sys.argv[1:] else "")
     try:
         app()
     except (JitneyError, ConfigError, TimeoutError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+def _app(command: str) -> "Typer":
+    """With just that command; or, if it is none, with all, for the help and for suggestions."""
+    from typer import Typer
+
+    app = Typer(
+        help="A durable, fair, batching worker service for GPU inference on Redis Streams.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in [command] if command in _COMMANDS else _COMMANDS:
+        app.add_typer(import_module(f".{name}", __package__).app)
+    return app

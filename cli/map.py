@@ -14,7 +14,7 @@ from rich.console import Console
 
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
-from ..broker.embedded import free_url
+from ..broker.embedded import free_port
 from ..client import Queue
 from ..client.session import BulkOptions
 from ..config import ConfigError, Settings, load, load_worker
@@ -24,10 +24,13 @@ from .map_output import check_output, open_output
 from .map_run import Bar, run
 from .private import private_worker
 
+app = typer.Typer()
+
 _ROWS_FAILED = 3
 _INTERRUPTED = 130
 
 
+@app.command("map")
 def map_file(
     queue: QueueName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="- is standard input.")] = "-",
@@ -130,8 +133,7 @@ def _shared_queue(name: str, url: str | None, console: Console) -> Iterator[Queu
 @contextmanager
 def _own_queue(name: str, handler: str, flags: list[str], console: Console) -> Iterator[Queue]:
     if load(Settings).metrics_port:  # That port is for the folder's usual worker.
-        port = free_url().rpartition(":")[2].partition("/")[0]
-        flags = [*flags, f"--metrics-port={port}", "--metrics-host=127.0.0.1"]
+        flags = [*flags, f"--metrics-port={free_port()}", "--metrics-host=127.0.0.1"]
     with private_worker([*flags, "--", f"{name}={handler}"]) as worker:
         if console.is_terminal:
             console.print(f"Loading {handler}.")

@@ -1,5 +1,6 @@
 """A Redis and a worker for one command alone. Neither they nor their files outlive it."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base.errors import StartError
-from ..base.orphans import signal_when_orphaned
+from ..base.orphans import Child
 from ..broker.admin import QueueAdmin
 from ..broker.embedded import embedded_redis, free_url
 
@@ -20,16 +21,15 @@ _DRAIN_S = 3.0
 
 class PrivateWorker(NamedTuple):
     url: str
-    process: subprocess.Popen[bytes]
-    log: Path
+    process: Child
 
     def check(self) -> None:
         """Raise the worker's last words, if it has ended."""
         if (status := self.process.poll()) is not None:
-            last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            if last_line.startswith("error: "):
-                raise StartError(last_line.removeprefix("error: "))
-            raise StartError(f"the worker ended with status {status}; it last said: {last_line}")
+            words = self.process.last_words()
+            if words.startswith("error: "):
+                raise StartError(words.removeprefix("error: "))
+            raise StartError(f"the worker ended with status {status}; it last said: {words}")
 
     def await_ready(self, queue: str) -> None:
         with closing(QueueAdmin(self.url, queue)) as admin:
@@ -42,27 +42,25 @@ class PrivateWorker(NamedTuple):
 def private_worker(
     arguments: Sequence[str], cwd: str | None = None, env: Mapping[str, str] | None = None
 ) -> Iterator[PrivateWorker]:
-    """Run `jitney worker` with these arguments."""
+    """Run `jitney worker` with these arguments. From here on, this process is its client alone."""
+    # The user's settings describe other servers. This one has no replica and no Celery broker.
+    os.environ.update(JITNEY_MIN_REPLICAS="0", JITNEY_CELERY="false")
     url = free_url()
-    command = [sys.executable, "-P", "-m", str(__package__), "worker", "--redis-url", url]
+    flags = ["--redis-url", url, "--no-embedded-redis", "--no-celery"]
     with (
         tempfile.TemporaryDirectory(prefix="jitney-") as folder,
         embedded_redis(url, Path(folder, "redis")),
-        Path(folder, "worker.log").open("wb") as log,
     ):
-        process = subprocess.Popen(
-            [*command, "--no-embedded-redis", "--no-celery", *arguments],
+        process = Child(
+            [sys.executable, "-P", "-m", str(__package__), "worker", *flags, *arguments],
+            Path(folder, "worker.log"),
+            signal.SIGKILL,
             cwd=cwd,
             env=env,
-            # The command's own input and output are not for the handler.
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
+            stdin=subprocess.DEVNULL,  # The command's own input is not for the handler.
         )
         try:
-            yield PrivateWorker(url, process, Path(log.name))
+            yield PrivateWorker(url, process)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -11,7 +11,10 @@ from ..broker.admin import QueueAdmin
 from ..config import ConfigError, parse_devices
 from .arguments import QueueName, RedisUrl
 
+app = typer.Typer()
 
+
+@app.command()
 def scale(
     queue: QueueName,
     worker: Annotated[str, typer.Option(metavar="NAME", help="The worker's name.")],

@@ -18,12 +18,15 @@ from ..broker.admin import QueueAdmin, find_queues
 from ..config import load_client
 from .arguments import RedisUrl, queue_name
 
+app = typer.Typer()
+
 States = dict[str, dict[str, Any]]
 
 _COUNTS = ("waiting", "running", "deferred", "delayed", "dead")
 _REFRESH_S, _RESCAN_S = 1.0, 15.0
 
 
+@app.command()
 def status(
     queues: Annotated[
         list[str] | None, typer.Argument(metavar="[QUEUE]...", help="Default: all that Redis has.")

@@ -10,9 +10,12 @@ from ..base.errors import TaskRejected
 from ..client import Queue
 from .arguments import QueueName, RedisUrl
 
+app = typer.Typer()
+
 _HINT_AFTER_S = 3.0
 
 
+@app.command(context_settings={"ignore_unknown_options": True})  # As in -5.
 def submit(
     queue: QueueName,
     json: Annotated[str, typer.Argument(metavar="JSON", help="The input; - reads standard input.")],

@@ -8,7 +8,11 @@ import typer
 from pydantic.fields import FieldInfo
 
 from ..config import QueueSettings, Settings, load_worker
-from .arguments import needs_extra
+from ..worker.companion import Companion
+from ..worker.service import run_worker
+from .imports import needs_extra
+
+app = typer.Typer()
 
 Handlers = Annotated[
     list[str] | None,
@@ -19,16 +23,14 @@ Handlers = Annotated[
 ]
 
 
+@app.command()
 def worker(handlers: Handlers = None, **flags: Any) -> None:
     """Serve queues until stopped."""
-    from ..worker.companion import Companion
-    from ..worker.service import run_worker
-
     given = {name: value for name, value in flags.items() if value is not None}
     config = load_worker(handlers or [], given)
     companions: list[Companion] = []
     if config.settings.metrics_port:
-        from ..monitoring import Monitor
+        from ..monitoring.worker import Monitor
 
         companions.append(Monitor(config))
     if config.settings.celery:

@@ -49,13 +49,16 @@ class _Layer(NamedTuple):
 
 
 def load(group: type[Group], **flags: Any) -> Group:
-    """Read one group of settings. A flag of None is not given; others' settings are ignored."""
-    given = _Layer("the arguments", {k: value for k, value in flags.items() if value is not None})
-    return _build(group, [_Layer(_TOML, _read_toml()), *_variables(), given])
+    """Read a server's group of settings. A flag of None is not given."""
+    file = _Layer(_TOML, _read_toml())
+    _check_keys(file, _GENERAL | {"queues"})
+    return _build(group, [file, *_variables(), _arguments(flags)])
 
 
 def load_client(redis_url: str | None = None) -> ClientSettings:
-    return load(ClientSettings, redis_url=redis_url)
+    """Unknown keys pass: a producer must not fail because its workers' jitney is newer."""
+    layers = [_Layer(_TOML, _read_toml()), *_variables(), _arguments({"redis_url": redis_url})]
+    return _build(ClientSettings, layers)
 
 
 def load_worker(handlers: Sequence[str], flags: Mapping[str, Any]) -> WorkerConfig:
@@ -104,6 +107,10 @@ def _choose_handlers(specs: Sequence[str], tables: Mapping[str, Any]) -> dict[st
             f"name a handler, as in `jitney worker embed`, or add a [queues.NAME] table to {_TOML}"
         )
     return chosen
+
+
+def _arguments(flags: Mapping[str, Any]) -> _Layer:
+    return _Layer("the arguments", {k: value for k, value in flags.items() if value is not None})
 
 
 def _read_toml() -> dict[str, Any]:

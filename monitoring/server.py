@@ -4,7 +4,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
@@ -62,7 +63,9 @@ def serving(subject: Subject, host: str, port: int) -> Iterator[None]:
         def log_message(self, *_: object, **__: object) -> None:
             pass
 
-    class Server(ThreadingHTTPServer):
+    # Not an HTTPServer, which asks DNS for its own name, and would block a worker's loop for that.
+    class Server(ThreadingTCPServer):
+        allow_reuse_address = daemon_threads = True
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:

@@ -1,10 +1,12 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from support.rig import is_gone
+from support.rig import ROOT, is_gone
 from support.servers import free_port
 from support.waiting import until
 
@@ -66,6 +68,46 @@ def test_an_unknown_flag_names_itself(rig):
     done = rig.cli("worker", "embed", "--max-bach-size", "3")
     assert done.returncode == 2
     assert "--max-bach-size" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [("gateway", "--port"), ("exporter", "--metrics-port")]
+)
+def test_a_misspelt_key_in_the_file_stops_a_server_but_not_a_producer(rig, command, flag):
+    (rig.folder / "jitney.toml").write_text('api_kye = "secret"\n[queues.embed]\n')
+    done = rig.cli(command, flag, str(free_port()))
+    assert_one_line(done, "'api_kye' is not a setting here; did you mean api_key?")
+    assert rig.queue().submit(1).status() == "waiting"
+
+
+def test_the_help_lists_every_command_and_a_typo_gets_a_hint(rig):
+    documented = re.findall(r"^\| `jitney (\w+)", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert set(re.findall(r"^  (\w+)  ", rig.cli("--help").stdout, re.M)) == set(documented)
+    assert "Did you mean 'worker'?" in rig.cli("wroker").stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "needless"),
+    [
+        ("submit", {"rich.console", "structlog", "jitney.worker"}),
+        ("worker", {"jitney.client", "prometheus_client"}),
+        ("exporter", {"jitney.client", "jitney.worker"}),
+        ("map", {"structlog", "jitney.worker"}),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(command, needless):
+    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
+    program += "import jitney.cli.__main__"
+    shown = subprocess.check_output([sys.executable, "-c", program, command, "--help"], text=True)
+    imported = set(shown.splitlines()[-1].split())
+    assert f"jitney.cli.{command}" in imported
+    assert not imported & {"torch", "numpy", "celery", "fastapi", *needless}
+
+
+def test_a_missing_extra_is_named(rig):
+    (rig.folder / "uvicorn.py").write_text("raise ModuleNotFoundError(name='uvicorn')")
+    done = rig.cli("gateway", PYTHONPATH=str(rig.folder))
+    assert_one_line(done, "needs uvicorn; install jitney with its [gateway] extra")
 
 
 def test_submit_and_status(rig):

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 from support.rig import JITNEY, Rig, is_gone
+from support.servers import free_port
 from support.waiting import until
 
 
@@ -108,6 +110,18 @@ def test_with_a_handler_it_needs_no_server_and_ends_when_its_worker_does(shared)
     assert process.returncode == 1
     until(lambda: all(is_gone(child.pid) for child in family))
     assert not shared.redis.keys("*own*")
+
+
+def test_with_a_handler_the_settings_of_the_shared_servers_do_not_apply(shared):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        Path("jitney.toml").write_text(
+            f"min_replicas = 1\nmetrics_port = {taken.getsockname()[1]}\nredis_retry_s = 0\n"
+            f'celery = true\ncelery_broker_url = "redis://127.0.0.1:{free_port()}/0"\n'
+        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with start(shared, "q", "--handler", "support.handlers:echo", **pipes) as process:
+            assert records(process.communicate("a")[0]) == [{"line": 1, "output": "a"}]
+    assert process.returncode == 0
 
 
 def test_a_handler_that_cannot_load_leaves_the_output_alone(shared):
