@@ -5,7 +5,8 @@ A list-to-list handler usually needs one step; an engine may take as many as it 
 """
 
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -59,6 +60,32 @@ class Metered:
     """A built-in list-to-list handler that tells what each input of its last call used."""
 
     usage: list[dict[str, int]]
+
+
+class Preparing(ABC):
+    """A built-in list-to-list handler that can do part of a call ahead, as `LooksAhead` does."""
+
+    prepared: Any = None
+    """Set to what `prepare` returned, before a call that may or may not have the same inputs."""
+
+    @abstractmethod
+    def prepare(self, inputs: list[Any]) -> Any: ...
+
+
+class Prepared(list[Job]):
+    """Jobs with what their engine made of them ahead, which is freed when they are."""
+
+    def __init__(self, jobs: list[Job], work: Any) -> None:
+        super().__init__(jobs)
+        self.work = work
+
+
+@runtime_checkable
+class LooksAhead(Protocol):
+    """An engine that may be given `Prepared` jobs."""
+
+    def prepare(self, jobs: list[Job]) -> Any:
+        """Runs on another thread, on jobs that may never start, so it must leave no trace."""
 
 
 class Engine(Protocol):

@@ -8,13 +8,14 @@ import traceback
 from functools import partial
 
 from ...base import devices
-from ...base.engine import Engine
+from ...base.engine import Engine, LooksAhead
 from ...base.errors import StartError, first_line
 from ...base.orphans import signal_when_orphaned
 from ...base.records import Failure
 from ..messages import LoadFailed, Poisoned, Ready
 from .channel import Channel
 from .loading import load_engine
+from .look_ahead import look_ahead
 
 _MEASURE_EVERY_S = 1.0
 
@@ -36,6 +37,8 @@ def main() -> None:
         reason = str(error) if isinstance(error, StartError) else first_line(error)
         channel.send(LoadFailed(reason, traceback.format_exc()))
         return
+    if isinstance(engine, LooksAhead):
+        channel.look_ahead = partial(look_ahead, engine)
     channel.send(Ready(warnings))
     try:
         serve(engine, channel)

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from ...base.engine import Job
 from .. import messages
@@ -24,6 +25,7 @@ class Channel:
         self._arrived = threading.Condition()
         self._batches: dict[int, list[Job]] = {}
         self._aborted: deque[int] = deque()
+        self.look_ahead: Callable[[list[Job]], list[Job]] | None = None
         load = self._receive()
         assert isinstance(load, Load)
         self.load = load
@@ -53,6 +55,8 @@ class Channel:
         while True:
             match self._receive():
                 case Add(number, jobs):
+                    if self.look_ahead:
+                        jobs = self.look_ahead(jobs)
                     with self._arrived:
                         self._batches[number] = jobs
                         self._arrived.notify()
