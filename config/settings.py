@@ -84,6 +84,7 @@ Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(ge=0.001, le=1e9), BeforeValidator(_not_boolean)]
 Amounts = Annotated[dict[str, Positive], BeforeValidator(lambda value: _table(value))]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class _Group(BaseModel):
@@ -181,6 +182,8 @@ class QueueSettings(_Group):
     """The largest encoded input."""
     max_output_bytes: Annotated[Count, Field(le=500 * 2**20)] = 64 * 2**20
     """The largest encoded output."""
+    dtype: Annotated[Dtype | None, BeforeValidator(_lower)] = None
+    """embed, generate: float32, bfloat16, float16, or auto for the model's own."""
     max_num_tokens: Count = 2048
     """generate: the most tokens that one step computes."""
     capacity_policy: Annotated[
@@ -212,6 +215,18 @@ class QueueSettings(_Group):
                 "cap that with max_cache_tokens"
             )
         return self
+
+    @model_validator(mode="after")
+    def _one_dtype(self) -> Self:
+        option = self.options.get("dtype", self.dtype)
+        if self.handler in ("embed", "generate") and self.dtype not in (None, option):
+            raise ValueError(f"dtype is {self.dtype}, but the option dtype differs; keep one")
+        return self
+
+    @property
+    def built_in_options(self) -> dict[str, Any]:
+        """The built-in handlers take dtype as a setting or as an option."""
+        return self.options | ({"dtype": self.dtype} if self.dtype else {})
 
     @property
     def generates(self) -> bool:

@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from .layout import Group, Layout
+from ...scheduler.generation import Piece
+from ..packing import refuse_unsupported
+from .layout import Layout, LayoutKind
 from .pool import Pool
 
 IMPLEMENTATION = "jitney_paged"
-
-# A probe may not show what these do, so they are refused outright.
-_UNSUPPORTED = ("softcap", "position_bias", "s_aux")
 
 
 @dataclass
@@ -48,14 +46,21 @@ class PagedPass:
         """The next layer's attention. Every tensor is `[tokens, heads, dim]`."""
         layer = self.pool.write(len(self.windows), self.layout.written, torch.cat((k, v), dim=2))
         self.windows.append(window)
-        groups, rows = self.layout.groups(window, q.dtype)
-        if rows is None:
-            return _attend(groups[0], q, layer, scale, self.layout.batched)
-        outputs = [
-            _attend(group, q.index_select(0, group.queries), layer, scale, self.layout.batched)
-            for group in groups
-        ]
-        return torch.cat(outputs).index_select(0, rows)
+        return self.layout.attend(q, layer, scale, window)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Computes the pieces of a step, and returns the logits of each that samples."""
+
+    model: Any
+    pool: Pool
+    block_size: int
+    layout: LayoutKind
+
+    def __call__(self, pieces: list[Piece]) -> Tensor:
+        layout = self.layout(pieces, self.block_size, self.model.device)
+        return PagedPass(layout, self.pool).run(self.model)
 
 
 def _paged_attention(
@@ -71,33 +76,9 @@ def _paged_attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Take `[1, heads, tokens, dim]` and return `[1, tokens, heads, dim]`."""
-    if attention_mask is not None:
-        raise NotImplementedError("the model builds its own attention mask")
-    for name in _UNSUPPORTED:
-        if keywords.get(name) is not None:
-            raise NotImplementedError(f"the model's attention uses {name}")
+    refuse_unsupported(attention_mask, keywords)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     return paged_pass.attend(q, k, v, scaling, sliding_window)[None], None
-
-
-def _attend(group: Group, q: Tensor, layer: Tensor, scale: float | None, batched: bool) -> Tensor:
-    tokens, heads, dim = q.shape
-    _, key_heads, both = layer.shape
-    kv = layer.index_select(0, group.slots).view(group.size, -1, key_heads, both).transpose(1, 2)
-    if tokens == group.size:
-        # One token each: the heads that share a key can stand in for tokens, with no copy of it.
-        q = q.view(group.size, key_heads, -1, dim)
-        k, v = kv.split_with_sizes((dim, both - dim), dim=3)
-        output = scaled_dot_product_attention(q, k, v, group.mask, scale=scale)
-        return output.reshape(group.size, heads, -1)
-    if heads > key_heads and batched:  # CUDA's kernel for masks takes no shared keys.
-        kv = kv.repeat_interleave(heads // key_heads, dim=1)
-    q = q.view(group.size, -1, heads, dim).transpose(1, 2)
-    k, v = kv.split_with_sizes((dim, both - dim), dim=3)
-    output = scaled_dot_product_attention(
-        q, k, v, group.mask, is_causal=group.mask is None, scale=scale, enable_gqa=not batched
-    )
-    return output.transpose(1, 2).flatten(0, 1)
 
 
 AttentionInterface.register(IMPLEMENTATION, _paged_attention)

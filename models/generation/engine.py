@@ -4,14 +4,15 @@ A fault in one job's input, text or output fails that job alone.
 """
 
 import time
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Protocol
 
-from ...base.engine import Job, Report
+from ...base.engine import Job, Prepared, Report
 from ...base.jobs import encode_output, read_input
 from ...base.records import ABORTED, EXPIRED, Failure
 from .checkpoint import Checkpoint
 from .completion import Completion
-from .request import RequestReader
+from .request import Request, RequestReader
 
 
 class Runner(Protocol):
@@ -41,7 +42,7 @@ class GenerationEngine:
         self._checkpoint = checkpoint
         self._read = read
         self._max_output_bytes = max_output_bytes
-        self._arrived: dict[int, Job] = {}
+        self._arrived: dict[int, tuple[Job, Request | None]] = {}
         self._live: dict[int, Completion] = {}
         self._aborted: list[int] = []
 
@@ -49,8 +50,17 @@ class GenerationEngine:
     def busy(self) -> bool:
         return bool(self._arrived or self._live or self._aborted)
 
+    def prepare(self, jobs: list[Job]) -> dict[int, Request]:
+        """Tokenise prompts while a step runs. One that is refused is left for `step` to report."""
+        requests = {}
+        for job in jobs:
+            with suppress(ValueError):
+                requests[job.key] = self._read(read_input(job))
+        return requests
+
     def add(self, jobs: list[Job]) -> None:
-        self._arrived |= {job.key: job for job in jobs}
+        requests = jobs.work if isinstance(jobs, Prepared) else {}
+        self._arrived |= {job.key: (job, requests.get(job.key)) for job in jobs}
 
     def abort(self, key: int) -> None:
         if key in self._live:
@@ -63,8 +73,8 @@ class GenerationEngine:
         began = time.perf_counter()
         report = Report(failures=dict.fromkeys(self._aborted, ABORTED))
         arrived, self._arrived, self._aborted = self._arrived, {}, []
-        for job in arrived.values():
-            self._admit(job, report)
+        for job, request in arrived.values():
+            self._admit(job, request, report)
         self._expire(report)
         ran = self.runner.step() if self._live else []
         for completion in ran:
@@ -75,13 +85,13 @@ class GenerationEngine:
         report.run_s = time.perf_counter() - began
         return report
 
-    def _admit(self, job: Job, report: Report) -> None:
-        value = read_input(job)
+    def _admit(self, job: Job, request: Request | None, report: Report) -> None:
+        value = None if request else read_input(job)
         if isinstance(value, Failure):
             report.failures[job.key] = value
             return
         try:
-            completion = self._begin(job, value, report)
+            completion = self._begin(job, request or self._read(value), report)
         except ValueError as error:
             report.failures[job.key] = Failure("error", "invalid_input", str(error), "ValueError")
         except Exception as error:
@@ -93,8 +103,8 @@ class GenerationEngine:
                 self.runner.add(completion)
                 self._live[job.key] = completion
 
-    def _begin(self, job: Job, value: Any, report: Report) -> Completion:
-        parts = (job, self._read(value), self._checkpoint.tokenizer, self._checkpoint.ends)
+    def _begin(self, job: Job, request: Request, report: Report) -> Completion:
+        parts = (job, request, self._checkpoint.tokenizer, self._checkpoint.ends)
         if job.resume:
             completion = Completion(*parts)
             if completion.resume(self._checkpoint.vocabulary):

@@ -3,17 +3,17 @@
 Only what has been computed is recorded, so a pass that raises leaves the cache as it was.
 """
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from ...base.devices import failure_of
 from ...base.records import Failure
 from ...scheduler import MemoryLimit
 from ...scheduler.generation import BlockCache, Piece, Sequence, StepPolicy, StepScheduler, scope_of
-from .attention import PagedPass
 from .checkpoint import Checkpoint
 from .completion import Completion
-from .layout import Layout
-from .pool import Pool
 from .sampling import advance
 
 
@@ -21,16 +21,14 @@ class PagedRunner:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        pool: Pool,
+        forward: Callable[[list[Piece]], Tensor],
         cache: BlockCache,
         policy: StepPolicy,
-        batched: bool,
     ) -> None:
         self.cache = cache
         self._checkpoint = checkpoint
         self._device = checkpoint.model.device
-        self._pool = pool
-        self._batched = batched
+        self._forward = forward
         self._scheduler = StepScheduler(policy, cache)
         self._budget = MemoryLimit(policy.max_num_tokens)
         self._sequences: dict[Completion, Sequence] = {}
@@ -76,8 +74,7 @@ class PagedRunner:
     @torch.inference_mode()
     def _run(self, pieces: list[Piece]) -> Failure | None:
         try:
-            layout = Layout(pieces, self.cache.block_size, self._device, self._batched)
-            logits = PagedPass(layout, self._pool).run(self._checkpoint.model)
+            logits = self._forward(pieces)
             # NaN passes through a mask, so only a pass of its own shows whose it is.
             if len(pieces) > 1 and logits.amax(dim=1).isnan().any():
                 raise FloatingPointError("the model's logits are not finite")

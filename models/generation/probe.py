@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ...base.devices import raise_if_poisoned
-from ...scheduler.generation import BlockCache, Sequence, StepPolicy, StepScheduler
+from ...scheduler.generation import BlockCache, Piece, Sequence, StepPolicy, StepScheduler
+from ..precision import require_close
 from .attention import IMPLEMENTATION, PagedPass
 from .checkpoint import Checkpoint
-from .layout import Layout
+from .layout import LayoutKind
 from .pool import Pool
 
 _TEXT = "The first rider has waited long enough, so the driver pulls out into the rain. " * 2
@@ -29,8 +30,10 @@ class Probe:
             self._model(input_ids=self._tensor([text]), use_cache=False).logits[0]
             for text in self._texts
         ]
+        if self._model.dtype == torch.float16 and not torch.cat(self._expected).isfinite().all():
+            raise ValueError("the model overflows in float16; set dtype to bfloat16 or float32")
 
-    def switch_to_paged(self, batched: bool) -> Pool:
+    def switch_to_paged(self, layout: LayoutKind) -> Pool:
         """Take over the model's attention and return the pool that the test used, or raise."""
         if not self._model.is_backend_compatible():
             name = type(self._model).__name__
@@ -38,15 +41,15 @@ class Probe:
         own = self._model.config._attn_implementation
         self._model.set_attn_implementation(IMPLEMENTATION)
         try:
-            return self._run_paged(batched)
+            return self.run_paged(layout)
         except Exception:
             self._model.set_attn_implementation(own)
             raise
 
-    def still_right(self, batched: bool) -> bool:
+    def still_right(self, layout: LayoutKind) -> bool:
         """Whether a paged model passes again, after a change to its layers."""
         try:
-            self._run_paged(batched)
+            self.run_paged(layout)
         except Exception as error:
             raise_if_poisoned(error, self._model.device)
             return False
@@ -63,27 +66,43 @@ class Probe:
             return_dict_in_generate=True,
             output_logits=True,
         )
-        return self._agree(output.logits[0][0], self._expected[0][-1])
+        try:
+            self._require_close(output.logits[0][0], self._expected[0][-1])
+        except ValueError:
+            return False
+        return True
 
-    def _run_paged(self, batched: bool) -> Pool:
+    def run_paged(self, layout: LayoutKind) -> Pool:
         """Two texts share passes, as a whole prompt, a prompt in chunks, and decodes."""
         pool = Pool(_BLOCKS * _BLOCK_SIZE)
         scheduler = StepScheduler(StepPolicy(2, _BUDGET), BlockCache(_BLOCKS, _BLOCK_SIZE))
         for key, text in enumerate(self._texts):
             scheduler.add(Sequence(key, text[:-_DECODES], len(text)))
         while pieces := scheduler.schedule():
-            paged = PagedPass(Layout(pieces, _BLOCK_SIZE, self._model.device, batched), pool)
+            paged = PagedPass(layout(pieces, _BLOCK_SIZE, self._model.device), pool)
             logits = paged.run(self._model)
             self._check_layers(paged.windows)
             sampling = [piece for piece in pieces if piece.samples]
             for piece, row in zip(sampling, logits, strict=True):
-                if not self._agree(row, self._expected[piece.sequence.key][piece.end - 1]):
-                    raise ValueError("its paged logits differ from its plain ones")
+                self._require_close(row, self._expected[piece.sequence.key][piece.end - 1])
             for piece in pieces:
                 sequence, text = piece.sequence, self._texts[piece.sequence.key]
                 scheduler.record(piece, text[piece.end] if piece.samples else None)
                 if len(sequence.tokens) == len(text):
                     scheduler.remove(sequence)
+        return pool
+
+    def require_same_attention(self, layout: LayoutKind, proven: LayoutKind) -> Pool:
+        """Test another attention, also with a short window: a model's own outreaches the texts."""
+        pool, device = self.run_paged(layout), self._model.device
+        layer = pool.layers[0]
+        layer.normal_(generator=torch.Generator(device).manual_seed(0))
+        sequence = Sequence(0, [0] * 11, 12, blocks=[2, 0, 1])
+        for start in (4, 10):  # A chunk, and a decode.
+            step = ([Piece(sequence, start, 11, 0)], _BLOCK_SIZE, device)
+            q = layer[start:11, :, : layer.shape[2] // 2].contiguous()
+            ours, theirs = (kind(*step).attend(q, layer, None, 3) for kind in (layout, proven))
+            require_close(ours, theirs, q.dtype, "its sliding window differs")
         return pool
 
     def _check_layers(self, windows: list[int | None]) -> None:
@@ -102,11 +121,9 @@ class Probe:
     def _reach(self, window: int | None) -> int:
         return min(window or self._context, self._context)
 
-    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
-        # Rounding alone moves a half-precision model's output by more than the usual bound.
-        tolerance = max(1e-4, 8 * torch.finfo(self._model.dtype).eps)
-        logits, expected = logits.float(), expected.float()
-        return bool((logits - expected).norm() <= tolerance * expected.norm())
+    def _require_close(self, logits: Tensor, expected: Tensor) -> None:
+        complaint = "its paged logits differ from its plain ones"
+        require_close(logits, expected, self._model.dtype, complaint)
 
     def _tensor(self, rows: list[list[Any]]) -> Tensor:
         return torch.tensor(rows, device=self._model.device)

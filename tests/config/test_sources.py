@@ -24,6 +24,19 @@ def test_each_source_beats_the_next(monkeypatch):
     assert queue(max_batch_size="5").max_batch_size == 5
 
 
+def test_dtype_is_a_setting_and_an_option_of_the_built_in_handlers(monkeypatch):
+    assert queue().built_in_options == {}
+    assert queue(options=["dtype=float16"]).built_in_options == {"dtype": "float16"}
+    Path("jitney.toml").write_text('[queues.embed]\ndtype = "float32"')
+    assert queue().built_in_options == {"dtype": "float32"}
+    monkeypatch.setenv("JITNEY_DTYPE", "BFloat16")
+    assert queue().built_in_options == {"dtype": "bfloat16"}
+    assert queue(dtype="float16", options=["dtype=float16"]).dtype == "float16"
+    assert load_worker(["m:Own"], {"options": ["dtype=int8"]}).queues["own"].options == {
+        "dtype": "int8"
+    }
+
+
 def test_queues_are_named_for_their_handlers_or_come_from_the_file():
     named = load_worker(["pkg.mod:Sentiment", "loud=mod:shout"], {}).queues
     assert {name: one.handler for name, one in named.items()} == {
@@ -55,6 +68,8 @@ def test_lists_and_tables_can_be_written_as_text(monkeypatch):
         ("", {"name": "my worker"}, "name = 'my worker'"),
         ("", {"options": ["oops"]}, "options: each entry must be KEY=VALUE"),
         ("", {"preferred_batch_sizes": "64"}, "64, above max_batch_size 32"),
+        ("", {"dtype": "half"}, "dtype = 'half': Input should be 'auto', 'float32', 'bfloat16' or"),
+        ("dtype = 'auto'", {"options": ["dtype=float16"]}, "the option dtype differs; keep one"),
         ("", {"metrics_port": "70000"}, "metrics_port = '70000'"),
         ("celery = 'maybe'", {}, "celery = 'maybe'"),
         ("max_batch_size = true", {}, "jitney.toml: max_batch_size = True"),
@@ -114,6 +129,7 @@ OTHER_VALUES = {
     "max_tenant_share": 0.5,
     "tenant_weights": {"a": 2},
     "resources": {"gb": 2},
+    "dtype": "float16",
     "capacity_policy": "static_batch",
     "enable_block_reuse": False,
     "enable_prefix_aware_scheduling": False,

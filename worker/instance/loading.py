@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...base import devices
-from ...base.engine import Engine
+from ...base.engine import Engine, Preparing
 from ...base.errors import StartError, first_line
 from ..messages import Load
 from .batch_engine import BatchEngine
 from .inputs import converter_for
+from .look_ahead import PreparingEngine
 
 _BUILT_IN = {
     "embed": "jitney.models.embed:Embed",
@@ -24,33 +25,35 @@ _BUILT_IN = {
 
 def load_engine(load: Load, warn: Callable[[str], None]) -> Engine:
     devices.select(load.device)
-    if load.handler == "generate":
-        from ...config import QueueSettings
-
-        settings = QueueSettings.model_validate_json(load.settings)
-        with _building(load):
-            engine: Engine = _import_built_in(load)(settings, load.device)
-        return engine
     if load.handler in _BUILT_IN:
-        target = _import_built_in(load)
-    else:
-        sys.path.insert(0, os.getcwd())
-        target = _import(load.handler)
+        return _load_built_in(load, warn)
+    sys.path.insert(0, os.getcwd())
+    handler = _import(load.handler)
+    if inspect.isclass(handler):
+        handler = _build(handler, load, load.arguments)
+    elif load.arguments:
+        warn(f"{load.handler} is not a class, so it gets none of: {', '.join(load.arguments)}")
+    return _batch_engine(handler, load, warn)
 
-    if inspect.isclass(target):
-        handler = _build(target, load)
-    else:
-        handler = target
-        if load.arguments:
-            warn(f"{load.handler} is not a class, so it gets none of: {', '.join(load.arguments)}")
+
+def _load_built_in(load: Load, warn: Callable[[str], None]) -> Engine:
+    from ...config import QueueSettings
+
+    settings = QueueSettings.model_validate_json(load.settings)
+    with _building(load):
+        target = _import_built_in(load)
+        if load.handler == "generate":
+            engine: Engine = target(settings, load.device)
+            return engine
+    handler = _build(target, load, settings.built_in_options | load.arguments)
+    return _batch_engine(handler, load, warn)
+
+
+def _batch_engine(handler: Any, load: Load, warn: Callable[[str], None]) -> Engine:
     _check(handler, load.handler)
-    return BatchEngine(
-        handler,
-        converter_for(handler, warn),
-        load.device,
-        load.max_batch_size,
-        load.max_output_bytes,
-    )
+    kind = PreparingEngine if isinstance(handler, Preparing) else BatchEngine
+    convert = converter_for(handler, warn)
+    return kind(handler, convert, load.device, load.max_batch_size, load.max_output_bytes)
 
 
 def _import_built_in(load: Load) -> Any:
@@ -80,13 +83,13 @@ def _import(name: str) -> Any:
         raise StartError(f"cannot import the handler {name}: {first_line(error)}") from error
 
 
-def _build(handler_class: type, load: Load) -> Any:
+def _build(handler_class: type, load: Load, arguments: dict[str, Any]) -> Any:
     with _building(load):
         parameters = inspect.signature(handler_class).parameters
         wants_device = "device" in parameters or any(
             parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
         )
-        return handler_class(**({"device": load.device} if wants_device else {}), **load.arguments)
+        return handler_class(**({"device": load.device} if wants_device else {}), **arguments)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from jitney.base.engine import Job
 from jitney.base.records import ABORTED, EXPIRED
 from jitney.models.generation.fallback import STEP_TOKENS
 from jitney.models.generation.text import TextDecoder
+from jitney.worker.instance.look_ahead import look_ahead
 
 SEEDED = {"prompt": "Go on", "max_tokens": 70, "temperature": 1.0, "seed": 5}
 SHORT = {"prompt": "Hello", "max_tokens": 4}
@@ -125,6 +126,22 @@ def test_jobs_join_and_leave_at_every_step(driver):
     assert (list(report.outputs), report.batch_size) == ([short], 2)
     assert driver.finish()[long]["output_tokens"] == 70
     assert len(driver.reports) >= 70 / STEP_TOKENS
+
+
+def test_prompts_that_were_tokenised_ahead_are_not_tokenised_again(driver, monkeypatch):
+    engine, values = driver.engine, [SHORT, "", SEEDED | {"max_tokens": 4}]
+    expected = driver.run(values)
+    look_ahead(engine, [Job(9, codec.encode("revoked"))])
+    jobs = [Job(10 + n, codec.encode(value)) for n, value in enumerate(values)]
+    jobs = look_ahead(engine, [*jobs, Job(13, b"\xc1")])
+    assert not engine.busy
+
+    read, again = engine._read, []
+    monkeypatch.setattr(engine, "_read", lambda value: again.append(value) or read(value))
+    engine.add(jobs)
+    results = driver.finish()
+    assert [results[key] for key in (10, 11, 12)] == expected
+    assert (results[13].code, again, 9 in results) == ("invalid_task", [""], False)
 
 
 def test_abort(driver):

@@ -6,9 +6,10 @@ from structlog.testing import capture_logs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jitney.config.settings import QueueSettings
-from jitney.models.generation import attention, fused
+from jitney.models.generation import fused, grouped, varlen
 from jitney.models.generation.checkpoint import load_checkpoint
 from jitney.models.generation.loading import build_engine
+from support import fake_gpu
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
 PAGED = [*FUSED, "qwen3_moe", "phi3", "gpt2", "gemma3_text"]
@@ -21,8 +22,6 @@ REQUESTS = [
     {"prompt": "Größe 東京", "max_tokens": 14},
     {"prompt": SHARED, "max_tokens": 11},
 ]
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +59,7 @@ def test_the_attention_for_gpus_on_a_cpu(family, budget, tiny, drive, expected):
     checkpoint = load_checkpoint(tiny(family), "cpu", "float32")
     settings = QueueSettings(max_num_tokens=budget, enable_prefix_aware_scheduling=False)
     driver = drive(build_engine(checkpoint, settings, batched=True))
-    for layer in driver.engine.runner._pool.layers:
+    for layer in driver.engine.runner._forward.pool.layers:
         with torch.inference_mode():
             layer.fill_(torch.nan)  # as memory that was never written may be
     for _ in ("cold", "warm"):
@@ -70,9 +69,9 @@ def test_the_attention_for_gpus_on_a_cpu(family, budget, tiny, drive, expected):
 def test_the_attention_for_gpus_is_not_a_loop_over_sequences(tiny, drive, monkeypatch):
     checkpoint = load_checkpoint(tiny("llama"), "cpu", "float32")
     driver = drive(build_engine(checkpoint, QueueSettings(), batched=True))
-    sizes, attend = [], attention.scaled_dot_product_attention
+    sizes, attend = [], grouped.scaled_dot_product_attention
     monkeypatch.setattr(
-        attention,
+        grouped,
         "scaled_dot_product_attention",
         lambda q, *rest, **options: sizes.append(len(q)) or attend(q, *rest, **options),
     )
@@ -80,6 +79,57 @@ def test_the_attention_for_gpus_is_not_a_loop_over_sequences(tiny, drive, monkey
         driver.add({"prompt": chr(65 + n) * (17 + n), "max_tokens": 2})
     driver.finish()
     assert sizes == [12] * 4  # two layers, two steps
+
+
+@pytest.mark.parametrize("family", PAGED)
+def test_on_a_gpu_with_varlen_attention_and_graphs(family, gpu, tiny, serve, expected):
+    with capture_logs() as logs:
+        driver = serve(tiny(family), max_batch_size=4, max_num_tokens=25)
+    graphs = 0 if family == "gpt2" else 3  # It reads its input back, to look for a padding token.
+    assert (chosen(logs)["varlen_attention"], chosen(logs)["cuda_graphs"]) == (True, graphs)
+    forward = driver.engine.runner._forward
+    for layer in getattr(forward, "_eager", forward).pool.layers:
+        with torch.inference_mode():
+            layer.fill_(torch.nan)
+    gpu.kernel_calls = gpu.recorder.replays = 0
+    assert driver.tokens(REQUESTS) == expected(tiny(family))
+    assert bool(gpu.recorder.replays) == bool(graphs)
+    assert gpu.kernel_calls == 2 * (len(driver.reports) - gpu.recorder.replays)  # One a layer.
+
+
+def test_a_sequence_moves_from_graph_to_graph_as_it_grows(gpu, tiny, serve):
+    folder = tiny("llama", max_position_embeddings=200, eos_token_id=[])
+    requests = [{"prompt": "x" * 120, "max_tokens": 12}, {"prompt": "y", "max_tokens": 10}]
+    settings = {"max_batch_size": 2, "tokens_per_block": 7}
+    plain = serve(folder, options={"cuda_graphs": False}, **settings).tokens(requests)
+    assert gpu.recorder is None
+    driver = serve(folder, **settings)
+    gpu.recorder.replays = 0
+    assert driver.tokens(requests) == plain
+    assert gpu.recorder.replays == 11
+
+
+def test_varlen_attention_bounds_its_copy_of_the_keys(gpu, tiny, serve, expected, monkeypatch):
+    driver = serve(tiny("llama"), options={"cuda_graphs": False})
+    monkeypatch.setattr(varlen, "CALL_KEYS", 100)
+    keys = []
+    gpu.kernel = lambda *args, **options: (
+        keys.append(len(args[1])) or fake_gpu.flash_attention(*args, **options)
+    )
+    assert driver.tokens(REQUESTS) == expected(tiny("llama"))
+    assert max(keys) <= 100
+
+
+def test_varlen_attention_with_a_wrong_window_is_not_used(gpu, tiny, serve, expected, skipped):
+    gpu.kernel = lambda *args, **options: fake_gpu.flash_attention(
+        *args, **options | {"window_size_left": -1}
+    )
+    with capture_logs() as logs:
+        driver = serve(tiny("llama"), max_batch_size=2)
+    assert "sliding window differs" in skipped(logs)["varlen_attention"]
+    assert (chosen(logs)["varlen_attention"], chosen(logs)["cuda_graphs"]) == (False, 2)
+    gpu.kernel = None
+    assert driver.tokens(REQUESTS) == expected(tiny("llama"))
 
 
 def test_a_fused_layer_that_is_wrong_is_not_used(tiny, serve, expected, monkeypatch):
@@ -91,8 +141,8 @@ def test_a_fused_layer_that_is_wrong_is_not_used(tiny, serve, expected, monkeypa
 
 
 def test_a_model_that_is_silently_wrong_falls_back(tiny, serve, expected, monkeypatch):
-    attend = attention._attend
-    monkeypatch.setattr(attention, "_attend", lambda *arguments: 1.01 * attend(*arguments))
+    attend = grouped.attend_group
+    monkeypatch.setattr(grouped, "attend_group", lambda *arguments: 1.01 * attend(*arguments))
     with capture_logs() as logs:
         driver = serve(tiny("llama"))
     assert "logits differ" in chosen(logs)["reason"]
@@ -105,9 +155,14 @@ def test_the_context_ends_where_rope_would_change_for_the_whole_batch(tiny, serv
     assert "context is 32 tokens" in driver.run(["x" * 40])[0].error
 
 
-def test_half_precision_is_paged(tiny, serve):
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [({"options": {"dtype": "bfloat16"}}, "bfloat16"), ({"dtype": "float16"}, "float16")],
+)
+def test_half_precision_is_paged(settings, dtype, tiny, serve):
     with capture_logs() as logs:
-        driver = serve(tiny("qwen3"), options={"dtype": "bfloat16"})
+        driver = serve(tiny("qwen3"), **settings)
+    assert chosen(logs)["dtype"] == dtype
     assert (chosen(logs)["path"], chosen(logs)["fused"]) == ("paged", True)
     assert all(driver.tokens(REQUESTS))
 
@@ -117,6 +172,7 @@ def test_half_precision_is_paged(tiny, serve):
     [
         ({"options": {"colour": 1}}, "no option 'colour'"),
         ({"options": {"dtype": "int3"}}, "dtype must be one of"),
+        ({"options": {"cuda_graphs": 0}}, "cuda_graphs must be true or false"),
         ({"max_cache_tokens": 15}, "less than one block of 16"),
     ],
 )
@@ -148,7 +204,6 @@ def test_instances_on_one_device_divide_its_memory(tiny, serve, monkeypatch):
 
 
 @pytest.mark.gpu
-@needs_cuda
 @pytest.mark.parametrize("family", PAGED + FALLBACK)
 def test_family_on_cuda(family, tiny, serve, expected):
     with capture_logs() as logs:
@@ -159,8 +214,22 @@ def test_family_on_cuda(family, tiny, serve, expected):
 
 
 @pytest.mark.gpu
-@needs_cuda
 def test_seeded_sampling_on_cuda(tiny, serve):
     driver = serve(tiny("llama"), "cuda:0")
     seeded = {"prompt": "x", "max_tokens": 20, "temperature": 1, "top_p": 0.9, "seed": 3}
     assert driver.tokens([*REQUESTS, seeded])[-1:] == driver.tokens([seeded])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("family", FUSED)
+def test_cuda_in_half_precision_has_varlen_attention_and_graphs(
+    family, dtype, tiny, serve, skipped
+):
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        pytest.skip("FlashAttention needs Ampere or later")
+    with capture_logs() as logs:
+        driver = serve(tiny(family), "cuda:0", dtype=dtype)
+    assert skipped(logs) == {}
+    assert chosen(logs)["cuda_graphs"] > 0
+    assert all(driver.tokens(REQUESTS))

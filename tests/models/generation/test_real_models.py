@@ -1,13 +1,16 @@
 """Greedy float32 output equals transformers' `generate()`, token for token, in every mode."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from transformers import GenerationConfig
 
 from jitney.config.settings import QueueSettings
+from jitney.models.generation.attention import Forward
 from jitney.models.generation.checkpoint import load_checkpoint
 from jitney.models.generation.engine import GenerationEngine
+from jitney.models.generation.grouped import Grouped
 from jitney.models.generation.loading import build_engine
 from jitney.models.generation.paged import PagedRunner
 from jitney.models.generation.pool import Pool
@@ -43,7 +46,8 @@ def real(request, greedy, drive):
 
     def driver(blocks=64, budget=2048, reuse=True, batched=False, **policy):
         cache, policy = BlockCache(blocks, BLOCK, reuse), StepPolicy(8, budget, **policy)
-        runner = PagedRunner(checkpoint, Pool(blocks * BLOCK), cache, policy, batched)
+        forward = Forward(model, Pool(blocks * BLOCK), BLOCK, partial(Grouped, batched=batched))
+        runner = PagedRunner(checkpoint, forward, cache, policy)
         return drive(GenerationEngine(checkpoint, runner, read, 8, 2**20))
 
     return SimpleNamespace(

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import get_type_hints
 
 import numpy as np
@@ -14,8 +16,15 @@ from sentence_transformers.sentence_transformer.modules import CNN, Pooling, Sta
 from structlog.testing import capture_logs
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from jitney.models import attention
+from jitney.base import codec
+from jitney.base.engine import Job
+from jitney.config import QueueSettings
 from jitney.models.embed import Embed
+from jitney.models.embed.attention import Bucketed
+from jitney.worker.instance.loading import load_engine
+from jitney.worker.instance.look_ahead import look_ahead
+from jitney.worker.messages import Load
+from support import fake_gpu
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
@@ -34,15 +43,18 @@ TEXTS = [
     "The bus is late again.",
 ]
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 
 def assert_same(vectors, expected, tolerance=1e-5):
     np.testing.assert_allclose(vectors, expected, atol=tolerance, rtol=0, strict=True)
 
 
 def reference(model, texts=TEXTS, **options):
-    return SentenceTransformer(model, device="cpu").encode(texts, **options)
+    return library_model(model).encode(texts, **options)
+
+
+@lru_cache(maxsize=1)
+def library_model(name):
+    return SentenceTransformer(name, device="cpu")
 
 
 def shapes_of_passes(embed, texts):
@@ -68,11 +80,13 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(MINILM)
 
 
-@pytest.fixture
-def tiny(tmp_path, tokenizer):
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, tokenizer):
     """Saves a small model with random weights, and returns its folder."""
+    backbones, models = {}, {}
 
-    def save(kind="bert", *, after=None, config=None, dtype=torch.float32, **settings):
+    def transformer(kind, config, dtype):
+        folder = tmp_path_factory.mktemp(kind)
         torch.manual_seed(0)
         backbone = AutoModel.from_config(
             AutoConfig.for_model(
@@ -87,13 +101,19 @@ def tiny(tmp_path, tokenizer):
                 **config or {},
             )
         )
-        backbone.to(dtype).save_pretrained(tmp_path / "backbone")
-        tokenizer.save_pretrained(tmp_path / "backbone")
-        modules = [Transformer(str(tmp_path / "backbone"), max_seq_length=300)]
-        modules += after or [Pooling(WIDTH)]
-        model = SentenceTransformer(modules=modules, device="cpu", **settings)
-        model.save(str(tmp_path / "model"), create_model_card=False)
-        return str(tmp_path / "model")
+        backbone.to(dtype).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return Transformer(str(folder), max_seq_length=300)
+
+    def save(kind="bert", *, after=None, config=None, dtype=torch.float32, **settings):
+        if (backbone := str((kind, config, dtype))) not in backbones:
+            backbones[backbone] = transformer(kind, config, dtype)
+        if (name := str((backbone, after, settings))) not in models:
+            models[name] = str(tmp_path_factory.mktemp("model"))
+            modules = [backbones[backbone], *(after or [Pooling(WIDTH)])]
+            model = SentenceTransformer(modules=modules, device="cpu", **settings)
+            model.save(models[name], create_model_card=False)
+        return models[name]
 
     return save
 
@@ -139,9 +159,9 @@ def test_a_huge_text_gives_the_vector_of_its_head(minilm):
     assert_same(minilm([TEXTS[4] * 1000]), minilm([TEXTS[4]]))
 
 
-def test_the_attention_for_gpus_gives_the_same_vectors(minilm, monkeypatch):
+def test_minilm_gives_the_same_vectors_as_on_a_gpu_without_varlen(minilm, monkeypatch):
     expected = minilm(TEXTS)
-    monkeypatch.setattr(attention, "layout_for", attention.Bucketed)
+    monkeypatch.setattr(minilm._encoder, "layout", Bucketed)
     assert_same(minilm(TEXTS), expected)
 
 
@@ -248,6 +268,8 @@ def test_a_pack_holds_no_padding(minilm, tokenizer):
         ({"prompt": 5}, TypeError, "prompt must be a string"),
         ({"prompt": "a", "prompt_name": "b"}, ValueError, "not both"),
         ({"prompt_name": "nope"}, ValueError, "no prompt named 'nope'.*query"),
+        ({"dtype": "int8"}, ValueError, "dtype must be one of auto, float32, bfloat16, float16"),
+        ({"cuda_graphs": "no"}, ValueError, "cuda_graphs must be true or false"),
         ({"pass_tokens": 0}, ValueError, "pass_tokens"),
         ({"pass_tokens": "many"}, ValueError, "pass_tokens"),
     ],
@@ -269,10 +291,12 @@ def test_loading_writes_only_log_events(tiny):
     # A default prompt makes sentence-transformers warn.
     folder = tiny(prompts={"query": "find: "}, default_prompt_name="query")
     script = (
-        "import sys, structlog\n"
+        "import gc, sys, structlog\n"
+        "gc.disable()\n"  # Collecting takes much of the time of the imports.
         "structlog.configure(processors=[structlog.processors.JSONRenderer()])\n"
         "from jitney.models.embed import Embed\n"
         "Embed(model=sys.argv[1])(['secret ' * 5000])\n"
+        "gc.freeze()\n"
     )
     done = subprocess.run(
         [sys.executable, "-c", script, folder], capture_output=True, text=True, check=True
@@ -283,10 +307,134 @@ def test_loading_writes_only_log_events(tiny):
     assert "secret" not in done.stdout
 
 
+def served(monkeypatch, folder, **settings):
+    """The engine that an instance would drive."""
+    monkeypatch.setattr("jitney.base.logs.configure_logs", lambda *_: None)
+    queue = QueueSettings(handler="embed", **settings)
+    arguments = queue.options | {"model": folder}
+    return load_engine(Load("embed", "cpu", arguments, 32, 2**20, "", "", queue.to_json()), print)
+
+
+def jobs_of(values):
+    return [Job(key, codec.encode(value)) for key, value in enumerate(values)]
+
+
+def vectors_of(engine, jobs):
+    engine.add(jobs)
+    report = engine.step()
+    return np.stack([codec.decode(data) for data in report.outputs.values()]), report.failures
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "dtype", "tolerance"),
+    [
+        ("bert", {"dtype": "float16"}, "float16", 0.02),
+        ("mpnet", {"options": {"dtype": "bfloat16"}}, "bfloat16", 0.1),
+    ],
+)
+def test_dtype_sets_the_precision(tiny, monkeypatch, kind, settings, dtype, tolerance):
+    with capture_logs() as logs:
+        engine = served(monkeypatch, tiny(kind), **settings)
+    assert logs[-1]["dtype"] == dtype
+    assert_same(vectors_of(engine, jobs_of(TEXTS))[0], reference(tiny(kind)), tolerance)
+
+
+def test_a_model_that_overflows_in_float16_stops_the_load(tiny):
+    dense = Dense(WIDTH, 4, activation_function=None, init_weight=torch.full((4, WIDTH), 1e6))
+    with pytest.raises(ValueError, match="overflows in float16; set dtype to bfloat16"):
+        Embed(model=tiny(after=[Pooling(WIDTH), dense]), dtype="float16")
+
+
+@pytest.mark.parametrize("kind", ["bert", "mpnet"], ids=["packed", "padded"])
+def test_a_batch_that_was_tokenised_ahead_is_not_tokenised_again(tiny, monkeypatch, kind):
+    engine, expected = served(monkeypatch, tiny(kind)), reference(tiny(kind))
+    look_ahead(engine, jobs_of(["revoked"]))
+    jobs = look_ahead(engine, jobs_of(TEXTS))
+    assert not engine.busy
+    with monkeypatch.context() as patch:
+        patch.delattr(SentenceTransformer.__mro__[1], "preprocess")
+        assert_same(vectors_of(engine, jobs)[0], expected)
+
+    # What was prepared is for other texts than those that are left to run.
+    jobs = look_ahead(engine, jobs_of(TEXTS))
+    jobs[0].deadline = 0
+    assert_same(vectors_of(engine, jobs)[0], expected[1:])
+    vectors, failures = vectors_of(engine, look_ahead(engine, jobs_of([*TEXTS, {"text": "x"}])))
+    assert_same(vectors, expected)
+    assert [failure.code for failure in failures.values()] == ["invalid_input"]
+
+
+def test_two_threads_can_tokenise_at_once(tiny):
+    # Clipping a huge text turns the tokeniser's truncation off, and embedding turns it on.
+    embed, texts = Embed(model=tiny()), [TEXTS[4] * 4, "x"]
+    with ThreadPoolExecutor(2) as threads:
+        batches = list(threads.map(embed.prepare, [texts] * 30))
+    assert [batch.lengths for batch in batches] == [[300, 3]] * 30
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "pooling", "graphs"),
+    [
+        ("bert", {}, "mean", 4),
+        ("roberta", {}, "cls", 4),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "lasttoken", 4),
+        ("bert", {}, "weightedmean", 0),  # Its pooling reads the lengths back from the device.
+    ],
+)
+def test_on_a_gpu_with_varlen_attention_and_graphs(tiny, gpu, kind, config, pooling, graphs):
+    folder = tiny(kind, config=config, after=[Pooling(WIDTH, pooling)])
+    with capture_logs() as logs:
+        embed = Embed(model=folder, pass_tokens=400)
+    assert (logs[-1]["varlen_attention"], logs[-1]["cuda_graphs"]) == (True, graphs)
+    # Among them two passes, one that would fill a shape to the brim, and the most texts that fit.
+    batches = [TEXTS * 2, ["x"], ["x " * 62], [""] * 31, TEXTS[:4]]
+    gpu.kernel_calls = gpu.recorder.replays = 0
+    for texts in batches:
+        assert_same(embed(texts), reference(folder, texts))
+    assert gpu.kernel_calls == 2 * 6  # layers, passes
+    assert gpu.recorder.replays == (6 if graphs else 0)
+
+
+def test_graphs_can_be_turned_off(tiny, gpu):
+    with capture_logs() as logs:
+        Embed(model=tiny(), cuda_graphs=False)
+    assert (logs[-1]["varlen_attention"], logs[-1]["cuda_graphs"], gpu.recorder) == (True, 0, None)
+
+
+def wrong_kernel(q, k, v, *rest, **options):
+    return fake_gpu.flash_attention(q, k, 1.01 * v, *rest, **options)
+
+
+def missing_kernel(*_, **__):
+    raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+
+
+@pytest.mark.parametrize(("kernel", "why"), [(wrong_kernel, "differs"), (missing_kernel, "Ampere")])
+def test_varlen_attention_that_fails_its_check_is_not_used(tiny, gpu, skipped, kernel, why):
+    gpu.kernel = kernel
+    with capture_logs() as logs:
+        embed = Embed(model=tiny())
+    assert why in skipped(logs)["varlen_attention"]
+    assert (embed.path, logs[-1]["varlen_attention"]) == ("packed", False)
+    assert_same(embed(TEXTS), reference(tiny()))
+
+
 @pytest.mark.gpu
-@needs_cuda
 @pytest.mark.parametrize(("model", "path"), [(MINILM, "packed"), (MPNET, "padded")])
 def test_cuda_equals_sentence_transformers(model, path):
     embed = Embed(device="cuda:0", model=model)
     assert embed.path == path
     assert_same(embed(TEXTS), reference(model), tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 3e-3), ("bfloat16", 2e-2)])
+def test_cuda_in_half_precision_has_varlen_attention_and_graphs(dtype, tolerance, skipped):
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        pytest.skip("FlashAttention needs Ampere or later")
+    with capture_logs() as logs:
+        embed = Embed(device="cuda:0", dtype=dtype)
+    assert skipped(logs) == {}
+    assert logs[-1]["cuda_graphs"] > 0
+    for texts in (TEXTS, TEXTS[:1], TEXTS * 60):
+        assert_same(embed(texts), reference(MINILM, texts), tolerance)

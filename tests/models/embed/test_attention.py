@@ -1,22 +1,17 @@
-"""Both layouts against masked attention over the whole row."""
+"""Every layout against masked attention over the whole row."""
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from jitney.models.attention import Bucketed, PerSequence
+from jitney.models.embed.attention import Bucketed, PerSequence, Varlen
 
 CPU = torch.device("cpu")
-CUDA = pytest.param(
-    "cuda:0",
-    marks=[
-        pytest.mark.gpu,
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-    ],
-)
+CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
 LAYOUTS = pytest.mark.parametrize(
-    "layout", [lambda lengths, _: PerSequence(lengths), Bucketed], ids=["per_sequence", "bucketed"]
+    "layout", [PerSequence, Bucketed, Varlen.of], ids=["per_sequence", "bucketed", "varlen"]
 )
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def random_qkv(tokens):
@@ -28,14 +23,16 @@ def random_qkv(tokens):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("lengths", [[1], [4, 4], [5, 70, 1, 8, 0, 2, 7, 9, 128, 3]], ids=str)
 def test_a_token_sees_only_its_own_sequence(layout, device, causal, lengths):
+    half = device != "cpu" and layout == Varlen.of  # The real kernel has no float32.
     qkv = random_qkv(sum(lengths))
     mask = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool()
     expected = scaled_dot_product_attention(*qkv, mask.tril() if causal else mask, scale=0.3)
 
     attend = layout(lengths, torch.device(device)).attend
-    output = attend(*qkv.to(device), scale=0.3, is_causal=causal)
+    output = attend(*qkv.to(device, torch.half if half else None), scale=0.3, is_causal=causal)
 
-    torch.testing.assert_close(output.cpu(), expected.transpose(1, 2), atol=1e-5, rtol=1e-4)
+    atol = 1e-2 if half else 1e-5
+    torch.testing.assert_close(output.float().cpu(), expected.transpose(1, 2), atol=atol, rtol=1e-4)
 
 
 @LAYOUTS

@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-IMPLEMENTATION = "jitney_packed"
+from ..packing import Bounds, refuse_unsupported, varlen_attention
+from ..transfer import upload
 
-# These may take effect only on texts longer than any probe, so they are refused outright.
-_UNSUPPORTED = ("sliding_window", "softcap", "position_bias", "s_aux")
+IMPLEMENTATION = "jitney_packed"
 
 
 class Layout(Protocol):
@@ -31,7 +31,7 @@ class Layout(Protocol):
 class PerSequence:
     """One call for each sequence, with no gather and no mask. For CPUs, where calls are cheap."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths = list(lengths)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -73,8 +73,10 @@ class Bucketed:
             tokens = starts + columns * real
             cell_of_token[tokens[real]] = first_cell + real.flatten().nonzero().flatten()
             first_cell += tokens.numel()
-            self._buckets.append(_Bucket(tokens.to(device), real[:, None, None].to(device)))
-        self._cell_of_token = cell_of_token.to(device)
+            self._buckets.append(
+                _Bucket(upload(tokens, device), upload(real[:, None, None], device))
+            )
+        self._cell_of_token = upload(cell_of_token, device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         by_token = [x[0].transpose(0, 1) for x in (q, k, v)]
@@ -88,8 +90,20 @@ class Bucketed:
         return torch.cat(cells).index_select(0, self._cell_of_token)[None]
 
 
-def layout_for(lengths: Sequence[int], device: torch.device) -> Layout:
-    return PerSequence(lengths) if device.type == "cpu" else Bucketed(lengths, device)
+@dataclass(frozen=True)
+class Varlen:
+    """One call for the whole pack, with no padding. For the GPUs and precisions that have it."""
+
+    bounds: Bounds
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        return cls(Bounds.of(lengths, device))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        scale, causal = options["scale"], options["is_causal"]
+        return varlen_attention(q, k, v, self.bounds, self.bounds, scale, causal)[None]
 
 
 def _packed_attention(
@@ -104,11 +118,7 @@ def _packed_attention(
     is_causal: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None:
-        raise NotImplementedError("the model builds its own attention mask")
-    for name in _UNSUPPORTED:
-        if keywords.get(name) is not None:
-            raise NotImplementedError(f"the model's attention uses {name}")
+    refuse_unsupported(attention_mask, keywords)
     if is_causal is None:
         is_causal = bool(getattr(module, "is_causal", False))
     if (repeats := query.shape[1] // key.shape[1]) > 1:

@@ -5,9 +5,9 @@ import random
 import pytest
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Transformer
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel
 
-from jitney.models.clipping import Clipper
+from jitney.models.embed.clipping import Clipper
 
 LIMIT = 16
 PROSE = "A shared taxi leaves when it is full. " * 2000 + "The end."
@@ -29,8 +29,9 @@ def model(request, tmp_path_factory):
         "bert", vocab_size=8, hidden_size=4, num_hidden_layers=1, num_attention_heads=1
     )
     AutoModel.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(request.param).save_pretrained(folder)
-    transformer = Transformer(str(folder), max_seq_length=LIMIT)
+    transformer = Transformer(
+        str(folder), max_seq_length=LIMIT, tokenizer_name_or_path=request.param
+    )
     return SentenceTransformer(modules=[transformer], device="cpu")
 
 

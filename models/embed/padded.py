@@ -1,4 +1,4 @@
-"""Embeds texts with sentence-transformers' own `encode`, in sub-batches of similar length.
+"""Embeds texts as sentence-transformers does, in padded sub-batches of similar length.
 
 A forward pass holds at most `pass_tokens` tokens, padding included, or one text that is longer.
 The vectors come back in arrival order.
@@ -6,10 +6,19 @@ The vectors come back in arrival order.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
+
+from ..transfer import upload
+
+
+class SubBatch(NamedTuple):
+    places: list[int]
+    """Of its texts in the batch."""
+    features: dict[str, Any]
 
 
 class PaddedEncoder:
@@ -20,20 +29,26 @@ class PaddedEncoder:
         self._prompt = prompt
         self._pass_tokens = pass_tokens
 
-    def __call__(self, texts: list[str]) -> tuple[Tensor, list[int]]:
-        """The vectors, and how many tokens the model read for each."""
-        vectors: dict[int, Tensor] = {}
+    def tokenise(self, texts: list[str]) -> tuple[list[SubBatch], list[int]]:
+        """The passes, and how many tokens the model will read of each text."""
         lengths, pads = self._lengths(texts)
-        for group in split_by_length(lengths if pads else [1] * len(texts), self._pass_tokens):
-            rows = self._model.encode(
-                [texts[index] for index in group],
-                prompt=self._prompt,
-                batch_size=len(group),
-                convert_to_tensor=True,
-                show_progress_bar=False,
-            )
-            vectors.update(zip(group, rows, strict=True))
-        return torch.stack([vectors[index] for index in range(len(texts))]), lengths
+        passes = [
+            SubBatch(places, self._model.preprocess([texts[n] for n in places], self._prompt))
+            for places in _split_by_length(lengths if pads else [1] * len(texts), self._pass_tokens)
+        ]
+        return passes, lengths
+
+    def encode(self, passes: list[SubBatch]) -> Tensor:
+        vectors: dict[int, Tensor] = {}
+        device = self._model.device
+        for places, features in passes:
+            on_device = {
+                name: upload(value, device) if isinstance(value, Tensor) else value
+                for name, value in features.items()
+            }
+            rows = self._model(on_device)["sentence_embedding"][:, : self._model.truncate_dim]
+            vectors.update(zip(places, rows, strict=True))
+        return torch.stack([vectors[place] for place in range(len(vectors))])
 
     def _lengths(self, texts: list[str]) -> tuple[list[int], bool]:
         """Each text's tokens, and whether the model pads them."""
@@ -47,7 +62,7 @@ class PaddedEncoder:
         return [0] * len(texts), False
 
 
-def split_by_length(lengths: Sequence[int], pass_tokens: int) -> Iterator[list[int]]:
+def _split_by_length(lengths: Sequence[int], pass_tokens: int) -> Iterator[list[int]]:
     """Group the indices, longest first, so that each group pads to at most `pass_tokens`."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     start = 0

@@ -1,0 +1,55 @@
+"""A pack in a fixed shape, for a CUDA graph.
+
+The row is filled up with tokens that lie outside every text's bounds. Attention skips them, and
+pooling counts them to a last, spare text, so whatever they come to reaches no real one.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..graphs import Shape, doubling
+from ..packing import Bounds
+from .attention import Varlen
+from .packed import Pack, PackedEncoder
+
+_FEWEST_TOKENS = 64
+# Beyond these, a pass keeps a GPU busy for longer than it takes to launch.
+_MOST_TOKENS = 8192
+_MOST_TEXTS = 256
+
+_SAMPLE = ["A shared taxi leaves when it is full.", "Is there room?"]
+
+
+class FixedPack:
+    def __init__(self, encoder: PackedEncoder) -> None:
+        self._encoder = encoder
+        self._like = encoder.in_one_pack(_SAMPLE)
+        self.shapes = [
+            Shape(min(tokens // 2, _MOST_TEXTS) + 1, tokens)
+            for tokens in doubling(_FEWEST_TOKENS, min(encoder.pass_tokens, _MOST_TOKENS))
+            if tokens > sum(self._like.lengths)
+        ]
+
+    def shape_of(self, work: Pack) -> Shape | None:
+        # A spare token too: pooling may read the first token of each empty text.
+        shape = next((shape for shape in self.shapes if work.values.shape[1] < shape.tokens), None)
+        fits = shape and len(work) < shape.sequences and max(work.lengths) <= self._encoder.longest
+        return shape if fits else None
+
+    def sample(self, shape: Shape) -> Pack:
+        texts = min(shape.tokens // sum(self._like.lengths), shape.sequences - 1)
+        return self._encoder.in_one_pack(_SAMPLE * max(1, texts // len(_SAMPLE)))
+
+    def pad(self, work: Pack, shape: Shape) -> NDArray[np.int64]:
+        tokens = work.values.shape[1]
+        values = np.zeros((len(work.names), shape.tokens), np.int64)
+        values[:, :tokens] = work.values
+        values[-1, tokens:] = shape.sequences - 1
+        offsets = np.cumsum([0, *work.lengths, *[0] * (shape.sequences - len(work))])
+        return np.concatenate((values.ravel(), offsets))
+
+    def run(self, inputs: Tensor, shape: Shape) -> Tensor:
+        values, offsets = inputs.tensor_split([len(self._like.names) * shape.tokens])
+        layout = Varlen(Bounds(offsets.int(), min(shape.tokens, self._encoder.longest)))
+        return self._encoder.forward(self._like, values.view(-1, shape.tokens), offsets, layout)

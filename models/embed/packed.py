@@ -1,0 +1,131 @@
+"""Embeds texts in arrival order with no padding.
+
+A forward pass holds at most `pass_tokens` tokens, or one text that is longer. Tokenising, pooling
+and every later module are sentence-transformers' own.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Transformer
+from torch import Tensor
+
+from ..packing import split_in_order
+from ..transfer import upload
+from .attention import IMPLEMENTATION, Layout
+from .loading import reads_only_text
+
+_AS_LISTS = {
+    "text": {"padding": False, "return_attention_mask": False},
+    "common": {"return_tensors": None},
+}
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The texts of one pass, end to end. Nothing of it is on the device yet."""
+
+    lengths: list[int]
+    names: list[str]
+    """Of the model's inputs that have a value for each token. The last is the text's number."""
+    values: NDArray[np.int64]
+    """[names, tokens]"""
+    constants: dict[str, Any]
+    """The model's other inputs, which are the same for every pack."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+class PackedEncoder:
+    """Takes over the model's attention: `model.encode` works again only after `release`."""
+
+    def __init__(
+        self,
+        model: SentenceTransformer,
+        prompt: str | None,
+        pass_tokens: int,
+        layout: Callable[[Sequence[int], torch.device], Layout],
+    ) -> None:
+        first = model[0]
+        if not isinstance(first, Transformer) or not reads_only_text(model):
+            raise NotImplementedError("the model does not begin with a text-only transformer")
+        self.pass_tokens = pass_tokens
+        self.longest = model.max_seq_length or sys.maxsize
+        self.layout = layout
+        self.run: Callable[[Pack], Tensor] = self._run_eagerly
+        self._model = model
+        self._prompt = prompt
+        self._device = model.device
+        self._backbone = first.auto_model
+        self._position_origin = _position_origin(self._backbone)
+        self._own_attention = self._backbone.config._attn_implementation
+        if not self._backbone.is_backend_compatible():
+            raise NotImplementedError(
+                f"{type(self._backbone).__name__} does not let its attention be replaced"
+            )
+        self._backbone.set_attn_implementation(IMPLEMENTATION)
+
+    def release(self) -> None:
+        self._backbone.set_attn_implementation(self._own_attention)
+
+    def tokenise(self, texts: list[str]) -> tuple[list[Pack], list[int]]:
+        """The passes, and how many tokens the model will read of each text."""
+        packs = self._packs(texts, self.pass_tokens)
+        return packs, [length for pack in packs for length in pack.lengths]
+
+    def in_one_pack(self, texts: list[str]) -> Pack:
+        """For probing: a small `pass_tokens` would keep the texts apart, and prove nothing."""
+        return self._packs(texts, sys.maxsize)[0]
+
+    def encode(self, passes: list[Pack]) -> Tensor:
+        return torch.cat([self.run(pack) for pack in passes])
+
+    def forward(self, like: Pack, values: Tensor, offsets: Tensor, layout: Layout) -> Tensor:
+        """The vectors, from the values and offsets of a pack that are already on the device."""
+        features = like.constants | dict(zip(like.names, values[:, None], strict=True))
+        # With seq_idx, the offsets make sentence-transformers pool each sequence of the row apart.
+        features |= {"cu_seq_lens_q": offsets, "pack_layout": layout}
+        vectors: Tensor = self._model(features)["sentence_embedding"]
+        return vectors[:, : self._model.truncate_dim]
+
+    def _run_eagerly(self, pack: Pack) -> Tensor:
+        values = upload(pack.values, self._device)
+        offsets = upload(np.cumsum([0, *pack.lengths]), self._device)
+        return self.forward(pack, values, offsets, self.layout(pack.lengths, self._device))
+
+    def _packs(self, texts: list[str], pass_tokens: int) -> list[Pack]:
+        features = self._model.preprocess(texts, prompt=self._prompt, processing_kwargs=_AS_LISTS)
+        lengths = [len(ids) for ids in features["input_ids"]]
+        by_text: dict[str, list[Sequence[int]]] = {
+            name: value for name, value in features.items() if isinstance(value, list)
+        }
+        constants = {name: value for name, value in features.items() if name not in by_text}
+        by_text["position_ids"] = list(map(self._positions, features["input_ids"]))
+        packs = []
+        for span in split_in_order(lengths, pass_tokens):
+            rows = [np.fromiter(chain(*value[span]), np.int64) for value in by_text.values()]
+            rows.append(np.repeat(np.arange(len(lengths[span])), lengths[span]))
+            packs.append(Pack(lengths[span], [*by_text, "seq_idx"], np.stack(rows), constants))
+        return packs
+
+    def _positions(self, ids: Sequence[int]) -> Sequence[int]:
+        pad = self._position_origin
+        if pad is None:
+            return range(len(ids))
+        # A text may spell out the padding token, which these models do not count.
+        counts = accumulate(token != pad for token in ids)
+        return [pad if token == pad else pad + n for token, n in zip(ids, counts, strict=True)]
+
+
+def _position_origin(backbone: torch.nn.Module) -> int | None:
+    """The padding id, if the model counts positions from it, as RoBERTa and its kin do."""
+    table = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
+    return table.padding_idx if isinstance(table, torch.nn.Embedding) else None

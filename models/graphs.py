@@ -1,0 +1,158 @@
+"""CUDA graphs, for passes so small that launching their kernels takes longer than running them.
+
+A graph repeats one pass on fixed buffers, so work is padded to one of a few shapes. A shape keeps
+its graph only if, at load, that agreed with the ordinary pass and was faster.
+"""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .precision import require_close
+from .transfer import upload
+
+Work = TypeVar("Work", bound=Sized)
+
+_TIMINGS = 3
+
+
+class Shape(NamedTuple):
+    sequences: int
+    tokens: int
+
+
+class FixedPass(Protocol[Work]):
+    """A pass whose kernels depend on a shape alone. It yields a row for each item of its work."""
+
+    shapes: list[Shape]
+
+    def shape_of(self, work: Work) -> Shape | None:
+        """The shape that the work is padded to, if there is one."""
+
+    def sample(self, shape: Shape) -> Work:
+        """Work of that shape with about the most padding, where a graph gains the least."""
+
+    def pad(self, work: Work, shape: Shape) -> NDArray[np.int64]:
+        """All that `run` may know of the work."""
+
+    def run(self, inputs: Tensor, shape: Shape) -> Tensor:
+        """`shape.sequences` rows, the work's first. Inputs that are all zero must be harmless."""
+
+
+class Graphs(Generic[Work]):
+    """Stands in for `eager`. Building it raises if a graph is wrong, or if none pays."""
+
+    def __init__(
+        self,
+        fixed: FixedPass[Work],
+        eager: Callable[[Work], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._fixed = fixed
+        self._eager = eager
+        self._device = device
+        self._graphs: dict[Shape, tuple[Tensor, Callable[[], None]]] = {}
+        self._outputs: Tensor | None = None
+        recorder = Recorder(device)
+        # The largest first, so that the others fit in the memory that it took.
+        for shape in sorted(fixed.shapes, key=math.prod, reverse=True):
+            work = fixed.sample(shape)
+            # Recorded on other inputs than the sample, which shows any value that it has frozen.
+            inputs = torch.zeros_like(upload(fixed.pad(work, shape), device))
+            self._graphs[shape] = inputs, recorder.record(partial(self._run, inputs, shape))
+            replay = partial(self._replay, shape=shape)
+            require_close(replay(work), eager(work), dtype, "a graph differs from its pass")
+            if _seconds(replay, work) >= _seconds(eager, work):
+                del self._graphs[shape]
+        if not self._graphs:
+            raise ValueError(f"none of {len(fixed.shapes)} graphs is faster than its pass")
+
+    @property
+    def count(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, work: Work) -> Tensor:
+        shape = self._fixed.shape_of(work)
+        return self._replay(work, shape) if shape in self._graphs else self._eager(work)
+
+    def _run(self, inputs: Tensor, shape: Shape) -> None:
+        rows = self._fixed.run(inputs, shape)
+        if self._outputs is None:  # The first rehearsal shows their width and type.
+            most = max(shape.sequences for shape in self._fixed.shapes)
+            self._outputs = rows.new_empty((most, rows.shape[1]))
+        self._outputs[: len(rows)].copy_(rows)
+
+    def _replay(self, work: Work, shape: Shape) -> Tensor:
+        inputs, replay = self._graphs[shape]
+        inputs.copy_(upload(self._fixed.pad(work, shape), self._device))
+        replay()
+        assert self._outputs is not None
+        return self._outputs[: len(work)].clone()  # The next replay overwrites them.
+
+
+class Recorder:
+    """Its graphs share their memory, so each must leave its results in a buffer made outside it."""
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise NotImplementedError(f"{device} is not a CUDA device")
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Rehearse `run`, and return what launches its kernels again."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            run()  # Libraries set themselves up on first use, which cannot be recorded.
+            # A pass that waits for the device, as one that reads a value back does, would break
+            # the recording in a way that torch does not recover from. Here it only raises.
+            with _waiting_forbidden():
+                run()
+            with torch.cuda.graph(graph, pool=self._memory, stream=self._stream):
+                run()
+        return graph.replay
+
+
+def check_cuda_graphs(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"cuda_graphs must be true or false, not {value!r}")
+    return value
+
+
+def doubling(first: int, enough: int) -> list[int]:
+    """`first`, twice that and so on, until one reaches `enough`."""
+    sizes = [first]
+    while sizes[-1] < enough:
+        sizes.append(2 * sizes[-1])
+    return sizes
+
+
+@contextmanager
+def _waiting_forbidden() -> Iterator[None]:
+    usual = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # It warns that it is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(usual)
+
+
+def _seconds(run: Callable[[Work], Tensor], work: Work) -> float:
+    times = []
+    for _ in range(_TIMINGS):
+        began = time.perf_counter()
+        run(work)[0, 0].item()  # Reading a value waits for the device.
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -1,0 +1,25 @@
+"""The number formats that a model can run in, and how far rounding may move its output."""
+
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ..config.settings import Dtype
+
+
+def check_dtype(dtype: object) -> str:
+    if dtype not in get_args(Dtype):
+        raise ValueError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {dtype!r}")
+    return str(dtype)
+
+
+def require_close(rows: Tensor, expected: Tensor, dtype: torch.dtype, complaint: str) -> float:
+    """The largest relative distance between two rows, which rounding in `dtype` must explain."""
+    if rows.shape != expected.shape:
+        raise ValueError(f"{complaint} in shape: {list(rows.shape)}, not {list(expected.shape)}")
+    rows, expected = rows.float(), expected.float()
+    distance = float(((rows - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(1e-12)).max())
+    if not distance <= max(1e-4, 8 * torch.finfo(dtype).eps):  # NaN fails too.
+        raise ValueError(f"{complaint} by {distance:.0e}")
+    return distance

@@ -1,0 +1,46 @@
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from jitney.models import graphs
+from support import fake_gpu
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The model libraries hold millions of objects, which every full collection would walk."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Makes the handlers take the CPU for a GPU on which every graph pays, and tells what ran."""
+    seen = SimpleNamespace(kernel=fake_gpu.flash_attention, kernel_calls=0, recorder=None)
+
+    def kernel(*args, **options):
+        seen.kernel_calls += 1
+        return seen.kernel(*args, **options)
+
+    def recorder(device):
+        seen.recorder = fake_gpu.Recorder(device)
+        return seen.recorder
+
+    for module in ("embed.probe", "generation.loading"):
+        monkeypatch.setattr(f"jitney.models.{module}.is_accelerator", lambda _: True)
+    monkeypatch.setattr(graphs, "Recorder", recorder)
+    monkeypatch.setattr(graphs, "_seconds", lambda run, _: 1 if hasattr(run, "keywords") else 2)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", kernel, "CPU")
+        yield seen
+
+
+@pytest.fixture
+def skipped():
+    """From captured logs: why each speed-up was skipped."""
+    return lambda logs: {
+        event["speed_up"]: event["reason"] for event in logs if event["event"] == "speed_up_skipped"
+    }

@@ -1,0 +1,75 @@
+"""CPU stand-ins for the two things that only CUDA has, with the real ones' main rules.
+
+Everything above them is the shipped code, and torch's own `varlen_attn`.
+"""
+
+from itertools import pairwise
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "repeat_interleave"}
+
+
+def flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
+    """`aten::_flash_attention_forward` for packs. It also takes float32, so tests can be exact."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert cu_q.is_contiguous()
+    assert cu_k.is_contiguous()
+    assert q.dtype == k.dtype == v.dtype
+    assert q.stride(2) == k.stride(2) == v.stride(2) == 1
+    assert q.shape[2] == k.shape[2] == v.shape[2]
+    assert q.shape[2] % 8 == 0
+    left, right = options["window_size_left"], 0 if causal else options["window_size_right"]
+    output = torch.full(q.shape, torch.nan, dtype=q.dtype)  # It writes only within the bounds.
+    for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
+        assert 0 <= b - a <= max_q
+        assert 0 <= d - c <= max_k
+        if a < b:
+            # The last query is level with the last key.
+            ahead = torch.arange(d - c) - torch.arange(d - c - (b - a), d - c)[:, None]
+            seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+            heads = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+            output[a:b] = scaled_dot_product_attention(
+                *heads, seen, scale=options.get("scale"), enable_gqa=True
+            ).transpose(0, 1)
+    return output, *(torch.empty(0) for _ in range(4))
+
+
+class Recorder:
+    """As with a CUDA graph, a replay repeats the operations on the same memory, and no Python."""
+
+    def __init__(self, device):
+        self.replays = 0
+
+    def record(self, run):
+        run()
+        with _Tape() as tape:
+            run()
+
+        def replay():
+            self.replays += 1
+            now = {}
+            for operation, arguments, results in tape.calls:
+                args, kwargs = tree_map(lambda x: now.get(id(x), x), arguments)
+                for old, new in zip(results, tree_leaves(operation(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor):
+                        now[id(old)] = new
+
+        return replay
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        if name in _WAITING and operation._overloadname != "self_int":
+            raise RuntimeError(f"called a synchronizing CUDA operation: {name}")
+        result = operation(*args, **kwargs or {})
+        self.calls.append((operation, (args, kwargs or {}), tree_leaves(result)))
+        return result
