@@ -6,6 +6,7 @@ the place where it was set.
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings, 
 _PREFIX = "jitney_"
 _DOTENV = ".env"
 _TOML = "jitney.toml"
+_MEANT_FOR_US = re.compile(rf"[^#=]*?\b({_PREFIX}\w+)")
 _PER_QUEUE = QueueSettings.model_fields.keys()
 _GENERAL = {*Settings.model_fields, *GatewaySettings.model_fields} | _PER_QUEUE - {"handler"}
 _SECRET = {
@@ -127,6 +129,7 @@ def _read_toml() -> dict[str, Any]:
 def _variables() -> list[_Layer]:
     try:
         dotenv = DotEnvSettingsSource(BaseSettings, _DOTENV, env_file_encoding="utf-8-sig")
+        _check_dotenv(dotenv.env_vars)
     except UnicodeDecodeError:
         raise ConfigError(f"{_DOTENV} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
@@ -145,6 +148,19 @@ def _variables() -> list[_Layer]:
             ("the environment", EnvSettingsSource(BaseSettings)),
         )
     ]
+
+
+def _check_dotenv(read: Mapping[str, str | None]) -> None:
+    """The parser passes over a broken line, and a default must not stand in for one of ours."""
+    text = Path(_DOTENV).read_text(encoding="utf-8-sig") if os.path.isfile(_DOTENV) else ""
+    values = "\0".join(filter(None, read.values())).lower()  # One may span lines.
+    for number, line in enumerate(text.lower().split("\n"), 1):
+        meant = _MEANT_FOR_US.match(line)
+        if meant and meant[1] not in read and f"\n{meant[0]}" not in values:
+            raise ConfigError(
+                f"{_DOTENV}: line {number} cannot be read; "
+                f"write {meant[1].upper()}=VALUE, and close any quote"
+            )
 
 
 def _check_keys(layer: _Layer, known: Iterable[str]) -> None:

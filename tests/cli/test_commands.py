@@ -3,9 +3,11 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from jitney.config import ConfigError, load_client
 from support.rig import ROOT, is_gone
 from support.servers import free_port
 from support.waiting import until
@@ -78,6 +80,27 @@ def test_a_misspelt_key_in_the_file_stops_a_server_but_not_a_producer(rig, comma
     done = rig.cli(command, flag, str(free_port()))
     assert_one_line(done, "'api_kye' is not a setting here; did you mean api_key?")
     assert rig.queue().submit(1).status() == "waiting"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "JITNEY_API_KEY: hunter2",
+        "JITNEY_API_KEY='hunter2",
+        "- JITNEY_API_KEY=hunter2",
+        "set JITNEY_API_KEY=hunter2",
+        "$env:JITNEY_API_KEY=hunter2",
+    ],
+)
+def test_a_line_of_ours_in_dotenv_that_cannot_be_read_is_not_passed_over(line):
+    sound = "# JITNEY_A: 1\nOTHER: broken\nMY_JITNEY_B=JITNEY_C\nJITNEY_MODEL=\n"
+    sound += "HEADERS='a: 1\njitney_tenant: acme'\nexport jitney_min_replicas = 2\n"
+    Path(".env").write_text(sound)
+    assert load_client().min_replicas == 2
+    Path(".env").write_text(sound + line)
+    with pytest.raises(ConfigError, match=r"\.env: line 8 .* write JITNEY_API_KEY=VALUE") as caught:
+        load_client()
+    assert "hunter2" not in str(caught.value)
 
 
 def test_the_help_lists_every_command_and_a_typo_gets_a_hint(rig):
