@@ -47,7 +47,7 @@ def test_the_node_producer(rig):
     folder = shutil.copytree(
         EXAMPLES / "node", rig.folder / "node", ignore=lambda *_: ["node_modules"]
     )
-    run(rig, "npm", "install", "--no-audit", "--no-fund", cwd=folder)
+    run(rig, "npm", "install", "--no-audit", "--no-fund", "--prefer-offline", cwd=folder)
     rig.worker()
     good, bad = map(json.loads, run(rig, "node", "producer.mjs", "q", "héllo", "raise", cwd=folder))
     assert good == {"input": "héllo", "status": "ok", "output": "HÉLLO"}

@@ -51,16 +51,8 @@ def test_installed_it_serves_beside_a_users_own_config_and_worker(rig, checkout,
     (site,) = venv.glob("lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     python, what = venv / "bin/python", wheel if source == "wheel" else f"git+{checkout.as_uri()}"
-    run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--ignore-installed",
-        "--no-deps",
-        "--no-build-isolation",
-        what,
-    )
+    only_this = "--ignore-installed --no-deps --no-index --no-build-isolation --no-compile"
+    run(python, "-m", "pip", "install", *only_this.split(), what)
 
     (rig.folder / "config.py").write_text("MARK = '!'")
     (rig.folder / "worker.py").write_text(

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from jitney.broker.admin import find_queues
 from support.celery_rig import CeleryRig
 
 
@@ -14,15 +15,16 @@ def _no_outside_servers():
         yield
 
 
-@pytest.fixture
-def rig(tmp_path):
-    rig = CeleryRig(tmp_path)
-    yield rig
-    rig.close()
-
-
 @pytest.fixture(scope="module")
 def shared_rig(tmp_path_factory):
     rig = CeleryRig(tmp_path_factory.mktemp("rig"))
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def rig(shared_rig, app):
+    """The module's rig, as its `app` has set it up. A test must leave nothing undelivered."""
+    yield shared_rig
+    for queue in find_queues(shared_rig.url):
+        shared_rig.assert_delivered(queue)

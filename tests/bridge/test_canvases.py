@@ -5,7 +5,7 @@ from celery import chain, chord, group
 from celery.exceptions import ChordError
 
 from jitney import TaskFailed
-from support.celery_rig import await_listening
+from support.celery_rig import await_listening, send
 from support.rig import SCRIPTED
 from support.waiting import until
 
@@ -17,17 +17,6 @@ def app(shared_rig):
     app = shared_rig.producer()
     await_listening(app, "w0")
     return app
-
-
-@pytest.fixture
-def rig(shared_rig, app):
-    yield shared_rig
-    for queue in ("q", "echo"):
-        shared_rig.assert_delivered(queue)
-
-
-def send(app, text, queue="q", **options):
-    return app.send_task("any.name", args=[text], queue=queue, **options)
 
 
 def ours(app, *args, queue="q"):

@@ -3,17 +3,23 @@
 import base64
 import json
 import signal
-import subprocess
 
 import pytest
 
 from jitney.broker.celery_lists import list_keys
-from support.celery_rig import await_listening, message
-from support.servers import free_port
+from support.celery_rig import CeleryRig, await_listening, message
+from support.servers import free_port, tls_listener
 from support.waiting import until
 
 ECHO = "q=support.handlers:echo"
 STREAM = "jitney:{q}:results:{celery}"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = CeleryRig(tmp_path)
+    yield rig
+    rig.close()
 
 
 def stored(server, ids):
@@ -86,8 +92,8 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     assert sorted(json.loads(body)[0][0] for body in bodies) == sorted(
         task_id.upper() for task_id in ids if task_id.endswith("0")
     )
+    until(lambda: not broker.redis.exists("q") and not broker.redis.keys("jitney:*"))
     assert rig.figures().dead == 7
-    until(lambda: not broker.redis.keys("jitney:*") and not broker.redis.exists("q"))
     until(lambda: not rig.redis.xinfo_consumers(STREAM, "workers"))
 
 
@@ -175,15 +181,9 @@ def unix_socket(rig):
 
 
 def tls(rig):
-    key, certificate, port = rig.folder / "key.pem", rig.folder / "cert.pem", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    request += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    files = f"tls-cert-file {certificate}", f"tls-key-file {key}", "tls-auth-clients no"
-    rig.main = rig.server(f"tls-port {port}", *files, "user me on >p@ss ~* &* +@all -@dangerous")
-    return f"rediss://me:p%40ss@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
+    listener, url = tls_listener(rig.folder)
+    rig.main = rig.server(*listener, "user me on >p@ss ~* &* +@all -@dangerous")
+    return url.format("me:p%40ss")
 
 
 @pytest.mark.parametrize("kind", [sentinel, unix_socket, tls])

@@ -24,11 +24,6 @@ def flower(shared_rig):
     return flower
 
 
-@pytest.fixture
-def rig(shared_rig, app):
-    return shared_rig
-
-
 @pytest.fixture(scope="module")
 def app(shared_rig, flower):
     app = shared_rig.producer()

@@ -13,7 +13,7 @@ from celery import chain
 from celery.exceptions import TaskRevokedError
 
 from jitney import TaskFailed, TaskRejected
-from support.celery_rig import await_listening, message
+from support.celery_rig import await_listening, message, reserved, send
 from support.rig import SCRIPTED
 from support.waiting import until
 
@@ -28,17 +28,6 @@ def app(shared_rig):
     return app
 
 
-@pytest.fixture
-def rig(shared_rig, app):
-    yield shared_rig
-    for queue in ("q", "echo", "odd"):
-        shared_rig.assert_delivered(queue)
-
-
-def send(app, text, queue="q", **options):
-    return app.send_task("any.name", args=[text], queue=queue, **options)
-
-
 def letters(rig, queue="q"):
     return [json.loads(line) for line in rig.cli("dead", "list", queue).stdout.splitlines()]
 
@@ -47,7 +36,8 @@ def test_celery_tasks_share_a_batch_with_those_of_other_doors(rig, app):
     queue = rig.queue()
     rig.block(queue, "share")
     native, results = queue.submit("native"), [send(app, f"mate {n}") for n in range(5)]
-    until(lambda: rig.requests() == 5 and rig.figures().deferred == 6)
+    until(lambda: len(reserved(app)) == 6)
+    assert (rig.requests(), rig.figures().deferred) == (5, 6)
     rig.open("share")
     assert [result.get(60) for result in results] == [f"MATE {n}" for n in range(5)]
     assert native.result(60) == "NATIVE"
@@ -167,6 +157,7 @@ def test_malformed_messages_become_dead_letters(rig, app):
 def test_an_id_runs_once_and_keeps_its_result(rig, app):
     first = send(app, "once")
     assert first.get(60) == "ONCE"
+    rig.assert_delivered()  # Until then, the same message again is taken for the first.
     rig.redis.delete(f"celery-task-meta-{first.id}")
     assert send(app, "once", task_id=first.id).get(60) == "ONCE"
     send(app, "other", task_id=first.id)
@@ -227,7 +218,7 @@ def test_revoke_holds_wherever_the_task_is(rig, app):
     revoke(running.id, terminate=True)
     with pytest.raises(TaskRevokedError):
         running.get(60)
-    until(lambda: not app.control.inspect(["jitney@w0"], 60).reserved()["jitney@w0"])
+    until(lambda: not reserved(app))
     rig.open("revoke")
     assert send(app, "next").get(60) == "NEXT"
     assert "doomed" not in rig.seen()

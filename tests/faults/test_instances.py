@@ -20,14 +20,15 @@ def outcomes(tasks):
 
 
 @pytest.mark.parametrize(
-    ("poison", "cause"), [("exit", "exited with status 3"), ("hang", "batch_timeout_s")]
+    ("poison", "timeout_s", "cause"),
+    [("exit", 600, "exited with status 3"), ("hang", 1, "batch_timeout_s")],
 )
 def test_an_input_that_ends_its_instance_becomes_a_dead_letter_and_its_mates_succeed(
-    rig, poison, cause
+    rig, poison, timeout_s, cause
 ):
     texts = [f"t{number}" for number in range(63)]
     tasks = rig.queue().submit_many([*texts[:20], poison, *texts[20:]])
-    rig.worker(batch_timeout_s=1, max_attempts=2)
+    rig.worker(batch_timeout_s=timeout_s, max_attempts=2)
     results = outcomes(tasks)
     error, guilty = results.pop(20), tasks.pop(20)
     assert (error.code, guilty.details["attempts"]) == ("crashed", 2)

@@ -33,7 +33,8 @@ def test_after_a_loss_of_data_callers_get_an_error_and_new_tasks_are_served(rig,
         rig.main.start()
     with pytest.raises(TaskNotFound, match="lost its data"):
         lost.result(30)
-    until(rig.consumers)
+    # A pull can list the worker again before a heartbeat has restored its limits.
+    until(lambda: rig.consumers() and rig.redis.hexists("jitney:{q}:state", "limits"))
     with pytest.raises(QueueFull, match="max_queue_size is 7"):
         queue.submit_many(["new"] * 8)
     rig.open()
@@ -95,8 +96,12 @@ def test_a_lost_reply_means_one_run_and_one_answer(rig, lost):
     }[lost]
     task = queue.submit("needle", reply_to="me")
     assert (task.result(30), task.details["attempts"]) == ("NEEDLE", 1)
+    # The caller may have its result before the worker's reply is lost, or its call repeated.
+    until(lambda: proxy.replies_lost)
+    assert queue.submit("after").result(30) == "AFTER"
     rig.assert_drained()
-    assert (proxy.replies_lost, rig.seen(), len(rig.results(1, "me"))) == (1, ["warm", "needle"], 1)
+    assert (proxy.replies_lost, len(rig.results(1, "me"))) == (1, 1)
+    assert rig.seen() == ["warm", "needle", "after"]
 
 
 def test_a_result_is_found_even_if_its_reply_stream_is_lost(rig):

@@ -1,7 +1,6 @@
 import contextlib
 import itertools
 import json
-import subprocess
 import threading
 
 import pytest
@@ -9,7 +8,7 @@ from redis.crc import key_slot
 
 from jitney import BrokerUnavailable, Queue
 from jitney.config import ConfigError
-from support.servers import free_port
+from support.servers import free_port, tls_listener
 from support.waiting import until
 
 
@@ -176,21 +175,12 @@ def test_submit_fails_plainly_if_too_few_replicas_confirm(rig, monkeypatch):
 
 
 def test_tls_and_an_acl_user_with_only_the_documented_rights(rig):
-    key, certificate, port = rig.folder / "key.pem", rig.folder / "cert.pem", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    request += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
+    listener, url = tls_listener(rig.folder)
     rig.main = rig.server(
-        f"tls-port {port}",
-        f"tls-cert-file {certificate}",
-        f"tls-key-file {key}",
-        "tls-auth-clients no",
+        *listener,
         "user jitney on >p@ss ~jitney:* +@all -@dangerous",
         "user stranger on >pw ~other:* +@all",
     )
-    url = f"rediss://{{}}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
     rig.url = url.format("jitney:p%40ss")
     rig.worker()
     assert list(rig.queue().map("ab")) == ["A", "B"]

@@ -74,7 +74,6 @@ def shared(tmp_path_factory):
         patch.chdir(folder)
         for name in [name for name in os.environ if name.upper().startswith("JITNEY_")]:
             patch.delenv(name)
-        patch.setenv("OMP_NUM_THREADS", "1")
         rig = Rig(folder)
         yield rig
         rig.close()

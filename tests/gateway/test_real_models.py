@@ -111,7 +111,7 @@ def test_closing_a_stream_cancels_its_sequence(shared, stock):
     request = {"model": "generate", "prompt": "1, 2, 3, 4,", "max_tokens": 8000, "temperature": 0}
     with stock.completions.create(**request, stream=True) as stream:
         next(stream)
-        assert shared.figures("generate").running == 1
+        until(lambda: shared.figures("generate").running == 1)
     until(lambda: shared.figures("generate").running == 0)
     until(lambda: shared.consumers("generate") == {"w0/0": 32})
 

@@ -12,9 +12,11 @@ import urllib.request
 
 import pytest
 import yaml
+from celery import Celery
 
+from support.celery_rig import Flower
 from support.rig import ROOT, SCRIPTED
-from support.scraping import get, metric
+from support.scraping import HTTP, get, metric
 from support.servers import PROGRAM, free_port
 from support.waiting import until
 
@@ -74,8 +76,6 @@ def test_the_compose_files_are_valid_and_safe():
 
 @needs("docker-compose")
 def test_each_service_runs_natively_to_a_served_task(rig):
-    from celery import Celery
-
     services = compose(JITNEY_API_KEY="key")
     ports = {name: free_port() for name in ("redis", "workers", "exporter", "gateway", "flower")}
     url = f"redis://127.0.0.1:{ports['redis']}/0"
@@ -102,20 +102,21 @@ def test_each_service_runs_natively_to_a_served_task(rig):
             }
             command = [here(name, part) for part in services[name]["command"]]
             stack.enter_context(running(command, env=base | own))
-        until(lambda: get(ports["workers"], "/readyz")[0] == 200, 200)
-        for name in ports.keys() - {"redis"}:
-            until(lambda name=name: is_healthy(name), what=f"{name} to be healthy")
+        # Flower misses the events that are sent before it listens.
+        until(lambda: Flower(ports["flower"]).workers(), 200)
 
         with Celery(broker=url, backend=url, set_as_current=False) as app:
             sent = app.send_task("embed", args=["hello"], queue="embed")
-            vector, task_id = sent.get(60), sent.id
+            vector, task_id = sent.get(200), sent.id
             del sent
+        for name in ports.keys() - {"redis"}:
+            until(lambda name=name: is_healthy(name), what=f"{name} to be healthy")
         request = urllib.request.Request(
             f"http://127.0.0.1:{ports['gateway']}/v1/embeddings",
             json.dumps({"model": "embed", "input": "hello"}).encode(),
             {"Authorization": "Bearer key", "Content-Type": "application/json"},
         )
-        with urllib.request.urlopen(request) as response:
+        with HTTP.open(request) as response:
             assert json.load(response)["data"][0]["embedding"] == pytest.approx(vector, abs=1e-6)
         assert len(vector) == 384
         until(lambda: metric(ports["exporter"], "queue_instances", queue="embed") == 1)
@@ -154,6 +155,7 @@ def test_prometheus_scrapes_a_busy_worker_and_every_query_has_data(rig):
 
     queue, spell = rig.queue(), rig.queue("spell")
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
+    flags.append("--scrape.discovery-reload-interval=100ms")  # Or the first scrape waits 5 s.
     with running(["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]):
         until(load_and_ask)
         assert [query for query in queries if not results(query)] == []

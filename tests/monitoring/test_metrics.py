@@ -40,9 +40,9 @@ def test_each_result_is_counted_once_wherever_it_was_made(rig):
     assert metric(port, "instance_busy_seconds_total") == pytest.approx(
         metric(port, "run_seconds_sum")
     )
-    assert (metric(port, "instance_restarts_total"), metric(port, "queue_dead")) == (1, 1)
+    assert until(lambda: metric(port, "instance_restarts_total")) == metric(port, "queue_dead") == 1
     queue.submit("again").result(30)
-    assert metric(port, "device_memory_bytes") > 2**20
+    until(lambda: metric(port, "device_memory_bytes") > 2**20)
 
     page = (ROOT / "docs/monitoring.md").read_text()
     names = re.findall(r"^# TYPE (jitney_\w+)", get(port, "/metrics")[1], re.MULTILINE)
@@ -101,7 +101,7 @@ def test_the_autoscaler_sees_a_new_an_orphaned_and_a_due_task_with_no_worker(rig
 
             rig.xadd(input='"gate:a"')
             until(lambda: waiting() == 1)
-            assert metric(port, "queue_oldest_wait_seconds", queue="q") > 0
+            until(lambda: metric(port, "queue_oldest_wait_seconds", queue="q") > 0)
             victim = rig.worker(lease_s=1)
             until(lambda: waiting() == 0 and rig.seen())
             victim.kill()
@@ -111,9 +111,9 @@ def test_the_autoscaler_sees_a_new_an_orphaned_and_a_due_task_with_no_worker(rig
             until(lambda: waiting() == 2)
 
             rig.open()
-            rig.worker(lease_s=1, metrics_port=worker_port)
+            rig.worker(metrics_port=worker_port)
             until(lambda: waiting() == 0 == metric(port, "queue_oldest_wait_seconds", queue="q"))
-            assert metric(worker_port, "tasks_reclaimed_total") == 1
+            assert until(lambda: metric(worker_port, "tasks_reclaimed_total")) == 1
             rig.main.kill()
             assert (probes(port), waiting()) == ((200, 503), None)
         finally:

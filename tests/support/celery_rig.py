@@ -7,17 +7,16 @@ import subprocess
 import sys
 import urllib.error
 import urllib.parse
-import urllib.request
 from unittest import mock
 
 from celery import Celery
 
 from .rig import Rig
+from .scraping import HTTP
 from .servers import free_port
 from .waiting import until
 
 CELERY = [sys.executable, "-m", "celery"]
-_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class CeleryRig(Rig):
@@ -80,19 +79,21 @@ class Flower:
 
     def page(self, path, data=None):
         body = None if data is None else urllib.parse.urlencode(data).encode()
-        with _HTTP.open(self.url + path, body, timeout=60) as response:
+        with HTTP.open(self.url + path, body, timeout=60) as response:
             return response.read().decode()
 
     def post(self, path, **data):
         return json.loads(self.page(f"/api/{path}", data))
 
-    def worker(self, name):
-        """Its row on the Workers page; empty until Flower has heard of it."""
+    def workers(self):
+        """The rows of the Workers page; none until Flower is up."""
         try:
-            rows = json.loads(self.page("/workers?json=1"))["data"]
+            return json.loads(self.page("/workers?json=1"))["data"]
         except urllib.error.URLError:
-            return {}
-        return next((row for row in rows if row["hostname"] == f"jitney@{name}"), {})
+            return []
+
+    def worker(self, name):
+        return next((row for row in self.workers() if row["hostname"] == f"jitney@{name}"), {})
 
     def await_online(self, name):
         until(lambda: self.worker(name).get("status"), what=f"{name} to be online")
@@ -113,6 +114,15 @@ class Flower:
 def await_listening(app, name):
     """A command that is sent before the worker listens is never answered."""
     until(lambda: app.control.ping([f"jitney@{name}"], timeout=0.5), what=f"{name} to answer")
+
+
+def send(app, text, queue="q", **options):
+    return app.send_task("any.name", args=[text], queue=queue, **options)
+
+
+def reserved(app, name="w0"):
+    """The tasks that the worker holds unstarted, as it says itself. Redis knows of them sooner."""
+    return app.control.inspect([f"jitney@{name}"], 60).reserved()[f"jitney@{name}"]
 
 
 def message(body, content_type="application/json", **headers):

@@ -3,11 +3,14 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+"""Ignores the machine's proxy, which could not reach loopback."""
+
 
 def get(port, path):
     """The status and body, or (None, "") if nothing listens."""
     try:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
+        with HTTP.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()

@@ -33,6 +33,19 @@ def free_port():
     raise AssertionError("no free port")
 
 
+def tls_listener(folder):
+    """A server's lines for a TLS port with a new certificate, and a URL with {} for the login."""
+    key, certificate, port = folder / "key.pem", folder / "cert.pem", free_port()
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    files = f"tls-cert-file {certificate}", f"tls-key-file {key}"
+    url = f"rediss://{{}}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
+    return (f"tls-port {port}", *files, "tls-auth-clients no"), url
+
+
 class Server:
     def __init__(self, folder, *config, sentinel=False, **client_options):
         assert PROGRAM, "no redis-server or valkey-server is on PATH; `make test` gets one"
