@@ -8,7 +8,7 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench plot chaos setup
+.PHONY: demo test lint bench bench-peers plot chaos setup
 
 demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
@@ -28,6 +28,9 @@ lint: .venv/installed
 bench: setup
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)
 
+bench-peers: setup .tools/peers/installed
+	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.peers $(or $(ONLY),--plot docs/peers.png)
+
 plot: setup
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png
 
@@ -42,4 +45,9 @@ setup: .venv/installed
 		"jitney needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --requirement requirements.txt --editable .
+	touch $@
+
+.tools/peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .tools/peers
+	.tools/peers/bin/pip install --requirement $<
 	touch $@

@@ -3,20 +3,15 @@
 Arrivals are Poisson and open-loop, and latency counts from when a task should have been sent.
 """
 
-import itertools
-import queue
-import random
 import statistics
 import sys
-import threading
-import time
-from bisect import bisect
 
 from matplotlib.figure import Figure
 
 from jitney import Queue, Task
 
 from .harness import redis_server, worker
+from .peers import poisson
 
 _SECONDS = 2.5
 _RATES = (20, 100, 300, 600, 850, 1500, 2500, 3500, 4500, 5000)
@@ -25,29 +20,16 @@ _SETTINGS = ((8, 0), (64, 0), (64, 5), (64, 25))
 
 def _measure(client: Queue, rate: int) -> tuple[float, float, float]:
     """Tasks served a second, the median latency in ms, and the device's busy share."""
-    rng = random.Random(rate)
-    gaps = (rng.expovariate(rate) for _ in range(int(rate * _SECONDS)))
-    due = list(itertools.accumulate(gaps, initial=time.perf_counter()))
-    sent: queue.SimpleQueue[Task] = queue.SimpleQueue()
+    offsets = poisson.offsets(rate, _SECONDS, seed=rate)
 
-    def send() -> None:
-        count = 0
-        while count < len(due):
-            time.sleep(max(0, due[count] - time.perf_counter()))
-            arrived = max(count + 1, bisect(due, time.perf_counter()))
-            for task in client.submit_many(range(count, arrived)):
-                sent.put(task)
-            count = arrived
+    def finish(task: Task) -> Task:
+        task.result()
+        return task
 
-    threading.Thread(target=send).start()
-    latencies, tasks = [], []
-    for at in due:
-        tasks.append(sent.get())
-        tasks[-1].result()
-        latencies.append(1000 * (time.perf_counter() - at))
-    seconds = time.perf_counter() - due[0]
+    tasks, latencies = poisson.drive(offsets, range(len(offsets)), client.submit_many, finish)
+    seconds = offsets[-1] + latencies[-1]
     busy_s = sum(0.008 / task.details["batch_size"] + 0.00005 for task in tasks)
-    return len(due) / seconds, statistics.median(latencies), 100 * busy_s / seconds
+    return len(tasks) / seconds, 1000 * statistics.median(latencies), 100 * busy_s / seconds
 
 
 def main(file: str) -> None:

@@ -1,0 +1,47 @@
+"""jitney as it comes: only the batch size is set."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jitney import AsyncQueue, Queue
+
+from ...harness import worker
+from ..clients import AsyncClient, Client
+from ..job import WINDOW, Job
+
+
+class _Client(AsyncClient):
+    """Concurrent single submits go through AsyncQueue, and the rest through Queue."""
+
+    def __init__(self, runner: asyncio.Runner, queue: Queue, twin: AsyncQueue) -> None:
+        async def call(value: Any) -> Any:
+            return await (await twin.submit(value)).result()
+
+        super().__init__(runner, call)
+        self._queue = queue
+
+    def call(self, value: Any) -> Any:
+        return self._queue.submit(value).result()
+
+    def map(self, inputs: list[Any]) -> list[Any]:
+        return list(self._queue.map(inputs, WINDOW))
+
+
+@contextmanager
+def start(job: Job) -> Iterator[Client]:
+    served = [f"benchmarks.handlers:{job.handler}"]
+    if job.handler == "embed":
+        served = ["embed", "--model", job.model]
+    flags = ("--max-batch-size", str(job.batch), "--instances", job.device)
+    with (
+        worker(job.redis_url, "peers", *served, *flags),
+        Queue("peers", job.redis_url) as queue,
+        asyncio.Runner() as runner,
+    ):
+        twin = AsyncQueue("peers", job.redis_url)
+        try:
+            yield _Client(runner, queue, twin)
+        finally:
+            runner.run(twin.close())

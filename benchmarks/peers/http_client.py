@@ -1,0 +1,78 @@
+"""A keep-alive HTTP client that does next to nothing, so that a server is measured and not it.
+
+It shares the cores with the server, and a general client would take more of them than mosec does.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httptools
+import msgspec
+import uvloop
+
+from .clients import AsyncClient, Client
+from .job import WINDOW
+
+
+class _Connection(asyncio.Protocol):
+    """One request at a time. httptools calls the `on_` methods."""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer = asyncio.get_running_loop().create_future()
+        self._body = b""
+
+    def request(self, message: bytes) -> asyncio.Future[bytes]:
+        self._answer, self._body = asyncio.get_running_loop().create_future(), b""
+        self._transport.write(message)
+        return self._answer
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_body(self, body: bytes) -> None:
+        self._body += body
+
+    def on_message_complete(self) -> None:
+        if (status := self._parser.get_status_code()) == 200:
+            self._answer.set_result(self._body)
+        else:
+            self._answer.set_exception(ConnectionError(f"status {status}: {self._body!r}"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._answer.done():
+            self._answer.set_exception(error or ConnectionError("the server hung up"))
+
+
+@contextmanager
+def http_client(
+    port: int, path: str, content_type: str, encode: Callable[[Any], bytes]
+) -> Iterator[Client]:
+    """A client with a window of connections, all open before anything is timed."""
+    head = (
+        f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\n"
+        f"content-type: {content_type}\r\ncontent-length: %d\r\n\r\n%b"
+    ).encode()
+    idle: asyncio.LifoQueue[_Connection] = asyncio.LifoQueue()
+
+    async def connect() -> None:
+        loop = asyncio.get_running_loop()
+        while idle.qsize() < WINDOW:
+            try:
+                _, connection = await loop.create_connection(_Connection, "127.0.0.1", port)
+                idle.put_nowait(connection)
+            except ConnectionRefusedError:
+                await asyncio.sleep(0.1)
+
+    async def call(value: Any) -> Any:
+        connection, body = await idle.get(), encode(value)
+        answer = await connection.request(head % (len(body), body))
+        idle.put_nowait(connection)
+        return msgspec.msgpack.decode(answer)
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(connect())
+        yield AsyncClient(runner, call)

@@ -1,0 +1,122 @@
+"""The parts of the peer comparison that decide whether its figures can be believed."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from multiprocessing import Pipe
+
+import numpy
+import pytest
+
+from support.rig import ROOT
+
+with pytest.MonkeyPatch.context() as patch:
+    # Only for these imports, since the checkout's folders have names like config and worker.
+    patch.syspath_prepend(ROOT)
+    from benchmarks.peers import figures, judges, poisson, tables
+    from benchmarks.peers.runner import Runner
+
+
+def test_a_percentile_is_a_value_that_occurred():
+    values = list(range(200, 0, -1))
+    assert [figures.percentile(values, percent) for percent in (50, 99, 100)] == [100, 198, 200]
+    assert figures.percentile([7], 99) == 7
+
+
+def test_a_spread_is_the_median_and_the_range():
+    assert figures.spread([9000, 1000, 2000], ",.0f") == "2,000 (1,000 to 9,000)"
+
+
+def test_a_target_takes_the_best_rival_and_compares_round_by_round():
+    rates = {"jitney": [40, 80, 20], "celery": [1, 2, 1], "mosec": [10, 40, 10]}
+    table, all_met = tables.targets({"noop": rates})
+    assert table.splitlines()[2:] == [
+        "| no-op, against the fastest peer | mosec (not durable) | 2.00 (2.00 to 4.00) "
+        "| at least 3 MISSED |",
+        "| no-op, against Celery | Celery | 40.00 (20.00 to 40.00) | at least 25 |",
+    ]
+    assert not all_met
+
+
+@pytest.mark.parametrize(("ours", "met"), [(1.9, True), (2, False)])
+def test_the_round_trip_must_be_below_every_durable_peers(ours, met):
+    trips = {"jitney": [ours], "bare": [1], "celery": [3], "dramatiq": [2], "mosec": [0.5]}
+    assert tables.targets({"idle": trips})[1] == met
+
+
+@pytest.mark.parametrize("outputs", [["a", "x"], ["b", "a"], ["a"], ["a", "b", "b"]])
+def test_a_wrong_output_ends_the_run(outputs, tmp_path):
+    ours, theirs = Pipe()
+    with ours, theirs:
+        runner = Runner("celery", 0, ours, tmp_path / "log")
+        theirs.send((["a", "b"], 1.5))
+        assert runner.time(judges.echoed, "map", ["a", "b"]) == 1.5
+        theirs.send((outputs, 1.5))
+        with pytest.raises(SystemExit, match="wrong outputs from celery"):
+            runner.time(judges.echoed, "map", ["a", "b"])
+
+
+def test_a_vector_must_be_close_to_its_own_texts():
+    a, b = numpy.eye(2, dtype="float32")
+
+    def passes(*outputs):
+        return judges.embedded({"a": a.tobytes(), "b": b.tobytes()}, 1e-3, ["a", "b"], outputs)
+
+    assert passes(a + 1e-5, b.tobytes())
+    for wrong in [(b, a), (a,), (a, b * 1.01), (a, b[:1]), (a, b * numpy.nan), (a, None)]:
+        assert not passes(*wrong)
+
+
+def test_arrivals_are_seeded_and_their_gaps_exponential():
+    offsets = poisson.offsets(2000, 5, seed=1)
+    assert offsets == poisson.offsets(2000, 5, seed=1) != poisson.offsets(2000, 5, seed=2)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(offsets)]
+    assert statistics.fmean(gaps) == pytest.approx(1 / 2000, rel=0.01)
+    assert statistics.pstdev(gaps) == pytest.approx(1 / 2000, rel=0.05)
+
+
+def in_threads(offsets, inputs, send):
+    return poisson.drive(offsets, inputs, lambda due: map(send, due), lambda output: output)
+
+
+def in_a_loop(offsets, inputs, send):
+    async def call(value):
+        return send(value)
+
+    return asyncio.run(poisson.drive_async(offsets, inputs, call))
+
+
+@pytest.mark.parametrize("drive", [in_threads, in_a_loop])
+def test_a_task_that_is_sent_late_pays_for_it_and_none_is_sent_early(drive):
+    def send(value):
+        time.sleep(0.1 if value == "stalls" else 0)
+        return value
+
+    inputs = ["stalls", "is held up", "is on time"]
+    outputs, latencies = drive([0, 0.02, 0.15], inputs, send)
+    assert outputs == inputs
+    assert latencies[1] >= 0.08
+    assert latencies[2] >= 0
+
+
+def test_tasks_are_sent_without_waiting_for_answers():
+    async def run():
+        all_sent = asyncio.Barrier(3)
+        driving = poisson.drive_async([0, 0.01, 0.02], "abc", lambda _: all_sent.wait())
+        return await asyncio.wait_for(driving, 10)
+
+    assert asyncio.run(run()).latencies[0] >= 0.02
+
+
+def test_a_failed_send_is_raised_and_not_waited_for():
+    with pytest.raises(ZeroDivisionError):
+        in_threads([0, 0], [1, 0], lambda value: 1 / value)
+
+
+def test_peers_run_the_same_model_libraries_as_jitney():
+    def pins(file):
+        names = ("sentence-transformers==", "tokenizers==", "torch==", "transformers==")
+        return {line for line in (ROOT / file).read_text().splitlines() if line.startswith(names)}
+
+    assert pins("benchmarks/peers/requirements.txt") == pins("requirements.txt")
