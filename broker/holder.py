@@ -52,8 +52,8 @@ class Piece(NamedTuple):
 class Pulled(NamedTuple):
     tasks: list[HeldTask]
     idle_elsewhere: bool
-    stopped: Literal["", "capped", "trial"]
-    """Why more may wait although there was room: the trip was full, or a trial is next."""
+    stopped: Literal["", "drained", "capped", "trial"]
+    """Why room was left: nothing else waits, the trip was full, or a trial is next."""
 
 
 class Beat(NamedTuple):

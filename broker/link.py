@@ -1,30 +1,29 @@
-"""The connections to one queue's server. Thread-safe, blocking, and the only place that does I/O.
+"""The blocking, thread-safe way to one queue's server, and what to do when a trip fails.
 
 A trip that fails may or may not have run, so every call is safe to repeat. Errors leave here
 as jitney's own.
 """
 
+import os
 import re
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import hiredis
 import redis
 from redis import exceptions
 
 from ..base.errors import BrokerUnavailable, QueueFull
+from .connection import Command, Pool
 from .keys import LAYOUT
-from .scripts import Call, sources
+from .scripts import Call, Reload
 from .topology import Address, Topology
 
 T = TypeVar("T")
 
-_CONNECTIONS = 16
+FAULTS = (redis.RedisError, OSError)
 _MOST_MOVES = 3
-_SEND_BYTES = 2**20
-"""Large trips go in pieces, since the socket's timeout applies to each send."""
 _SENTINEL_RECHECK_S = 1.0
 """A replaced primary takes writes until Sentinel demotes it, so its errors come too late."""
 _DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
@@ -42,14 +41,14 @@ class Link:
     def __init__(self, url: str, queue: str = "", address: Address | None = None) -> None:
         """The link follows `queue` through failovers, unless it is pinned to an `address`."""
         self.topology = Topology(url)
+        self.has_worked = False
         self._url = url
         self._queue = queue
         self._pinned = address
         self._lock = threading.Lock()
-        self._pool: redis.ConnectionPool | None = None
+        self._pool: Pool | None = None
         self._address: Address | None = None
         self._located_at = 0.0
-        self._has_worked = False
 
     def call(self, call: Call[T], retry_s: float = 0) -> T:
         result: T = self.trip([call], retry_s)[0]
@@ -57,72 +56,50 @@ class Link:
 
     def trip(self, calls: Sequence[Call[Any]], retry_s: float = 0) -> list[Any]:
         """Run calls in order, in one round trip. A server never reached is not retried."""
-        give_up_at, pause, moves = time.monotonic() + retry_s, 0.02, 0
+        commands, attempts = [call.command for call in calls], Attempts(self, retry_s)
         while True:
             try:
-                replies = self._exchange([call.command for call in calls])
-                break
-            except (redis.RedisError, OSError) as error:
-                ours = self._explain(error)
-                if type(ours) is not BrokerUnavailable:
-                    raise ours from None
-                self.close()
-                # A slot that has moved is no outage, so its new node is always tried.
-                moves += isinstance(error, exceptions.MovedError)
-                follow = isinstance(error, exceptions.MovedError) and moves <= _MOST_MOVES
-                if not follow and (not self._has_worked or time.monotonic() + pause > give_up_at):
-                    raise ours from None
-            time.sleep(pause)
-            pause = min(2 * pause, 0.5)
-        return [call.parse(reply) for call, reply in zip(calls, replies, strict=True)]
+                return self.answers(calls, self._exchange(commands))
+            except FAULTS as error:
+                pause_s = attempts.pause_after(error)
+            time.sleep(pause_s)
+
+    def answers(self, calls: Sequence[Call[Any]], replies: list[Any]) -> list[Any]:
+        answers = []
+        for call, reply in zip(calls, replies, strict=True):
+            if not isinstance(reply, Exception):
+                answers.append(call.parse(reply))
+            elif call.if_full and isinstance(full := self.explain(reply), QueueFull):
+                answers.append(call.if_full(full))
+            else:
+                raise reply
+        return answers
 
     def to_each_primary(self) -> list["Link"]:
         try:
             return [Link(self._url, address=address) for address in self.topology.primaries()]
         except redis.RedisError as error:
-            raise self._explain(error) from None
+            raise self.explain(error) from None
 
     def close(self) -> None:
         """Drop the idle connections. The next trip locates the server afresh."""
         pool, self._pool = self._pool, None
         if pool:
-            pool.disconnect(inuse_connections=False)
+            pool.close()
 
-    def _exchange(self, commands: list[tuple[Any, ...]]) -> list[Any]:
-        pool = self._current_pool()
-        connection = pool.get_connection()
-        try:
-            replies = _send(connection, commands)
-            self._has_worked = True
-            missing = [at for at, r in enumerate(replies) if type(r) is exceptions.NoScriptError]
-            if missing:
-                # Plain commands, such as WAIT, must follow the scripts that they came after.
-                later = range(missing[0], len(commands))
-                missing = [at for at in later if at in missing or commands[at][0] != "EVALSHA"]
-                loads = [("SCRIPT", "LOAD", source) for source in sources().values()]
-                again = _send(connection, loads + [commands[at] for at in missing])
-                for at, reply in zip(missing, again[len(loads) :], strict=True):
-                    replies[at] = again[0] if isinstance(again[0], Exception) else reply
-        except BaseException:
-            connection.disconnect()  # Unread replies would answer the next trip.
-            raise
-        finally:
-            pool.release(connection)
-            if pool is not self._pool:
-                pool.disconnect(inuse_connections=False)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        return replies
-
-    def _current_pool(self) -> redis.ConnectionPool:
+    def known_pool(self) -> Pool | None:
+        """The server's connections, unless it must be located first."""
         pool = self._pool
-        if pool and not self._must_ask_sentinel():
-            return pool
+        asks_sentinel = self.topology.kind == "sentinel"
+        if asks_sentinel and time.monotonic() - self._located_at > _SENTINEL_RECHECK_S:
+            return None
+        return pool if pool and pool.pid == os.getpid() else None
+
+    def locate(self) -> Pool:
         with self._lock:
-            pool = self._pool
-            if pool and not self._must_ask_sentinel():
+            if pool := self.known_pool():
                 return pool
+            pool = self._pool if self._pool and self._pool.pid == os.getpid() else None
             try:
                 address = self._pinned or self.topology.locate(self._queue)
             except redis.RedisError:
@@ -130,22 +107,15 @@ class Link:
                     raise
                 address = self._address
             self._located_at = time.monotonic()
-            self._has_worked |= bool(self.topology.kind)  # Sentinel or the Cluster has answered.
+            self.has_worked |= bool(self.topology.kind)  # Sentinel or the Cluster has answered.
             if not pool or address != self._address:
                 self.close()
                 where = {"host": address[0], "port": address[1]} if address else {}
-                options = {"max_connections": _CONNECTIONS} | self.topology.options | where
-                pool = self._pool = redis.BlockingConnectionPool(**options)
+                pool = self._pool = Pool(self.topology.options | where)
                 self._address = address
             return pool
 
-    def _must_ask_sentinel(self) -> bool:
-        return (
-            self.topology.kind == "sentinel"
-            and time.monotonic() - self._located_at > _SENTINEL_RECHECK_S
-        )
-
-    def _explain(self, error: Exception) -> Exception:
+    def explain(self, error: Exception) -> Exception:
         where, text = f"Redis at {self.topology.shown}", str(error)
         if isinstance(error, exceptions.OutOfMemoryError):
             return QueueFull(f"{where} is at its maxmemory, and takes no new task", "redis_full")
@@ -164,16 +134,43 @@ class Link:
             return BrokerUnavailable(f"{where} cannot serve now: {error.status_code or ''} {text}")
         return BrokerUnavailable(f"cannot reach {where}: {text}")
 
-
-def _send(connection: Any, commands: list[tuple[Any, ...]]) -> list[Any]:
-    """Send commands and read every reply. An error reply is returned in its place."""
-    packed = memoryview(b"".join(map(hiredis.pack_command, commands)))
-    pieces = [packed[at : at + _SEND_BYTES] for at in range(0, len(packed), _SEND_BYTES)]
-    connection.send_packed_command(pieces, check_health=False)
-    replies = []
-    for _ in commands:
+    def _exchange(self, commands: list[Command]) -> list[Any]:
+        pool = self.known_pool() or self.locate()
+        connection = pool.take()
         try:
-            replies.append(connection.read_response())
-        except redis.ResponseError as error:
-            replies.append(error)
-    return replies
+            replies = connection.exchange(commands)
+            self.has_worked = True
+            if reload := Reload.needed(commands, replies):
+                reload.mend(connection.exchange(reload.commands))
+        except BaseException:
+            pool.give_back(connection, sound=False)  # Unread replies would answer the next trip.
+            raise
+        pool.give_back(connection)
+        return replies
+
+
+class Attempts:
+    """Whether a failed trip is made again."""
+
+    __slots__ = ("_give_up_at", "_link", "_moves", "_pause_s")
+
+    def __init__(self, link: Link, retry_s: float) -> None:
+        self._link = link
+        self._give_up_at = time.monotonic() + retry_s
+        self._pause_s = 0.02
+        self._moves = 0
+
+    def pause_after(self, error: Exception) -> float:
+        """How long to wait before the next attempt. If there is none, the error is raised."""
+        ours = self._link.explain(error)
+        if type(ours) is not BrokerUnavailable:
+            raise ours from None
+        self._link.close()
+        # A slot that has moved is no outage, so its new node is always tried.
+        self._moves += isinstance(error, exceptions.MovedError)
+        follow = isinstance(error, exceptions.MovedError) and self._moves <= _MOST_MOVES
+        pause_s, self._pause_s = self._pause_s, min(2 * self._pause_s, 0.5)
+        in_time = self._link.has_worked and time.monotonic() + pause_s <= self._give_up_at
+        if not (follow or in_time):
+            raise ours from None
+        return pause_s

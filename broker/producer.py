@@ -2,21 +2,30 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ..base.errors import TaskRejected
+from ..base.errors import QueueFull, TaskRejected
 from .keys import Keys
-from .scripts import Argument, Call, command, script
+from .scripts import Argument, Call, command, raw, script
 from .wire import read_fields, rejection
 
 Result = tuple[dict[str, str], bytes]
 """A result's fields, which its neighbours may share, and its output."""
 
+Options = tuple[str, ...]
+"""The names and values of a task's options, in turn."""
+
 BLOCK_MS = 1000
 FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
+
+
+class Admission(NamedTuple):
+    reply: str
+    options: Options
+    tasks: Sequence[tuple[bytes, bytes]]
 
 
 class Arrivals(NamedTuple):
@@ -42,21 +51,25 @@ class Cancellation(NamedTuple):
 
 
 def admit(
-    keys: Keys, reply: str, options: Mapping[str, str], tasks: Sequence[tuple[bytes, bytes]]
+    keys: Keys, reply: str, options: Options, tasks: Sequence[tuple[bytes, bytes]]
 ) -> Call[dict[int, TaskRejected]]:
     """Admit (id, msgpack input) pairs. The answer holds the refusals, by index."""
-    fields = [text for pair in options.items() for text in pair]
-    args: list[Argument] = [reply, msgspec.json.encode(["codec", "msgpack", *fields])]
+    args: list[Argument] = [reply, msgspec.json.encode(("codec", "msgpack", *options))]
     sha1 = hashlib.sha1
     for task_id, payload in tasks:
         args += task_id, sha1(payload, usedforsecurity=False).hexdigest()[:20], payload
-    return script("admit", keys, args, _refusals)
+
+    def refuse_all(full: QueueFull) -> dict[int, TaskRejected]:
+        return {index: QueueFull(str(full), full.code) for index in range(len(tasks))}
+
+    return Call(script("admit", keys, args, raw).command, _refusals, refuse_all)
 
 
 def wait_for_replicas(keys: Keys, count: int) -> list[Call[Any]]:
     """The last answer is how many replicas have all that went before it in the trip."""
     # WAIT covers only this connection's writes, and a task that is sent again makes none.
-    return [command("HINCRBY", keys.declared[0], "waits", 1), command("WAIT", count, BLOCK_MS)]
+    write = Call(("HINCRBY", keys.declared[0], "waits", 1), raw, if_full=raw)
+    return [write, command("WAIT", count, BLOCK_MS)]
 
 
 def admit_inbox(keys: Keys) -> Call[int]:

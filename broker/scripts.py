@@ -8,11 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib import resources
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
+from redis.exceptions import NoScriptError
 
+from ..base.errors import QueueFull
 from ..config import QueueSettings
+from .connection import Command
 from .keys import LAYOUT, Keys
 
 T = TypeVar("T")
@@ -21,11 +24,38 @@ Argument = bytes | str | int
 MOST_TASKS = 500
 MOST_BYTES = 8 * 2**20
 """What one call carries at most, so that no script blocks Redis for long."""
+_FUNCTION = re.compile(r"^local function (\w+)\(.*?^end\n", re.MULTILINE | re.DOTALL)
 
 
 class Call(NamedTuple, Generic[T]):
     command: tuple[Argument, ...]
     parse: Callable[[Any], T]
+    if_full: Callable[[QueueFull], T] | None = None
+    """The answer if Redis is at its maxmemory. Without one, that fails the whole trip."""
+
+
+class Reload(NamedTuple):
+    """What must be sent when Redis has forgotten the scripts, as it does at every restart."""
+
+    commands: list[Command]
+    replies: list[Any]
+    places: list[int]
+
+    @classmethod
+    def needed(cls, commands: list[Command], replies: list[Any]) -> Self | None:
+        if NoScriptError not in map(type, replies):
+            return None
+        missing = [at for at, reply in enumerate(replies) if type(reply) is NoScriptError]
+        # Plain commands, such as WAIT, must follow the scripts that they came after.
+        later = range(missing[0], len(commands))
+        places = [at for at in later if at in missing or commands[at][0] != "EVALSHA"]
+        loads = [("SCRIPT", "LOAD", source) for source in sources().values()]
+        return cls(loads + [commands[at] for at in places], replies, places)
+
+    def mend(self, again: list[Any]) -> None:
+        """Put the replies to `commands` in the places of those that were missed."""
+        for at, reply in zip(self.places, again[-len(self.places) :], strict=True):
+            self.replies[at] = again[0] if isinstance(again[0], Exception) else reply
 
 
 def raw(reply: Any) -> Any:
@@ -85,10 +115,19 @@ def sources() -> dict[str, str]:
             uses = re.search(r"^-- uses: (.*)", body, re.MULTILINE)
             names = ["queue", *(uses[1].split() if uses else [])]
             libraries = [(folder / "lib" / f"{name}.lua").read_text("utf-8") for name in names]
-            scripts[file.name.removesuffix(".lua")] = "\n".join(
-                [shebang, constants, *libraries, body]
-            )
+            whole = "\n".join([shebang, constants, *libraries, body])
+            scripts[file.name.removesuffix(".lua")] = _without_unused(whole)
     return scripts
+
+
+def _without_unused(source: str) -> str:
+    """Lua builds every function anew at each call of a script, whether or not it is used."""
+    source = re.sub(r"^ *--.*\n", "", source, flags=re.MULTILINE)
+    # A function can only be used below its definition, so one pass from the end finds them all.
+    for function in reversed(list(_FUNCTION.finditer(source))):
+        if not re.search(rf"\b{function[1]}\b", source[function.end() :]):
+            source = source[: function.start()] + source[function.end() :]
+    return source
 
 
 @cache

@@ -1,9 +1,10 @@
 """How tasks and results lie in Redis, as lua/lib/queue.lua and lua/lib/results.lua write them."""
 
-import json
 import math
 from functools import lru_cache
 from typing import NamedTuple
+
+import msgspec
 
 from ..base.errors import QueueFull, TaskRejected
 
@@ -31,7 +32,7 @@ def read_body(body: bytes) -> tuple[Terms, bytes, bytes]:
 @lru_cache(maxsize=256)
 def _read_terms(encoded: bytes) -> Terms:
     # Latin-1 carries any bytes through JSON unchanged.
-    values = json.loads(encoded.decode("latin-1"))
+    values = msgspec.json.decode(encoded.decode("latin-1"))
     since, codec, priority, tenant, size, batch_key, instance, expires, *_ = values
     return Terms(
         since / 1000,
@@ -47,7 +48,7 @@ def _read_terms(encoded: bytes) -> Terms:
 
 def read_fields(encoded: bytes) -> dict[str, str]:
     """A result's fields, but for its id and output."""
-    flat = json.loads(encoded.decode(errors="replace"))
+    flat = msgspec.json.decode(encoded.decode(errors="replace"))
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 

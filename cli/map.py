@@ -16,7 +16,7 @@ from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
 from ..broker.embedded import free_port
 from ..client import Queue
-from ..client.session import BulkOptions
+from ..client.encoding import BulkOptions
 from ..config import ConfigError, Settings, load, load_worker
 from .arguments import QueueName, RedisUrl
 from .map_input import Format, Source

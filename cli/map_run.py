@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..client import Queue
-from ..client.session import BulkOptions
+from ..client.encoding import BulkOptions
 from .map_input import Source
 from .map_output import Output
 from .map_rows import BadRow, Row

@@ -8,16 +8,19 @@ from collections.abc import (
     Awaitable,
     Callable,
     Iterable,
+    Mapping,
 )
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
+from .encoding import BulkOptions, Options, encode_id, wire_options
 from .handles import TaskHandle, all_admitted, timed_out
 from .replies import Waiter
-from .session import BulkOptions, Options, Session, encode_id, wire_options
+from .session import Session
 from .slot import Slot
 from .streaming import LOOK_AGAIN_S, START, Place, Reading
+from .waking import end, signal, waker
 from .window import Window
 
 Inputs = Iterable[object] | AsyncIterable[object]
@@ -42,7 +45,7 @@ class AsyncTask(TaskHandle):
         self, after: Place, fetch: Callable[[Reading], Awaitable[None]]
     ) -> AsyncGenerator[tuple[Any, Place], None]:
         pushed = asyncio.Event()
-        with closing(Reading(self._session, self._slot, _waker(pushed), after)) as reading:
+        with closing(Reading(self._session, self._slot, waker(pushed.set), after)) as reading:
             while reading.ready or not reading.ended:
                 if reading.ready:
                     yield reading.ready.popleft(), reading.place
@@ -66,9 +69,7 @@ class AsyncQueue:
         self._session = Session(name, url)
 
     async def submit(self, input: object, **options: Unpack[Options]) -> AsyncTask:
-        return AsyncTask(
-            self._session, await asyncio.to_thread(self._session.submit, input, options)
-        )
+        return await submit(self._session, input, options)
 
     async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
         wire = wire_options(options)
@@ -101,7 +102,8 @@ class AsyncQueue:
                 else:
                     if slot := window.awaited():
                         await _wait(self._session, slot, None)
-                    yield window.take()
+                    for output in window.take():
+                        yield output
         finally:
             await asyncio.to_thread(window.close)
 
@@ -116,6 +118,17 @@ class AsyncQueue:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def submit(
+    session: Session, value: object, options: Mapping[str, object], fresh_id: bytes = b""
+) -> AsyncTask:
+    sent, wake = signal()
+    slot, rider = session.submit(value, options, wake, may_block=False, fresh_id=fresh_id)
+    await sent
+    if rider.error:
+        raise rider.error
+    return AsyncTask(session, slot)
 
 
 async def _fetch(reading: Reading) -> None:
@@ -150,17 +163,6 @@ async def _send(window: Window, values: list[object]) -> float:
         raise
 
 
-def _waker(event: asyncio.Event) -> Callable[[], None]:
-    """Sets the event from any thread."""
-    loop = asyncio.get_running_loop()
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(event.set)
-
-    return wake
-
-
 async def _is_set(event: asyncio.Event, timeout: float | None) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
@@ -171,16 +173,19 @@ async def _is_set(event: asyncio.Event, timeout: float | None) -> bool:
 async def _wait(session: Session, slot: Slot, timeout: float | None) -> None:
     if slot.result:
         return
-    arrived = asyncio.Event()
-    replies, waiter = session.replies, Waiter(_waker(arrived))
+    arrived, wake = signal()
+    replies, waiter = session.replies, Waiter(wake)
     if not replies.add_waiter(slot, waiter):
         return
+    timer = None if timeout is None else arrived.get_loop().call_later(timeout, end, arrived)
     try:
         if session.must_follow(slot):
             await asyncio.to_thread(session.follow, slot)
-        if not slot.result and not await _is_set(arrived, timeout):
-            raise timed_out(slot, timeout)
+        if not slot.result:
+            await arrived
     finally:
         replies.remove_waiter(slot, waiter)
-    if waiter.error:
-        raise waiter.error
+        if timer:
+            timer.cancel()
+    if not slot.result:
+        raise waiter.error or timed_out(slot, timeout)

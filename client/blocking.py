@@ -8,9 +8,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self, Unpack
 
+from .encoding import BulkOptions, Options, encode_id, wire_options
 from .handles import TaskHandle, all_admitted, timed_out
 from .replies import Waiter
-from .session import BulkOptions, Options, Session, encode_id, wire_options
+from .session import Session
 from .slot import Slot
 from .streaming import LOOK_AGAIN_S, Reading
 from .window import Window
@@ -57,7 +58,13 @@ class Queue:
 
     def submit(self, input: object, **options: Unpack[Options]) -> Task:
         """Send one task, and return once Redis has it."""
-        return Task(self._session, self._session.submit(input, options))
+        sent = threading.Lock()
+        sent.acquire()
+        slot, rider = self._session.submit(input, options, sent.release, may_block=True)
+        sent.acquire()
+        if rider.error:
+            raise rider.error
+        return Task(self._session, slot)
 
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
         """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
@@ -89,7 +96,7 @@ class Queue:
                 else:
                     if slot := window.awaited():
                         _wait(self._session, slot, None)
-                    yield window.take()
+                    yield from window.take()
         finally:
             window.close()
 

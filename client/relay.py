@@ -5,7 +5,6 @@ loop's threads for the length of an outage.
 """
 
 import asyncio
-import itertools
 import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -14,8 +13,9 @@ from typing import Any
 from ..base.errors import BrokerUnavailable, TaskRejected
 from ..broker.link import RedisRefuses
 from ..config import ClientSettings
-from .asynchronous import AsyncTask
-from .session import Session, encode_id, wire_options
+from .asynchronous import AsyncTask, submit
+from .encoding import encode_id, ids_after, wire_options
+from .session import Session
 from .slot import Slot
 from .streaming import Place, Reading
 
@@ -28,8 +28,7 @@ class Relay:
         self._outage_s = settings.redis_outage_s
 
     async def submit(self, value: object, options: Mapping[str, object]) -> AsyncTask:
-        slot = await asyncio.to_thread(self._session.submit, value, options)
-        return AsyncTask(self._session, slot)
+        return await submit(self._session, value, options)
 
     async def submit_all(
         self, values: Sequence[object], options: Mapping[str, object], id_prefix: str
@@ -38,9 +37,12 @@ class Relay:
 
         If Redis fails midway, the tasks that it may have taken are returned, and the rest refused.
         """
-        stem = encode_id(id_prefix + secrets.token_hex(12))
-        ids = (b"%s%x" % (stem, number) for number in itertools.count())
-        wire = wire_options(options)
+        ids, wire = ids_after(encode_id(id_prefix + secrets.token_hex(12))), wire_options(options)
+        if len(values) == 1:  # It can share its trip with those of other callers.
+            try:
+                return [await submit(self._session, values[0], options, next(ids))]
+            except TaskRejected as refusal:
+                return [refusal]
         outcomes = await asyncio.to_thread(self._session.submit_all, values, wire, ids, True)
         return [AsyncTask(self._session, got) if isinstance(got, Slot) else got for got in outcomes]
 

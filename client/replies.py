@@ -20,6 +20,7 @@ from .slot import Slot
 
 _ASK_EVERY_S = 2.0
 _RECONNECT_S = 0.2
+_FEWEST_SWEPT = 4096
 
 Listener = Callable[[producer.Result], None]
 
@@ -40,8 +41,10 @@ class Replies:
         self._link = Link(settings.redis_url, keys.queue)
         # Reentrant, since the collector may close an abandoned stream() while we hold it.
         self._lock = threading.RLock()
-        # Weak, so that tasks which nobody holds any more cost nothing here.
-        self._slots: weakref.WeakValueDictionary[bytes, Slot] = weakref.WeakValueDictionary()
+        # Weak, so that tasks which nobody holds any more can be dropped. Sweeping them out costs
+        # a fraction of what a WeakValueDictionary does.
+        self._slots: dict[bytes, weakref.ref[Slot]] = {}
+        self._sweep_at = _FEWEST_SWEPT
         self._waiters: dict[bytes, dict[Waiter, Slot]] = {}
         self._listeners: dict[bytes, list[Listener]] = {}
         self._thread: threading.Thread | None = None
@@ -51,7 +54,10 @@ class Replies:
         """Keep the results of these tasks when they come, whether or not anyone waits yet."""
         with self._lock:
             for slot in slots:
-                self._slots[slot.id] = slot
+                self._slots[slot.id] = weakref.ref(slot)
+            if len(self._slots) > self._sweep_at:
+                self._slots = {id_: slot for id_, slot in self._slots.items() if slot()}
+                self._sweep_at = _FEWEST_SWEPT + 2 * len(self._slots)
             self._start()
 
     def add_waiter(self, slot: Slot, waiter: Waiter) -> bool:
@@ -157,7 +163,7 @@ class Replies:
                     heard += [(listener, result) for listener in self._listeners[task_id]]
                 if result[0]["status"] not in producer.FINAL:
                     continue
-                if (slot := self._slots.pop(task_id, None)) is not None:
+                if (expected := self._slots.pop(task_id, None)) and (slot := expected()):
                     slot.result = result
                 if task_id in self._waiters:
                     for waiter, slot in self._waiters.pop(task_id).items():

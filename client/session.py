@@ -3,48 +3,26 @@
 After a fork, the child drops the parent's connections and reply stream and makes its own.
 """
 
-import itertools
 import os
 import secrets
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TypedDict
+from itertools import islice
 
-from ..base import codec
 from ..base.errors import BrokerUnavailable, QueueFull, TaskRejected
 from ..broker import producer
 from ..broker.keys import Keys
 from ..broker.link import Link
 from ..broker.scripts import MOST_TASKS, pages
 from ..config import ClientSettings, load_client
+from .encoding import encode_id, encode_input, encode_inputs, ids_after, wire_options
 from .replies import Replies, not_found
+from .sending import PAGE, Rider, Sender
 from .slot import Slot
 
-_MOST_ID_BYTES = 1024
 _RECALL_WAIT_S = 1.0
-_ADMIT_PAGE = 128
-"""Few enough that a worker's pull is not kept waiting behind them."""
-
-
-class BulkOptions(TypedDict, total=False):
-    """Task options that many tasks may share. docs/client.md explains each."""
-
-    reply_to: str | None
-    priority: str | None
-    tenant: str | None
-    size: int | None
-    batch_key: str | None
-    instance: str | None
-    ttl: float | None
-    delay: float | None
-    stream: bool | None
-    streaming: bool | None
-
-
-class Options(BulkOptions, total=False):
-    id: str | None
 
 
 class Session:
@@ -60,8 +38,8 @@ class Session:
     def _connect(self) -> None:
         self._link = Link(self._settings.redis_url, self.keys.queue)
         self.replies = Replies(self.keys, self._settings)
-        self._id_prefix = secrets.token_hex(10).encode()
-        self._id_numbers = itertools.count()
+        self._sender = Sender(self.keys, self._link, self._settings)
+        self._ids = ids_after(secrets.token_hex(10).encode())
         # The reader's thread must not keep a forgotten client alive, nor outlive it.
         self._close_replies = weakref.finalize(self, self.replies.close)
 
@@ -73,24 +51,31 @@ class Session:
         self._close_replies()
         self._link.close()
 
-    def submit(self, value: object, options: Mapping[str, object]) -> Slot:
-        options = dict(options)
-        task_id = options.pop("id", None)
+    def submit(
+        self,
+        value: object,
+        options: Mapping[str, object],
+        wake: Callable[[], object],
+        may_block: bool,
+        fresh_id: bytes = b"",
+    ) -> tuple[Slot, Rider]:
+        """Send one task, and have `wake` called once the rider tells how that went."""
+        task_id = options.get("id")
+        wire, payload = wire_options({**options, "id": None}), encode_input(value)
         if task_id is None or task_id == "":
-            (outcome,) = self.submit_all([value], wire_options(options))
+            slot = Slot(fresh_id or next(self._ids), self.replies.name)
+            self.replies.expect([slot])
         else:
             # A chosen id may name a task that has ended, so its result is looked up when wanted.
             slot = Slot(encode_id(task_id))
-            task = slot.id, encode_input(value)
-            outcome = self._admit("", wire_options(options), [task]).get(0, slot)
-        if isinstance(outcome, TaskRejected):
-            raise outcome
-        return outcome
+        rider = Rider(slot.reply, wire, slot.id, payload, wake)
+        self._sender.send(rider, may_block)
+        return slot, rider
 
     def submit_all(
         self,
         values: Sequence[object],
-        options: Mapping[str, str],
+        options: producer.Options,
         ids: Iterator[bytes] | None = None,
         keep_part: bool = False,
     ) -> list[Slot | TaskRejected]:
@@ -98,58 +83,33 @@ class Session:
 
         With `keep_part`, an outage after the first trip only refuses the unsent values.
         """
-        outcomes: list[Slot | TaskRejected] = []
-        tasks: list[tuple[int, Slot, bytes]] = []
-        reply = self.replies.name
-        for index, value in enumerate(values):
+        reply, payloads = self.replies.name, encode_inputs(values)
+        slots = [Slot(task_id, reply) for task_id in islice(ids or self._ids, len(values))]
+        self.replies.expect(slots)
+        outcomes: list[Slot | TaskRejected] = list(slots)
+        places, tasks = [], []
+        for index, payload in enumerate(payloads):
+            if isinstance(payload, bytes):
+                places.append(index)
+                tasks.append((slots[index].id, payload))
+            else:
+                outcomes[index] = payload
+        sent = 0
+        for page in pages(tasks, lambda task: len(task[1]), PAGE):
             try:
-                payload = encode_input(value)
-            except TaskRejected as error:
-                outcomes.append(error)
-                continue
-            task_id = next(ids) if ids else b"%s%x" % (self._id_prefix, next(self._id_numbers))
-            slot = Slot(task_id, reply)
-            outcomes.append(slot)
-            tasks.append((index, slot, payload))
-        self.replies.expect(slot for _, slot, _ in tasks)
-        unsent = len(tasks)
-        for page in pages(tasks, lambda task: len(task[2]), _ADMIT_PAGE):
-            first, unsent = unsent == len(tasks), unsent - len(page)
-            try:
-                refused = self._admit(reply, options, [(slot.id, data) for _, slot, data in page])
+                (refused,) = self._sender.admit([producer.Admission(reply, options, page)])
             except BrokerUnavailable:
-                if first or not keep_part:
+                if not (sent and keep_part):
                     raise
-                for index, _, _ in tasks[len(tasks) - unsent :]:
+                for index in places[sent + len(page) :]:
                     outcomes[index] = QueueFull(
                         "Redis failed before it was sent", "redis_unavailable"
                     )
                 break
             for position, refusal in refused.items():
-                outcomes[page[position][0]] = refusal
+                outcomes[places[sent + position]] = refusal
+            sent += len(page)
         return outcomes
-
-    def _admit(
-        self, reply: str, options: Mapping[str, str], tasks: list[tuple[bytes, bytes]]
-    ) -> dict[int, TaskRejected]:
-        calls = [producer.admit(self.keys, reply, options, tasks)]
-        wanted, retry_s = self._settings.min_replicas, self._settings.redis_retry_s
-        if wanted:
-            calls += producer.wait_for_replicas(self.keys, wanted)
-        give_up_at = time.monotonic() + retry_s
-        while True:
-            try:
-                answers = self._link.trip(calls, retry_s)
-            except QueueFull as error:
-                return dict.fromkeys(range(len(tasks)), error)
-            refused: dict[int, TaskRejected] = answers[0]
-            if not wanted or answers[-1] >= wanted or len(refused) == len(tasks):
-                return refused
-            if time.monotonic() > give_up_at:
-                raise BrokerUnavailable(
-                    f"only {answers[-1]} of min_replicas = {wanted} replicas confirmed the task; "
-                    "the primary has it, and it may run"
-                )
 
     def must_follow(self, slot: Slot) -> bool:
         """Whether Redis has yet to be told to send this result here."""
@@ -229,39 +189,6 @@ class Session:
 
 class InvalidName(TaskRejected, ValueError):
     """No task can be sent to a queue of this name."""
-
-
-def encode_id(task_id: object) -> bytes:
-    encoded = _text("id", task_id).encode()
-    if len(encoded) > _MOST_ID_BYTES:
-        raise TaskRejected(f"id is {len(encoded)} bytes long; the limit is {_MOST_ID_BYTES}")
-    return encoded
-
-
-def encode_input(value: object) -> bytes:
-    try:
-        payload = codec.encode(value)
-        codec.check_depth(value, payload)
-    except codec.CodecError as error:
-        raise TaskRejected(f"the input cannot be sent: {error}") from None
-    return payload
-
-
-def wire_options(options: Mapping[str, object]) -> dict[str, str]:
-    """Options as the wire spells them. Redis checks them, as it does for every other door."""
-    if options.get("id") is not None:
-        raise TaskRejected("id names one task; to choose ids, call submit for each")
-    for name in ("input", "codec"):
-        if name in options:
-            raise TaskRejected(f"{name} is not an option: the client sets it")
-    return {name: "" if value is None else _text(name, value) for name, value in options.items()}
-
-
-def _text(name: str, value: object) -> str:
-    try:
-        return (value if isinstance(value, bytes) else str(value).encode()).decode()
-    except UnicodeError:
-        raise TaskRejected(f"{name} must be valid Unicode text, not {value!r}") from None
 
 
 _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()

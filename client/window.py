@@ -1,10 +1,11 @@
 """The state of one map: the inputs in flight, in order, and never more than the window."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ..base.errors import JitneyError, QueueFull, TaskRejected
-from .session import Session, wire_options
+from .encoding import wire_options
+from .session import Session
 from .slot import Slot
 
 
@@ -47,7 +48,9 @@ class Window:
             for value, outcome in zip(values, outcomes, strict=True):
                 if isinstance(outcome, QueueFull):
                     self._unsent.append(_Unsent(value))
-                self._flight.append(self._unsent[-1] if isinstance(outcome, QueueFull) else outcome)
+                    self._flight.append(self._unsent[-1])
+                else:
+                    self._flight.append(outcome)
         elif self._unsent:
             again = [self._unsent.popleft() for _ in range(min(len(self._unsent), _MOST_RESENT))]
             outcomes = self._session.submit_all([unsent.value for unsent in again], self._options)
@@ -65,22 +68,30 @@ class Window:
         head = self._head()
         return head if isinstance(head, Slot) else None
 
-    def take(self) -> object:
-        """The next output, or its error."""
-        head = self._head()
-        self._flight.popleft()
-        try:
-            if isinstance(head, TaskRejected):
-                raise head
-            assert head
-            assert head.result
-            self._read.append(head.id)
-            self._read_bytes += len(head.result[1])
-            return head.output()
-        except JitneyError as error:
-            if self._return_exceptions:
-                return error
-            raise
+    def take(self) -> Iterator[object]:
+        """The outputs, or errors, that are ready, until it is time to send again."""
+        flight, read = self._flight, self._read
+        # After the last input, no room opens that could be filled.
+        until_room = len(flight) - 3 * self._size // 4
+        for _ in range(until_room if until_room > 0 else len(flight)):
+            head = flight[0]
+            outcome = head.outcome if isinstance(head, _Unsent) else head
+            result = outcome.result if isinstance(outcome, Slot) else outcome
+            if result is None or self._read_bytes > _MOST_UNFREED_BYTES:
+                return
+            flight.popleft()
+            try:
+                if isinstance(result, TaskRejected):
+                    raise result
+                assert isinstance(outcome, Slot)
+                read.append(outcome.id)
+                self._read_bytes += len(result[1])
+                output = outcome.output()
+            except JitneyError as error:
+                if not self._return_exceptions:
+                    raise
+                output = error
+            yield output
 
     def close(self) -> None:
         """Nobody will read what is still in flight, so cancel it."""

@@ -1,14 +1,15 @@
 """A queue's trips to Redis, one at a time, so that Redis and the worker see one order of events.
 
-A trip carries all that is due: the outbox, a heartbeat, chores, the inbox and a pull. The blocking
-part runs in a thread, while the instances work on. After any error the next trip has a
-heartbeat, which settles what the failed one may have done.
+A trip carries all that is due: the outbox, a heartbeat, chores, the inbox and a pull. The instances
+work on meanwhile. After any error the next trip has a heartbeat, which settles what the failed one
+may have done.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import structlog
 
@@ -16,12 +17,17 @@ from ..base.errors import JitneyError, StartError
 from ..base.records import Demand
 from ..broker import producer
 from ..broker.holder import Beat, Chore, Holder, Published, Pulled
-from ..broker.link import Link, NewerLayout, RedisRefuses
+from ..broker.link import NewerLayout, RedisRefuses
+from ..broker.loop_link import LoopLink
 from ..broker.roster import Roster
+from ..broker.scripts import Call
 from ..config import Settings
 from .outbox import Outbox
 
 _RECONNECT_S = 0.2
+_COUNTS_LAG_S = 0.005
+"""While the queue is empty and batches are brief, a pull would only publish counts that are about
+to change again. So it waits this long, unless a signal tells of a new task."""
 
 
 class Offer(NamedTuple):
@@ -33,6 +39,8 @@ class Offer(NamedTuple):
 class Desk(Protocol):
     """The side of the worker that the courier serves."""
 
+    @property
+    def runs_briefly(self) -> bool: ...
     def offer(self) -> Offer: ...
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]: ...
     def heard(self, beat: Beat) -> None: ...
@@ -48,16 +56,18 @@ class Courier:
         self._settings = settings
         self._outbox = outbox
         self._desk = desk
-        self._link = Link(settings.redis_url, holder.keys.queue)
+        self._link = LoopLink(settings.redis_url, holder.keys.queue)
         self._log = structlog.get_logger().bind(queue=holder.keys.queue)
         self._loop = asyncio.get_running_loop()
         self._beat_every_s = min(1.0, settings.lease_s / 4)
         self._wake = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
         self._caught_up = asyncio.Event()
         self._offered: Offer | None = None
         self._beat_at = self._chores_at = 0.0
+        self._counts_at = math.inf
         self._pull_due = self._inbox_due = False
-        self._introduced = self._backlog = self._may_rush = False
+        self._introduced = self._backlog = self._drained = self._may_rush = False
         self._trouble: str | None = None
         self._leaving_since: float | None = None
         self._patience_s = settings.redis_outage_s
@@ -83,7 +93,8 @@ class Courier:
         self._patience_s = 0
 
     async def run(self) -> None:
-        watcher = asyncio.create_task(self._watch())
+        watching = LoopLink(self._settings.redis_url, self._holder.keys.queue)
+        watcher = asyncio.create_task(self._watch(watching))
         try:
             while True:
                 try:
@@ -96,24 +107,68 @@ class Courier:
                     await self._endure(error)
         finally:
             watcher.cancel()
+            watching.close()
+            self._link.close()
 
-    async def _until_due(self) -> Offer:
+    async def _until_due(self) -> Offer | None:
+        """Wait for a reason to make a trip. Returns what its pull offers, if it has one."""
         while True:
             self._wake.clear()
-            offer = self._desk.offer()
-            due_at = min(self._beat_at, self._chores_at, self._outbox.starts_due_at)
-            news = self._pull_due or self._inbox_due or self._leaving_since is not None
-            if self._outbox or news or offer != self._offered or due_at <= time.monotonic():
+            now, upkeep_at = time.monotonic(), min(self._beat_at, self._chores_at)
+            if self._pull_due or self._inbox_due or self._leaving_since or upkeep_at <= now:
+                return self._desk.offer()
+            must_tell = self._outbox or self._outbox.starts_due_at <= now
+            if self._drained and self._desk.runs_briefly and now < self._counts_at:
+                self._counts_at = min(self._counts_at, now + _COUNTS_LAG_S)
+                if must_tell:
+                    return None
+            elif (offer := self._desk.offer()) != self._offered or must_tell:
                 return offer
-            timer = self._loop.call_at(due_at, self._wake.set)
+            else:
+                self._counts_at = math.inf
+            self._set_alarm(min(upkeep_at, self._outbox.starts_due_at, self._counts_at))
             await self._wake.wait()
-            timer.cancel()
 
-    async def _trip(self, offer: Offer) -> None:
+    def _set_alarm(self, due_at: float) -> None:
+        """One that is set for sooner stays, since waking early costs less than moving it."""
+        if self._alarm and self._alarm.when() <= due_at:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = self._loop.call_at(due_at, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._wake.set()
+
+    async def _trip(self, offer: Offer | None) -> None:
+        calls, rushing = self._gather(offer) if offer else (self._outbox.seal()[0], False)
+        answers = await self._link.trip(calls)
+
+        self._outbox.delivered()
+        self._introduced = True
+        if self._trouble:
+            self._trouble = None
+            self._log.info("redis_back")
+        for answer in answers:
+            match answer:
+                case Published():
+                    self._desk.published(answer)
+                case Pulled() if offer:
+                    self._pulled(answer, offer, rushing)
+                case Beat():
+                    self._desk.heard(answer)
+                case Chore():
+                    self._note(answer)
+                case int(left_in_inbox):
+                    self._inbox_due |= left_in_inbox > 0
+        self._caught_up.set()
+
+    def _gather(self, offer: Offer) -> tuple[list[Call[Any]], bool]:
+        """The calls of a trip with a pull, and whether the outbox was left for the next one."""
         holder, now = self._holder, time.monotonic()
         beating = self._beat_at <= now
         # Before a backlog the pull goes first, so that the next batch is staged as early as can be.
-        # The results follow in the next trip.
         rushing = self._may_rush and offer.demand.room > 0 and not beating and self._outbox.can_wait
         calls, releasing = ([], []) if rushing else self._outbox.seal()
         if beating:
@@ -128,33 +183,19 @@ class Courier:
             calls.append(producer.admit_inbox(holder.keys))
         calls.append(holder.pull(*offer))
         self._pull_due = self._inbox_due = False
+        self._counts_at = math.inf
+        return calls, rushing
 
-        answers = await self._loop.run_in_executor(None, self._link.trip, calls)
-
-        self._outbox.delivered()
-        self._introduced = True
-        if self._trouble:
-            self._trouble = None
-            self._log.info("redis_back")
-        for answer in answers:
-            match answer:
-                case Published():
-                    self._desk.published(answer)
-                case Beat():
-                    self._desk.heard(answer)
-                case Chore():
-                    self._note(answer)
-                case Pulled():
-                    # A pull that brings tasks has told Redis that we are idle no longer.
-                    self._offered = None if answer.tasks and offer.demand.idle else offer
-                    self._pull_due |= answer.stopped == "capped"
-                    if offer.demand.room:
-                        self._backlog = len(answer.tasks) >= offer.demand.room > 1
-                    self._may_rush = self._backlog and not rushing
-                    self._desk.received(answer)
-                case int(left_in_inbox):
-                    self._inbox_due |= left_in_inbox > 0
-        self._caught_up.set()
+    def _pulled(self, pulled: Pulled, offer: Offer, rushed: bool) -> None:
+        demand = offer.demand
+        # A pull that brings tasks has told Redis that we are idle no longer.
+        self._offered = None if pulled.tasks and demand.idle else offer
+        self._pull_due |= pulled.stopped == "capped"
+        self._drained = pulled.stopped == "drained"
+        if demand.room:
+            self._backlog = len(pulled.tasks) >= demand.room > 1
+        self._may_rush = self._backlog and not rushed
+        self._desk.received(pulled)
 
     def _note(self, chore: Chore) -> None:
         self._chores_at = min(self._chores_at, time.monotonic() + chore.due_in_s)
@@ -167,7 +208,7 @@ class Courier:
             calls, releasing = self._outbox.seal()
             # The heartbeat makes the consumer group again, if Redis has lost its data.
             calls += self._holder.heartbeat(releasing, {}, False), self._holder.leave()
-            *answers, gone = await self._loop.run_in_executor(None, self._link.trip, calls)
+            *answers, gone = await self._link.trip(calls)
             self._outbox.delivered()
             for answer in answers:
                 if isinstance(answer, Published):
@@ -188,13 +229,13 @@ class Courier:
         self._desk.advance()  # Run what we hold, without the pull that it may have waited for.
         await asyncio.sleep(_RECONNECT_S)
 
-    async def _watch(self) -> None:
+    async def _watch(self, link: LoopLink) -> None:
         """Turn signals and inbox entries into trips. Errors are the trips' to report."""
-        link, cursor = Link(self._settings.redis_url, self._holder.keys.queue), b"0-0"
+        cursor = b"0-0"
         while True:
             try:
                 calls = self._holder.watch(cursor)
-                inbox, (cursor, kinds) = await self._loop.run_in_executor(None, link.trip, calls)
+                inbox, (cursor, kinds) = await link.trip(calls)
             except JitneyError:
                 cursor = b"0-0"
                 await asyncio.sleep(_RECONNECT_S)

@@ -26,9 +26,9 @@ from .outbox import Outbox
 from .sharing import Sharing
 from .supervisor import Instance, Supervisor
 
-# Recording a start costs a tenth of Redis's work for a task. So while large batches are over in
-# an instant, it is put off a little, and a batch that has ended by then needs no such record.
-_BRIEF_S, _MANY_TASKS, _START_LAG_S = 0.002, 8, 0.02
+# Recording a start costs a tenth of Redis's work for a task. So while batches are over in an
+# instant, it is put off a little, and a batch that has ended by then needs no such record.
+_BRIEF_S, _START_LAG_S = 0.002, 0.02
 _NOTHING = Demand(0, 0, {}, idle=False, suspect_size=1)
 
 
@@ -73,7 +73,7 @@ class Dispatcher:
         self._void: set[int] = set()
         """The keys of running tasks that are no longer ours: cancelled, or reclaimed."""
         self._trial_is_next = self._filling = self.paused = False
-        self._last_run_s = math.inf
+        self.runs_briefly = False
         self._order_taken = self._order_done = self._order_error = ""
 
     def advance(self) -> None:
@@ -84,8 +84,7 @@ class Dispatcher:
             self._instances[batch.instance].process.offer(batch)
         for batch in plan.started:
             self._instances[batch.instance].process.keep_timing()
-            brief = self._last_run_s < _BRIEF_S and len(batch.tasks) >= _MANY_TASKS
-            self._outbox.start(batch.tasks, now + brief * _START_LAG_S)
+            self._outbox.start(batch.tasks, now + self.runs_briefly * _START_LAG_S)
             for companion in self._companions:
                 companion.started(self._queue, batch)
         self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
@@ -187,7 +186,7 @@ class Dispatcher:
         if report.chunks or report.restarts:
             self._stream(report)
         tasks = self._ours(self._scheduler.finish(instance.id, outcomes, now))
-        self._last_run_s = report.run_s
+        self.runs_briefly = report.run_s < _BRIEF_S and bool(report.outputs)
         run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
         endings = [Ending(t, outcomes[t.key], run, report.usage.get(t.key)) for t in tasks]
         if isinstance(self._scheduler, SequenceScheduler):

@@ -77,7 +77,8 @@ class Outbox:
         if self._endings:
             self._sealed += self._holder.finish(self._endings)
         self._sealed += self._calls
-        now = time.monotonic()
+        # A task whose chunks can be read must not be seen as waiting.
+        now = math.inf if self._pieces else time.monotonic()
         running = [task for at, tasks in self._started if at <= now for task in tasks.values()]
         if running:
             self._sealed += self._holder.start(running)

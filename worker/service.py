@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 
@@ -56,7 +55,6 @@ def _check_redis(config: WorkerConfig) -> None:
 
 async def _serve(config: WorkerConfig, sharing: Sharing, companions: Sequence[Companion]) -> None:
     loop, settings = asyncio.get_running_loop(), config.settings
-    loop.set_default_executor(ThreadPoolExecutor(2 * len(config.queues), "jitney-redis"))
     worker = RunningWorker(config)
     stop = worker.draining
     faults: list[BaseException] = []

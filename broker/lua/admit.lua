@@ -15,7 +15,7 @@ end
 local encoded_terms = terms and cjson.encode(terms)
 local replies = ARGV[1] .. (fields.reply_to and ' ' .. fields.reply_to or '')
 
-local refused = {}
+local ARGV, refused = ARGV, {}
 for at = 3, #ARGV, 3 do
   local code, message = 'invalid_task', fault
   if terms then

@@ -8,9 +8,9 @@
 -- uses: results
 
 local held = held_by(ARGV[1], ARGV[2], ARGV[3])
-local keys = {}
+local ARGV, keys = ARGV, {}
 for at = 4, #ARGV, 4 do
-  keys[at / 4] = record_key(ARGV[at + 1])
+  keys[at / 4] = RECORD .. ARGV[at + 1]
 end
 local records, fenced, result = call('MGET', unpack(keys)), {}, nil
 for at = 4, #ARGV, 4 do
@@ -20,7 +20,7 @@ for at = 4, #ARGV, 4 do
   end
   if held[ticket] then
     held[ticket] = nil
-    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil, records[at / 4])
+    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil, records[at / 4], keys[at / 4])
   else
     fenced[#fenced + 1] = ticket
   end

@@ -8,9 +8,9 @@
 -- ARGV: the holder, its lease in ms, its roster, its demand as JSON, its max_batch_size, and
 -- 1 if it may take a task that is on trial.
 -- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
--- ('capped', 'trial' or ''), then each task's entry id and body, then the marks, then for each
--- streaming task its ticket, its log's header and the states of its chunks.
--- uses: lanes
+-- ('drained', 'capped', 'trial' or ''), then each task's entry id and body, then the marks, then
+-- for each streaming task its ticket, its log's header and the states of its chunks.
+-- uses: lanes rota
 
 local LOWER_SHARE = 0.06
 local MOST_TASKS = 1000
@@ -29,9 +29,10 @@ for _, scope in ipairs(call('SMEMBERS', AIMED)) do
   rooms[scope] = demand.aimed_room[scope]
 end
 
-local taken, marks, bytes, stopped, took_shared = {}, {}, 0, nil, false
-local turns = 0
-local any_marks = call('EXISTS', MARKS) == 1
+local several_scopes = next(rooms, (next(rooms))) ~= nil
+
+local taken, taken_count, marks, bytes, stopped, took_shared = {}, 0, {}, 0, nil, false
+local any_marks
 
 local last_suffix, last_size, last_kib
 local function read_member(member)
@@ -47,9 +48,9 @@ end
 local function front(level)
   local tenant, tag, rival = nil, math.huge, math.huge
   for scope, left in pairs(rooms) do
-    local top = left > 0 and call('ZRANGE', tenants_key(scope, level), 0, 1, 'WITHSCORES') or {}
-    for index = 1, #top, 2 do
-      local name, score = top[index], tonumber(top[index + 1])
+    local rota = left > 0 and rota_of(scope, level, several_scopes and 1 or room)
+    for index = 1, rota and math.min(2, #rota.tenants) or 0 do
+      local name, score = rota.tenants[index], rota.tags[index]
       if score < tag then
         tenant, tag, rival = name, score, name == tenant and rival or tag
       elseif name ~= tenant and score < rival then
@@ -62,9 +63,6 @@ end
 
 -- The scope that has the tenant's oldest task, and the oldest of its other scopes.
 local function oldest_scope(level, tenant)
-  if not next(rooms, (next(rooms))) then
-    return ''
-  end
   local best, first, second
   for scope, left in pairs(rooms) do
     local head = left > 0 and call('ZRANGE', lane_key(scope, level, tenant), 0, 0)[1]
@@ -84,7 +82,7 @@ local function room_for(ticket, size)
   local attempts, suspicion = read_marks(ticket)
   if suspicion == ON_TRIAL then
     stopped = 'trial'
-    if ARGV[6] ~= '1' or #taken > 0 then
+    if ARGV[6] ~= '1' or taken_count > 0 then
       return nil
     end
   end
@@ -97,22 +95,25 @@ end
 -- Serve one tenant until its rival is next, or `allowance` is used. Returns the size served.
 local function take_turn(level, next_up, allowance, clocks)
   local tenant, weight = next_up.tenant, weight_of(next_up.tenant)
-  local scope, other_head = oldest_scope(level, tenant)
+  local scope, other_head = '', nil
+  if several_scopes then
+    scope, other_head = oldest_scope(level, tenant)
+  end
   local tag = math.max(next_up.tag, clocks[level])
   local last_tag = next_up.rival + quantum / weight
 
-  local key = lane_key(scope, level, tenant)
-  local most = math.min(room, rooms[scope], MOST_TASKS - #taken, math.ceil(allowance),
+  local key, scope_room = lane_key(scope, level, tenant), rooms[scope]
+  local most = math.min(room, scope_room, MOST_TASKS - taken_count, math.ceil(allowance),
     math.max(0, math.floor((last_tag - tag) * weight)) + 1)
-  local members = call('ZRANGE', key, 0, most)
+  local members = call('ZRANGE', key, '0', integer(most))
   local count, served, served_at = 0, 0, tag
-  turns = turns + 1
-  for index, member in ipairs(members) do
+  for index = 1, #members do
+    local member = members[index]
     local ticket, size, kib = read_member(member)
     if index > 1 then
       tag = tag + size / weight
       if index > most or stopped or tag > last_tag or served >= allowance or room <= 0
-        or rooms[scope] <= 0 or other_head and other_head < member then
+        or scope_room <= 0 or other_head and other_head < member then
         break
       end
     end
@@ -123,27 +124,31 @@ local function take_turn(level, next_up, allowance, clocks)
         break
       end
     end
-    taken[#taken + 1], served_at = ticket, tag
-    count, served, bytes = count + 1, served + size, bytes + 1024 * kib
-    room, rooms[scope] = room - cost, rooms[scope] - cost
-    if bytes >= PAGE_BYTES or #taken == MOST_TASKS then
+    count, taken_count = count + 1, taken_count + 1
+    taken[taken_count], served_at = ticket, tag
+    served, bytes = served + size, bytes + 1024 * kib
+    room, scope_room = room - cost, scope_room - cost
+    if bytes >= PAGE_BYTES or taken_count == MOST_TASKS then
       stopped = stopped or 'capped'
     end
   end
 
+  local rota, emptied = rota_of(scope, level, 1), count == #members
+  rooms[scope] = scope_room
   clocks[level] = math.max(clocks[level], math.min(served_at, next_up.rival))
   took_shared = took_shared or scope == '' and count > 0
-  if count > 0 then
-    call('ZREMRANGEBYRANK', key, 0, count - 1)
+  if count > 0 and not emptied then
+    call('ZREMRANGEBYRANK', key, '0', integer(count - 1))
   end
-  if count == #members then
-    call('ZREM', tenants_key(scope, level), tenant)
-    tag = tag + 1 / weight
+  end_turn(rota, tenant, tag, emptied and key)
+  if several_scopes then
+    -- A tenant has one virtual time in all scopes, and the next turn reads its other lanes.
+    close_rotas()
+    for other in pairs(rooms) do
+      call('ZADD', tenants_key(other, level), 'XX', emptied and tag + 1 / weight or tag, tenant)
+    end
   end
-  for other in pairs(rooms) do
-    call('ZADD', tenants_key(other, level), 'XX', tag, tenant)
-  end
-  return served, rooms[scope] <= 0
+  return served, scope_room <= 0
 end
 
 local fronts = {}
@@ -152,7 +157,9 @@ for level = 0, room > 0 and 2 or -1 do
 end
 
 if next(fronts) then
-  local saved = call('HMGET', STATE, 'clock:0', 'clock:1', 'clock:2', 'credit:0', 'credit:1', 'credit:2')
+  any_marks = call('EXISTS', MARKS) == 1
+  local CLOCKS = { 'clock:0', 'clock:1', 'clock:2', 'credit:0', 'credit:1', 'credit:2' }
+  local saved = call('HMGET', STATE, unpack(CLOCKS))
   local clocks, credits = {}, {}
   for level = 0, 2 do
     clocks[level], credits[level] = tonumber(saved[level + 1]) or 0, tonumber(saved[level + 4]) or 0
@@ -182,8 +189,20 @@ if next(fronts) then
     end
   end
 
-  call('HSET', STATE, 'clock:0', clocks[0], 'clock:1', clocks[1], 'clock:2', clocks[2],
-    'credit:1', credits[1], 'credit:2', credits[2])
+  close_rotas()
+  local changed = {}
+  for index, value in ipairs({ clocks[0], clocks[1], clocks[2], 0, credits[1], credits[2] }) do
+    if value ~= (tonumber(saved[index]) or 0) then
+      changed[#changed + 1] = CLOCKS[index]
+      changed[#changed + 1] = value
+    end
+  end
+  bulk('HSET', STATE, changed)
+end
+
+local drained = room > 0 and not next(fronts)
+for _, left in pairs(rooms) do
+  drained = drained and left > 0
 end
 
 if not demand.idle or took_shared then
@@ -193,25 +212,30 @@ elseif call('SADD', IDLE, holder) == 1 and call('ZCARD', LEASES) > 1
   signal('idle')
 end
 
--- Neighbouring tickets are read as one range, which spares a search of the stream for each.
-local function claim()
-  if turns == 1 and taken[#taken] - taken[1] == #taken - 1 then
-    call('XGROUP', 'SETID', LINE, GROUP, integer(taken[1] - 1))
-    local read = call('XREADGROUP', 'GROUP', GROUP, holder, 'COUNT', #taken, 'STREAMS', LINE, '>')
-    return read and read[1][2] or {}
+local tasks, streams, any_streaming = {}, {}, taken_count > 0 and call('EXISTS', STREAMING) == 1
+local function hand_over(entries)
+  local at = #tasks
+  for index = 1, #entries do
+    local entry = entries[index]
+    tasks[at + 1], tasks[at + 2], at = entry[1], entry[2][2], at + 2
+    local task = any_streaming and task_of(entry)
+    local header = task and task.terms[STREAM] == 1 and call('LINDEX', chunks_key(task.id), 0)
+    if header then
+      streams[#streams + 1] = { task.ticket, header, call('LRANGE', states_key(task.id), 0, -1) }
+    end
   end
-  taken[#taken + 1] = 'FORCE'
-  return call('XCLAIM', LINE, GROUP, holder, 0, unpack(taken))
 end
 
-local tasks, streams, any_streaming = {}, {}, #taken > 0 and call('EXISTS', STREAMING) == 1
-for index, entry in ipairs(#taken > 0 and claim() or {}) do
-  tasks[2 * index - 1], tasks[2 * index] = entry[1], entry[2][2]
-  local task = any_streaming and task_of(entry)
-  local header = task and task.terms[STREAM] == 1 and call('LINDEX', chunks_key(task.id), 0)
-  if header then
-    streams[#streams + 1] = { task.ticket, header, call('LRANGE', states_key(task.id), 0, -1) }
-  end
+-- A run of neighbouring tickets is read as one range, which spares a search of the stream for each.
+local runs = runs_of(taken)
+for _, run in ipairs(runs or {}) do
+  call('XGROUP', 'SETID', LINE, GROUP, integer(run.first - 1))
+  local read = call('XREADGROUP', 'GROUP', GROUP, holder, 'COUNT', integer(run.count), 'STREAMS', LINE, '>')
+  hand_over(read and read[1][2] or {})
+end
+if not runs then
+  taken[taken_count + 1] = 'FORCE'
+  hand_over(call('XCLAIM', LINE, GROUP, holder, '0', unpack(taken)))
 end
 commit()
-return { now_us, idle_elsewhere and 1 or 0, stopped or '', tasks, marks, streams }
+return { now_us, idle_elsewhere and 1 or 0, stopped or drained and 'drained' or '', tasks, marks, streams }

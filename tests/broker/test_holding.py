@@ -183,7 +183,7 @@ def test_a_long_upload_of_results_renews_the_lease(rig):
 def test_commands_keep_their_order_when_scripts_must_be_loaded(rig):
     hand = Hand(rig.url)
     rig.redis.script_flush()
-    admit = producer.admit(hand.holder.keys, "", {}, [(b"id", b"\x01")])
+    admit = producer.admit(hand.holder.keys, "", (), [(b"id", b"\x01")])
     assert hand.run([admit, command("XLEN", "jitney:{q}:line")]) == [{}, 1]
 
 

@@ -95,7 +95,8 @@ class Rig:
     @property
     def environment(self):
         path = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
-        return os.environ | {"JITNEY_REDIS_URL": self.url, "PYTHONPATH": str(TESTS), "PATH": path}
+        modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        return os.environ | {"JITNEY_REDIS_URL": self.url, "PYTHONPATH": modules, "PATH": path}
 
     def server(self, *config, **options):
         server = Server(self.folder, *config, **options)
@@ -179,6 +180,15 @@ class Rig:
             }
             for _, fields in self.redis.xrange(key)
         ]
+
+    def await_delivery(self, queue="q"):
+        """Wait until the one worker knows that Redis has all that a client has seen so far.
+
+        Its trips go one at a time, so it does by the time that it renews its lease again.
+        """
+        key = f"jitney:{{{queue}}}:leases"
+        before = self.redis.zrange(key, 0, -1, withscores=True)
+        until(lambda: self.redis.zrange(key, 0, -1, withscores=True) != before)
 
     def key_names(self, queue="q"):
         prefix = f"jitney:{{{queue}}}:"

@@ -211,6 +211,7 @@ def test_logs_are_json_in_utc_with_no_payload_or_password(rig, monkeypatch):
     before, worker = datetime.now(UTC), rig.worker(log_level="debug")
     with pytest.raises(TaskFailed, match="private words"):
         rig.queue().submit("raise:private words").result(30)
+    rig.await_delivery()
     rig.main.kill()
     until(lambda: worker.events("redis_trouble"))
     assert worker.stop() == 0

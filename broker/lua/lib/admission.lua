@@ -67,29 +67,24 @@ local function read_terms(fields, sent)
     return nil, 'size ' .. integer(size) .. ' is over max_batch_size ' .. integer(limits.max_batch_size), true
   end
 
-  local waits = {}
-  for _, name in ipairs({ 'ttl', 'delay' }) do
-    waits[name] = fields[name] and milliseconds(fields[name])
-    if fields[name] and not waits[name] then
-      return nil, name .. ' must be a number of seconds from 0 to 1e9, not ' .. quoted(fields[name])
-    end
+  local ttl, delay = fields.ttl and milliseconds(fields.ttl), milliseconds(fields.delay or '0')
+  local wrong = fields.ttl and not ttl and 'ttl' or not delay and 'delay'
+  if wrong then
+    return nil, wrong .. ' must be a number of seconds from 0 to 1e9, not ' .. quoted(fields[wrong])
   end
 
-  local stream = 0
-  for _, name in ipairs({ 'stream', 'streaming' }) do
-    local wanted = BOOLEANS[string.lower(fields[name] or 'false')]
-    if wanted == nil then
-      return nil, name .. ' must be true, false, 1 or 0, not ' .. quoted(fields[name])
-    end
-    stream = wanted and 1 or stream
+  local stream, streaming = BOOLEANS[string.lower(fields.stream or '0')], BOOLEANS[string.lower(fields.streaming or '0')]
+  wrong = stream == nil and 'stream' or streaming == nil and 'streaming'
+  if wrong then
+    return nil, wrong .. ' must be true, false, 1 or 0, not ' .. quoted(fields[wrong])
   end
 
   if fields.instance and call('HEXISTS', INSTANCES, fields.instance) == 0 then
     return nil, 'instance ' .. quoted(fields.instance) .. ' does not serve this queue; `jitney status` lists those that do', true
   end
   return {
-    sent + (waits.delay or 0), codec, level, fields.tenant or '', size, fields.batch_key or '',
-    fields.instance or '', waits.ttl and math.max(1, sent + waits.ttl) or 0, stream,
+    sent + delay, codec, level, fields.tenant or '', size, fields.batch_key or '',
+    fields.instance or '', ttl and math.max(1, sent + ttl) or 0, (stream or streaming) and 1 or 0,
   }
 end
 

@@ -15,7 +15,7 @@ end
 
 local suffix, suffix_size, suffix_kib
 local function member_of(ticket, terms, input)
-  local size, kib = terms[SIZE], math.floor(#input / 1024)
+  local size, kib = terms[SIZE], #input < 1024 and 0 or math.floor(#input / 1024)
   if size ~= suffix_size or kib ~= suffix_kib then
     suffix, suffix_size, suffix_kib = string.format(':%d:%d', size, kib), size, kib
   end
@@ -67,12 +67,11 @@ local joining, joined_in_order = {}, {}
 local function enqueue(ticket, terms, input, paid)
   local lane = joining[terms]
   if not lane then
-    lane = { terms = terms, paid = paid, members = {} }
+    lane = { terms = terms, paid = paid, members = {}, count = 0 }
     joining[terms], joined_in_order[#joined_in_order + 1] = lane, lane
   end
-  local members = lane.members
-  members[#members + 1] = '0'
-  members[#members + 1] = member_of(ticket, terms, input)
+  local members, count = lane.members, lane.count + 2
+  members[count - 1], members[count], lane.count = '0', member_of(ticket, terms, input), count
   if terms[EXPIRES] > 0 then
     schedule(EXPIRIES, ticket, terms[EXPIRES])
   end
@@ -82,7 +81,7 @@ end
 local last_ticket, issued = math.max(tonumber(stored[3]) or 0, now_us), false
 local function next_ticket()
   last_ticket, issued = last_ticket + 1, true
-  return integer(last_ticket)
+  return string.format('%d', last_ticket)
 end
 
 -- Store a task: in the line, or parked if its terms say that it starts later.

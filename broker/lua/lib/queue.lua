@@ -72,14 +72,32 @@ local function count_unstarted(tenant, change)
   unstarted[tenant] = (unstarted[tenant] or 0) + change
 end
 
-on_commit(function()
+local function write_unstarted()
+  local tenants, counts, none = {}, {}, {}
   for tenant, change in pairs(unstarted) do
-    if change ~= 0 and call('HINCRBY', UNSTARTED, tenant, change) <= 0 then
-      call('HDEL', UNSTARTED, tenant)
+    tenants[#tenants + 1] = change ~= 0 and tenant or nil
+  end
+  local before = tenants[1] and call('HMGET', UNSTARTED, unpack(tenants))
+  for index = 1, #tenants do
+    local tenant = tenants[index]
+    local count = (before[index] or 0) + unstarted[tenant]
+    if count > 0 then
+      counts[#counts + 1] = tenant
+      counts[#counts + 1] = integer(count)
+    else
+      none[#none + 1] = tenant
     end
   end
+  bulk('HSET', UNSTARTED, counts)
+  bulk('HDEL', UNSTARTED, none)
+end
+
+on_commit(function()
+  if next(unstarted) then
+    write_unstarted()
+  end
   for kind in pairs(signals) do
-    call('XADD', prefix .. 'signals', 'MAXLEN', 32, '*', 'kind', kind)
+    call('XADD', prefix .. 'signals', 'MAXLEN', '32', '*', 'kind', kind)
   end
 end)
 
@@ -96,10 +114,28 @@ local function ticket_of(entry_id)
   return string.sub(entry_id, 1, -3)
 end
 
+-- The tickets as runs of neighbours, each with its first and a count, or nil if they are scattered.
+local function runs_of(tickets)
+  local runs, run, following = {}, nil, nil
+  for index = 1, #tickets do
+    local ticket = tickets[index] + 0
+    if ticket == following then
+      run.count = run.count + 1
+    elseif #runs > #tickets / 8 then
+      return nil
+    else
+      run = { first = ticket, count = 1 }
+      runs[#runs + 1] = run
+    end
+    following = ticket + 1
+  end
+  return runs
+end
+
 -- A task's entry has one field, since each further one costs time in every command that meets it:
 -- its terms, a newline, the length of its id in two bytes, its id, and its input.
 local function body_of(encoded_terms, id, input)
-  return encoded_terms .. '\n' .. string.char(math.floor(#id / 256), #id % 256) .. id .. input
+  return encoded_terms .. '\n' .. string.char((#id - #id % 256) / 256, #id % 256) .. id .. input
 end
 
 local function task_of(entry)
@@ -122,7 +158,7 @@ end
 local function held_by(holder, first, last)
   local held, pending = {}, call('XPENDING', LINE, GROUP, first, last, '1000000000', holder)
   for index = 1, #pending do
-    held[ticket_of(pending[index][1])] = true
+    held[string.sub(pending[index][1], 1, -3)] = true
   end
   return held
 end

@@ -54,9 +54,11 @@ local function publish(replies, id, result, output)
       if stream.result ~= result then
         flush(stream)
       end
-      local packed = stream.packed or {}
-      packed[#packed + 1], packed[#packed + 2] = id, output or ''
-      stream.packed, stream.result = packed, result
+      if not stream.packed then
+        stream.packed, stream.count, stream.result = {}, 0, result
+      end
+      local packed, count = stream.packed, stream.count + 2
+      packed[count - 1], packed[count], stream.count = id, output or '', count
     else
       result.fields = result.fields or cjson.decode(result.json)
       if output then
@@ -68,14 +70,25 @@ local function publish(replies, id, result, output)
   end
 end
 
--- `record` may be given if the caller has read it already.
-local ended, ended_tenants, any_streaming = {}, {}, call('EXISTS', STREAMING) == 1
-local function settle(ticket, id, result, output, record)
-  local key = record_key(id)
+-- What msgpack puts before a string. cmsgpack.pack costs several times as much as joining parts.
+local headers = {}
+local function header_of(text)
+  headers[#text] = headers[#text] or #text < 32 and string.char(160 + #text) or struct.pack('>BI4', 219, #text)
+  return headers[#text]
+end
+
+-- The record and its key may be given if the caller has read it already.
+local ended, ended_tenants, ended_count, any_streaming = {}, {}, 0, call('EXISTS', STREAMING) == 1
+local function settle(ticket, id, result, output, record, key)
+  key = key or record_key(id)
   local digest, replies, current, tenant = cmsgpack.unpack(record or call('GET', key) or '')
   if current == ticket then
     publish(replies, id, result, output)
-    call('SET', key, cmsgpack.pack(digest, replies, false, result.json, output), 'PX', result_ttl)
+    if result.replies ~= replies then
+      result.replies, result.packed = replies, cmsgpack.pack(replies, false, result.json)
+    end
+    call('SET', key, header_of(digest) .. digest .. result.packed .. (output and header_of(output) or '')
+      .. (output or ''), 'PX', result_ttl)
   else -- The record was evicted, so nobody is known to be waiting.
     local task = read_task(LINE, ticket) or read_task(PARKED, ticket)
     tenant = task and task.terms[TENANT] or ''
@@ -84,8 +97,8 @@ local function settle(ticket, id, result, output, record)
     call('PEXPIRE', chunks_key(id), result_ttl)
     call('DEL', states_key(id))
   end
-  ended[#ended + 1] = ticket
-  ended_tenants[#ended] = tenant
+  ended_count = ended_count + 1
+  ended[ended_count], ended_tenants[ended_count] = ticket, tenant
 end
 
 -- Settle a task that has used up its attempts, and keep it for `jitney dead`.
@@ -102,6 +115,18 @@ local function expired()
   return refusal('expired', 'expired', "the task's ttl ran out before it started")
 end
 
+-- Cutting runs off the head of the stream costs a fraction of finding each entry in it.
+local function remove_from_line(tickets)
+  for _, run in ipairs(#tickets >= 16 and runs_of(tickets) or {}) do
+    if call('XRANGE', LINE, '-', integer(run.first - 1), 'COUNT', '1')[1] then
+      break
+    end
+    call('XTRIM', LINE, 'MINID', integer(run.first + run.count))
+    tickets = { select(run.count + 1, unpack(tickets)) }
+  end
+  bulk('XDEL', LINE, tickets)
+end
+
 on_commit(function()
   local oldest_kept = integer(math.max(0, now - limits.result_ttl_ms))
   for _, stream in pairs(streams) do
@@ -110,23 +135,29 @@ on_commit(function()
       call('PEXPIRE', stream.key, result_ttl)
     end
   end
-  if #ended == 0 then
+  if ended_count == 0 then
     return
   end
-  call('HINCRBY', STATE, 'ended', #ended)
-  for index, running in ipairs(call('SMISMEMBER', RUNNING, unpack(ended))) do
-    if running == 0 then
+  call('HINCRBY', STATE, 'ended', integer(ended_count))
+  local running = call('EXISTS', RUNNING) == 1 and call('SMISMEMBER', RUNNING, unpack(ended))
+  for index = 1, ended_count do
+    if not running or running[index] == 0 then
       count_unstarted(ended_tenants[index], -1)
     end
   end
-  for key, command in pairs({ [RUNNING] = 'SREM', [MARKS] = 'HDEL', [EXPIRIES] = 'ZREM' }) do
-    if call('EXISTS', key) == 1 then
-      bulk(command, key, ended)
+  if running then
+    bulk('SREM', RUNNING, ended)
+  end
+  if call('EXISTS', MARKS, EXPIRIES, PARKED) > 0 then
+    for key, command in pairs({ [MARKS] = 'HDEL', [EXPIRIES] = 'ZREM' }) do
+      if call('EXISTS', key) == 1 then
+        bulk(command, key, ended)
+      end
+    end
+    if call('XLEN', PARKED) > 0 then
+      bulk('XDEL', PARKED, ended)
     end
   end
-  if call('XLEN', PARKED) > 0 then
-    bulk('XDEL', PARKED, ended)
-  end
   bulk('XACK', LINE, ended, GROUP)
-  bulk('XDEL', LINE, ended)
+  remove_from_line(ended)
 end)

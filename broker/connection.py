@@ -1,0 +1,127 @@
+"""Open sockets to one Redis server.
+
+redis-py opens each, with TLS and the login. After that hiredis writes and reads it directly, since
+redis-py's own bookkeeping for each command costs more than a short trip does.
+"""
+
+import os
+import queue
+import socket
+import ssl
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import hiredis
+import redis
+from redis.connection import DefaultParser
+
+Command = tuple[Any, ...]
+
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+SEND_BYTES = 2**20
+"""Large trips go in pieces, since the socket's timeout applies to each send."""
+_RECEIVE_BYTES = 2**16
+_TRUSTED_S = 0.01
+_CONNECTIONS, _CONNECTION_WAIT_S = 16, 20.0
+
+
+class Connection:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        opener: Any = redis.ConnectionPool(**options).make_connection()
+        opener.connect()
+        self._opener = opener
+        self.socket: socket.socket = opener._sock
+        self.timeout_s = self.socket.gettimeout()
+        self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
+        self._buffer = bytearray(_RECEIVE_BYTES)
+        self._used_at = time.monotonic()
+
+    def exchange(self, commands: list[Command]) -> list[Any]:
+        """Send commands and wait for every reply. An error reply is returned in its place."""
+        packed, replies = pack(commands), list[Any]()
+        for at in range(0, len(packed), SEND_BYTES):
+            self.socket.sendall(packed[at : at + SEND_BYTES])
+        while len(replies) < len(commands):
+            self.receive(replies)
+        self._used_at = time.monotonic()
+        return replies
+
+    def receive(self, replies: list[Any]) -> None:
+        """Read from the socket once, and append the replies that are now whole."""
+        count = self.socket.recv_into(self._buffer)
+        if not count:
+            raise redis.ConnectionError("the server closed the connection")
+        self._reader.feed(self._buffer, 0, count)
+        while (reply := self._reader.gets()) is not False:
+            replies.append(reply)
+
+    def is_sound(self) -> bool:
+        """False if the server has closed it while it lay idle. One just used is trusted."""
+        if time.monotonic() - self._used_at < _TRUSTED_S:
+            return True
+        try:
+            self.socket.setblocking(False)
+            self.socket.recv(1)
+        except WOULD_BLOCK:
+            self.socket.settimeout(self.timeout_s)
+            return True
+        except OSError:
+            pass
+        return False
+
+    def close(self) -> None:
+        self._opener.disconnect()
+
+
+class Pool:
+    """A bounded, thread-safe supply of connections, for the process that made it."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+        self.pid = os.getpid()
+        self._idle: list[Connection] = []
+        self._closed = False
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(min(options.get("max_connections") or _CONNECTIONS, 1024)):
+            self._permits.put(None)
+
+    def take(self) -> Connection:
+        try:
+            self._permits.get(timeout=_CONNECTION_WAIT_S)
+        except queue.Empty:
+            raise redis.ConnectionError("every connection is busy") from None
+        try:
+            while connection := self._pop():
+                if connection.is_sound():
+                    return connection
+                connection.close()
+            return Connection(self.options)
+        except BaseException:
+            self._permits.put(None)
+            raise
+
+    def give_back(self, connection: Connection, sound: bool = True) -> None:
+        if sound:
+            self._idle.append(connection)
+        else:
+            connection.close()
+        self._permits.put(None)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the others when they come back."""
+        self._closed = True
+        while connection := self._pop():
+            connection.close()
+
+    def _pop(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+
+def pack(commands: Iterable[Command]) -> memoryview:
+    return memoryview(b"".join(map(hiredis.pack_command, commands)))

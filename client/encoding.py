@@ -1,0 +1,86 @@
+"""What a caller gives, as the wire spells it. What cannot be sent is rejected here."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypedDict
+
+from ..base import codec
+from ..base.errors import TaskRejected
+from ..broker import producer
+
+_MOST_ID_BYTES = 1024
+
+
+class BulkOptions(TypedDict, total=False):
+    """Task options that many tasks may share. docs/client.md explains each."""
+
+    reply_to: str | None
+    priority: str | None
+    tenant: str | None
+    size: int | None
+    batch_key: str | None
+    instance: str | None
+    ttl: float | None
+    delay: float | None
+    stream: bool | None
+    streaming: bool | None
+
+
+class Options(BulkOptions, total=False):
+    id: str | None
+
+
+def ids_after(stem: bytes) -> Iterator[bytes]:
+    """Endless ids with one beginning. Threads may share it, since it runs no Python code."""
+    return map((stem.replace(b"%", b"%%") + b"%x").__mod__, itertools.count())
+
+
+def encode_id(task_id: object) -> bytes:
+    encoded = _text("id", task_id).encode()
+    if len(encoded) > _MOST_ID_BYTES:
+        raise TaskRejected(f"id is {len(encoded)} bytes long; the limit is {_MOST_ID_BYTES}")
+    return encoded
+
+
+def encode_input(value: object, payload: bytes = b"") -> bytes:
+    """Give the `payload` if the value has been encoded, but not checked."""
+    try:
+        payload = payload or codec.encode(value)
+        codec.check_depth(value, payload)
+    except codec.CodecError as error:
+        raise TaskRejected(f"the input cannot be sent: {error}") from None
+    return payload
+
+
+def encode_inputs(values: Sequence[object]) -> Sequence[bytes | TaskRejected]:
+    payloads = codec.encode_all(values, "msgpack")
+    if payloads and max(map(len, payloads)) <= codec.MAX_DEPTH:
+        return payloads
+    encoded: list[bytes | TaskRejected] = []
+    for index, value in enumerate(values):
+        try:
+            encoded.append(encode_input(value, payloads[index] if payloads else b""))
+        except TaskRejected as error:
+            encoded.append(error)
+    return encoded
+
+
+def wire_options(options: Mapping[str, object]) -> producer.Options:
+    """Options as the wire spells them. Redis checks them, as it does for every other door."""
+    if options.get("id") is not None:
+        raise TaskRejected("id names one task; to choose ids, call submit for each")
+    for name in ("input", "codec"):
+        if name in options:
+            raise TaskRejected(f"{name} is not an option: the client sets it")
+    wire: list[str] = []
+    for name, value in options.items():
+        if name != "id":
+            wire += name, "" if value is None else _text(name, value)
+    return tuple(wire)
+
+
+def _text(name: str, value: object) -> str:
+    try:
+        return (value if isinstance(value, bytes) else str(value).encode()).decode()
+    except UnicodeError:
+        raise TaskRejected(f"{name} must be valid Unicode text, not {value!r}") from None
