@@ -188,11 +188,15 @@ def los_angeles(summer_begins, summer_ends):
 
 
 def test_logs_and_flower_agree_across_both_daylight_saving_changes(rig, flower):
+    # It fails, so that the worker logs it, with the name of the local time zone.
+    (rig.folder / "zone.py").write_text(
+        "import time\ndef zone(inputs): return [ValueError(time.strftime('%Z')) for _ in inputs]"
+    )
     queue = rig.queue("zone")
     for lead_s in (4, 8, 16, 32, 64):  # A slow start misses a change, and is tried again.
         begins = int(time.time()) + lead_s
         ends = begins + lead_s // 4
-        worker = rig.bridged("zone=support.celery_tasks:zone", zone=los_angeles(begins, ends))
+        worker = rig.bridged("zone=zone:zone", zone=los_angeles(begins, ends))
         calls = []
         while not calls or calls[-1][1] < ends:
             sent_at, task = time.time(), queue.submit(0)

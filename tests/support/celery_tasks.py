@@ -1,7 +1,5 @@
 """A stock Celery app, for a stock worker; and handlers for the jitney workers beside it."""
 
-import time
-
 import numpy
 from celery import Celery
 
@@ -36,8 +34,3 @@ def odd(kinds):
         "exit": type("SystemExit", (Exception,), {})("now"),
     }
     return [outputs[kind] for kind in kinds]
-
-
-def zone(inputs):
-    """Fails, so that the worker logs it, with the name of the local time zone."""
-    return [ValueError(time.strftime("%Z")) for _ in inputs]
