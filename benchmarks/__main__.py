@@ -2,14 +2,19 @@
 
 import sys
 
-from . import bulk, events, fairness, generation, recovery, throughput
+from . import bulk, events, fairness, footprint, generation, recovery, scale, throughput
 from .harness import redis_server
 
 BENCHMARKS = {
     "noop": throughput.noop,
+    "round-trip": throughput.round_trip,
+    "submits": throughput.single_submits,
     "metrics": throughput.with_metrics,
     "events": events.task_events,
     "simulated": throughput.simulated,
+    "backlogs": scale.backlogs,
+    "stalls": scale.stalls,
+    "footprint": footprint.footprint,
     "flood": fairness.flood,
     "hand-back": recovery.hand_back,
     "kill": recovery.after_kill,

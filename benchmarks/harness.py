@@ -77,10 +77,19 @@ def compare(
         what,
         f"{count / statistics.median(ours):,.0f} {unit}",
         f"{count / statistics.median(theirs):,.0f} {unit}",
-        f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        spread(ratios),
         f"{target:.2f}" if target else "",
         ratio >= (target or 0),
     )
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def until(condition: Callable[..., bool], every_s: float = 0.002) -> None:
+    while not condition():
+        time.sleep(every_s)
 
 
 def check(correct: bool, what: str) -> None:

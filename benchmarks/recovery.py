@@ -2,13 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 
 from jitney import Queue
 from jitney.broker.admin import QueueAdmin
 
-from .harness import Row, worker
+from .harness import Row, until, worker
 
 _SLEEPER = ("benchmarks.handlers:sleeper", "--max-batch-size", "1")
 
@@ -28,9 +28,9 @@ def hand_back(url: str) -> Iterator[Row]:
         for _ in range(30):
             # Both of the other worker's places are taken, so only the busy one can pull the task.
             *_, last = queue.submit_many([0.1, 0.01], instance=other)
-            _until(lambda: admin.figures()[1:3] == (2, 1))
+            until(lambda: admin.figures()[1:3] == (2, 1))
             task = queue.submit(0)
-            _until(lambda last=last: admin.figures().deferred == 2 or last.status() == "ok")
+            until(lambda last=last: admin.figures().deferred == 2 or last.status() == "ok")
             last.result()
             idle_at = time.perf_counter()
             task.result()
@@ -48,15 +48,10 @@ def after_kill(url: str) -> Iterator[Row]:
             ids = [roster.instances[0].id for roster in admin.figures().workers.values()]
             (aim,) = [id_ for id_ in ids if id_.endswith(f"-{victim.pid}/0")]
             task = queue.submit(0.5, instance=aim)
-            _until(lambda: task.status() == "running")
+            until(lambda: task.status() == "running")
             victim.kill()
             killed_at = time.perf_counter()
             task.result()
             seconds = time.perf_counter() - killed_at - 0.5
     what = "a running task, started again after SIGKILL"
     yield Row(what, f"{seconds:.1f} s", target="15 s", met=seconds <= 15)
-
-
-def _until(condition: Callable[..., bool]) -> None:
-    while not condition():
-        time.sleep(0.002)

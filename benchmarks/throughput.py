@@ -1,22 +1,30 @@
 """Tasks a second from submit to result, against the same work done without jitney."""
 
-from collections.abc import Iterator
+import asyncio
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from jitney import Queue
+from jitney import AsyncQueue, Queue
 from jitney.broker.embedded import free_url
 from jitney.cli.sample import sentences
 
 from .bare_loop import bare_loop
 from .handlers import accelerator
-from .harness import Row, check, compare, interleave, worker
+from .harness import Row, check, compare, interleave, spread, worker
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+def _texts(count: int) -> list[str]:
+    return [f"task {number:027}" for number in range(count)]
+
+
 def noop(url: str) -> Iterator[Row]:
-    inputs = [f"task {number:027}" for number in range(40_000)]
+    inputs = _texts(40_000)
     with (
         worker(url, "noop", "benchmarks.handlers:noop", "--max-batch-size", "64"),
         bare_loop(url, batch=64, window=1024) as bare,
@@ -28,8 +36,67 @@ def noop(url: str) -> Iterator[Row]:
     yield compare("no-op, against a bare loop", len(inputs), "tasks/s", *seconds.values(), 0.6)
 
 
+def round_trip(url: str) -> Iterator[Row]:
+    """One task at a time, so that nothing is batched and nothing overlaps."""
+    with (
+        worker(url, "noop", "benchmarks.handlers:noop", "--max-batch-size", "64"),
+        bare_loop(url, batch=64, window=1) as bare,
+        Queue("noop", url) as queue,
+    ):
+        ways = (lambda text: [queue.submit(text).result()], lambda text: bare.exchange([text]))
+        ours, theirs = zip(*([_median_ms(way) for way in ways] for _ in range(9)), strict=True)
+    ratios = [own / base for own, base in zip(ours, theirs, strict=True)]
+    figures = [f"{statistics.median(rounds):.2f} ms" for rounds in (ours, theirs)]
+    what, met = "idle round trip, against a bare loop", statistics.median(ratios) <= 2.5
+    yield Row(what, *figures, spread(ratios), "2.50 at most", met)
+
+
+def _median_ms(call: Callable[[str], list[str]]) -> float:
+    times = []
+    for text in _texts(300):
+        began = time.perf_counter()
+        outputs = call(text)
+        times.append(1000 * (time.perf_counter() - began))
+        check(outputs == [text], "a round trip")
+    return statistics.median(times)
+
+
+def single_submits(url: str) -> Iterator[Row]:
+    """Callers that each submit one task and wait for it, as a web server's do."""
+    inputs = _texts(10_240)
+
+    async def coroutines() -> None:
+        async def caller(texts: list[str]) -> None:
+            check([await (await twin.submit(one)).result() for one in texts] == texts, "submit")
+
+        await asyncio.gather(*(caller(inputs[first::256]) for first in range(256)))
+
+    def threads() -> None:
+        def caller(texts: list[str]) -> None:
+            check([queue.submit(one).result() for one in texts] == texts, "submit")
+
+        with ThreadPoolExecutor(64) as pool:
+            list(pool.map(caller, (inputs[first::64] for first in range(64))))
+
+    with (
+        worker(url, "noop", "benchmarks.handlers:noop", "--max-batch-size", "64"),
+        Queue("noop", url) as queue,
+    ):
+        twin = AsyncQueue("noop", url)
+        contenders = {
+            "map": lambda: list(queue.map(inputs)),
+            "256 coroutines": lambda: asyncio.run(coroutines()),
+            "64 threads": threads,
+        }
+        seconds = interleave(contenders, rounds=5)
+        asyncio.run(twin.close())
+    for name in list(contenders)[1:]:
+        what = f"single submits from {name}, against `map`"
+        yield compare(what, len(inputs), "tasks/s", seconds[name], seconds["map"], None)
+
+
 def with_metrics(url: str) -> Iterator[Row]:
-    inputs, port = [f"task {number:027}" for number in range(15_000)], urlsplit(free_url()).port
+    inputs, port = _texts(15_000), urlsplit(free_url()).port
     served = ("benchmarks.handlers:noop", "--max-batch-size", "64")
     with (
         worker(url, "on", *served, "--metrics-port", str(port)),
@@ -47,20 +114,24 @@ def with_metrics(url: str) -> Iterator[Row]:
 
 
 def simulated(url: str) -> Iterator[Row]:
-    inputs = [f"task {number:027}" for number in range(64 * 250)]
+    yield _simulated(url, instances=1, target=0.95)
+    yield _simulated(url, instances=4, target=0.9)
+
+
+def _simulated(url: str, instances: int, target: float) -> Row:
+    """The baseline is one device called in a loop, times the number of devices."""
+    inputs, name = _texts(64 * 250 * instances), f"simulated-{instances}"
 
     def in_process() -> None:
-        for first in range(0, len(inputs), 64):
+        for first in range(0, len(inputs) // instances, 64):
             accelerator(inputs[first : first + 64])
 
-    with (
-        worker(url, "simulated", "benchmarks.handlers:accelerator", "--max-batch-size", "64"),
-        Queue("simulated", url) as queue,
-    ):
+    flags = ("--max-batch-size", "64", "--instances", ",".join(["cpu"] * instances))
+    with worker(url, name, "benchmarks.handlers:accelerator", *flags), Queue(name, url) as queue:
         check(list(queue.map(inputs[:2000])) == inputs[:2000], "the simulated accelerator")
         seconds = interleave({"ours": lambda: list(queue.map(inputs)), "own": in_process}, rounds=5)
-    what = "simulated accelerator, against in-process"
-    yield compare(what, len(inputs), "tasks/s", *seconds.values(), 0.95)
+    what = "simulated accelerator" if instances == 1 else f"{instances} simulated accelerators"
+    return compare(f"{what}, against in-process", len(inputs), "tasks/s", *seconds.values(), target)
 
 
 def embeddings(url: str) -> Iterator[Row]:

@@ -1,13 +1,8 @@
-"""Calls: Redis commands as values, so that several can travel in one trip.
-
-A script is its file, behind lua/lib/queue.lua and the libraries that its "uses:" line names.
-"""
+"""Calls: Redis commands as values, so that several can travel in one trip."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from importlib import resources
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -15,16 +10,16 @@ from redis.exceptions import NoScriptError
 
 from ..base.errors import QueueFull
 from ..config import QueueSettings
+from . import bundle
 from .connection import Command
 from .keys import LAYOUT, Keys
 
 T = TypeVar("T")
 Argument = bytes | str | int
 
-MOST_TASKS = 500
+MOST_TASKS = 128
 MOST_BYTES = 8 * 2**20
 """What one call carries at most, so that no script blocks Redis for long."""
-_FUNCTION = re.compile(r"^local function (\w+)\(.*?^end\n", re.MULTILINE | re.DOTALL)
 
 
 class Call(NamedTuple, Generic[T]):
@@ -49,7 +44,7 @@ class Reload(NamedTuple):
         # Plain commands, such as WAIT, must follow the scripts that they came after.
         later = range(missing[0], len(commands))
         places = [at for at in later if at in missing or commands[at][0] != "EVALSHA"]
-        loads = [("SCRIPT", "LOAD", source) for source in sources().values()]
+        loads = [("SCRIPT", "LOAD", source(name)) for name in bundle.names()]
         return cls(loads + [commands[at] for at in places], replies, places)
 
     def mend(self, again: list[Any]) -> None:
@@ -67,15 +62,13 @@ def command(*words: Argument) -> Call[Any]:
 
 
 def script(name: str, keys: Keys, args: Iterable[Argument], parse: Callable[[Any], T]) -> Call[T]:
-    return Call(("EVALSHA", _digests()[name], 2, *keys.declared, *args), parse)
+    return Call(("EVALSHA", digest(name), 2, *keys.declared, *args), parse)
 
 
-def pages(
-    items: Sequence[T], weigh: Callable[[T], int], most: int = MOST_TASKS
-) -> Iterator[Sequence[T]]:
+def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]]:
     """Cut items into runs that fit one call. An item over the byte cap ends its run."""
-    for first in range(0, len(items), most):
-        page = items[first : first + most]
+    for first in range(0, len(items), MOST_TASKS):
+        page = items[first : first + MOST_TASKS]
         start = weight = 0
         if sum(map(weigh, page)) > MOST_BYTES:
             for end, item in enumerate(page[:-1], 1):
@@ -104,35 +97,11 @@ def encode_limits(settings: QueueSettings, celery: bool = False) -> bytes:
 
 
 @cache
-def sources() -> dict[str, str]:
-    folder = resources.files(__package__) / "lua"
+def source(name: str) -> str:
     defaults = encode_limits(QueueSettings()).decode()
-    constants = f"local LAYOUT, DEFAULT_LIMITS = {LAYOUT}, '{defaults}'"
-    scripts = {}
-    for file in folder.iterdir():
-        if file.name.endswith(".lua"):
-            shebang, body = file.read_text("utf-8").split("\n", 1)
-            uses = re.search(r"^-- uses: (.*)", body, re.MULTILINE)
-            names = ["queue", *(uses[1].split() if uses else [])]
-            libraries = [(folder / "lib" / f"{name}.lua").read_text("utf-8") for name in names]
-            whole = "\n".join([shebang, constants, *libraries, body])
-            scripts[file.name.removesuffix(".lua")] = _without_unused(whole)
-    return scripts
-
-
-def _without_unused(source: str) -> str:
-    """Lua builds every function anew at each call of a script, whether or not it is used."""
-    source = re.sub(r"^ *--.*\n", "", source, flags=re.MULTILINE)
-    # A function can only be used below its definition, so one pass from the end finds them all.
-    for function in reversed(list(_FUNCTION.finditer(source))):
-        if not re.search(rf"\b{function[1]}\b", source[function.end() :]):
-            source = source[: function.start()] + source[function.end() :]
-    return source
+    return bundle.bundle(name, f"local LAYOUT, DEFAULT_LIMITS = {LAYOUT}, '{defaults}'")
 
 
 @cache
-def _digests() -> dict[str, str]:
-    return {
-        name: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-        for name, source in sources().items()
-    }
+def digest(name: str) -> str:
+    return hashlib.sha1(source(name).encode(), usedforsecurity=False).hexdigest()

@@ -19,8 +19,6 @@ from ..broker.producer import Admission
 from ..broker.scripts import pages
 from ..config import ClientSettings
 
-PAGE = 128
-"""Tasks in one trip: few enough that a worker's pull is not kept waiting behind them."""
 _LINGER_S = 1.0
 """How long the thread outlives its last trip."""
 
@@ -111,7 +109,7 @@ class Sender:
 
     def _carry(self, riders: list[Rider]) -> None:
         failure: Exception | None = None
-        for page in pages(riders, lambda rider: len(rider.payload), PAGE):
+        for page in pages(riders, lambda rider: len(rider.payload)):
             try:
                 if not failure:  # Or each page would wait out the same outage in turn.
                     self._admit_riders(page)

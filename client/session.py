@@ -19,7 +19,7 @@ from ..broker.scripts import MOST_TASKS, pages
 from ..config import ClientSettings, load_client
 from .encoding import encode_id, encode_input, encode_inputs, ids_after, wire_options
 from .replies import Replies, not_found
-from .sending import PAGE, Rider, Sender
+from .sending import Rider, Sender
 from .slot import Slot
 
 _RECALL_WAIT_S = 1.0
@@ -95,7 +95,7 @@ class Session:
             else:
                 outcomes[index] = payload
         sent = 0
-        for page in pages(tasks, lambda task: len(task[1]), PAGE):
+        for page in pages(tasks, lambda task: len(task[1])):
             try:
                 (refused,) = self._sender.admit([producer.Admission(reply, options, page)])
             except BrokerUnavailable:

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from ..base.records import Demand, HeldTask
 from .batching import Policy, Run, runs
@@ -16,6 +17,7 @@ from .plan import Batch, Plan
 
 OVERRUN_S = 0.05
 """A batch has overrun once it has taken twice as long as the one before it, plus this."""
+_DEADLINE = attrgetter("deadline")
 
 
 @dataclass(slots=True, eq=False)
@@ -157,6 +159,15 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan:
         plan = Plan()
+        if self._line or any(instance.staged for instance in self._instances.values()):
+            self._place(plan, now)
+        else:
+            for instance in self._instances.values():
+                instance.blocked = False
+        plan.started, self._started = self._started, []
+        return plan
+
+    def _place(self, plan: Plan, now: float) -> None:
         if self._next_deadline() <= now:
             plan.expired = self.withdraw(lambda task: task.deadline <= now, now)
         for instance in self._newest_staged_first():
@@ -172,11 +183,9 @@ class Scheduler:
             for instance in sorted(running, key=lambda busy: busy.began_at + busy.last_run_s):
                 self._stage(instance, plan, now)
 
-        plan.started, self._started = self._started, []
         plan.wake_at = min(
             plan.wake_at, self._next_deadline(), *map(self._must_unstage_at, self._open())
         )
-        return plan
 
     def _serve(self, instance: _Instance, plan: Plan, now: float) -> None:
         """Give an idle instance the first batch that is due."""
@@ -248,9 +257,11 @@ class Scheduler:
         return self._overruns_at(instance) if staged and self._has_shared(staged) else math.inf
 
     def _next_deadline(self) -> float:
-        staged = (instance.batches[-1] for instance in self._newest_staged_first())
-        deadlines = [task.deadline for batch in staged for task in batch.tasks.values()]
-        return min([self._line.next_deadline(), *deadlines])
+        deadline = self._line.next_deadline()
+        for instance in self._instances.values():
+            if staged := instance.staged:
+                deadline = min(deadline, *map(_DEADLINE, staged.tasks.values()))
+        return deadline
 
     def _newest_staged_first(self) -> list[_Instance]:
         """Deferring batches to the front in this order leaves the oldest first."""

@@ -44,11 +44,21 @@ for at = 7, #ARGV do
   believed[ARGV[at]] = true
   lost[#lost + 1] = not held[ARGV[at]] and ARGV[at] or nil
 end
+local unknown = {}
 for ticket in pairs(held) do
-  local task = not believed[ticket] and read_task(LINE, ticket)
+  unknown[#unknown + 1] = not believed[ticket] and ticket or nil
+end
+table.sort(unknown)
+for index = 1, math.min(#unknown, PAGE) do
+  local task = read_task(LINE, unknown[index])
   if task then
     give_back(task)
+  else
+    call('XACK', LINE, GROUP, unknown[index])
   end
+end
+if #unknown > PAGE then
+  signal('heartbeat')
 end
 
 -- A canceller waits until the worker has let go of its task.

@@ -13,7 +13,7 @@
 -- uses: lanes rota
 
 local LOWER_SHARE = 0.06
-local MOST_TASKS = 1000
+local MOST_TASKS = 256
 local IDLE = prefix .. 'idle'
 local holder, demand, batch_size = ARGV[1], cjson.decode(ARGV[4]), tonumber(ARGV[5])
 -- A turn may run this far ahead of the next tenant, which saves most switches between lanes.

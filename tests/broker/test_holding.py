@@ -55,7 +55,7 @@ def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(r
     healthy, dead = Hand(rig.url, "healthy"), Hand(rig.url, "dead", lease_s=0.2)
     rig.redis.hset("jitney:{q}:state", "calm_at", 0)
     rig.queue().submit_many(range(5011))
-    held = [task for _ in range(5) for task in healthy.pull(1000)]
+    held = [task for _ in range(20) for task in healthy.pull(250)]
     dead.run(dead.holder.start(dead.pull(10)))
     until(lambda: rig.figures()[:2] == (5011, 0), what="a dead worker's tasks to count as waiting")
     outlive(healthy, rig, held)

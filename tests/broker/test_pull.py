@@ -33,8 +33,8 @@ def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
 def test_a_trip_is_capped_in_bytes_and_in_tasks(rig):
     hand, queue = Hand(rig.url), rig.queue()
     queue.submit_many([bytes(3 * 2**20)] * 4)
-    queue.submit_many(range(1500))
-    assert [len(hand.pull(5000)) for _ in range(3)] == [3, 1000, 501]
+    queue.submit_many(range(400))
+    assert [len(hand.pull(5000)) for _ in range(3)] == [3, 256, 145]
 
 
 def test_higher_priorities_go_first(rig):
@@ -125,7 +125,7 @@ def test_a_gone_instances_tasks_join_the_shared_line_by_their_tickets(rig):
     hand.beat()
     hand.chores()
     assert aimed[0].cancel()
-    assert [n for _ in range(3) for n in hand.serve(1000)] == [0, *range(2, 2501)]
+    assert [n for _ in range(10) for n in hand.serve(1000)] == [0, *range(2, 2501)]
     rig.assert_drained()
     assert "aimed" not in rig.key_names()
 

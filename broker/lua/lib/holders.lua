@@ -3,7 +3,7 @@
 -- Pass each task that the worker holds to `release`, and then forget the worker. Returns how
 -- many tasks moved and whether that was all, since one call moves a page at most.
 local function dismiss(holder, release)
-  local pending = call('XPENDING', LINE, GROUP, '-', '+', 4 * PAGE, holder)
+  local pending = call('XPENDING', LINE, GROUP, '-', '+', PAGE, holder)
   for _, entry in ipairs(pending) do
     local task = read_task(LINE, ticket_of(entry[1]))
     if task then
@@ -12,7 +12,7 @@ local function dismiss(holder, release)
       call('XACK', LINE, GROUP, entry[1])
     end
   end
-  if #pending == 4 * PAGE then
+  if #pending == PAGE then
     return #pending, false
   end
   local instances = call('HGETALL', INSTANCES)

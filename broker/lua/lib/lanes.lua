@@ -64,11 +64,19 @@ local function schedule(key, ticket, due)
 end
 
 local joining, joined_in_order = {}, {}
+local function write_lanes()
+  for _, lane in ipairs(joined_in_order) do
+    local terms = lane.terms
+    join_lane(scope_of(terms[INSTANCE]), terms[PRIORITY], terms[TENANT], lane.members, lane.paid)
+  end
+end
+
 local function enqueue(ticket, terms, input, paid)
   local lane = joining[terms]
   if not lane then
     lane = { terms = terms, paid = paid, members = {}, count = 0 }
     joining[terms], joined_in_order[#joined_in_order + 1] = lane, lane
+    writers.lanes = write_lanes
   end
   local members, count = lane.members, lane.count + 2
   members[count - 1], members[count], lane.count = '0', member_of(ticket, terms, input), count
@@ -77,10 +85,17 @@ local function enqueue(ticket, terms, input, paid)
   end
 end
 
+local last_ticket
+local function write_ticket()
+  call('HSET', STATE, 'ticket', integer(last_ticket))
+end
+
 -- Tickets count microseconds, so that none is given twice even if Redis loses its data.
-local last_ticket, issued = math.max(tonumber(stored[3]) or 0, now_us), false
 local function next_ticket()
-  last_ticket, issued = last_ticket + 1, true
+  if not last_ticket then
+    last_ticket, writers.ticket = math.max(tonumber(stored[3]) or 0, now_us), write_ticket
+  end
+  last_ticket = last_ticket + 1
   return string.format('%d', last_ticket)
 end
 
@@ -144,13 +159,3 @@ local function give_back(task)
   call('XCLAIM', LINE, GROUP, NOBODY, 0, task.ticket, 'JUSTID')
   enqueue(task.ticket, task.terms, task.input, true)
 end
-
-on_commit(function()
-  if issued then
-    call('HSET', STATE, 'ticket', integer(last_ticket))
-  end
-  for _, lane in ipairs(joined_in_order) do
-    local terms = lane.terms
-    join_lane(scope_of(terms[INSTANCE]), terms[PRIORITY], terms[TENANT], lane.members, lane.paid)
-  end
-end)

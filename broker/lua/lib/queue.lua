@@ -18,7 +18,7 @@ local GROUP = 'workers'
 -- The consumer under which handed-back tasks stay pending. No worker's name has braces.
 local NOBODY = '{}'
 -- The most that one script moves, so that none blocks Redis for long.
-local PAGE, PAGE_BYTES = 250, 8 * 2 ^ 20
+local PAGE, PAGE_BYTES = 100, 8 * 2 ^ 20
 -- The fields of a task's terms, a JSON list that the tasks of one submit share.
 local SINCE, CODEC, PRIORITY, TENANT, SIZE, BATCH_KEY, INSTANCE, EXPIRES, STREAM = 1, 2, 3, 4, 5, 6, 7, 8, 9
 
@@ -49,29 +49,29 @@ local function bulk(command, key, list, group)
   end
 end
 
+-- Whatever gathers a write names its writer here. An earlier one may give work to a later one.
 local writers = {}
-local function on_commit(write)
-  writers[#writers + 1] = write
+local function commit()
+  for _, part in ipairs({ 'replies', 'endings', 'ticket', 'lanes', 'unstarted', 'signals' }) do
+    if writers[part] then
+      writers[part]()
+    end
+  end
 end
 
-local function commit()
-  for index = #writers, 1, -1 do
-    writers[index]()
+local signals = {}
+local function write_signals()
+  for kind in pairs(signals) do
+    call('XADD', prefix .. 'signals', 'MAXLEN', '32', '*', 'kind', kind)
   end
 end
 
 -- Wake the workers. A lost signal costs only time, since they also look at each heartbeat.
-local signals = {}
 local function signal(kind)
-  signals[kind] = true
+  signals[kind], writers.signals = true, write_signals
 end
 
--- Each tenant's count of admitted tasks that have not started.
 local unstarted = {}
-local function count_unstarted(tenant, change)
-  unstarted[tenant] = (unstarted[tenant] or 0) + change
-end
-
 local function write_unstarted()
   local tenants, counts, none = {}, {}, {}
   for tenant, change in pairs(unstarted) do
@@ -92,14 +92,10 @@ local function write_unstarted()
   bulk('HDEL', UNSTARTED, none)
 end
 
-on_commit(function()
-  if next(unstarted) then
-    write_unstarted()
-  end
-  for kind in pairs(signals) do
-    call('XADD', prefix .. 'signals', 'MAXLEN', '32', '*', 'kind', kind)
-  end
-end)
+-- Each tenant's count of admitted tasks that have not started.
+local function count_unstarted(tenant, change)
+  unstarted[tenant], writers.unstarted = (unstarted[tenant] or 0) + change, write_unstarted
+end
 
 -- The first script that writes to a queue stamps its layout and makes its consumer group.
 local function create_queue()

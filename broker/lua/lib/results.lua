@@ -33,13 +33,23 @@ local function flush(stream)
 end
 
 local streams, streams_of = {}, {}
+local function write_replies()
+  local oldest_kept = integer(math.max(0, now - limits.result_ttl_ms))
+  for _, stream in pairs(streams) do
+    flush(stream)
+    if type(redis.pcall('XTRIM', stream.key, 'MINID', oldest_kept)) == 'number' then
+      call('PEXPIRE', stream.key, result_ttl)
+    end
+  end
+end
+
 local function open_streams(replies)
   local list = {}
   for name in string.gmatch(replies, '[^ ]+') do
     streams[name] = streams[name] or { key = reply_key(name), private = string.find(name, '^{.+}') }
     list[#list + 1] = streams[name]
   end
-  streams_of[replies] = list
+  streams_of[replies], writers.replies = list, write_replies
   return list
 end
 
@@ -70,6 +80,44 @@ local function publish(replies, id, result, output)
   end
 end
 
+-- Cutting runs off the head of the stream costs a fraction of finding each entry in it.
+local function remove_from_line(tickets)
+  for _, run in ipairs(#tickets >= 16 and runs_of(tickets) or {}) do
+    if call('XRANGE', LINE, '-', integer(run.first - 1), 'COUNT', '1')[1] then
+      break
+    end
+    call('XTRIM', LINE, 'MINID', integer(run.first + run.count))
+    tickets = { select(run.count + 1, unpack(tickets)) }
+  end
+  bulk('XDEL', LINE, tickets)
+end
+
+local ended, ended_tenants, ended_count = {}, {}, 0
+local function write_endings()
+  call('HINCRBY', STATE, 'ended', integer(ended_count))
+  local running = call('EXISTS', RUNNING) == 1 and call('SMISMEMBER', RUNNING, unpack(ended))
+  for index = 1, ended_count do
+    if not running or running[index] == 0 then
+      count_unstarted(ended_tenants[index], -1)
+    end
+  end
+  if running then
+    bulk('SREM', RUNNING, ended)
+  end
+  if call('EXISTS', MARKS, EXPIRIES, PARKED) > 0 then
+    for key, command in pairs({ [MARKS] = 'HDEL', [EXPIRIES] = 'ZREM' }) do
+      if call('EXISTS', key) == 1 then
+        bulk(command, key, ended)
+      end
+    end
+    if call('XLEN', PARKED) > 0 then
+      bulk('XDEL', PARKED, ended)
+    end
+  end
+  bulk('XACK', LINE, ended, GROUP)
+  remove_from_line(ended)
+end
+
 -- What msgpack puts before a string. cmsgpack.pack costs several times as much as joining parts.
 local headers = {}
 local function header_of(text)
@@ -78,8 +126,11 @@ local function header_of(text)
 end
 
 -- The record and its key may be given if the caller has read it already.
-local ended, ended_tenants, ended_count, any_streaming = {}, {}, 0, call('EXISTS', STREAMING) == 1
+local any_streaming
 local function settle(ticket, id, result, output, record, key)
+  if ended_count == 0 then
+    any_streaming, writers.endings = call('EXISTS', STREAMING) == 1, write_endings
+  end
   key = key or record_key(id)
   local digest, replies, current, tenant = cmsgpack.unpack(record or call('GET', key) or '')
   if current == ticket then
@@ -114,50 +165,3 @@ end
 local function expired()
   return refusal('expired', 'expired', "the task's ttl ran out before it started")
 end
-
--- Cutting runs off the head of the stream costs a fraction of finding each entry in it.
-local function remove_from_line(tickets)
-  for _, run in ipairs(#tickets >= 16 and runs_of(tickets) or {}) do
-    if call('XRANGE', LINE, '-', integer(run.first - 1), 'COUNT', '1')[1] then
-      break
-    end
-    call('XTRIM', LINE, 'MINID', integer(run.first + run.count))
-    tickets = { select(run.count + 1, unpack(tickets)) }
-  end
-  bulk('XDEL', LINE, tickets)
-end
-
-on_commit(function()
-  local oldest_kept = integer(math.max(0, now - limits.result_ttl_ms))
-  for _, stream in pairs(streams) do
-    flush(stream)
-    if type(redis.pcall('XTRIM', stream.key, 'MINID', oldest_kept)) == 'number' then
-      call('PEXPIRE', stream.key, result_ttl)
-    end
-  end
-  if ended_count == 0 then
-    return
-  end
-  call('HINCRBY', STATE, 'ended', integer(ended_count))
-  local running = call('EXISTS', RUNNING) == 1 and call('SMISMEMBER', RUNNING, unpack(ended))
-  for index = 1, ended_count do
-    if not running or running[index] == 0 then
-      count_unstarted(ended_tenants[index], -1)
-    end
-  end
-  if running then
-    bulk('SREM', RUNNING, ended)
-  end
-  if call('EXISTS', MARKS, EXPIRIES, PARKED) > 0 then
-    for key, command in pairs({ [MARKS] = 'HDEL', [EXPIRIES] = 'ZREM' }) do
-      if call('EXISTS', key) == 1 then
-        bulk(command, key, ended)
-      end
-    end
-    if call('XLEN', PARKED) > 0 then
-      bulk('XDEL', PARKED, ended)
-    end
-  end
-  bulk('XACK', LINE, ended, GROUP)
-  remove_from_line(ended)
-end)

@@ -1,0 +1,154 @@
+"""What a deep backlog and many tenants cost: speed, Redis's memory, and its longest stall."""
+
+import itertools
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import redis
+
+from jitney import Queue
+from jitney.base import codec
+from jitney.broker import bundle, producer, scripts
+from jitney.broker.admin import QueueAdmin
+from jitney.broker.keys import Keys
+from jitney.broker.link import Link
+from jitney.client.encoding import ids_after
+
+from .harness import Row, check, compare, redis_server, until, worker
+
+_TURN, _DEEP, _TENANTS = 10_000, 1_000_000, 10_000
+_INPUT = codec.encode(f"task {0:027}")
+_MOST_BYTES, _MOST_STALL_MS = 400, 20
+
+
+class _Backlog:
+    """A Redis of its own, whose worker is frozen between turns."""
+
+    def __init__(self, url: str, process: subprocess.Popen[bytes], tenants: int) -> None:
+        self.server: Any = redis.Redis.from_url(url)
+        self._process = process
+        self._link, self._admin = Link(url, "q"), QueueAdmin(url, "q")
+        self._reply, self._ids = producer.private_reply_name(), ids_after(b"0" * 20)
+        self._tenants = itertools.cycle([f"tenant-{number}" for number in range(tenants)])
+
+    def fill(self, waiting: int, together: int) -> None:
+        """Submit tasks, so many to a call and each call as the next tenant, until so many wait."""
+        missing = waiting - self._admin.figures().waiting
+        calls = (
+            producer.admit(
+                Keys("q"),
+                self._reply,
+                ("tenant", next(self._tenants)),
+                [(next(self._ids), _INPUT) for _ in range(together)],
+            )
+            for _ in range(0, missing, together)
+        )
+        while trip := list(itertools.islice(calls, 50)):
+            check(not any(self._link.trip(trip)), "admission")
+
+    def serve(self) -> float:
+        """The seconds that a turn's tasks take. The last twentieth is left, to keep it busy."""
+        before, began = self._admin.ended_so_far(), time.perf_counter()
+        self._process.send_signal(signal.SIGCONT)
+        until(lambda: self._admin.ended_so_far() - before >= 0.95 * _TURN, every_s=0.01)
+        self._process.send_signal(signal.SIGSTOP)
+        return (time.perf_counter() - began) * _TURN / (self._admin.ended_so_far() - before)
+
+    def used_bytes(self) -> int:
+        memory = self.server.info("memory")
+        return int(memory["used_memory"] - memory["mem_not_counted_for_evict"])
+
+    def settle(self) -> None:
+        """Wait out a rewrite of the append-only file, which would take a core from some turns."""
+        self.server.config_set("auto-aof-rewrite-percentage", 0)
+        until(lambda: not self.server.info("persistence")["aof_rewrite_in_progress"])
+
+
+@contextmanager
+def _backlog(tenants: int) -> Iterator[_Backlog]:
+    flags = ("--max-batch-size", "64", "--lease-s", "3600", "--max-queue-size", str(2 * _DEEP))
+    with redis_server() as url, worker(url, "q", "benchmarks.handlers:noop", *flags) as process:
+        process.send_signal(signal.SIGSTOP)
+        try:
+            yield _Backlog(url, process, tenants)
+        finally:
+            process.kill()
+
+
+def backlogs(_: str) -> Iterator[Row]:
+    """Each case is tasks waiting, tenants, and tasks to a submit."""
+    cases = {
+        "short": (_TURN, 1, 100),
+        f"{_DEEP:,} tasks waiting": (_DEEP, 1, 100),
+        f"{_DEEP:,} tasks of {_TENANTS:,} tenants": (_DEEP, _TENANTS, 100),
+        "singly": (_TURN, 1, 1),
+        f"{_TENANTS:,} tenants with one task each": (_TURN, _TENANTS, 1),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in cases}
+    overheads = {}
+    with ExitStack() as stack:
+        queues = {name: stack.enter_context(_backlog(case[1])) for name, case in cases.items()}
+        for name, (waiting, _, together) in cases.items():
+            empty = queues[name].used_bytes()
+            queues[name].fill(waiting, together)
+            queues[name].settle()
+            overheads[name] = (queues[name].used_bytes() - empty) / waiting - len(_INPUT)
+        for _ in range(7):
+            for name, (waiting, _, together) in cases.items():
+                queues[name].fill(waiting, together)
+                seconds[name].append(queues[name].serve())
+
+    for name, (_, _, together) in cases.items():
+        if name not in ("short", "singly"):
+            base = seconds["singly" if together == 1 else "short"]
+            what = f"{name}, against {_TURN:,} tasks of one"
+            yield compare(what, _TURN, "tasks/s", seconds[name], base, 0.8)
+            yield Row(
+                "the same: Redis's memory for each, beyond its input",
+                f"{overheads[name]:.0f} bytes",
+                target=f"{_MOST_BYTES} bytes" if together > 1 else "",
+                met=overheads[name] < _MOST_BYTES or together == 1,
+            )
+
+
+def stalls(url: str) -> Iterator[Row]:
+    """Send full pages through every bulk transition, and ask Redis for its slowest script."""
+    server: Any = redis.Redis.from_url(url)
+    server.config_set("slowlog-log-slower-than", 1000)
+    server.config_set("slowlog-max-len", 100_000)
+    sleeper = ("benchmarks.handlers:sleeper", "--max-batch-size", "512", "--lease-s", "2")
+    with Queue("q", url) as queue, closing(QueueAdmin(url, "q")) as admin:
+        with worker(url, "q", *sleeper):
+            for options in ({}, {"delay": 1}, {"delay": 100, "ttl": 1}):
+                _send_plainly(server, 0, options)
+            until(lambda: admin.ended_so_far() == 3 * _TENANTS)
+            unwanted = queue.map([0, 1, *[0] * 5000], window=5002, tenant="leaves early")
+            next(unwanted)
+            unwanted.close()
+            _send_plainly(server, 1, {})
+            until(lambda: admin.figures().deferred >= 512)
+        with worker(url, "q", *sleeper) as victim:
+            until(lambda: admin.figures().deferred >= 512)
+            victim.kill()
+        with worker(url, "q", "benchmarks.handlers:noop", *sleeper[1:]):
+            until(lambda: admin.figures()[:2] == (0, 0), every_s=0.1)
+
+    names = {scripts.digest(name).encode(): name for name in bundle.names()}
+    logged = server.slowlog_get(100_000)
+    runs = [(one["duration"], names.get(one["command"].split()[1])) for one in logged]
+    longest_us, name = max(run for run in runs if run[1])
+    measured = f"{longest_us / 1000:.1f} ms (`{name}`)"
+    met = longest_us <= 1000 * _MOST_STALL_MS
+    yield Row("the longest script", measured, target=f"{_MOST_STALL_MS} ms", met=met)
+
+
+def _send_plainly(server: Any, seconds: float, options: dict[str, int]) -> None:
+    """A task for each tenant, through the inbox."""
+    with server.pipeline(transaction=False) as pipeline:
+        for tenant in range(_TENANTS):
+            pipeline.xadd(Keys("q").inbox, {"input": seconds, "tenant": tenant, **options})
+        pipeline.execute()
