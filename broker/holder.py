@@ -89,11 +89,25 @@ class Holder:
         weights = [str(part) for pair in settings.tenant_weights.items() for part in pair]
         self._limits = (encode_limits(settings, worker.celery), msgspec.json.encode(weights))
         self._task_keys = count()
+        self._puller = self.name, self._lease_ms, settings.max_batch_size
+        self._offer = self.keys.offer(self.name)
 
     def pull(self, demand: Demand, roster: Roster, may_try: bool) -> Call[Pulled]:
-        described = msgspec.json.encode(roster), msgspec.json.encode(demand)
-        args = (self.name, self._lease_ms, *described, self._settings.max_batch_size, int(may_try))
-        return script("pull", self.keys, args, self._pulled)
+        described = msgspec.json.encode(demand), msgspec.json.encode(roster), int(may_try)
+        return script("pull", self.keys, (*self._puller, *described), self._pulled)
+
+    def offer(self, demand: Demand) -> Call[object]:
+        """Leave a demand for the next standing pull. A full Redis costs only that saving."""
+        words = ("SET", self._offer, msgspec.json.encode(demand), "PX", self._lease_ms)
+        return Call(words, raw, if_full=raw)
+
+    def standing_pull(self) -> Call[Pulled | None]:
+        """The answer is None if no offer stood."""
+        return script("pull", self.keys, self._puller, lambda reply: reply and self._pulled(reply))
+
+    def withdraw_offer(self) -> Call[bool]:
+        """The answer is whether a standing pull had used it."""
+        return Call(("GETDEL", self._offer), lambda offer: offer == b"")
 
     def start(self, tasks: Sequence[HeldTask]) -> Iterator[Call[None]]:
         for page in pages(tasks, lambda task: 0):

@@ -103,24 +103,25 @@ def private_reply_name() -> str:
     return f"{{py}}{secrets.token_urlsafe(9)}"
 
 
-def read_results(keys: Keys, reply: str, after: bytes, count: int) -> list[Call[Any]]:
-    """Drop what was read from a private reply stream, and wait. The last answer is Arrivals."""
-    stream = keys.results(reply)
-    time, _, sequence = after.partition(b"-")
+def read_results(keys: Keys, reply: str, after: bytes, count: int) -> Call[Arrivals]:
+    """Wait for entries on a private reply stream."""
 
     def arrivals(streams: list[Any] | None) -> Arrivals:
-        entries = streams[0][1] if streams else []
+        entries, largest = streams[0][1] if streams else [], 0
         results: list[tuple[bytes, Result]] = []
         for _, flat in entries:
             fields = read_fields(flat[0])
             results += [(flat[at], (fields, flat[at + 1])) for at in range(2, len(flat), 2)]
-        largest = max((sum(map(len, flat)) for _, flat in entries), default=0)
+            largest = max(largest, sum(map(len, flat)))
         return Arrivals(entries[-1][0] if entries else after, results, largest)
 
-    return [
-        command("XTRIM", stream, "MINID", b"%s-%d" % (time, int(sequence) + 1)),
-        Call(("XREAD", "COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", stream, after), arrivals),
-    ]
+    stream = keys.results(reply)
+    return Call(("XREAD", "COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", stream, after), arrivals)
+
+
+def trim_results(keys: Keys, reply: str, read_to: bytes) -> Call[Any]:
+    time, _, sequence = read_to.partition(b"-")
+    return command("XTRIM", keys.results(reply), "MINID", b"%s-%d" % (time, int(sequence) + 1))
 
 
 def drop_results(keys: Keys, reply: str) -> Call[Any]:

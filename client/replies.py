@@ -21,6 +21,8 @@ from .slot import Slot
 _ASK_EVERY_S = 2.0
 _RECONNECT_S = 0.2
 _FEWEST_SWEPT = 4096
+_LIGHT_BYTES, _TRIM_EVERY_S = 1024, 0.05
+"""Light entries may lie a little after they are read, since each trim's reply wakes the thread."""
 
 Listener = Callable[[producer.Result], None]
 
@@ -105,11 +107,14 @@ class Replies:
             self._thread.start()
 
     def _run(self) -> None:
-        cursor, count = b"0-0", 16
-        asked_at = reached_at = time.monotonic()
+        cursor, count, largest = b"0-0", 16, 0
+        asked_at = reached_at = trimmed_at = time.monotonic()
         while not self._closed:
             try:
-                calls = producer.read_results(self._keys, self.name, cursor, count)
+                calls = [producer.read_results(self._keys, self.name, cursor, count)]
+                if largest > _LIGHT_BYTES or reached_at - trimmed_at > _TRIM_EVERY_S:
+                    calls.insert(0, producer.trim_results(self._keys, self.name, cursor))
+                    trimmed_at = reached_at
                 cursor, results, largest = self._link.trip(calls)[-1]
                 self._deliver(results)
                 if largest:

@@ -22,9 +22,9 @@ from ..broker.loop_link import LoopLink
 from ..broker.roster import Roster
 from ..broker.scripts import Call
 from ..config import Settings
+from .lookout import RECONNECT_S, Lookout
 from .outbox import Outbox
 
-_RECONNECT_S = 0.2
 _COUNTS_LAG_S = 0.005
 """While the queue is empty and batches are brief, a pull would only publish counts that are about
 to change again. So it waits this long, unless a signal tells of a new task."""
@@ -42,6 +42,7 @@ class Desk(Protocol):
     @property
     def runs_briefly(self) -> bool: ...
     def offer(self) -> Offer: ...
+    def standing_demand(self) -> Demand | None: ...
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]: ...
     def heard(self, beat: Beat) -> None: ...
     def received(self, pulled: Pulled) -> None: ...
@@ -53,7 +54,6 @@ class Desk(Protocol):
 class Courier:
     def __init__(self, holder: Holder, settings: Settings, outbox: Outbox, desk: Desk) -> None:
         self._holder = holder
-        self._settings = settings
         self._outbox = outbox
         self._desk = desk
         self._link = LoopLink(settings.redis_url, holder.keys.queue)
@@ -62,7 +62,7 @@ class Courier:
         self._beat_every_s = min(1.0, settings.lease_s / 4)
         self._wake = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
-        self._caught_up = asyncio.Event()
+        self._lookout = Lookout(holder, settings.redis_url, self)
         self._offered: Offer | None = None
         self._beat_at = self._chores_at = 0.0
         self._counts_at = math.inf
@@ -93,41 +93,70 @@ class Courier:
         self._patience_s = 0
 
     async def run(self) -> None:
-        watching = LoopLink(self._settings.redis_url, self._holder.keys.queue)
-        watcher = asyncio.create_task(self._watch(watching))
+        watcher = asyncio.create_task(self._lookout.run())
         try:
             while True:
                 try:
                     if self._leaving_since is not None:
                         return await self._say_goodbye()
-                    await self._trip(await self._until_due())
+                    pulling = await self._until_due()
+                    if pulling and self._lookout.standing:
+                        await self._lookout.withdraw(self._link)
+                    await self._trip(self._desk.offer() if pulling else None)
                 except JitneyError as error:
                     if self._leaving_since is not None and not self._outbox:
                         return None  # We hold nothing, and the lease ends by itself.
                     await self._endure(error)
         finally:
             watcher.cancel()
-            watching.close()
             self._link.close()
 
-    async def _until_due(self) -> Offer | None:
-        """Wait for a reason to make a trip. Returns what its pull offers, if it has one."""
+    # What the lookout asks and tells
+
+    @property
+    def may_stand(self) -> bool:
+        return self._drained and self._desk.runs_briefly
+
+    def noticed(self, inbox: bool, kinds: set[str], pulled: Pulled | None) -> bool:
+        if pulled:
+            self._offered = None if pulled.tasks else self._offered
+            self._drained = pulled.stopped == "drained"
+            self._desk.received(pulled)
+        due = inbox or bool(kinds - {"work"} if pulled and self._drained else kinds)
+        self._pull_due |= due
+        self._inbox_due |= inbox
+        if "chores" in kinds:
+            self._chores_at = 0.0
+        self.nudge(heartbeat="heartbeat" in kinds)
+        return due
+
+    def lost_sight(self) -> None:
+        self.nudge(heartbeat=True)
+
+    # The trips
+
+    async def _until_due(self) -> bool:
+        """Wait for a reason to make a trip. Returns whether the trip must pull."""
         while True:
             self._wake.clear()
             now, upkeep_at = time.monotonic(), min(self._beat_at, self._chores_at)
             if self._pull_due or self._inbox_due or self._leaving_since or upkeep_at <= now:
-                return self._desk.offer()
+                return True
             must_tell = self._outbox or self._outbox.starts_due_at <= now
-            if self._drained and self._desk.runs_briefly and now < self._counts_at:
+            if self.may_stand and self._counts_at > now:
                 self._counts_at = min(self._counts_at, now + _COUNTS_LAG_S)
-                if must_tell:
-                    return None
-            elif (offer := self._desk.offer()) != self._offered or must_tell:
-                return offer
+            elif must_tell or self._desk.offer() != self._offered:
+                return True
             else:
                 self._counts_at = math.inf
+            if must_tell or self._demand_to_leave():
+                return False
             self._set_alarm(min(upkeep_at, self._outbox.starts_due_at, self._counts_at))
             await self._wake.wait()
+
+    def _demand_to_leave(self) -> Demand | None:
+        wanted = self.may_stand and self._lookout.takes_offer
+        return self._desk.standing_demand() if wanted else None
 
     def _set_alarm(self, due_at: float) -> None:
         """One that is set for sooner stays, since waking early costs less than moving it."""
@@ -142,7 +171,12 @@ class Courier:
         self._wake.set()
 
     async def _trip(self, offer: Offer | None) -> None:
-        calls, rushing = self._gather(offer) if offer else (self._outbox.seal()[0], False)
+        if offer:
+            calls, rushing = self._gather(offer)
+        else:
+            calls, rushing = self._outbox.seal()[0], False
+            if demand := self._demand_to_leave():
+                calls.append(self._lookout.offer(demand))
         answers = await self._link.trip(calls)
 
         self._outbox.delivered()
@@ -162,7 +196,7 @@ class Courier:
                     self._note(answer)
                 case int(left_in_inbox):
                     self._inbox_due |= left_in_inbox > 0
-        self._caught_up.set()
+        self._lookout.caught_up()
 
     def _gather(self, offer: Offer) -> tuple[list[Call[Any]], bool]:
         """The calls of a trip with a pull, and whether the outbox was left for the next one."""
@@ -204,6 +238,8 @@ class Courier:
             self._desk.reclaimed(chore.reclaimed)
 
     async def _say_goodbye(self) -> None:
+        if self._lookout.standing:
+            await self._lookout.withdraw(self._link)
         while True:
             calls, releasing = self._outbox.seal()
             # The heartbeat makes the consumer group again, if Redis has lost its data.
@@ -227,24 +263,4 @@ class Courier:
         self._beat_at = 0.0
         self._inbox_due = True
         self._desk.advance()  # Run what we hold, without the pull that it may have waited for.
-        await asyncio.sleep(_RECONNECT_S)
-
-    async def _watch(self, link: LoopLink) -> None:
-        """Turn signals and inbox entries into trips. Errors are the trips' to report."""
-        cursor = b"0-0"
-        while True:
-            try:
-                calls = self._holder.watch(cursor)
-                inbox, (cursor, kinds) = await link.trip(calls)
-            except JitneyError:
-                cursor = b"0-0"
-                await asyncio.sleep(_RECONNECT_S)
-                continue
-            if inbox or kinds:
-                self._pull_due = True
-                self._inbox_due |= inbox
-                if "chores" in kinds:
-                    self._chores_at = 0.0
-                self._caught_up.clear()
-                self.nudge(heartbeat="heartbeat" in kinds)
-                await self._caught_up.wait()
+        await asyncio.sleep(RECONNECT_S)

@@ -157,6 +157,13 @@ class Dispatcher:
             demand = replace(demand, idle=False, idle_room=0)
         return Offer(demand, self.roster(), self._may_try())
 
+    def standing_demand(self) -> Demand | None:
+        """The demand, if it will not change before a task comes."""
+        if self.paused or self._takes_turns or any(self._scheduler.held()):
+            return None
+        demand = self._scheduler.demand()
+        return demand if demand.idle else None
+
     def roster(self) -> Roster:
         ready = [
             InstanceState(instance.id, instance.device, self._scheduler.consumers(instance.id))

@@ -5,8 +5,9 @@
 -- Within a priority, the tenant that is earliest in virtual time takes a turn. Within a tenant,
 -- tickets decide. The work depends on the tasks taken, not on how many tenants wait.
 --
--- ARGV: the holder, its lease in ms, its roster, its demand as JSON, its max_batch_size, and
--- 1 if it may take a task that is on trial.
+-- ARGV: the holder, its lease in ms, its max_batch_size, its demand as JSON, its roster, and 1 if
+-- it may take a task that is on trial. Without the last three this is a standing pull: it uses up
+-- the demand that the holder has left as its offer, or returns nothing if there is none.
 -- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
 -- ('drained', 'capped', 'trial' or ''), then each task's entry id and body, then the marks, then
 -- for each streaming task its ticket, its log's header and the states of its chunks.
@@ -15,12 +16,19 @@
 local LOWER_SHARE = 0.06
 local MOST_TASKS = 256
 local IDLE = prefix .. 'idle'
-local holder, demand, batch_size = ARGV[1], cjson.decode(ARGV[4]), tonumber(ARGV[5])
+local holder, batch_size = ARGV[1], tonumber(ARGV[3])
+local demand = ARGV[4] or call('SET', prefix .. 'offer:' .. holder, '', 'XX', 'GET', 'KEEPTTL')
+if not demand or demand == '' then
+  return nil
+end
+demand = cjson.decode(demand)
 -- A turn may run this far ahead of the next tenant, which saves most switches between lanes.
 local quantum = math.floor(batch_size / 8)
 
 call('ZADD', LEASES, integer(now + ARGV[2]), holder)
-call('HSET', prefix .. 'workers', holder, ARGV[3])
+if ARGV[5] then
+  call('HSET', prefix .. 'workers', holder, ARGV[5])
+end
 
 -- While another worker is idle, take from the shared scope only what can start at once.
 local idle_elsewhere = call('SCARD', IDLE) > call('SISMEMBER', IDLE, holder)
