@@ -197,3 +197,35 @@ def test_the_oldest_wait_is_that_of_a_task_which_is_not_running(rig):
         hand.run(hand.holder.start([held[index]]))
         ages.append(round(rig.figures().oldest_wait_s, -3))
     assert ages == [3000, 3000, 1000, 0]
+
+
+def test_finishing_a_run_of_tasks_removes_no_other(rig):
+    hand, queue = Hand(rig.url), rig.queue()
+    tasks = queue.submit_many(range(100)) + queue.submit_many(range(100, 200))
+    held, left = hand.pull(200), set(range(200))
+    for numbers in (range(20, 40), [*range(20), *range(60, 110)], range(40, 60), range(111, 200)):
+        assert hand.finish([held[number] for number in numbers]) == 0
+        left -= set(numbers)
+        stored = [entry_id for entry_id, _ in rig.redis.xrange("jitney:{q}:line")]
+        assert stored == [b"%d-0" % held[number].ticket for number in sorted(left)]
+    hand.finish([held[110]])
+    assert [task.result(30) for task in tasks] == list(range(200))
+
+
+@pytest.mark.parametrize("length", [1, 29, 30, 31, 255, 70_000])
+def test_an_output_of_any_length_can_be_looked_up(rig, length):
+    task = rig.queue().submit(bytes(length))
+    Hand(rig.url).serve()
+    assert rig.queue().task(task.id).result(0) == bytes(length)
+
+
+def test_more_than_a_page_of_unknown_tasks_returns_oldest_first(rig):
+    hand = Hand(rig.url)
+    rig.queue().submit_many(range(250))
+    hand.pull(250)
+    hand.beat()
+    assert {b"kind": b"heartbeat"} in dict(rig.redis.xrange("jitney:{q}:signals")).values()
+    assert hand.serve(250) == list(range(100))
+    hand.beat()
+    hand.beat()
+    assert hand.serve(250) == list(range(100, 250))

@@ -1,5 +1,8 @@
 from collections import Counter
 
+import pytest
+
+from jitney.base.records import Demand
 from support.hand import Hand, inputs
 from support.waiting import until
 
@@ -163,3 +166,49 @@ def test_age_ttl_and_delay_count_from_the_inbox_entry(rig):
     assert [(one["id"], one["status"]) for one in rig.results(1)] == [("old", "expired")]
     assert rig.figures().oldest_wait_s >= 100
     assert hand.serve() == [2, 3]
+
+
+@pytest.mark.parametrize("room", [1, 7, 64, 256])
+def test_many_tenants_take_turns_evenly_however_much_is_pulled(rig, room):
+    hand, queue, served = Hand(rig.url, max_batch_size=16), rig.queue(), Counter()
+    lengths = {str(tenant).encode(): 1 + tenant % 12 for tenant in range(90)}
+    for tenant, length in lengths.items():
+        queue.submit_many(range(length), tenant=tenant)
+    while tasks := hand.pull(room):
+        for task, number in zip(tasks, inputs(tasks), strict=True):
+            assert number == served[task.tenant]
+            served[task.tenant] += 1
+            behind = [served[name] for name, length in lengths.items() if served[name] < length]
+            # A turn may run an eighth of a batch ahead of the next tenant's.
+            assert served[task.tenant] - min(behind, default=99) <= 1 + 16 // 8
+        hand.finish(tasks)
+    assert served == lengths
+    rig.assert_drained()
+
+
+def test_an_offer_is_used_once_and_its_withdrawal_tells_whether_it_was(rig):
+    hand, demand = Hand(rig.url), Demand(2, 2, {}, idle=True, suspect_size=1)
+    holder = hand.holder
+    rig.queue().submit_many(range(5))
+    assert hand.run([holder.standing_pull()]) == [None]
+    unused = [holder.offer(demand), holder.withdraw_offer(), holder.standing_pull()]
+    assert hand.run(unused)[1:] == [False, None]
+    used = [holder.offer(demand), *[holder.standing_pull()] * 2, holder.withdraw_offer()]
+    _, first, second, was_used = hand.run(used)
+    assert (inputs(first.tasks), second, was_used) == ([0, 1], None, True)
+
+
+def test_a_pull_says_drained_only_if_nothing_is_left_for_it(rig):
+    hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
+
+    def stopped(room, aimed_room):
+        return hand.pull_for(Demand(room, 0, {"w/0": aimed_room}, False, 1)).stopped
+
+    queue.submit_many(range(3))
+    assert [stopped(0, 0), stopped(2, 2), stopped(2, 2), stopped(2, 2)] == [
+        "",
+        "",
+        *["drained"] * 2,
+    ]
+    queue.submit_many(range(3), instance="w/0")
+    assert [stopped(9, 2), stopped(9, 2)] == ["", "drained"]
