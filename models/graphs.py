@@ -23,6 +23,8 @@ from .transfer import upload
 Work = TypeVar("Work", bound=Sized)
 
 _TIMINGS = 3
+# Loose, since the worst of hundreds of rows counts, and a faulty graph is wrong altogether.
+_EPSILONS = 32
 
 
 class Shape(NamedTuple):
@@ -71,7 +73,8 @@ class Graphs(Generic[Work]):
             inputs = torch.zeros_like(upload(fixed.pad(work, shape), device))
             self._graphs[shape] = inputs, recorder.record(partial(self._run, inputs, shape))
             replay = partial(self._replay, shape=shape)
-            require_close(replay(work), eager(work), dtype, "a graph differs from its pass")
+            complaint = "a graph differs from its pass"
+            require_close(replay(work), eager(work), dtype, complaint, _EPSILONS)
             if _seconds(replay, work) >= _seconds(eager, work):
                 del self._graphs[shape]
         if not self._graphs:

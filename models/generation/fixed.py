@@ -4,6 +4,8 @@ Spare rows repeat the first sequence, and spare keys a sequence's last. So paddi
 its sequence has written, and writes only what that sequence is writing anyway.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,6 +16,7 @@ from ..graphs import Shape, doubling
 from .attention import Forward, PagedPass
 from .grouped import Group, attend_group, causal_mask
 from .grouping import CALL_KEYS
+from .pool import Pool
 
 _FEWEST_KEYS = 128
 _MOST_SEQUENCES = 256
@@ -22,8 +25,12 @@ _MOST_SEQUENCES = 256
 class FixedDecode:
     """Its samples write to the pool, so they must run before anything is cached."""
 
-    def __init__(self, forward: Forward, largest: Shape) -> None:
+    def __init__(self, forward: Forward, largest: Shape, text: list[int]) -> None:
         self._forward = forward
+        self._text = text
+        self._known = Pool(len(text))
+        whole = Piece(Sequence(0, text, len(text) + 1, blocks=[0]), 0, len(text), 0)
+        replace(forward, pool=self._known, block_size=len(text))([whole])
         self._max_length = largest.tokens
         blocks = len(forward.pool.layers[0]) // forward.block_size
         self._heights = doubling(1, min(largest.sequences, _MOST_SEQUENCES))
@@ -44,17 +51,19 @@ class FixedDecode:
         return Shape(height, width) if height and width else None
 
     def sample(self, shape: Shape) -> list[Piece]:
-        """One long sequence and many short ones, over random keys. Each ends in its own block."""
+        """One long sequence and many short ones. Each ends in a block of its own."""
         size, count = self._forward.block_size, _fewest_sequences(shape.sequences)
-        for layer in self._forward.pool.layers:
-            random = torch.Generator(layer.device).manual_seed(0)
-            layer[: (count + 1) * size].normal_(generator=random)
+        # Every block starts with the text's keys. Random ones would magnify rounding many times.
+        for layer, known in zip(self._forward.pool.layers, self._known.layers, strict=True):
+            rows = torch.arange((count + 1) * size, device=layer.device) % size % len(known)
+            layer[: len(rows)] = known[rows]
         longest = min(shape.tokens // 2 + 1, self._max_length)
         pieces = []
         for row in range(count):
             length = 1 + row % min(longest, size + 2) if row else longest
             blocks = [0] * ((length - 1) // size) + [1 + row]
-            sequence = Sequence(row, [1 + row % 2] * length, length + 1, blocks=blocks)
+            token = self._text[(length - 1) % size % len(self._text)]
+            sequence = Sequence(row, [token] * length, length + 1, blocks=blocks)
             pieces.append(Piece(sequence, length - 1, length, 1))
         return pieces
 

@@ -106,9 +106,11 @@ def _speed_up(
     check = partial(probe.require_same_attention, Varlen, forward.layout)
     if varlen := bool(attempt("varlen_attention", device, check)):
         forward = replace(forward, layout=Varlen)
-    graphs = largest and attempt(
-        "cuda_graphs", device, lambda: Graphs(FixedDecode(forward, largest), forward, device, dtype)
-    )
+
+    def record(largest: Shape) -> Graphs[list[Piece]]:
+        return Graphs(FixedDecode(forward, largest, probe.text), forward, device, dtype)
+
+    graphs = attempt("cuda_graphs", device, partial(record, largest)) if largest else None
     count = graphs.count if graphs else 0
     return graphs or forward, {"varlen_attention": varlen, "cuda_graphs": count}
 

@@ -18,14 +18,16 @@ from .pool import Pool
 
 _TEXT = "The first rider has waited long enough, so the driver pulls out into the rain. " * 2
 _BLOCKS, _BLOCK_SIZE, _BUDGET, _DECODES = 32, 4, 16, 2
+# Rounding alone moves SmolLM2's logits on this text by 5 of them.
+_EPSILONS = 16
 
 
 class Probe:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = checkpoint.model
         self._context = checkpoint.context
-        tokens = checkpoint.tokenizer.encode(_TEXT)[: min(24, checkpoint.context - 1)]
-        self._texts = [tokens[::-2], tokens]
+        self.text: list[int] = checkpoint.tokenizer.encode(_TEXT)[: min(24, checkpoint.context - 1)]
+        self._texts = [self.text[::-2], self.text]
         self._expected = [
             self._model(input_ids=self._tensor([text]), use_cache=False).logits[0]
             for text in self._texts
@@ -123,7 +125,7 @@ class Probe:
 
     def _require_close(self, logits: Tensor, expected: Tensor) -> None:
         complaint = "its paged logits differ from its plain ones"
-        require_close(logits, expected, self._model.dtype, complaint)
+        require_close(logits, expected, self._model.dtype, complaint, _EPSILONS)
 
     def _tensor(self, rows: list[list[Any]]) -> Tensor:
         return torch.tensor(rows, device=self._model.device)

@@ -68,9 +68,10 @@ def test_awkward_texts_keep_their_tokens(model):
     for _ in range(60):
         text = "".join(rng.choices(rng.sample(pieces, 4), k=300))
         clipped = clip(text)
-        cut += clipped != text
-        for prompt in (None, "query"):
-            assert tokens(model, clipped, prompt) == tokens(model, text, prompt)
+        if clipped != text:
+            cut += 1
+            for prompt in (None, "query"):
+                assert tokens(model, clipped, prompt) == tokens(model, text, prompt)
     assert cut >= 10
 
 

@@ -14,7 +14,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Dense, Transformer
 from sentence_transformers.sentence_transformer.modules import CNN, Pooling, StaticEmbedding
 from structlog.testing import capture_logs
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer, BertTokenizer
 
 from jitney.base import codec
 from jitney.base.engine import Job
@@ -84,6 +84,10 @@ def tokenizer():
 def tiny(tmp_path_factory, tokenizer):
     """Saves a small model with random weights, and returns its folder."""
     backbones, models = {}, {}
+    # The commonest tokens and those of TEXTS: reading the whole vocabulary is most of a load.
+    ids = {*range(1000, 3000), *tokenizer.all_special_ids, *tokenizer.encode(" ".join(TEXTS))}
+    words = tokenizer.convert_ids_to_tokens(sorted(ids))
+    tokenizer = BertTokenizer(vocab={word: n for n, word in enumerate(words)})
 
     def transformer(kind, config, dtype):
         folder = tmp_path_factory.mktemp(kind)

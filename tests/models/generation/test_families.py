@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from jitney.config.settings import QueueSettings
 from jitney.models.generation import fused, grouped, varlen
 from jitney.models.generation.checkpoint import load_checkpoint
+from jitney.models.generation.fixed import FixedDecode
 from jitney.models.generation.loading import build_engine
 from support import fake_gpu
 
@@ -95,6 +96,15 @@ def test_on_a_gpu_with_varlen_attention_and_graphs(family, gpu, tiny, serve, exp
     assert driver.tokens(REQUESTS) == expected(tiny(family))
     assert bool(gpu.recorder.replays) == bool(graphs)
     assert gpu.kernel_calls == 2 * (len(driver.reports) - gpu.recorder.replays)  # One a layer.
+
+
+def test_a_graph_that_ignores_its_inputs_is_not_used(gpu, tiny, serve, skipped, monkeypatch):
+    run = FixedDecode.run
+    monkeypatch.setattr(FixedDecode, "run", lambda self, inputs, to: run(self, 0 * inputs, to))
+    with capture_logs() as logs:
+        serve(tiny("llama"), dtype="bfloat16", max_batch_size=2)
+    assert "a graph differs from its pass" in skipped(logs)["cuda_graphs"]
+    assert (chosen(logs)["path"], chosen(logs)["cuda_graphs"]) == ("paged", 0)
 
 
 def test_a_sequence_moves_from_graph_to_graph_as_it_grows(gpu, tiny, serve):

@@ -4,6 +4,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
+from structlog.testing import capture_logs
 from transformers import GenerationConfig
 
 from jitney.config.settings import QueueSettings
@@ -113,3 +115,14 @@ def test_a_seeded_request_does_not_depend_on_its_batch_mates(real):
     [alone] = real.driver().tokens([seeded])
     other, _, together = real.driver().tokens([seeded | {"seed": 2}, REQUESTS[3], seeded])
     assert together == alone != other
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_deep_model_keeps_its_speed_ups_on_cuda(dtype, serve, skipped):
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        pytest.skip("FlashAttention needs Ampere or later")
+    with capture_logs() as logs:
+        driver = serve(SMOLLM2, "cuda:0", dtype=dtype, max_cache_tokens=8192)
+    assert (logs[-1]["path"], skipped(logs)) == ("paged", {})
+    assert "Paris" in driver.run([CHAT, *REQUESTS])[0]["text"]
