@@ -8,7 +8,7 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-peers plot chaos setup
+.PHONY: demo test lint bench bench-peers bench-gpu plot chaos setup
 
 demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
@@ -30,6 +30,9 @@ bench: setup
 
 bench-peers: setup .tools/peers/installed
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.peers $(or $(ONLY),--plot docs/peers.png)
+
+bench-gpu: setup
+	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.gpu $(ARGS)
 
 plot: setup
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png

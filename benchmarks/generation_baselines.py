@@ -1,15 +1,13 @@
 """The requests of the generation benchmark, and transformers' two ways of serving them.
 
-Both baselines run the stock model in float32, greedily, `batch_size` requests at a time, and stop
+Both baselines run the stock model greedily, `batch_size` requests at a time, and stop
 each request at its own `max_tokens` or at the end token.
 """
 
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REQUESTS = 16
-BATCH_SIZE = 8
 PREFIX_TOKENS = 256
 
 # Each word is one token of MODEL, as is each full stop, so lengths are known without loading it.
@@ -22,9 +20,20 @@ _PARTS = (
     ("small", "red", "heavy", "broken", "wooden", "strange"),
     ("box", "door", "basket", "map", "boat", "letter"),
 )
+WORDS = [".", *dict.fromkeys(word for choices in _PARTS for word in choices)]
 
 
-def workload(shared_prefix: bool) -> list[dict[str, Any]]:
+class Setup(NamedTuple):
+    model: str = MODEL
+    device: str = "cpu"
+    dtype: str = "float32"
+    requests: int = 16
+    batch_size: int = 8
+    for_gpu: bool = False
+    """Whether transformers' continuous batching is set up as suits a GPU."""
+
+
+def workload(count: int, shared_prefix: bool) -> list[dict[str, Any]]:
     """Prompts of 8 to 128 tokens and outputs of 6 to 48, always the same.
 
     Lengths are log-uniform, as most real ones are short and a few long. With `shared_prefix`,
@@ -37,7 +46,7 @@ def workload(shared_prefix: bool) -> list[dict[str, Any]]:
             "prompt": prefix * shared_prefix + _story(rng, round(8 * 16 ** rng.random())),
             "max_tokens": round(6 * 8 ** rng.random()),
         }
-        for _ in range(REQUESTS)
+        for _ in range(count)
     ]
 
 
@@ -49,12 +58,14 @@ def _story(rng: random.Random, tokens: int) -> str:
 
 
 class Baselines:
-    def __init__(self, model: str = MODEL, batch_size: int = BATCH_SIZE) -> None:
+    def __init__(self, setup: Setup) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        self._batch_size = batch_size
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, padding_side="left")
-        self._model: Any = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+        self._batch_size = setup.batch_size
+        self._for_gpu = setup.for_gpu
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(setup.model, padding_side="left")
+        self._model: Any = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype)
+        self._model.to(setup.device)
 
     def static(self, requests: list[dict[str, Any]]) -> list[str]:
         """Padded `generate()` in arrival order. A batch runs until its last request has ended."""
@@ -70,15 +81,19 @@ class Baselines:
         from transformers import ContinuousBatchingConfig, GenerationConfig
 
         end = self._model.generation_config.eos_token_id
+        # A CPU is faster with small pages and small steps. On a GPU the manager is kept,
+        # cache and all, so that warming it up is not timed.
+        sizes = (
+            {"max_batch_tokens": 2048}
+            if self._for_gpu
+            else {"page_size": 16, "max_batch_tokens": 64}
+        )
         with self._model.continuous_batching_context_manager(
             generation_config=GenerationConfig(do_sample=False, eos_token_id=end),  # type: ignore[no-untyped-call]
-            # On a CPU, it is faster with small pages and small steps.
             continuous_batching_config=ContinuousBatchingConfig(
-                page_size=16,
-                num_blocks=512,
-                max_batch_tokens=64,
-                max_requests_per_batch=self._batch_size,
+                num_blocks=512, max_requests_per_batch=self._batch_size, **sizes
             ),
+            persistent_manager=self._for_gpu,
         ) as manager:
             ids = [
                 manager.add_request(
@@ -103,9 +118,11 @@ class Baselines:
         import torch
 
         prompts = [request["prompt"] for request in batch]
-        inputs = self._tokenizer(prompts, padding=True, return_tensors="pt")
+        inputs = self._tokenizer(prompts, padding=True, return_tensors="pt").to(self._model.device)
         width = inputs["input_ids"].shape[1]
-        limits = torch.tensor([request["max_tokens"] for request in batch])
+        limits = torch.tensor(
+            [request["max_tokens"] for request in batch], device=self._model.device
+        )
         with torch.inference_mode():
             rows = self._model.generate(
                 **inputs,
@@ -113,7 +130,7 @@ class Baselines:
                 max_new_tokens=int(limits.max()),
                 stopping_criteria=[lambda ids, *_, **__: ids.shape[1] - width >= limits],
             )
-        return [self._decode(row[width:].tolist()) for row in rows]
+        return [self._decode(row) for row in rows[:, width:].tolist()]
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(

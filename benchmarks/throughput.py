@@ -134,17 +134,29 @@ def _simulated(url: str, instances: int, target: float) -> Row:
     return compare(f"{what}, against in-process", len(inputs), "tasks/s", *seconds.values(), target)
 
 
-def embeddings(url: str) -> Iterator[Row]:
+def embeddings(
+    url: str,
+    name: str = _MODEL,
+    device: str = "cpu",
+    dtype: str = "float32",
+    count: int = 512,
+    batch: int = 32,
+) -> Iterator[Row]:
     import numpy
     from sentence_transformers import SentenceTransformer
 
-    texts, model = sentences(512), SentenceTransformer(_MODEL)
-    with worker(url, "embed", "embed", "--model", _MODEL), Queue("embed", url) as queue:
+    texts = sentences(count)
+    model = SentenceTransformer(name, device=device, model_kwargs={"dtype": dtype})
+    flags = ("--model", name, "--instances", device, "--dtype", dtype)
+    with (
+        worker(url, "embed", "embed", *flags, "--max-batch-size", str(batch)),
+        Queue("embed", url) as queue,
+    ):
         contenders = {
             "ours": lambda: list(queue.map(texts)),
-            "encode": lambda: model.encode(texts, batch_size=32),
+            "encode": lambda: model.encode(texts, batch_size=batch),
         }
         ours, theirs = (numpy.asarray(run()) for run in contenders.values())
-        check(numpy.allclose(ours, theirs, atol=1e-4), "embed")
+        check(numpy.allclose(ours, theirs, atol=1e-4 if dtype == "float32" else 2e-2), "embed")
         seconds = interleave(contenders, rounds=5)
     yield compare("embeddings, against encode", len(texts), "texts/s", *seconds.values(), 1.25)

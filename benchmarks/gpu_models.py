@@ -1,0 +1,76 @@
+"""The benchmarks' two models with random weights, and tokenisers for them, made with no network.
+
+A pass takes as long whatever the weights are. The vectors and texts mean nothing.
+"""
+
+from pathlib import Path
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Transformer
+from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    BertConfig,
+    BertModel,
+    BertTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+from jitney.cli.sample import sentences
+
+from .generation_baselines import WORDS
+
+_MINILM = {
+    "vocab_size": 30522,
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+}
+_SMOLLM2 = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "initializer_range": 576**-0.5,
+}
+_TINY = {"vocab_size": 2000, "hidden_size": 72, "intermediate_size": 72, "num_hidden_layers": 2}
+
+
+def embedder(folder: Path, tiny: bool) -> str:
+    torch.manual_seed(0)
+    config = BertConfig(**_MINILM | (_TINY if tiny else {}))
+    BertModel(config).save_pretrained(folder)
+    tokenizer = BertTokenizer().train_new_from_iterator(
+        sentences(4096), config.vocab_size, show_progress=False
+    )
+    tokenizer.save_pretrained(folder)
+    transformer = Transformer(str(folder), max_seq_length=256)
+    modules = [transformer, Pooling(config.hidden_size), Normalize()]
+    SentenceTransformer(modules=modules, device="cpu").save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+def generator(folder: Path, tiny: bool) -> str:
+    torch.manual_seed(0)
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    config = LlamaConfig(**_SMOLLM2 | (_TINY if tiny else {}), **ends)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    # Every token has a spelling, or outputs that differ would pass for equal.
+    words = ["<end>", "<unknown>", *WORDS]
+    words += [f"w{number}" for number in range(len(words), config.vocab_size)]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unknown>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    # As with a real tokeniser, each word brings its space, even the first.
+    tokenizer.decoder = decoders.Replace(Regex("^"), " ")
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>"
+    ).save_pretrained(folder)
+    return str(folder)
