@@ -1,6 +1,6 @@
 """A keep-alive HTTP client that does next to nothing, so that a server is measured and not it.
 
-It shares the cores with the server, and a general client would take more of them than mosec does.
+It shares the cores with the server, so whatever it spends is taken from the server's figure.
 """
 
 import asyncio

@@ -46,11 +46,13 @@ def _latencies(axes: Axes, figures: Figures, percentile: str) -> None:
         )
         axes.plot(rates, latencies, marker="o", color=_COLOURS[name], label=CONTENDERS[name].label)
     loads = ", ".join(f"{load}%" for load in LOADS)
-    axes.set(title=f"{percentile}, ms, at {loads} of own capacity", xlabel="tasks sent a second")
+    axes.set(title=f"open loop, {percentile}, ms", xlabel=f"tasks/s: {loads} of own capacity")
     axes.loglog(subs=(2, 5))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.0f}")
         axis.set_minor_formatter("{x:,.0f}")
     axes.grid(alpha=0.3, which="both")
     if percentile == "p99":
-        axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        axes.figure.legend(
+            handles=list(axes.lines), loc="outside lower center", ncols=4, frameon=False
+        )

@@ -65,6 +65,7 @@ def _serve(job: Job) -> None:
         # The timer cuts a batch short even while tasks wait, so a short one costs throughput.
         flush = {"flush_every": job.batch, "flush_interval": 0.02 if job.for_latency else 0.1}
         app.task(serve_batch, name="serve", base=Batches, **flush)
+    # With one call at a time, any pool but solo only adds a hand-over.
     quiet = ("--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=warning")
     app.worker_main(["worker", "--pool=solo", "--concurrency=1", *quiet])
 

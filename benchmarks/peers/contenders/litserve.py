@@ -28,13 +28,14 @@ class _Api(litserve.LitAPI):
     def predict(self, inputs: Any) -> Any:
         return self._handler(inputs) if self.max_batch_size > 1 else self._handler([inputs])[0]
 
-    # A return annotation would make FastAPI validate each response against it.
-    def encode_response(self, output: Any):
+    def encode_response(self, output: Any) -> Response:
         return Response(msgspec.msgpack.encode(output))
 
 
 def _serve(job: Job) -> None:
-    api = _Api(max_batch_size=job.batch, batch_timeout=0.01 if job.batch > 1 else 0)
+    # The timeout also bounds the time to fetch tasks that already wait, and at 0 the worker spins.
+    timeout_s = 0.01 if job.for_latency else 0.05
+    api = _Api(max_batch_size=job.batch, batch_timeout=timeout_s if job.batch > 1 else 0)
     # The handler picks its own device, so LitServe is only told to start one worker.
     server = litserve.LitServer(api, accelerator="cpu", devices=1, timeout=False, fast_queue=True)
     server.run(

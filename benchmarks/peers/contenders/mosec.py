@@ -38,6 +38,7 @@ class _Worker(MsgpackMixin, mosec.Worker):
 
 def _serve(job: Job) -> None:
     server = mosec.Server()
+    # 1 ms is its shortest wait: 0 stands for the default of 10.
     server.append_worker(_Worker, max_batch_size=job.batch, max_wait_time=1)
     server.run()
 
