@@ -16,7 +16,7 @@ from jitney.broker import bundle, producer, scripts
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.keys import Keys
 from jitney.broker.link import Link
-from jitney.client.encoding import ids_after
+from jitney.client.encoding import ids_after, random_stem
 
 from .harness import Row, check, compare, redis_server, until, worker
 
@@ -32,7 +32,7 @@ class _Backlog:
         self.server: Any = redis.Redis.from_url(url)
         self._process = process
         self._link, self._admin = Link(url, "q"), QueueAdmin(url, "q")
-        self._reply, self._ids = producer.private_reply_name(), ids_after(b"0" * 20)
+        self._reply, self._ids = producer.private_reply_name(), ids_after(random_stem())
         self._tenants = itertools.cycle([f"tenant-{number}" for number in range(tenants)])
 
     def fill(self, waiting: int, together: int) -> None:

@@ -33,7 +33,7 @@ class Connection:
         self._opener = opener
         self.socket: socket.socket = opener._sock
         self.timeout_s = self.socket.gettimeout()
-        self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
+        self._reader: Any = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self._buffer = bytearray(_RECEIVE_BYTES)
         self._used_at = time.monotonic()
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -197,7 +197,13 @@ class Holder:
         ]
 
     def _fence(self, tickets: list[int]) -> list[Argument]:
-        return [self.name, min(tickets), max(tickets)]
+        """Redis reads all that we hold within the ranges, so runs of neighbours are told apart."""
+        tickets.sort()
+        ranges = [tickets[0], tickets[-1]]
+        if tickets[-1] - tickets[0] >= len(tickets):
+            gaps = [pair for pair in pairwise(tickets) if pair[1] - pair[0] > 1]
+            ranges[1:1] = chain(*gaps) if 4 * len(gaps) <= len(tickets) else ()
+        return [self.name, " ".join(map(str, ranges))]
 
     def _pulled(self, reply: list[Any]) -> Pulled:
         redis_us, idle_elsewhere, stopped, flat, marks, streams = reply

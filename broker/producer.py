@@ -57,7 +57,7 @@ def admit(
     args: list[Argument] = [reply, msgspec.json.encode(("codec", "msgpack", *options))]
     sha1 = hashlib.sha1
     for task_id, payload in tasks:
-        args += task_id, sha1(payload, usedforsecurity=False).hexdigest()[:20], payload
+        args += task_id, sha1(payload, usedforsecurity=False).hexdigest()[:16], payload
 
     def refuse_all(full: QueueFull) -> dict[int, TaskRejected]:
         return {index: QueueFull(str(full), full.code) for index in range(len(tasks))}

@@ -1,6 +1,8 @@
 """What a caller gives, as the wire spells it. What cannot be sent is rejected here."""
 
+import base64
 import itertools
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
@@ -28,6 +30,11 @@ class BulkOptions(TypedDict, total=False):
 
 class Options(BulkOptions, total=False):
     id: str | None
+
+
+def random_stem() -> bytes:
+    """80 bits in 16 characters, since Redis keeps each id twice."""
+    return base64.b32encode(secrets.token_bytes(10)).lower()
 
 
 def ids_after(stem: bytes) -> Iterator[bytes]:

@@ -4,7 +4,6 @@ After a fork, the child drops the parent's connections and reply stream and make
 """
 
 import os
-import secrets
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from ..broker.keys import Keys
 from ..broker.link import Link
 from ..broker.scripts import MOST_TASKS, pages
 from ..config import ClientSettings, load_client
-from .encoding import encode_id, encode_input, encode_inputs, ids_after, wire_options
+from .encoding import encode_id, encode_input, encode_inputs, ids_after, random_stem, wire_options
 from .replies import Replies, not_found
 from .sending import Rider, Sender
 from .slot import Slot
@@ -39,7 +38,7 @@ class Session:
         self._link = Link(self._settings.redis_url, self.keys.queue)
         self.replies = Replies(self.keys, self._settings)
         self._sender = Sender(self.keys, self._link, self._settings)
-        self._ids = ids_after(secrets.token_hex(10).encode())
+        self._ids = ids_after(random_stem())
         # The reader's thread must not keep a forgotten client alive, nor outlive it.
         self._close_replies = weakref.finalize(self, self.replies.close)
 

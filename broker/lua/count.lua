@@ -15,7 +15,7 @@ for index = 1, #leases, 2 do
     local roster = call('HGET', prefix .. 'workers', holder)
     workers[#workers + 1] = roster and { holder, roster } or nil
   elseif pending > 0 then
-    for ticket in pairs(held_by(holder, '-', '+')) do
+    for ticket in pairs(held_by(holder)) do
       orphaned[ticket] = true
       running = running - call('SISMEMBER', RUNNING, ticket)
     end

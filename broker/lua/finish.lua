@@ -2,25 +2,25 @@
 -- Publish final results, and remove their tasks, in one step. Only a task's holder can, so
 -- each result is published once, however often the task ran or this call is repeated.
 --
--- ARGV: the holder, the lowest and highest ticket, then for each task its ticket, id, result
+-- ARGV: the holder, ranges that cover the tickets, then for each task its ticket, id, result
 -- fields (a flat JSON list, or '' for those of the task before) and output ('' for none).
 -- Returns the tickets that the caller did not hold.
 -- uses: results
 
-local held = held_by(ARGV[1], ARGV[2], ARGV[3])
+local held = held_by(ARGV[1], ARGV[2])
 local ARGV, keys = ARGV, {}
-for at = 4, #ARGV, 4 do
-  keys[at / 4] = RECORD .. ARGV[at + 1]
+for at = 3, #ARGV, 4 do
+  keys[(at + 1) / 4] = RECORD .. ARGV[at + 1]
 end
 local records, fenced, result = call('MGET', unpack(keys)), {}, nil
-for at = 4, #ARGV, 4 do
+for at = 3, #ARGV, 4 do
   local ticket, json, output = ARGV[at], ARGV[at + 2], ARGV[at + 3]
   if json ~= '' then
     result = result_of(json)
   end
   if held[ticket] then
     held[ticket] = nil
-    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil, records[at / 4], keys[at / 4])
+    settle(ticket, ARGV[at + 1], result, output ~= '' and output or nil, records[(at + 1) / 4], keys[(at + 1) / 4])
   else
     fenced[#fenced + 1] = ticket
   end

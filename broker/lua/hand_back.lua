@@ -5,7 +5,7 @@
 -- suspect, then the tickets.
 -- uses: lanes
 
-local held = held_by(ARGV[1], '-', '+')
+local held = held_by(ARGV[1])
 for at = 3, #ARGV do
   local task = held[ARGV[at]] and read_task(LINE, ARGV[at])
   if task then

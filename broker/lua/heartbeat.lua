@@ -39,7 +39,7 @@ for instance, state in pairs(mine) do
   call('HSET', INSTANCES, instance, state .. ' ' .. holder)
 end
 
-local held, believed, lost = held_by(holder, '-', '+'), {}, {}
+local held, believed, lost = held_by(holder), {}, {}
 for at = 7, #ARGV do
   believed[ARGV[at]] = true
   lost[#lost + 1] = not held[ARGV[at]] and ARGV[at] or nil

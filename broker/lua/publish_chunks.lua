@@ -3,12 +3,12 @@
 -- often this call is repeated. If Redis has lost earlier chunks, the task goes back to the
 -- front, to resume from those that it has.
 --
--- ARGV: the holder, the lowest and highest ticket, then for each chunk its task's ticket and id,
+-- ARGV: the holder, ranges that cover the tickets, then for each chunk its task's ticket and id,
 -- its epoch, its seq (-1 for the restart that opens the epoch), its data and its state.
 -- uses: lanes results chunks
 
-local held = held_by(ARGV[1], ARGV[2], ARGV[3])
-for at = 4, #ARGV, 6 do
+local held = held_by(ARGV[1], ARGV[2])
+for at = 3, #ARGV, 6 do
   local ticket, id, epoch, seq = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
   local record = held[ticket] and call('GET', record_key(id))
   local current, codec = read_header(id)

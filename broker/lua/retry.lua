@@ -9,7 +9,7 @@
 -- uses: lanes results
 
 local ticket, attempts, delay = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[5])
-local task = held_by(ARGV[1], ticket, ticket)[ticket] and read_task(LINE, ticket)
+local task = held_by(ARGV[1], ticket .. ' ' .. ticket)[ticket] and read_task(LINE, ticket)
 if not task then
   return 0
 end

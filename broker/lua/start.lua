@@ -1,11 +1,11 @@
 #!lua flags=allow-oom
 -- Record that held tasks have started, which frees their places under the queue's limits.
 --
--- ARGV: the holder, the lowest and highest ticket, then each tenant and its tickets as a
+-- ARGV: the holder, ranges that cover the tickets, then each tenant and its tickets as a
 -- string separated by spaces.
 
-local held = held_by(ARGV[1], ARGV[2], ARGV[3])
-for at = 4, #ARGV, 2 do
+local held = held_by(ARGV[1], ARGV[2])
+for at = 3, #ARGV, 2 do
   local tickets = {}
   for ticket in string.gmatch(ARGV[at + 1], '%d+') do
     tickets[#tickets + 1] = held[ticket] and ticket or nil

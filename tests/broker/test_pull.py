@@ -212,3 +212,10 @@ def test_a_pull_says_drained_only_if_nothing_is_left_for_it(rig):
     ]
     queue.submit_many(range(3), instance="w/0")
     assert [stopped(9, 2), stopped(9, 2)] == ["", "drained"]
+
+
+def test_tenants_that_are_otherwise_equal_go_in_the_order_of_their_arrival(rig):
+    hand, queue, names = Hand(rig.url), rig.queue(), ["zoe", "abe", "10", "9", "mia"]
+    for name in names:
+        queue.submit(name, tenant=name)
+    assert hand.serve() == names

@@ -89,7 +89,7 @@ local function read_terms(fields, sent)
 end
 
 local function digest_of(input)
-  return string.sub(redis.sha1hex(input), 1, 20)
+  return string.sub(redis.sha1hex(input), 1, 16)
 end
 
 local room = limits.max_queue_size - call('XLEN', LINE) - call('XLEN', PARKED) + call('SCARD', RUNNING)

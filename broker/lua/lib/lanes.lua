@@ -5,12 +5,13 @@
 -- text. A scope and priority has a set of the tenants with a lane, scored by the virtual time
 -- at which each is served next. An empty lane leaves no key and no score.
 
+-- Joining a number to a string would go through printf, which shows in a pull over many tenants.
 local function lane_key(scope, level, tenant)
-  return prefix .. 'lane:' .. level .. ':' .. scope .. ' ' .. tenant
+  return prefix .. 'lane:' .. string.char(48 + level) .. ':' .. scope .. ' ' .. tenant
 end
 
 local function tenants_key(scope, level)
-  return prefix .. 'tenants:' .. level .. ':' .. scope
+  return prefix .. 'tenants:' .. string.char(48 + level) .. ':' .. scope
 end
 
 local suffix, suffix_size, suffix_kib
@@ -45,7 +46,8 @@ local function join_lane(scope, level, tenant, members, paid)
     call('ZADD', tenants, 'LT', clock_of(level), tenant)
   elseif fresh then
     local size = string.match(members[2], ':(%d+):')
-    call('ZADD', tenants, clock_of(level) + size / weight_of(tenant), tenant)
+    local lateness = call('ZCARD', tenants) * 1e-9 -- Among equals, arrival decides, not the name.
+    call('ZADD', tenants, clock_of(level) + (size + lateness) / weight_of(tenant), tenant)
   end
   if fresh or paid then
     signal('work')

@@ -150,11 +150,15 @@ local function read_task(stream, ticket)
   return entry and task_of(entry)
 end
 
--- The set of the tickets, from `first` to `last`, that a worker holds. This is the fence.
-local function held_by(holder, first, last)
-  local held, pending = {}, call('XPENDING', LINE, GROUP, first, last, '1000000000', holder)
-  for index = 1, #pending do
-    held[string.sub(pending[index][1], 1, -3)] = true
+-- The set of the tickets that a worker holds, within ranges like 'first last first last'.
+-- This is the fence.
+local function held_by(holder, ranges)
+  local held = {}
+  for first, last in string.gmatch(ranges or '- +', '(%S+) (%S+)') do
+    local pending = call('XPENDING', LINE, GROUP, first, last, '1000000000', holder)
+    for index = 1, #pending do
+      held[string.sub(pending[index][1], 1, -3)] = true
+    end
   end
   return held
 end
