@@ -5,11 +5,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 from jitney import AsyncQueue, Queue
-from jitney.broker.embedded import free_url
+from jitney.broker.embedded import free_port
 from jitney.cli.sample import sentences
 
 from .bare_loop import bare_loop
@@ -96,7 +95,7 @@ def single_submits(url: str) -> Iterator[Row]:
 
 
 def with_metrics(url: str) -> Iterator[Row]:
-    inputs, port = _texts(15_000), urlsplit(free_url()).port
+    inputs, port = _texts(15_000), free_port()
     served = ("benchmarks.handlers:noop", "--max-batch-size", "64")
     with (
         worker(url, "on", *served, "--metrics-port", str(port)),

@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from ..base.engine import Report
 from ..base.errors import StartError
 from ..base.records import EXPIRED, Demand, Failure, HeldTask
-from ..broker.holder import Beat, Ending, Holder, Published, Pulled, Run
+from ..broker.holder import Beat, Ending, Holder, Published, Pulled
 from ..broker.roster import InstanceState, Order, Roster
 from ..config import WorkerConfig
 from ..scheduler import Batch, Policy, Scheduler, SequenceScheduler
 from .companion import Companion
 from .courier import Courier, Offer
+from .ledger import Ledger
 from .messages import Abort
 from .outbox import Outbox
 from .sharing import Sharing
@@ -53,6 +54,7 @@ class Dispatcher:
 
         holder = Holder(queue, settings, queue_settings)
         self._outbox = Outbox(holder, queue_settings.retry_backoff_s)
+        self._ledger = Ledger(queue, self._outbox, companions)
         self.courier = Courier(holder, settings, self._outbox, self)
         self.supervisor = Supervisor(queue, settings, queue_settings, self, tasks)
         self._instances = self.supervisor.instances
@@ -70,8 +72,6 @@ class Dispatcher:
             sharing.on_release(self.advance)
 
         self._timer: asyncio.TimerHandle | None = None
-        self._void: set[int] = set()
-        """The keys of running tasks that are no longer ours: cancelled, or reclaimed."""
         self._trial_is_next = self._filling = self.paused = False
         self.runs_briefly = False
         self._order_taken = self._order_done = self._order_error = ""
@@ -174,7 +174,9 @@ class Dispatcher:
         return Roster(self._name, ready, loading, self._order_done, self._order_error)
 
     def holdings(self) -> tuple[Iterable[int], dict[str, bool]]:
-        tickets = [task.ticket for task in self._scheduler.held() if task.key not in self._void]
+        tickets = [
+            task.ticket for task in self._scheduler.held() if task.key not in self._ledger.void
+        ]
         return tickets, {
             instance.id: instance.ready or not instance.first_load.done()
             for instance in self._instances.values()
@@ -189,21 +191,11 @@ class Dispatcher:
 
     def instance_reported(self, instance: Instance, report: Report) -> None:
         now = time.monotonic()
-        outcomes: dict[int, bytes | Failure] = report.outputs | report.failures
         if report.chunks or report.restarts:
-            self._stream(report)
-        tasks = self._ours(self._scheduler.finish(instance.id, outcomes, now))
+            self._ledger.streamed(report, self._scheduler.batches())
+        tasks = self._scheduler.finish(instance.id, report.outputs | report.failures, now)
+        self._ledger.ended(instance.id, report, tasks, now)
         self.runs_briefly = report.run_s < _BRIEF_S and bool(report.outputs)
-        run = Run(instance.id, now - report.run_s, report.run_s, report.batch_size)
-        endings = [Ending(t, outcomes[t.key], run, report.usage.get(t.key)) for t in tasks]
-        if isinstance(self._scheduler, SequenceScheduler):
-            for ending in endings:
-                began = ending.task.started_at or now
-                ending.run = Run(instance.id, began, now - began, report.batch_size)
-        self._outbox.end(endings)
-        for failure in report.failures.values():
-            if failure.status == "error" and not failure.retry:
-                self._log.warning("task_failed", code=failure.code, error_type=failure.error_type)
         instance.process.time_step(running=self._scheduler.is_busy(instance.id))
         self.advance()
         self._stop_if_done(instance)
@@ -218,17 +210,12 @@ class Dispatcher:
 
     def instance_exited(self, instance: Instance, cause: Failure) -> None:
         batches = self._scheduler.remove(instance.id)
-        claimed = [batch for batch in batches if batch.number not in instance.process.unclaimed]
-        ran = [task for batch in claimed for task in batch.tasks.values()]
-        suspects = [] if instance.process.dismissed else self._ours(ran)
-        if len(ran) == len(suspects) == 1:
-            self._outbox.crash(Ending(ran[0], cause, self._run_so_far(claimed[0])))
-        else:
-            # Running each alone finds the cause in one more crash; halving would take several.
-            self._outbox.hand_back(suspects, suspect=True)
+        process = instance.process
+        ran = [b for b in batches if b.number not in process.unclaimed and not process.dismissed]
+        self._ledger.crashed(ran, cause)
         for batch in batches:
-            if batch not in claimed or instance.process.dismissed:
-                self._outbox.hand_back(self._ours(list(batch.tasks.values())))
+            if batch not in ran:
+                self._ledger.spared(batch)
             batch.tasks.clear()
         if batches or not self._serving():
             self._hand_back_unstarted()  # They are newer, so they must not start first.
@@ -254,32 +241,14 @@ class Dispatcher:
     def _let_go(self, tickets: set[int]) -> bool:
         """Drop or abort the tasks that are no longer ours. Returns whether there were any."""
         held = self._scheduler.held() if tickets else ()
-        lost = {task.key for task in held if task.ticket in tickets} - self._void
+        lost = {task.key for task in held if task.ticket in tickets} - self._ledger.void
         if lost:
             self._scheduler.withdraw(lambda task: task.key in lost, time.monotonic())
             for batch in self._scheduler.batches():
                 if running := lost & batch.tasks.keys():
-                    self._void |= running
+                    self._ledger.void |= running
                     self._instances[batch.instance].process.send(Abort(list(running)))
         return bool(lost)
-
-    def _stream(self, report: Report) -> None:
-        running = {k: t for b in self._scheduler.batches() for k, t in b.tasks.items()}
-        for key in set(report.restarts) - self._void:
-            self._outbox.restart(running[key])
-        for chunk in report.chunks:
-            task = running[chunk.key]
-            if task.progress and chunk.key not in self._void:
-                for companion in () if task.progress.seq else self._companions:
-                    companion.began_streaming(self._queue, task)
-                self._outbox.chunk(task, chunk.data, chunk.state)
-
-    def _ours(self, ended: list[HeldTask]) -> list[HeldTask]:
-        if not self._void:
-            return ended
-        ours = [task for task in ended if task.key not in self._void]
-        self._void -= {task.key for task in ended}
-        return ours
 
     def _serving(self) -> bool:
         return any(i.ready and not i.closing.is_set() for i in self._instances.values())
@@ -315,9 +284,3 @@ class Dispatcher:
     def _too_big(self, task: HeldTask) -> Ending:
         message = f"size {task.size} is over max_batch_size {self._max_size}"
         return Ending(task, Failure("rejected", "invalid_task", message))
-
-    @staticmethod
-    def _run_so_far(batch: Batch) -> Run:
-        now = time.monotonic()
-        began = batch.started_at or now
-        return Run(batch.instance, began, now - began, sum(t.size for t in batch.tasks.values()))

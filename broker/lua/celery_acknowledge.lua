@@ -7,4 +7,9 @@ local last = 2 + ARGV[2]
 local entries = { unpack(ARGV, 3, last) }
 bulk('XACK', ARGV[1], entries, GROUP)
 bulk('XDEL', ARGV[1], entries)
-bulk('HDEL', prefix .. 'celery:requests', { unpack(ARGV, last + 1) })
+for at = last + 1, #ARGV do
+  -- A refused id is free again, so the request may by now be that of a task which has yet to end.
+  if not select(3, cmsgpack.unpack(call('GET', record_key(ARGV[at])) or '')) then
+    call('HDEL', prefix .. 'celery:requests', ARGV[at])
+  end
+end

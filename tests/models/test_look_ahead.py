@@ -51,7 +51,7 @@ def test_a_staged_batch_is_prepared_yet_has_not_started(rig):
     with pytest.raises(TaskCancelled):
         cancelled.result(30)
     with pytest.raises(TaskExpired):
-        stage("expired", ttl=1).result(30)
+        stage("expired", ttl=3).result(30)
     panic = stage("panic")
     until(lambda: {"cancelled", "expired"} <= set(rig.journal("freed")))
     assert running.status() == "running"

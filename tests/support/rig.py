@@ -191,6 +191,10 @@ class Rig:
         before = self.redis.zrange(key, 0, -1, withscores=True)
         until(lambda: self.redis.zrange(key, 0, -1, withscores=True) != before)
 
+    def await_recalls(self, queue="q"):
+        """Wait until workers have let go of cancelled tasks; `cancel` itself waits only a while."""
+        until(lambda: not self.redis.keys(f"jitney:{{{queue}}}:recalls:*"))
+
     def key_names(self, queue="q"):
         prefix = f"jitney:{{{queue}}}:"
         return {key.decode().removeprefix(prefix) for key in self.redis.keys(prefix + "*")}

@@ -3,8 +3,9 @@ import time
 
 def until(condition, timeout=60, what=None):
     """Poll until the condition is truthy, and return its value."""
-    give_up_at = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up_at, f"still waiting for {what or condition}"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still waiting for {what or condition}"
+        time.sleep(0.01 if waited < 3 else 0.05)  # A model that is loading needs the core.
     return value

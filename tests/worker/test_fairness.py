@@ -96,6 +96,7 @@ def test_expired_and_cancelled_tasks_end_while_every_instance_is_busy_and_never_
             "expired",
             False,
         )
+    rig.await_recalls()
     rig.open()
     assert [task.result(30) for task in mates] == ["MATE"] * 8
     assert rig.seen() == ["gate:a", *["mate"] * 8]
@@ -156,15 +157,15 @@ def test_aimed_work_waits_for_its_instance_and_does_not_hide_an_idle_one(rig):
 
 @pytest.mark.parametrize("how", ["scaled away", "killed"])
 def test_a_gone_instances_tasks_return_to_the_shared_line_in_order(rig, how):
-    gone = rig.worker(name="gone", instances="cpu,cpu", max_batch_size=1, lease_s=1)
+    gone = rig.worker(name="gone", instances="cpu,cpu", max_batch_size=1, lease_s=3)
     queue = rig.queue()
     rig.block(queue, instance="gone/1")
     tasks = queue.submit_many("abcde", instance="gone/1")
-    until(lambda: rig.consumers()["gone/1"] == -1)
+    until(lambda: rig.consumers().get("gone/1") == -1)
     if how == "killed":
         gone.kill()
         rig.open()
-        rig.worker(max_batch_size=1, lease_s=1)
+        rig.worker(max_batch_size=1)
     else:
         assert not rig.cli(
             "scale", "q", "--worker", "gone", "--instances", "cpu", "--no-wait"
@@ -221,13 +222,19 @@ def test_queues_that_share_a_resource_take_turns_by_weight_and_never_overlap(rig
     (rig.folder / "jitney.toml").write_text(
         "resources = {memory_gb = 12}\n[queues.a]\nweight = 2\n[queues.b]\n"
     )
-    rig.worker("a=exclusive:Alone", "b=exclusive:Alone", max_batch_size=1, option="batch_s=0.02")
+    rig.worker("a=exclusive:Alone", "b=exclusive:Alone", max_batch_size=1)
     rig.block(rig.queue("a"))
-    tasks = [task for name in "ab" for task in rig.queue(name).submit_many(name * 45)]
-    until(lambda: rig.figures("a").deferred and rig.figures("b").deferred)
-    rig.open()
-    assert [task.result(60) for task in tasks] == ["A"] * 45 + ["B"] * 45
-    assert abs(rig.seen()[1:31].count("a") - 20) <= 1
+    texts = {name: [f"gate:{name}{number}" for number in range(45)] for name in "ab"}
+    tasks = [task for name in "ab" for task in rig.queue(name).submit_many(texts[name])]
+    for turn in range(31):
+        until(lambda turn=turn: len(rig.seen()) > turn)
+        # Each holds all that it may, so both want the device when this turn ends.
+        until(lambda: all(sum(rig.figures(name)[1:3]) == 2 for name in "ab"))
+        rig.open(rig.seen()[turn].removeprefix("gate:"))
+    for text in texts["a"] + texts["b"]:
+        rig.open(text.removeprefix("gate:"))
+    assert [task.result(60) for task in tasks] == [t.upper() for t in texts["a"] + texts["b"]]
+    assert abs(sum(text in texts["a"] for text in rig.seen()[1:31]) - 20) <= 1
 
 
 def test_a_backlog_on_one_queue_never_starves_another(rig):

@@ -48,7 +48,7 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
 
     second, waiting = queue.submit_many([endless, request])
     until(lambda: rig.consumers() == {"w0/0": 0})
-    assert rig.figures()[:3] == (1, 2, 0), "the worker pulls only what fits"
+    until(lambda: rig.figures()[:3] == (1, 2, 0), what="the worker to pull only what fits")
     assert metric(port, "cache_blocks") == 256 > metric(port, "cache_blocks_used") > 0
     assert metric(port, "tokens_total", kind="cached") == 64
     assert long.cancel()
@@ -57,13 +57,13 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
     with pytest.raises(TaskCancelled):
         list(long.stream())
     until(lambda: rig.consumers() == {"w0/0": 2})
-    assert metric(port, "cache_blocks_used") == 0, "cancelling frees the blocks"
+    until(lambda: metric(port, "cache_blocks_used") == 0, what="cancelling to free the blocks")
     rig.assert_drained()
 
 
 def test_after_a_worker_dies_mid_stream_the_reader_sees_no_repeat_and_no_gap(rig):
     victim = serve(rig, name="victim", lease_s=3, wait=False)
-    heir = serve(rig, name="heir", lease_s=3, enable_prefix_aware_scheduling=True)
+    heir = serve(rig, name="heir", enable_prefix_aware_scheduling=True)
     victim.await_serving()
     until(lambda: "victim/0" in rig.consumers())
     queue = rig.queue()

@@ -62,8 +62,9 @@ def test_a_failing_input_fails_alone_wherever_it_fails(rig):
     assert "cannot be read as msgpack" in results["msgpack"]["error"]
     assert "max_batch_size 32" in results["big"]["error"]
     assert len(rig.journal("loads")) == 1
-    assert "cannot serve" not in worker.output
     rig.assert_drained()
+    assert worker.stop() == 0
+    assert "cannot serve" not in worker.output
 
 
 def test_a_size_admitted_before_any_worker_is_judged_when_pulled(rig):
@@ -153,6 +154,9 @@ def test_sigterm_finishes_the_running_batch_and_hands_back_the_rest_at_once(rig)
     (instance,) = worker.children()
     for process in (worker.process, instance):  # A service manager signals them all.
         process.send_signal(signal.SIGTERM)
+    until(
+        lambda: len(rig.redis.xpending_range("jitney:{q}:line", "workers", "-", "+", 9, "{}")) == 2
+    )
     rig.worker(max_batch_size=2)
     assert [task.result(30) for task in waiting] == list("ABCDEF")
     assert {(task.details["instance"], task.details["attempts"]) for task in waiting} == {
@@ -231,6 +235,7 @@ def test_a_staged_batch_is_revocable_while_the_handler_holds_the_gil(rig):
     staged = queue.submit_many(["unwanted", "mate"])
     until(lambda: rig.consumers() == {"w0/0": -1})
     assert staged[0].cancel()
+    rig.await_recalls()
     (rig.folder / "gate-fifo").write_text("")
     assert staged[1].result(30) == "MATE"
     assert rig.seen() == ["gil:fifo", "mate"]
