@@ -1,16 +1,20 @@
-"""A Link for an event loop: one connection, one trip at a time, and no thread in a trip's way.
+"""A Link for an event loop: one connection, whose trips run in order and wait for no thread.
 
 Only connecting runs in a thread. A failed trip is not repeated, unless its slot has moved.
 """
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from .connection import SEND_BYTES, WOULD_BLOCK, Command, Connection, Pool, pack
 from .link import FAULTS, Attempts, Link
 from .scripts import Call, Reload
+
+Sent = asyncio.Future[list[Any] | Exception]
+"""A trip under way. An error is its result, since nobody may be left to await it."""
 
 
 class LoopLink:
@@ -19,32 +23,46 @@ class LoopLink:
         self._pool: Pool | None = None
         self._line: _Line | None = None
 
-    async def trip(self, calls: Sequence[Call[Any]]) -> list[Any]:
+    def send(self, calls: Sequence[Call[Any]]) -> Sent | None:
+        """Begin a trip at once, behind any that are under way, if the connection is open."""
+        line = self._open_line()
+        return line.send([call.command for call in calls]) if line else None
+
+    async def trip(self, calls: Sequence[Call[Any]], sent: Sent | None = None) -> list[Any]:
+        """Make a trip, or see through one that was `sent`. One coroutine at a time may."""
         commands, attempts = [call.command for call in calls], Attempts(self._link, 0)
         while True:
             try:
-                return self._link.answers(calls, await self._exchange(commands))
+                return self._link.answers(calls, await self._exchange(commands, sent))
             except FAULTS as error:
-                pause_s = attempts.pause_after(error)
+                pause_s, sent = attempts.pause_after(error), None
             await asyncio.sleep(pause_s)
 
     def close(self) -> None:
         if self._line:
             self._line.close()
 
-    async def _exchange(self, commands: list[Command]) -> list[Any]:
+    def _open_line(self) -> "_Line | None":
+        line = self._line
+        return line if line and not line.closed and self._link.known_pool() is self._pool else None
+
+    async def _connect(self) -> "_Line":
         pool = self._link.known_pool() or await asyncio.to_thread(self._link.locate)
         if not self._line or self._line.closed or pool is not self._pool:
             self.close()
             self._line = _Line(await asyncio.to_thread(Connection, pool.options))
             self._pool = pool
-        try:
-            replies = await self._line.exchange(commands)
-            if reload := Reload.needed(commands, replies):
-                reload.mend(await self._line.exchange(reload.commands))
-        except BaseException:
-            self.close()  # Unread replies would answer the next trip.
-            raise
+        return self._line
+
+    async def _exchange(self, commands: list[Command], sent: Sent | None) -> list[Any]:
+        replies = await (sent or (self._open_line() or await self._connect()).send(commands))
+        if isinstance(replies, Exception):
+            raise replies
+        if reload := Reload.needed(commands, replies):
+            again = await (await self._connect()).send(reload.commands)
+            if isinstance(again, Exception):
+                raise again
+            reload.mend(again)
         return replies
 
 
@@ -55,76 +73,74 @@ class _Line:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._descriptor = connection.socket.fileno()
-        self._unsent = memoryview(b"")
+        self._unsent: deque[memoryview] = deque()
         self._replies: list[Any] = []
-        self._expected = 0
-        self._answered: asyncio.Future[list[Any]] | None = None
+        self._under_way: deque[tuple[int, Sent]] = deque()
         self._moved_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
         self._awaits_room = self.closed = False
         connection.socket.setblocking(False)
         self._loop.add_reader(self._descriptor, self._read)
 
-    def exchange(self, commands: list[Command]) -> asyncio.Future[list[Any]]:
-        answered = self._answered = self._loop.create_future()
-        if self.closed:
-            self._fail(ConnectionError("the server closed the connection"))
-            return answered
-        self._unsent, self._replies, self._expected = pack(commands), [], len(commands)
+    def send(self, commands: list[Command]) -> Sent:
+        sent: Sent = self._loop.create_future()
+        self._under_way.append((len(commands), sent))
+        self._unsent.append(pack(commands))
         self._write()
         if self._watchdog is None:
             self._check_time()
-        return answered
+        return sent
 
-    def close(self) -> None:
+    def close(self, cause: Exception | None = None) -> None:
         if not self.closed:
             self.closed = True
             self._loop.remove_reader(self._descriptor)
             self._loop.remove_writer(self._descriptor)
             self._connection.close()
+        while self._under_way:
+            self._end_trip(cause or ConnectionError("the connection was closed"))
+
+    def _end_trip(self, outcome: list[Any] | Exception) -> None:
+        _, sent = self._under_way.popleft()
+        if not sent.cancelled():
+            sent.set_result(outcome)
 
     def _write(self) -> None:
-        self._moved_at = time.monotonic()
+        self._moved_at, unsent = time.monotonic(), self._unsent
         try:
-            sent = self._connection.socket.send(self._unsent[:SEND_BYTES])
-            self._unsent = self._unsent[sent:] or memoryview(b"")
+            unsent[0] = unsent[0][self._connection.socket.send(unsent[0][:SEND_BYTES]) :]
         except WOULD_BLOCK:
             pass
         except OSError as error:
-            self._fail(error)
+            self.close(error)
             return
-        if self._unsent and not self._awaits_room:
+        if not unsent[0]:
+            unsent.popleft()
+        if unsent and not self._awaits_room:
             self._loop.add_writer(self._descriptor, self._write)
-        elif self._awaits_room and not self._unsent:
+        elif self._awaits_room and not unsent:
             self._loop.remove_writer(self._descriptor)
-        self._awaits_room = bool(self._unsent)
+        self._awaits_room = bool(unsent)
 
     def _read(self) -> None:
         # One read takes a whole TLS record, so none lies decrypted where the loop cannot see it.
-        self._moved_at = time.monotonic()
+        self._moved_at, replies = time.monotonic(), self._replies
         try:
-            self._connection.receive(self._replies)
+            self._connection.receive(replies)
         except WOULD_BLOCK:
             return
         except FAULTS as error:
-            self._fail(error)
+            self.close(error)
             return
-        if self._answered and len(self._replies) >= self._expected:
-            if not self._answered.done():
-                self._answered.set_result(self._replies)
-            self._answered, self._replies = None, []
+        while self._under_way and (count := self._under_way[0][0]) <= len(replies):
+            self._end_trip(replies[:count])
+            del replies[:count]
 
     def _check_time(self) -> None:
         """One timer serves many trips, since setting one for each would show in their cost."""
         self._watchdog = None
-        if self._answered and not self.closed and (timeout_s := self._connection.timeout_s):
+        if self._under_way and (timeout_s := self._connection.timeout_s):
             if time.monotonic() < (due_at := self._moved_at + timeout_s):
                 self._watchdog = self._loop.call_at(due_at, self._check_time)
             else:
-                self._fail(TimeoutError("timed out"))
-
-    def _fail(self, error: Exception) -> None:
-        self.close()
-        if self._answered and not self._answered.done():
-            self._answered.set_exception(error)
-        self._answered = None
+                self.close(TimeoutError("timed out"))

@@ -26,8 +26,8 @@ from .lookout import RECONNECT_S, Lookout
 from .outbox import Outbox
 
 _COUNTS_LAG_S = 0.005
-"""While the queue is empty and batches are brief, a pull would only publish counts that are about
-to change again. So it waits this long, unless a signal tells of a new task."""
+"""A pull that can bring nothing only publishes counts. Amid brief batches or before a backlog they
+are about to change again, so it waits this long, unless a signal comes."""
 
 
 class Offer(NamedTuple):
@@ -67,7 +67,7 @@ class Courier:
         self._beat_at = self._chores_at = 0.0
         self._counts_at = math.inf
         self._pull_due = self._inbox_due = False
-        self._introduced = self._backlog = self._drained = self._may_rush = False
+        self._introduced = self._backlog = self._drained = False
         self._trouble: str | None = None
         self._leaving_since: float | None = None
         self._patience_s = settings.redis_outage_s
@@ -143,7 +143,7 @@ class Courier:
             if self._pull_due or self._inbox_due or self._leaving_since or upkeep_at <= now:
                 return True
             must_tell = self._outbox or self._outbox.starts_due_at <= now
-            if self.may_stand and self._counts_at > now:
+            if self._counts_at > now and (self.may_stand or self._is_full()):
                 self._counts_at = min(self._counts_at, now + _COUNTS_LAG_S)
             elif must_tell or self._desk.offer() != self._offered:
                 return True
@@ -153,6 +153,9 @@ class Courier:
                 return False
             self._set_alarm(min(upkeep_at, self._outbox.starts_due_at, self._counts_at))
             await self._wake.wait()
+
+    def _is_full(self) -> bool:
+        return self._backlog and not self._desk.offer().demand.room
 
     def _demand_to_leave(self) -> Demand | None:
         wanted = self.may_stand and self._lookout.takes_offer
@@ -171,13 +174,23 @@ class Courier:
         self._wake.set()
 
     async def _trip(self, offer: Offer | None) -> None:
-        if offer:
-            calls, rushing = self._gather(offer)
-        else:
-            calls, rushing = self._outbox.seal()[0], False
+        sent = None
+        if offer is None:
+            calls = self._outbox.seal()[0]
             if demand := self._demand_to_leave():
                 calls.append(self._lookout.offer(demand))
-        answers = await self._link.trip(calls)
+        elif self._may_rush(offer):
+            pull = [self._pull(offer)]
+            pull_sent = self._link.send(pull)
+            calls = self._outbox.seal()[0]
+            # Any sooner, and Redis might read both at once, and hold back the pull's reply.
+            if pull_sent and isinstance(await pull_sent, list):
+                sent = self._link.send(calls)
+            (pulled,) = await self._link.trip(pull, pull_sent)
+            self._pulled(pulled, offer)
+        else:
+            calls = self._gather(offer)
+        answers = await self._link.trip(calls, sent)
 
         self._outbox.delivered()
         self._introduced = True
@@ -189,7 +202,7 @@ class Courier:
                 case Published():
                     self._desk.published(answer)
                 case Pulled() if offer:
-                    self._pulled(answer, offer, rushing)
+                    self._pulled(answer, offer)
                 case Beat():
                     self._desk.heard(answer)
                 case Chore():
@@ -198,13 +211,15 @@ class Courier:
                     self._inbox_due |= left_in_inbox > 0
         self._lookout.caught_up()
 
-    def _gather(self, offer: Offer) -> tuple[list[Call[Any]], bool]:
-        """The calls of a trip with a pull, and whether the outbox was left for the next one."""
+    def _may_rush(self, offer: Offer) -> bool:
+        """Before a backlog the pull goes ahead, and is staged while Redis takes the results."""
+        upkeep = self._inbox_due or min(self._beat_at, self._chores_at) <= time.monotonic()
+        return self._backlog and offer.demand.room > 0 and self._outbox.can_follow and not upkeep
+
+    def _gather(self, offer: Offer) -> list[Call[Any]]:
         holder, now = self._holder, time.monotonic()
         beating = self._beat_at <= now
-        # Before a backlog the pull goes first, so that the next batch is staged as early as can be.
-        rushing = self._may_rush and offer.demand.room > 0 and not beating and self._outbox.can_wait
-        calls, releasing = ([], []) if rushing else self._outbox.seal()
+        calls, releasing = self._outbox.seal()
         if beating:
             self._beat_at = now + self._beat_every_s
             tickets, instances = self._desk.holdings()
@@ -215,12 +230,14 @@ class Courier:
             calls += holder.chores()
         if self._inbox_due:
             calls.append(producer.admit_inbox(holder.keys))
-        calls.append(holder.pull(*offer))
-        self._pull_due = self._inbox_due = False
-        self._counts_at = math.inf
-        return calls, rushing
+            self._inbox_due = False
+        return [*calls, self._pull(offer)]
 
-    def _pulled(self, pulled: Pulled, offer: Offer, rushed: bool) -> None:
+    def _pull(self, offer: Offer) -> Call[Pulled]:
+        self._pull_due, self._counts_at = False, math.inf
+        return self._holder.pull(*offer)
+
+    def _pulled(self, pulled: Pulled, offer: Offer) -> None:
         demand = offer.demand
         # A pull that brings tasks has told Redis that we are idle no longer.
         self._offered = None if pulled.tasks and demand.idle else offer
@@ -228,7 +245,6 @@ class Courier:
         self._drained = pulled.stopped == "drained"
         if demand.room:
             self._backlog = len(pulled.tasks) >= demand.room > 1
-        self._may_rush = self._backlog and not rushed
         self._desk.received(pulled)
 
     def _note(self, chore: Chore) -> None:

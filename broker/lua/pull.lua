@@ -173,6 +173,7 @@ if next(fronts) then
     clocks[level], credits[level] = tonumber(saved[level + 1]) or 0, tonumber(saved[level + 4]) or 0
   end
 
+  local turns = 0
   while room > 0 and not stopped and next(fronts) do
     local top = fronts[0] and 0 or fronts[1] and 1 or 2
     local level, allowance = top, math.huge
@@ -184,7 +185,8 @@ if next(fronts) then
       end
     end
     local served, scope_full = take_turn(level, fronts[level], allowance, clocks)
-    credits[top] = 0
+    credits[top], turns = 0, turns + 1
+    stopped = stopped or turns == PAGE and 'capped' or nil
     for lower = top + 1, 2 do
       if fronts[lower] then
         credits[lower] = credits[lower] + served * (LOWER_SHARE - (lower == level and 1 or 0))
