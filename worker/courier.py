@@ -25,7 +25,7 @@ from ..config import Settings
 from .lookout import RECONNECT_S, Lookout
 from .outbox import Outbox
 
-_COUNTS_LAG_S = 0.005
+_COUNTS_LAG_S = 0.02
 """A pull that can bring nothing only publishes counts. Amid brief batches or before a backlog they
 are about to change again, so it waits this long, unless a signal comes."""
 

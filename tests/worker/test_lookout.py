@@ -73,9 +73,9 @@ def test_a_standing_pulls_lost_reply_means_one_run(rig):
 
 def test_tasks_that_race_the_withdrawal_of_an_offer_run_once_and_in_order(rig):
     rig.worker()
-    queue, chance, texts = rig.queue(), random.Random(8), [f"t{n}" for n in range(300)]
+    queue, chance, texts = rig.queue(), random.Random(8), [f"t{n}" for n in range(150)]
     for text in texts:
         assert queue.submit(text).result(30) == text.upper()
-        time.sleep(chance.uniform(0.003, 0.007))  # The worker publishes its counts after 5 ms.
+        time.sleep(chance.uniform(0.017, 0.021))  # The worker publishes its counts after 20 ms.
     assert rig.seen() == texts
     rig.assert_drained()

@@ -1,4 +1,4 @@
-"""Tokenising the next batch while this one runs, on the thread that receives it.
+"""Decoding or tokenising the next batch while this one runs, on the thread that receives it.
 
 It changes no outcome: the batch is not claimed, the work travels with its jobs and is dropped with
 them, and whatever goes wrong is met again, and reported, if the batch starts.
@@ -37,4 +37,4 @@ class PreparingEngine(BatchEngine):
 
     def add(self, jobs: list[Job]) -> None:
         self._preparing.prepared = jobs.work if isinstance(jobs, Prepared) else None
-        super().add(jobs)
+        super().add(list(jobs))
