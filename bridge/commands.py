@@ -3,7 +3,6 @@
 They are called in the mailbox's thread. What reads or changes the worker runs on its loop.
 """
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -20,15 +19,12 @@ _ANSWER_S = 5.0
 def commands(
     worker: RunningWorker, inspection: Inspection, heartbeat: Callable[[], None]
 ) -> dict[str, Command]:
-    loop, settings = asyncio.get_running_loop(), worker.config.settings
+    settings = worker.config.settings
     steering = Steering(worker)
     revocations = [Revocation(queue, settings.redis_url) for queue in worker.dispatchers]
 
     def on_loop(work: Callable[..., Any], *args: Any) -> Any:
-        async def call() -> Any:
-            return work(*args)
-
-        return asyncio.run_coroutine_threadsafe(call(), loop).result(_ANSWER_S)
+        return worker.ask(lambda: work(*args), _ANSWER_S)
 
     def revoke(task_id: str | list[str], terminate: bool = False, **_: Any) -> dict[str, str]:
         ids = task_id if isinstance(task_id, list) else [task_id]

@@ -1,12 +1,10 @@
 """A worker's metrics and probes. Whatever they say of the worker is read on its event loop."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import TypeVar
 
 from prometheus_client import Metric
 
@@ -21,8 +19,6 @@ from .queues import consumer_counts, queue_metrics, read_figures
 from .server import serving
 from .tallies import Tallies, tally_metrics
 
-T = TypeVar("T")
-
 _LOOP_PATIENCE_S = 3.0
 _STUCK = f"the event loop has not answered for {_LOOP_PATIENCE_S:g} s"
 
@@ -35,7 +31,7 @@ class Monitor(Companion):
         self._admins = {queue: QueueAdmin(url, queue, patient=False) for queue in config.queues}
 
     async def run(self, worker: RunningWorker) -> None:
-        self._worker, self._loop = worker, asyncio.get_running_loop()
+        self._worker = worker
         settings = self._config.settings
         assert settings.metrics_port
         with serving(self, settings.metrics_host, settings.metrics_port):
@@ -86,7 +82,7 @@ class Monitor(Companion):
 
     def collect(self) -> Iterator[Metric]:
         with suppress(TimeoutError):
-            yield from self._on_loop(self._own_metrics)
+            yield from self._worker.ask(self._own_metrics, _LOOP_PATIENCE_S)
         dispatchers = self._worker.dispatchers
         reachable = {
             q: admin for q, admin in self._admins.items() if dispatchers[q].courier.in_touch
@@ -101,15 +97,9 @@ class Monitor(Companion):
 
     def _probe(self, ask: Callable[[], str]) -> str:
         try:
-            return self._on_loop(ask)
+            return self._worker.ask(ask, _LOOP_PATIENCE_S)
         except TimeoutError:
             return _STUCK
-
-    def _on_loop(self, work: Callable[[], T]) -> T:
-        async def call() -> T:
-            return work()
-
-        return asyncio.run_coroutine_threadsafe(call(), self._loop).result(_LOOP_PATIENCE_S)
 
     def _own_metrics(self) -> list[Metric]:
         rosters = {queue: [one.roster()] for queue, one in self._worker.dispatchers.items()}

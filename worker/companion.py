@@ -4,9 +4,9 @@ All of it runs on the worker's event loop, and must never block it.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ..base.engine import Report
 from ..base.records import HeldTask
@@ -17,6 +17,8 @@ from ..scheduler import Batch
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
 
+T = TypeVar("T")
+
 
 @dataclass
 class RunningWorker:
@@ -26,6 +28,15 @@ class RunningWorker:
     """Setting it shuts the worker down, as SIGTERM does."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once every queue has published its last result."""
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+
+    def ask(self, work: Callable[[], T], patience_s: float) -> T:
+        """From another thread: do the work on the worker's loop, and wait for its answer."""
+
+        async def call() -> T:
+            return work()
+
+        return asyncio.run_coroutine_threadsafe(call(), self.loop).result(patience_s)
 
 
 class Companion:

@@ -4,7 +4,7 @@ import pytest
 
 from jitney import QueueFull, TaskRejected
 from jitney.base import codec
-from jitney.broker import producer
+from jitney.broker import celery_tasks, producer
 from support.clockwork import Clockwork
 from support.hand import Hand, inputs
 
@@ -221,3 +221,25 @@ def test_one_call_admits_only_a_few_large_entries(rig):
     for size in [1] * 31 + [2**21] * 8:
         rig.xadd(input="1" * size)
     assert hand.link.call(producer.admit_inbox(hand.holder.keys)) == 7
+
+
+def test_a_refused_celery_id_that_is_sent_again_keeps_its_new_request(rig):
+    hand = Hand(rig.url)
+    keys = hand.holder.keys
+
+    def send(request, options):
+        entrant = celery_tasks.Entrant(request, "id", codec.encode(1), request.encode(), options)
+        return hand.link.call(celery_tasks.admit(keys, [entrant])).verdicts
+
+    def collect():
+        return hand.link.call(celery_tasks.collect(keys, "bridge", 1000, False))
+
+    assert send("first", {"priority": "urgent"}) == ["refused"]
+    refusal = collect()
+    assert send("second", {}) == ["taken"]
+    hand.link.call(celery_tasks.acknowledge(keys, refusal.entry_ids, [b"id"]))
+    hand.serve()
+    result = collect()
+    assert [reply.request for reply in result.replies] == [b"second"]
+    hand.link.call(celery_tasks.acknowledge(keys, result.entry_ids, [b"id"]))
+    assert "celery:requests" not in rig.key_names()

@@ -184,6 +184,7 @@ def test_tls_and_an_acl_user_with_only_the_documented_rights(rig):
     rig.url = url.format("jitney:p%40ss")
     rig.worker()
     assert list(rig.queue().map("ab")) == ["A", "B"]
+    assert rig.queue().submit("x" * 12_000_000).result(60) == "X" * 12_000_000
     assert "w0/0" in rig.cli("status").stdout
     for login in ("jitney:wrong", "stranger:pw"):
         done = rig.cli("worker", "q=support.handlers:echo", "--redis-url", url.format(login))

@@ -6,6 +6,7 @@ from jitney.base.engine import Job
 from jitney.base.records import Failure
 from jitney.worker.instance.batch_engine import BatchEngine
 from jitney.worker.instance.inputs import converter_for
+from jitney.worker.instance.look_ahead import look_ahead
 from support import handlers, typed
 
 
@@ -26,6 +27,26 @@ def finish(engine):
         outcomes |= {key: codec.decode(data) for key, data in report.outputs.items()}
         outcomes |= report.failures
     return [outcomes[key] for key in sorted(outcomes)]
+
+
+def test_inputs_decoded_ahead_serve_one_call_only_and_an_abort_still_counts():
+    calls = []
+
+    def greedy(rows):
+        calls.append([list(row) for row in rows])
+        return [1 // row.pop() for row in rows]
+
+    engine = engine_for(greedy)
+    jobs = [Job(key, codec.encode([value])) for key, value in enumerate([1, 0, -1])]
+    engine.add(look_ahead(engine, jobs))
+    first, failed, last = finish(engine)
+    assert (first, failed.error_type, last) == (1, "ZeroDivisionError", -1)
+    assert calls[:2] == [[[1], [0], [-1]], [[1], [0]]]
+
+    engine.add(look_ahead(engine, [*jobs, Job(3, b"\xc1")]))
+    engine.abort(1)
+    first, aborted, last, unreadable = finish(engine)
+    assert (first, aborted.status, last, unreadable.status) == (1, "cancelled", -1, "rejected")
 
 
 @pytest.mark.parametrize(
