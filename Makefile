@@ -14,7 +14,7 @@ demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
 
 test: setup
-	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --durations 12
+	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder --durations 12
 
 # mypy and import-linter must see the checkout under the name that it installs as.
 lint: .venv/installed

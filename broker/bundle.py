@@ -5,6 +5,7 @@ from importlib import resources
 
 _FOLDER = resources.files(__package__) / "lua"
 _FUNCTION = re.compile(r"^local function (\w+)\(.*?^end\n", re.MULTILINE | re.DOTALL)
+"""So a top-level function must close with an `end` that stands alone, at the margin."""
 
 
 def names() -> list[str]:

@@ -8,8 +8,11 @@ import os
 import queue
 import socket
 import ssl
+import threading
 import time
+import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import hiredis
@@ -26,8 +29,13 @@ _TRUSTED_S = 0.01
 _CONNECTIONS, _CONNECTION_WAIT_S = 16, 20.0
 
 
+class _Place:
+    """Counts against a pool's limit for as long as it exists."""
+
+
 class Connection:
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], place: _Place | None = None) -> None:
+        self._place = place
         opener: Any = redis.ConnectionPool(**options).make_connection()
         opener.connect()
         self._opener = opener
@@ -39,7 +47,7 @@ class Connection:
 
     def exchange(self, commands: list[Command]) -> list[Any]:
         """Send commands and wait for every reply. An error reply is returned in its place."""
-        packed, replies = pack(commands), list[Any]()
+        packed, replies = pack(map(_without_numbers, commands)), list[Any]()
         for at in range(0, len(packed), SEND_BYTES):
             self.socket.sendall(packed[at : at + SEND_BYTES])
         while len(replies) < len(commands):
@@ -71,6 +79,7 @@ class Connection:
         return False
 
     def close(self) -> None:
+        self._place = None
         self._opener.disconnect()
 
 
@@ -80,47 +89,57 @@ class Pool:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
         self.pid = os.getpid()
-        self._idle: list[Connection] = []
+        self._most = options.get("max_connections") or _CONNECTIONS
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        # Weak, so that a place comes free even if an interrupt has kept its holder from saying so.
+        self._places: weakref.WeakSet[_Place] = weakref.WeakSet()
+        self._lock = threading.RLock()
         self._closed = False
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(min(options.get("max_connections") or _CONNECTIONS, 1024)):
-            self._permits.put(None)
 
     def take(self) -> Connection:
-        try:
-            self._permits.get(timeout=_CONNECTION_WAIT_S)
-        except queue.Empty:
-            raise redis.ConnectionError("every connection is busy") from None
-        try:
-            while connection := self._pop():
-                if connection.is_sound():
-                    return connection
-                connection.close()
-            return Connection(self.options)
-        except BaseException:
-            self._permits.put(None)
-            raise
-
-    def give_back(self, connection: Connection, sound: bool = True) -> None:
-        if sound:
-            self._idle.append(connection)
-        else:
+        give_up_at, wait = time.monotonic() + _CONNECTION_WAIT_S, False
+        while time.monotonic() < give_up_at:
+            try:
+                connection = self._idle.get(wait, timeout=0.1)
+            except queue.Empty:
+                if opened := self._open():
+                    return opened
+                wait = True
+                continue
+            if connection.is_sound():
+                return connection
             connection.close()
-        self._permits.put(None)
+        raise redis.ConnectionError("every connection is busy")
+
+    def give_back(self, connection: Connection) -> None:
+        self._idle.put(connection)
         if self._closed:
             self.close()
 
     def close(self) -> None:
         """Close the idle connections now, and the others when they come back."""
         self._closed = True
-        while connection := self._pop():
-            connection.close()
+        with suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().close()
 
-    def _pop(self) -> Connection | None:
+    def _open(self) -> Connection | None:
+        with self._lock:
+            if len(self._places) >= self._most:
+                return None
+            self._places.add(place := _Place())
         try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+            return Connection(self.options, place)
+        except BaseException:
+            self._places.discard(place)  # The error's traceback may keep it for long.
+            raise
+
+
+def _without_numbers(command: Command) -> Command:
+    """hiredis crashes if a signal's handler raises, as Ctrl-C does, while it spells a number."""
+    if int not in map(type, command):
+        return command
+    return tuple(str(word) if type(word) is int else word for word in command)
 
 
 def pack(commands: Iterable[Command]) -> memoryview:

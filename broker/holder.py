@@ -90,24 +90,24 @@ class Holder:
         self._limits = (encode_limits(settings, worker.celery), msgspec.json.encode(weights))
         self._task_keys = count()
         self._puller = self.name, self._lease_ms, settings.max_batch_size
-        self._offer = self.keys.offer(self.name)
+        self._standing = self.keys.standing(self.name)
 
     def pull(self, demand: Demand, roster: Roster, may_try: bool) -> Call[Pulled]:
         described = msgspec.json.encode(demand), msgspec.json.encode(roster), int(may_try)
         return script("pull", self.keys, (*self._puller, *described), self._pulled)
 
-    def offer(self, demand: Demand) -> Call[object]:
+    def stand(self, demand: Demand) -> Call[object]:
         """Leave a demand for the next standing pull. A full Redis costs only that saving."""
-        words = ("SET", self._offer, msgspec.json.encode(demand), "PX", self._lease_ms)
+        words = ("SET", self._standing, msgspec.json.encode(demand), "PX", self._lease_ms)
         return Call(words, raw, if_full=raw)
 
     def standing_pull(self) -> Call[Pulled | None]:
-        """The answer is None if no offer stood."""
+        """The answer is None if no demand stood."""
         return script("pull", self.keys, self._puller, lambda reply: reply and self._pulled(reply))
 
-    def withdraw_offer(self) -> Call[bool]:
-        """The answer is whether a standing pull had used it."""
-        return Call(("GETDEL", self._offer), lambda offer: offer == b"")
+    def stand_down(self) -> Call[bool]:
+        """Withdraw the demand. The answer is whether a standing pull had used it."""
+        return Call(("GETDEL", self._standing), lambda demand: demand == b"")
 
     def start(self, tasks: Sequence[HeldTask]) -> Iterator[Call[None]]:
         for page in pages(tasks, lambda task: 0):

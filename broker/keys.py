@@ -26,8 +26,8 @@ class Keys:
     def results(self, reply_to: str) -> str:
         return f"{self._prefix}results:{reply_to}"
 
-    def offer(self, holder: str) -> str:
-        return f"{self._prefix}offer:{holder}"
+    def standing(self, holder: str) -> str:
+        return f"{self._prefix}standing:{holder}"
 
     def record(self, task_id: bytes) -> bytes:
         return self._record + task_id

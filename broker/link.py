@@ -54,26 +54,17 @@ class Link:
         result: T = self.trip([call], retry_s)[0]
         return result
 
-    def trip(self, calls: Sequence[Call[Any]], retry_s: float = 0) -> list[Any]:
+    def trip(
+        self, calls: Sequence[Call[Any]], retry_s: float = 0, repeated: bool = False
+    ) -> list[Any]:
         """Run calls in order, in one round trip. A server never reached is not retried."""
-        commands, attempts = [call.command for call in calls], Attempts(self, retry_s)
+        commands, attempts = [call.command for call in calls], Attempts(self, retry_s, repeated)
         while True:
             try:
-                return self.answers(calls, self._exchange(commands))
+                return attempts.answers(calls, self._exchange(commands))
             except FAULTS as error:
                 pause_s = attempts.pause_after(error)
             time.sleep(pause_s)
-
-    def answers(self, calls: Sequence[Call[Any]], replies: list[Any]) -> list[Any]:
-        answers = []
-        for call, reply in zip(calls, replies, strict=True):
-            if not isinstance(reply, Exception):
-                answers.append(call.parse(reply))
-            elif call.if_full and isinstance(full := self.explain(reply), QueueFull):
-                answers.append(call.if_full(full))
-            else:
-                raise reply
-        return answers
 
     def to_each_primary(self) -> list["Link"]:
         try:
@@ -143,29 +134,42 @@ class Link:
             if reload := Reload.needed(commands, replies):
                 reload.mend(connection.exchange(reload.commands))
         except BaseException:
-            pool.give_back(connection, sound=False)  # Unread replies would answer the next trip.
+            connection.close()  # Unread replies would answer the next trip.
             raise
         pool.give_back(connection)
         return replies
 
 
 class Attempts:
-    """Whether a failed trip is made again."""
+    """What a trip's replies come to, and whether it is made again if it fails."""
 
-    __slots__ = ("_give_up_at", "_link", "_moves", "_pause_s")
+    __slots__ = ("_give_up_at", "_link", "_may_have_run", "_moves", "_pause_s")
 
-    def __init__(self, link: Link, retry_s: float) -> None:
+    def __init__(self, link: Link, retry_s: float, may_have_run: bool = False) -> None:
         self._link = link
+        self._may_have_run = may_have_run
         self._give_up_at = time.monotonic() + retry_s
         self._pause_s = 0.02
         self._moves = 0
 
+    def answers(self, calls: Sequence[Call[Any]], replies: list[Any]) -> list[Any]:
+        answers = []
+        for call, reply in zip(calls, replies, strict=True):
+            if not isinstance(reply, Exception):
+                answers.append(call.parse(reply))
+            elif call.if_full and isinstance(full := self._explain(reply), QueueFull):
+                answers.append(call.if_full(full))
+            else:
+                raise reply
+        return answers
+
     def pause_after(self, error: Exception) -> float:
         """How long to wait before the next attempt. If there is none, the error is raised."""
-        ours = self._link.explain(error)
+        ours = self._explain(error)
         if type(ours) is not BrokerUnavailable:
             raise ours from None
         self._link.close()
+        self._may_have_run |= not isinstance(error, exceptions.MovedError)
         # A slot that has moved is no outage, so its new node is always tried.
         self._moves += isinstance(error, exceptions.MovedError)
         follow = isinstance(error, exceptions.MovedError) and self._moves <= _MOST_MOVES
@@ -174,3 +178,10 @@ class Attempts:
         if not (follow or in_time):
             raise ours from None
         return pause_s
+
+    def _explain(self, error: Exception) -> Exception:
+        ours = self._link.explain(error)
+        if self._may_have_run and isinstance(ours, QueueFull):
+            # QueueFull promises that nothing was admitted, which is no longer known.
+            return BrokerUnavailable(f"{ours}; an earlier try may have been admitted")
+        return ours

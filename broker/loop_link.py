@@ -21,41 +21,42 @@ class LoopLink:
     def __init__(self, url: str, queue: str) -> None:
         self._link = Link(url, queue)
         self._pool: Pool | None = None
-        self._line: _Line | None = None
+        self._watched: _Watched | None = None
 
     def send(self, calls: Sequence[Call[Any]]) -> Sent | None:
         """Begin a trip at once, behind any that are under way, if the connection is open."""
-        line = self._open_line()
-        return line.send([call.command for call in calls]) if line else None
+        watched = self._open()
+        return watched.send([call.command for call in calls]) if watched else None
 
     async def trip(self, calls: Sequence[Call[Any]], sent: Sent | None = None) -> list[Any]:
         """Make a trip, or see through one that was `sent`. One coroutine at a time may."""
         commands, attempts = [call.command for call in calls], Attempts(self._link, 0)
         while True:
             try:
-                return self._link.answers(calls, await self._exchange(commands, sent))
+                return attempts.answers(calls, await self._exchange(commands, sent))
             except FAULTS as error:
                 pause_s, sent = attempts.pause_after(error), None
             await asyncio.sleep(pause_s)
 
     def close(self) -> None:
-        if self._line:
-            self._line.close()
+        if self._watched:
+            self._watched.close()
 
-    def _open_line(self) -> "_Line | None":
-        line = self._line
-        return line if line and not line.closed and self._link.known_pool() is self._pool else None
+    def _open(self) -> "_Watched | None":
+        if self._watched and not self._watched.closed and self._link.known_pool() is self._pool:
+            return self._watched
+        return None
 
-    async def _connect(self) -> "_Line":
+    async def _connect(self) -> "_Watched":
         pool = self._link.known_pool() or await asyncio.to_thread(self._link.locate)
-        if not self._line or self._line.closed or pool is not self._pool:
+        if not self._watched or self._watched.closed or pool is not self._pool:
             self.close()
-            self._line = _Line(await asyncio.to_thread(Connection, pool.options))
+            self._watched = _Watched(await asyncio.to_thread(Connection, pool.options))
             self._pool = pool
-        return self._line
+        return self._watched
 
     async def _exchange(self, commands: list[Command], sent: Sent | None) -> list[Any]:
-        replies = await (sent or (self._open_line() or await self._connect()).send(commands))
+        replies = await (sent or (self._open() or await self._connect()).send(commands))
         if isinstance(replies, Exception):
             raise replies
         if reload := Reload.needed(commands, replies):
@@ -66,7 +67,7 @@ class LoopLink:
         return replies
 
 
-class _Line:
+class _Watched:
     """A connection that the loop watches. It closes at any error, also between trips."""
 
     def __init__(self, connection: Connection) -> None:

@@ -15,7 +15,7 @@ from .wire import read_fields, rejection
 Result = tuple[dict[str, str], bytes]
 """A result's fields, which its neighbours may share, and its output."""
 
-Options = tuple[str, ...]
+WireOptions = tuple[str, ...]
 """The names and values of a task's options, in turn."""
 
 BLOCK_MS = 1000
@@ -24,7 +24,7 @@ FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
 
 class Admission(NamedTuple):
     reply: str
-    options: Options
+    options: WireOptions
     tasks: Sequence[tuple[bytes, bytes]]
 
 
@@ -51,7 +51,7 @@ class Cancellation(NamedTuple):
 
 
 def admit(
-    keys: Keys, reply: str, options: Options, tasks: Sequence[tuple[bytes, bytes]]
+    keys: Keys, reply: str, options: WireOptions, tasks: Sequence[tuple[bytes, bytes]]
 ) -> Call[dict[int, TaskRejected]]:
     """Admit (id, msgpack input) pairs. The answer holds the refusals, by index."""
     args: list[Argument] = [reply, msgspec.json.encode(("codec", "msgpack", *options))]

@@ -62,7 +62,7 @@ def command(*words: Argument) -> Call[Any]:
 
 
 def script(name: str, keys: Keys, args: Iterable[Argument], parse: Callable[[Any], T]) -> Call[T]:
-    return Call(("EVALSHA", digest(name), 2, *keys.declared, *args), parse)
+    return Call(("EVALSHA", digest(name), "2", *keys.declared, *args), parse)
 
 
 def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]]:

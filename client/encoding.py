@@ -72,7 +72,7 @@ def encode_inputs(values: Sequence[object]) -> Sequence[bytes | TaskRejected]:
     return encoded
 
 
-def wire_options(options: Mapping[str, object]) -> producer.Options:
+def wire_options(options: Mapping[str, object]) -> producer.WireOptions:
     """Options as the wire spells them. Redis checks them, as it does for every other door."""
     if options.get("id") is not None:
         raise TaskRejected("id names one task; to choose ids, call submit for each")

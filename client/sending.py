@@ -1,7 +1,8 @@
 """How a client's tasks get to Redis. Single submits that overlap in time share a trip.
 
 None ever waits for company. A caller that finds no trip under way makes its own. Those that come
-meanwhile, and coroutines, which must not block, go in the next one, which a thread makes for them.
+meanwhile, and coroutines, which must not block, are carried by a thread. That thread never waits
+for a caller, so one that a signal interrupts, or that submits from a handler, holds up no one.
 """
 
 import copy
@@ -9,6 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..base.errors import BrokerUnavailable, TaskRejected
@@ -19,16 +21,13 @@ from ..broker.producer import Admission
 from ..broker.scripts import pages
 from ..config import ClientSettings
 
-_LINGER_S = 1.0
-"""How long the thread outlives its last trip."""
-
 
 @dataclass(slots=True)
 class Rider:
     """One task on its way. Once `wake` has been called, Redis has it, or `error` says why not."""
 
     reply: str
-    options: producer.Options
+    options: producer.WireOptions
     id: bytes
     payload: bytes
     wake: Callable[[], object]
@@ -40,10 +39,10 @@ class Sender:
         self._keys = keys
         self._link = link
         self._settings = settings
-        self._lock = threading.Lock()
-        self._waiting: list[Rider] = []
-        self._under_way = self._has_thread = False
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._alone = threading.Lock()
+        self._waiting: queue.SimpleQueue[Rider | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._carrying = self._closed = False
 
     def admit(self, admissions: Sequence[Admission]) -> list[dict[int, TaskRejected]]:
         """Make one trip now. Returns each admission's refusals, by index."""
@@ -51,9 +50,9 @@ class Sender:
         wanted, retry_s = self._settings.min_replicas, self._settings.redis_retry_s
         if wanted:
             calls += producer.wait_for_replicas(self._keys, wanted)
-        give_up_at = time.monotonic() + retry_s
+        give_up_at, repeated = time.monotonic() + retry_s, False
         while True:
-            answers = self._link.trip(calls, retry_s)
+            answers, repeated = self._link.trip(calls, retry_s, repeated), True
             refusals: list[dict[int, TaskRejected]] = answers[: len(admissions)]
             if not wanted or answers[-1] >= wanted:
                 return refusals
@@ -66,46 +65,39 @@ class Sender:
                 )
 
     def send(self, rider: Rider, may_block: bool) -> None:
-        with self._lock:
-            if self._under_way or not may_block:
-                self._waiting.append(rider)
-                if not self._under_way:
-                    self._call_thread()
-                return
-            self._under_way = True
-        try:
-            self._carry([rider])
-        finally:
-            with self._lock:
-                self._under_way = False
-                if self._waiting:
-                    self._call_thread()
+        if may_block and not self._carrying and self._alone.acquire(blocking=False):
+            try:
+                self._carry([rider])
+            finally:
+                self._alone.release()
+            return
+        self._waiting.put(rider)
+        if self._closed:
+            self._carry_waiting(None)
+        elif self._thread is None:  # A race may start two, which does no harm.
+            thread = threading.Thread(target=self._run, name="jitney-submits", daemon=True)
+            thread.start()
+            self._thread = thread
 
-    def _call_thread(self) -> None:
-        if not self._has_thread:
-            threading.Thread(target=self._run, name="jitney-submits", daemon=True).start()
-        self._under_way = self._has_thread = True
-        self._bell.put(None)
+    def close(self) -> None:
+        """End the thread, once it has carried those that wait."""
+        self._closed = True
+        self._waiting.put(None)
 
     def _run(self) -> None:
-        while True:
-            try:
-                self._bell.get(timeout=_LINGER_S)
-            except queue.Empty:
-                with self._lock:
-                    self._has_thread = not self._bell.empty()
-                    if not self._has_thread:
-                        return
-            else:
-                while self._carry_waiting():
-                    pass
+        while not self._closed:
+            self._carry_waiting(self._waiting.get())
+        self._carry_waiting(None)
 
-    def _carry_waiting(self) -> bool:
-        with self._lock:
-            riders, self._waiting = self._waiting, []
-            self._under_way = bool(riders)
-        self._carry(riders)
-        return bool(riders)
+    def _carry_waiting(self, first: Rider | None) -> None:
+        self._carrying, riders = True, [first]
+        with suppress(queue.Empty):
+            while True:
+                riders.append(self._waiting.get_nowait())
+        self._carry([rider for rider in riders if rider])
+        self._carrying = False
+        if self._closed:
+            self._waiting.put(None)  # We may have taken what was to end a thread.
 
     def _carry(self, riders: list[Rider]) -> None:
         failure: Exception | None = None
@@ -121,7 +113,7 @@ class Sender:
                 rider.wake()
 
     def _admit_riders(self, riders: Sequence[Rider]) -> None:
-        groups: dict[tuple[str, producer.Options], list[Rider]] = {}
+        groups: dict[tuple[str, producer.WireOptions], list[Rider]] = {}
         for rider in riders:
             groups.setdefault((rider.reply, rider.options), []).append(rider)
         admissions = [

@@ -39,15 +39,15 @@ class Session:
         self.replies = Replies(self.keys, self._settings)
         self._sender = Sender(self.keys, self._link, self._settings)
         self._ids = ids_after(random_stem())
-        # The reader's thread must not keep a forgotten client alive, nor outlive it.
-        self._close_replies = weakref.finalize(self, self.replies.close)
+        # The threads must not keep a forgotten client alive, nor outlive it.
+        self._end_threads = weakref.finalize(self, _end_threads, self.replies, self._sender)
 
     def _after_fork(self) -> None:
-        if self._close_replies.detach():
+        if self._end_threads.detach():
             self._connect()
 
     def close(self) -> None:
-        self._close_replies()
+        self._end_threads()
         self._link.close()
 
     def submit(
@@ -74,7 +74,7 @@ class Session:
     def submit_all(
         self,
         values: Sequence[object],
-        options: producer.Options,
+        options: producer.WireOptions,
         ids: Iterator[bytes] | None = None,
         keep_part: bool = False,
     ) -> list[Slot | TaskRejected]:
@@ -188,6 +188,11 @@ class Session:
 
 class InvalidName(TaskRejected, ValueError):
     """No task can be sent to a queue of this name."""
+
+
+def _end_threads(replies: Replies, sender: Sender) -> None:
+    replies.close()
+    sender.close()
 
 
 _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,8 @@ from support.rig import Rig
 
 # Test processes share the cores, and torch's spinning threads would only slow each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell's background job ignores Ctrl-C, which the processes that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
@@ -16,6 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+_SLOW = ("real_models", "test_embed", "test_examples", "test_generation", "test_deployment")
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +36,11 @@ def rig(tmp_path):
     rig = Rig(tmp_path)
     yield rig
     rig.close()
+
+
+def pytest_collection_modifyitems(items):
+    """Files that load models go first, so that the run does not end on one busy process."""
+    items.sort(key=lambda item: not any(word in item.path.name for word in _SLOW))
 
 
 def pytest_runtest_setup(item):

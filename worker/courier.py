@@ -1,6 +1,6 @@
-"""A queue's trips to Redis, one at a time, so that Redis and the worker see one order of events.
+"""A queue's trips to Redis, in order, so that Redis and the worker see one order of events.
 
-A trip carries all that is due: the outbox, a heartbeat, chores, the inbox and a pull. The instances
+A trip carries what is due of the outbox, a heartbeat, chores, the inbox and a pull. The instances
 work on meanwhile. After any error the next trip has a heartbeat, which settles what the failed one
 may have done.
 """
@@ -66,6 +66,7 @@ class Courier:
         self._offered: Offer | None = None
         self._beat_at = self._chores_at = 0.0
         self._counts_at = math.inf
+        """When counts that have been put off must be published. Infinite if none have."""
         self._pull_due = self._inbox_due = False
         self._introduced = self._backlog = self._drained = False
         self._trouble: str | None = None
@@ -94,6 +95,8 @@ class Courier:
 
     async def run(self) -> None:
         watcher = asyncio.create_task(self._lookout.run())
+        # Nobody awaits it, so a bug in it must be raised where the loop's handler will see it.
+        watcher.add_done_callback(lambda task: task.cancelled() or task.result())
         try:
             while True:
                 try:
@@ -101,7 +104,7 @@ class Courier:
                         return await self._say_goodbye()
                     pulling = await self._until_due()
                     if pulling and self._lookout.standing:
-                        await self._lookout.withdraw(self._link)
+                        await self._lookout.stand_down(self._link, self._beat_every_s)
                     await self._trip(self._desk.offer() if pulling else None)
                 except JitneyError as error:
                     if self._leaving_since is not None and not self._outbox:
@@ -158,7 +161,8 @@ class Courier:
         return self._backlog and not self._desk.offer().demand.room
 
     def _demand_to_leave(self) -> Demand | None:
-        wanted = self.may_stand and self._lookout.takes_offer
+        # A hand-back may be sent twice, so its task must not have returned to us in between.
+        wanted = self.may_stand and self._lookout.can_stand and self._outbox.has_only_results
         return self._desk.standing_demand() if wanted else None
 
     def _set_alarm(self, due_at: float) -> None:
@@ -176,9 +180,9 @@ class Courier:
     async def _trip(self, offer: Offer | None) -> None:
         sent = None
         if offer is None:
-            calls = self._outbox.seal()[0]
-            if demand := self._demand_to_leave():
-                calls.append(self._lookout.offer(demand))
+            demand = self._demand_to_leave()
+            # It goes first, since what follows a script is sent again if that must be loaded.
+            calls = [*([self._lookout.stand(demand)] if demand else ()), *self._outbox.seal()[0]]
         elif self._may_rush(offer):
             pull = [self._pull(offer)]
             pull_sent = self._link.send(pull)
@@ -214,7 +218,8 @@ class Courier:
     def _may_rush(self, offer: Offer) -> bool:
         """Before a backlog the pull goes ahead, and is staged while Redis takes the results."""
         upkeep = self._inbox_due or min(self._beat_at, self._chores_at) <= time.monotonic()
-        return self._backlog and offer.demand.room > 0 and self._outbox.can_follow and not upkeep
+        can_follow = bool(self._outbox) and self._outbox.has_only_results
+        return self._backlog and offer.demand.room > 0 and can_follow and not upkeep
 
     def _gather(self, offer: Offer) -> list[Call[Any]]:
         holder, now = self._holder, time.monotonic()
@@ -255,7 +260,7 @@ class Courier:
 
     async def _say_goodbye(self) -> None:
         if self._lookout.standing:
-            await self._lookout.withdraw(self._link)
+            await self._lookout.stand_down(self._link, self._beat_every_s)
         while True:
             calls, releasing = self._outbox.seal()
             # The heartbeat makes the consumer group again, if Redis has lost its data.

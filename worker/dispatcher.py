@@ -72,11 +72,14 @@ class Dispatcher:
             sharing.on_release(self.advance)
 
         self._timer: asyncio.TimerHandle | None = None
-        self._trial_is_next = self._filling = self.paused = False
+        self._trial_is_next = self._capped = self.paused = False
         self.runs_briefly = False
         self._order_taken = self._order_done = self._order_error = ""
 
     def advance(self) -> None:
+        if self._capped and self.courier.in_touch and self._scheduler.demand().idle_room:
+            self.courier.nudge()
+            return  # The rest of an idle instance's batch comes with the next trip.
         now = time.monotonic()
         self._release_devices()
         plan = self._scheduler.plan(now)
@@ -113,18 +116,16 @@ class Dispatcher:
 
     def received(self, pulled: Pulled) -> None:
         self._trial_is_next = pulled.stopped == "trial"
+        was_capped, self._capped = self._capped, pulled.stopped == "capped"
         if self.paused:
             self._outbox.hand_back(pulled.tasks)
             return
-        if not (pulled.tasks or pulled.idle_elsewhere or self._filling):
+        if not (pulled.tasks or pulled.idle_elsewhere or was_capped):
             return
         # A streaming task that we pull while we still run it was taken from us in between.
         self._let_go({task.ticket for task in pulled.tasks if task.progress})
         self._scheduler.add([task for task in pulled.tasks if task.size <= self._max_size])
         self._outbox.end(self._too_big(t) for t in pulled.tasks if t.size > self._max_size)
-        self._filling = pulled.stopped == "capped" and self._scheduler.demand().idle_room > 0
-        if self._filling:
-            return  # The rest of this batch comes with the next trip.
         self.advance()
         if pulled.idle_elsewhere or not self._serving():
             self._outbox.hand_back(self._scheduler.surplus(time.monotonic()))

@@ -1,8 +1,8 @@
 """Waits in Redis for signals and inbox entries, on a connection of its own.
 
-A worker that holds nothing may leave a standing offer in Redis. A pull then waits there behind the
-lookout's read, so a new task comes with its signal, a trip sooner. Any run of that pull uses the
-offer up. The courier must withdraw an offer before it pulls or reports what the worker holds, so
+A worker that holds nothing may leave its demand standing in Redis. A pull then waits there behind
+the lookout's read, so a new task comes with its signal, a trip sooner. Any run of that pull uses
+the demand up. The courier must stand down before it pulls or reports what the worker holds, so
 Redis and the worker still see one order of events.
 """
 
@@ -21,7 +21,7 @@ RECONNECT_S = 0.2
 class Listener(Protocol):
     @property
     def may_stand(self) -> bool:
-        """Whether an offer is likely enough for a pull to wait behind the next read."""
+        """Whether a standing demand is likely enough for a pull to wait behind the next read."""
 
     def noticed(self, inbox: bool, kinds: set[str], pulled: Pulled | None) -> bool:
         """Returns whether a trip is due, which the lookout then waits for."""
@@ -38,24 +38,30 @@ class Lookout:
         self._caught_up = asyncio.Event()
         self._no_pull_waits = asyncio.Event()
         self._no_pull_waits.set()
+        self._in_doubt = False
         self.standing = False
-        """An offer may be in Redis, or the reply to its use on the way."""
+        """A demand may be in Redis, or the reply to its use on the way."""
 
     @property
-    def takes_offer(self) -> bool:
+    def can_stand(self) -> bool:
         return not (self.standing or self._no_pull_waits.is_set())
 
-    def offer(self, demand: Demand) -> Call[object]:
+    def stand(self, demand: Demand) -> Call[object]:
         self.standing = True  # Already, since its use may be heard of before its own trip ends.
-        return self._holder.offer(demand)
+        return self._holder.stand(demand)
 
-    async def withdraw(self, link: LoopLink) -> None:
-        (was_used,) = await link.trip([self._holder.withdraw_offer()])
-        if was_used and self.standing:
+    async def stand_down(self, link: LoopLink, patience_s: float) -> None:
+        """When it returns, no task is on its way here."""
+        # If the last try's reply was lost, so was its word on whether the demand had been used.
+        in_doubt, self._in_doubt = self._in_doubt, True
+        (was_used,) = await link.trip([self._holder.stand_down()])
+        if (was_used or in_doubt) and self.standing:
+            giving_up = asyncio.get_running_loop().call_later(patience_s, self._link.close)
             await self._no_pull_waits.wait()
+            giving_up.cancel()
             if self.standing:
                 self._listener.lost_sight()
-        self.standing = False
+        self.standing = self._in_doubt = False
 
     def caught_up(self) -> None:
         self._caught_up.set()

@@ -29,9 +29,9 @@ class Outbox:
         return bool(self._endings or self._pieces or self._calls or self._sealed)
 
     @property
-    def can_follow(self) -> bool:
-        """Whether it has results, and a pull may go ahead: nothing returns a task to the queue."""
-        return bool(self._endings) and not (self._pieces or self._calls or self._sealed)
+    def has_only_results(self) -> bool:
+        """Whether nothing here can return a task to the queue, so that a pull may go ahead."""
+        return not (self._pieces or self._calls or self._sealed)
 
     @property
     def starts_due_at(self) -> float:

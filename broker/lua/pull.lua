@@ -7,7 +7,7 @@
 --
 -- ARGV: the holder, its lease in ms, its max_batch_size, its demand as JSON, its roster, and 1 if
 -- it may take a task that is on trial. Without the last three this is a standing pull: it uses up
--- the demand that the holder has left as its offer, or returns nothing if there is none.
+-- the demand that the holder has left standing, or returns nothing if there is none.
 -- Returns the time in microseconds, 1 if another worker is idle, why the pull stopped short
 -- ('drained', 'capped', 'trial' or ''), then each task's entry id and body, then the marks, then
 -- for each streaming task its ticket, its log's header and the states of its chunks.
@@ -17,7 +17,7 @@ local LOWER_SHARE = 0.06
 local MOST_TASKS = 256
 local IDLE = prefix .. 'idle'
 local holder, batch_size = ARGV[1], tonumber(ARGV[3])
-local demand = ARGV[4] or call('SET', prefix .. 'offer:' .. holder, '', 'XX', 'GET', 'KEEPTTL')
+local demand = ARGV[4] or call('SET', prefix .. 'standing:' .. holder, '', 'XX', 'GET', 'KEEPTTL')
 if not demand or demand == '' then
   return nil
 end
@@ -166,11 +166,11 @@ end
 
 if next(fronts) then
   any_marks = call('EXISTS', MARKS) == 1
-  local CLOCKS = { 'clock:0', 'clock:1', 'clock:2', 'credit:0', 'credit:1', 'credit:2' }
+  local CLOCKS = { 'clock:0', 'clock:1', 'clock:2', 'credit:1', 'credit:2' }
   local saved = call('HMGET', STATE, unpack(CLOCKS))
   local clocks, credits = {}, {}
   for level = 0, 2 do
-    clocks[level], credits[level] = tonumber(saved[level + 1]) or 0, tonumber(saved[level + 4]) or 0
+    clocks[level], credits[level] = tonumber(saved[level + 1]) or 0, level > 0 and tonumber(saved[level + 3]) or 0
   end
 
   local turns = 0
@@ -201,7 +201,7 @@ if next(fronts) then
 
   close_rotas()
   local changed = {}
-  for index, value in ipairs({ clocks[0], clocks[1], clocks[2], 0, credits[1], credits[2] }) do
+  for index, value in ipairs({ clocks[0], clocks[1], clocks[2], credits[1], credits[2] }) do
     if value ~= (tonumber(saved[index]) or 0) then
       changed[#changed + 1] = CLOCKS[index]
       changed[#changed + 1] = value

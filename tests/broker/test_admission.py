@@ -228,7 +228,7 @@ def test_a_refused_celery_id_that_is_sent_again_keeps_its_new_request(rig):
     keys = hand.holder.keys
 
     def send(request, options):
-        entrant = celery_tasks.Entrant(request, "id", codec.encode(1), request.encode(), options)
+        entrant = celery_tasks.Entrant(request, "id", b"1", request.encode(), options)
         return hand.link.call(celery_tasks.admit(keys, [entrant])).verdicts
 
     def collect():

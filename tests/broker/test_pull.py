@@ -186,14 +186,14 @@ def test_many_tenants_take_turns_evenly_however_much_is_pulled(rig, room):
     rig.assert_drained()
 
 
-def test_an_offer_is_used_once_and_its_withdrawal_tells_whether_it_was(rig):
+def test_a_standing_demand_is_used_once_and_its_withdrawal_tells_whether_it_was(rig):
     hand, demand = Hand(rig.url), Demand(2, 2, {}, idle=True, suspect_size=1)
     holder = hand.holder
     rig.queue().submit_many(range(5))
     assert hand.run([holder.standing_pull()]) == [None]
-    unused = [holder.offer(demand), holder.withdraw_offer(), holder.standing_pull()]
+    unused = [holder.stand(demand), holder.stand_down(), holder.standing_pull()]
     assert hand.run(unused)[1:] == [False, None]
-    used = [holder.offer(demand), *[holder.standing_pull()] * 2, holder.withdraw_offer()]
+    used = [holder.stand(demand), *[holder.standing_pull()] * 2, holder.stand_down()]
     _, first, second, was_used = hand.run(used)
     assert (inputs(first.tasks), second, was_used) == ([0, 1], None, True)
 

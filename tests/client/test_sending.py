@@ -1,5 +1,7 @@
 import asyncio
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,12 +30,15 @@ def test_threads_that_submit_during_a_trip_share_the_next(rig):
     queue.submit("first")
     before = scripts_run(rig)
     rig.main.process.send_signal(signal.SIGSTOP)
+    sender, connections = queue._session._sender, queue._session._link._pool
     with ThreadPoolExecutor(50) as pool:
-        sent = [pool.submit(queue.submit, number) for number in range(50)]
-        until(lambda: len(queue._session._sender._waiting) == 49)
+        sent = [pool.submit(queue.submit, number) for number in range(2)]
+        until(lambda: len(connections._places) == 2)
+        sent += [pool.submit(queue.submit, number) for number in range(2, 50)]
+        until(lambda: sender._waiting.qsize() == 48)
         assert not any(future.done() for future in sent)
         rig.main.process.send_signal(signal.SIGCONT)
-    assert scripts_run(rig) - before == 2
+    assert scripts_run(rig) - before == 3
     served = hand.serve(100)
     assert sorted(served[1:]) == [future.result().result(30) for future in sent] == list(range(50))
 
@@ -88,7 +93,7 @@ def test_an_outage_reaches_every_caller_and_the_client_works_after_it(rig, monke
     assert Hand(rig.url).serve() == ["after"]
 
 
-def test_a_cancelled_submit_harms_no_other_and_the_thread_goes_by_itself(rig):
+def test_a_cancelled_submit_harms_no_other_and_the_thread_goes_with_its_client(rig):
     before = set(threading.enumerate())
 
     async def main():
@@ -111,3 +116,51 @@ def test_tasks_that_nobody_holds_are_forgotten(rig):
         queue.submit_many(range(500))
     assert len(queue._session.replies._slots) < 6000
     assert Hand(rig.url).serve(1) == [kept.result(30)]
+
+
+def test_a_task_that_may_have_been_admitted_is_never_called_refused(rig, monkeypatch):
+    monkeypatch.setenv("JITNEY_REDIS_RETRY_S", "0.3")
+    proxy = rig.proxy()
+    queue = rig.queue(url=proxy.url)
+    queue.submit("warm")
+    proxy.lose_reply_if = lambda request, _: (
+        b"needle" in request and rig.redis.config_set("maxmemory", 1)
+    )
+    with pytest.raises(BrokerUnavailable):
+        queue.submit("needle")
+    assert rig.figures().waiting == 2
+
+
+INTERRUPTED = """
+import random, signal, jitney
+from jitney.broker.scripts import command
+queue, inner, chance = jitney.Queue("q"), [], random.Random(1)
+queue.submit("warm")
+signal.signal(signal.SIGALRM, lambda *_: inner.append(queue.submit("inner")))
+signal.setitimer(signal.ITIMER_REAL, 0.001)
+while not inner:
+    queue.submit("outer")
+
+def interrupt(*_):
+    fired.append(True)  # Raising alone may not end the loop: a finaliser swallows what it meets.
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+numbers = command("EXISTS", *range(2000))
+for use in (lambda: queue.submit("x"), lambda: queue._session._link.call(numbers)):
+    for _ in range(150):
+        fired = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+            while not fired:
+                use()
+        except KeyboardInterrupt:
+            pass
+print(queue.submit("last").status())
+"""
+
+
+def test_a_signals_handler_may_submit_or_raise_in_mid_submit(rig):
+    command = [sys.executable, "-c", INTERRUPTED]
+    done = subprocess.run(command, env=rig.environment, capture_output=True, timeout=100)
+    assert done.stdout == b"waiting\n", done.stderr

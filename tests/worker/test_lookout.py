@@ -1,19 +1,21 @@
 import itertools
 import random
 import signal
+import subprocess
+import sys
 import time
 
 from support.waiting import until
 
 
-def offer_stands(rig):
-    return any(map(rig.redis.get, rig.redis.keys("jitney:{q}:offer:*")))
+def demand_stands(rig):
+    return any(map(rig.redis.get, rig.redis.keys("jitney:{q}:standing:*")))
 
 
 def keep_brief(rig, queue):
-    """An offer is left only after a brief batch, and on a busy host some are not."""
+    """A demand is left standing only after a brief batch, and on a busy host some are not."""
     queue.submit("warm").result(30)
-    return offer_stands(rig)
+    return demand_stands(rig)
 
 
 def pull_while_frozen(rig, worker, queue, text):
@@ -71,7 +73,7 @@ def test_a_standing_pulls_lost_reply_means_one_run(rig):
     rig.assert_drained()
 
 
-def test_tasks_that_race_the_withdrawal_of_an_offer_run_once_and_in_order(rig):
+def test_tasks_that_race_the_withdrawal_of_a_demand_run_once_and_in_order(rig):
     rig.worker()
     queue, chance, texts = rig.queue(), random.Random(8), [f"t{n}" for n in range(150)]
     for text in texts:
@@ -79,3 +81,17 @@ def test_tasks_that_race_the_withdrawal_of_an_offer_run_once_and_in_order(rig):
         time.sleep(chance.uniform(0.017, 0.021))  # The worker publishes its counts after 20 ms.
     assert rig.seen() == texts
     rig.assert_drained()
+
+
+def test_a_bug_in_the_lookout_stops_the_worker(rig):
+    program = (
+        "from jitney.cli.main import main\n"
+        "from jitney.worker.courier import Courier\n"
+        "Courier.noticed = lambda *_: 1 / 0\n"
+        "main()"
+    )
+    command = [sys.executable, "-c", program, "worker", "q=support.handlers:echo"]
+    rig.xadd(input=1)
+    done = subprocess.run(command, env=rig.environment, capture_output=True, timeout=100)
+    assert done.returncode == 1
+    assert b"ZeroDivisionError" in done.stderr

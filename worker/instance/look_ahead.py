@@ -25,7 +25,7 @@ def look_ahead(engine: LooksAhead, jobs: list[Job]) -> list[Job]:
 
 
 class PreparingEngine(BatchEngine):
-    """For a handler that is `Preparing`."""
+    """For a handler that is `Preparing`. It is built in, so its input check suits any thread."""
 
     def __init__(self, handler: Any, convert: Converter | None, *limits: Any) -> None:
         super().__init__(handler, convert, *limits)
