@@ -107,7 +107,7 @@ class _Watched:
             sent.set_result(outcome)
 
     def _write(self) -> None:
-        self._moved_at, unsent = time.monotonic(), self._unsent
+        unsent = self._unsent
         try:
             unsent[0] = unsent[0][self._connection.socket.send(unsent[0][:SEND_BYTES]) :]
         except WOULD_BLOCK:
@@ -115,6 +115,7 @@ class _Watched:
         except OSError as error:
             self.close(error)
             return
+        self._moved_at = time.monotonic()
         if not unsent[0]:
             unsent.popleft()
         if unsent and not self._awaits_room:
@@ -125,7 +126,7 @@ class _Watched:
 
     def _read(self) -> None:
         # One read takes a whole TLS record, so none lies decrypted where the loop cannot see it.
-        self._moved_at, replies = time.monotonic(), self._replies
+        replies = self._replies
         try:
             self._connection.receive(replies)
         except WOULD_BLOCK:
@@ -133,15 +134,21 @@ class _Watched:
         except FAULTS as error:
             self.close(error)
             return
+        self._moved_at = time.monotonic()
         while self._under_way and (count := self._under_way[0][0]) <= len(replies):
             self._end_trip(replies[:count])
             del replies[:count]
+
+    def _look_again(self) -> None:
+        if self._under_way:
+            self._read()  # If this process was stopped, its timers run before it sees the reply.
+        self._check_time()
 
     def _check_time(self) -> None:
         """One timer serves many trips, since setting one for each would show in their cost."""
         self._watchdog = None
         if self._under_way and (timeout_s := self._connection.timeout_s):
             if time.monotonic() < (due_at := self._moved_at + timeout_s):
-                self._watchdog = self._loop.call_at(due_at, self._check_time)
+                self._watchdog = self._loop.call_at(due_at, self._look_again)
             else:
                 self.close(TimeoutError("timed out"))

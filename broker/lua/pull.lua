@@ -40,7 +40,7 @@ end
 local several_scopes = next(rooms, (next(rooms))) ~= nil
 
 local taken, taken_count, marks, bytes, stopped, took_shared = {}, 0, {}, 0, nil, false
-local any_marks
+local any_marks, spelled = nil, {}
 
 local last_suffix, last_size, last_kib
 local function read_member(member)
@@ -53,11 +53,12 @@ local function read_member(member)
 end
 
 -- The level's next tenant, its virtual time, and the virtual time of its nearest rival.
-local function front(level)
+local function front(level, into)
   local tenant, tag, rival = nil, math.huge, math.huge
   for scope, left in pairs(rooms) do
     local rota = left > 0 and rota_of(scope, level, several_scopes and 1 or room)
-    for index = 1, rota and math.min(2, #rota.tenants) or 0 do
+    local last = rota and rota.length or 0
+    for index = last, last > 1 and last - 1 or 1, -1 do
       local name, score = rota.tenants[index], rota.tags[index]
       if score < tag then
         tenant, tag, rival = name, score, name == tenant and rival or tag
@@ -66,7 +67,11 @@ local function front(level)
       end
     end
   end
-  return tenant and { tenant = tenant, tag = tag, rival = rival }
+  if tenant then
+    into = into or { tenant = tenant, tag = tag, rival = rival }
+    into.tenant, into.tag, into.rival = tenant, tag, rival
+    return into
+  end
 end
 
 -- The scope that has the tenant's oldest task, and the oldest of its other scopes.
@@ -113,7 +118,8 @@ local function take_turn(level, next_up, allowance, clocks)
   local key, scope_room = lane_key(scope, level, tenant), rooms[scope]
   local most = math.min(room, scope_room, MOST_TASKS - taken_count, math.ceil(allowance),
     math.max(0, math.floor((last_tag - tag) * weight)) + 1)
-  local members = call('ZRANGE', key, '0', integer(most))
+  spelled[most] = spelled[most] or integer(most)
+  local members = call('ZRANGE', key, '0', spelled[most])
   local count, served, served_at = 0, 0, tag
   for index = 1, #members do
     local member = members[index]
@@ -194,7 +200,7 @@ if next(fronts) then
     end
     for changed = 0, 2 do
       if room > 0 and (changed == level or scope_full) then
-        fronts[changed] = front(changed)
+        fronts[changed] = front(changed, fronts[changed])
       end
     end
   end

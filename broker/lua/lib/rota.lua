@@ -23,23 +23,27 @@ local function write_rota(rota)
   rota.changed, rota.emptied = {}, {}
 end
 
+-- The lists run backwards, since Lua takes from the end of a list at no cost.
 local function read_rota(rota, count)
   local flat, tenants, tags = call('ZRANGE', rota.key, 0, count - 1, 'WITHSCORES'), {}, {}
-  for index = 1, #flat / 2 do
-    tenants[index], tags[index] = flat[2 * index - 1], flat[2 * index] + 0
+  local length = #flat / 2
+  for index = 1, length do
+    local at = 2 * (length - index)
+    tenants[index], tags[index] = flat[at + 1], flat[at + 2] + 0
   end
-  rota.tenants, rota.tags, rota.count, rota.whole = tenants, tags, count, #tenants < count
+  rota.tenants, rota.tags, rota.length, rota.count, rota.whole = tenants, tags, length, count, length < count
 end
 
--- Its lists `tenants` and `tags` start with the next two, if there are so many.
+-- Its lists `tenants` and `tags` end, at `length`, with the next two, if there are so many.
+-- To read further, it first writes what has changed.
 local function rota_of(scope, level, most_turns)
-  local key = tenants_key(scope, level)
-  local rota = rotas[key]
+  local name = scope == '' and level or tenants_key(scope, level)
+  local rota = rotas[name]
   if not rota then
-    rota = { key = key, changed = {}, emptied = {} }
-    rotas[key] = rota
+    rota = { key = tenants_key(scope, level), changed = {}, emptied = {} }
+    rotas[name] = rota
     read_rota(rota, math.min(most_turns + 1, 9))
-  elseif not rota.whole and not rota.tenants[2] then
+  elseif rota.length < 2 and not rota.whole then
     write_rota(rota)
     read_rota(rota, math.min(most_turns + 1, 8 * rota.count))
   end
@@ -49,10 +53,11 @@ end
 -- Give a tenant its next turn at `tag`, or, with `emptied_lane`, no further one.
 local function end_turn(rota, tenant, tag, emptied_lane)
   local tenants, tags = rota.tenants, rota.tags
-  for index = 1, #tenants do
+  for index = rota.length, 1, -1 do
     if tenants[index] == tenant then
       table.remove(tenants, index)
       table.remove(tags, index)
+      rota.length = rota.length - 1
       break
     end
   end
@@ -61,13 +66,14 @@ local function end_turn(rota, tenant, tag, emptied_lane)
     rota.emptied[#rota.emptied + 1] = emptied_lane
     return
   end
-  local before = #tenants
-  while before > 0 and (tags[before] > tag or tags[before] == tag and tenants[before] > tenant) do
-    before = before - 1
+  local at = 1
+  while at <= rota.length and (tags[at] > tag or tags[at] == tag and tenants[at] > tenant) do
+    at = at + 1
   end
-  if before < #tenants or rota.whole then -- Otherwise unread tenants may come first.
-    table.insert(tenants, before + 1, tenant)
-    table.insert(tags, before + 1, tag)
+  if at > 1 or rota.whole then -- Otherwise unread tenants may come first.
+    table.insert(tenants, at, tenant)
+    table.insert(tags, at, tag)
+    rota.length = rota.length + 1
   end
 end
 
