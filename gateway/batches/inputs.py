@@ -17,7 +17,8 @@ from ...base.errors import TaskRejected
 from ...files.readers.text import decoded
 from .. import limits
 from ..errors import ApiError, explain, shorten
-from ..inference.shapes import ChatRequest, CompletionRequest, EmbeddingRequest
+from ..inference.embeddings import EmbeddingRequest
+from ..inference.shapes import ChatRequest, CompletionRequest
 from ..parsing import parse
 from ..uploads import BULKY
 from .shapes import Endpoint, RequestLine

@@ -16,8 +16,8 @@ from ...broker.jobs import JobInfo
 from ...client.gateway import GatewayClient, output
 from ...client.jobs.reading import RowResult
 from ..errors import ApiError, explain
-from ..inference.answers import Completion, Json, embedding_list
-from ..inference.shapes import EmbeddingRequest
+from ..inference.answers import Completion, Json
+from ..inference.embeddings import EmbeddingRequest, embedding_list
 from .inputs import Kept
 from .shapes import Endpoint
 

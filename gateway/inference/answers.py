@@ -1,49 +1,19 @@
 """From a handler's outputs to OpenAI's answers. An output of another kind is an error."""
 
-import base64
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from ...base import codec
 from ...client import AsyncTask
 from ..errors import ApiError
 from .logprobs import Logprobs
-from .shapes import ChatRequest, CompletionRequest, EmbeddingRequest
+from .shapes import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
-
-
-def embedding_list(
-    request: EmbeddingRequest, tasks: Sequence[AsyncTask], outputs: Iterable[object]
-) -> Json:
-    data = [
-        {"object": "embedding", "index": index, "embedding": _embedding(request, output)}
-        for index, output in enumerate(outputs)
-    ]
-    tokens = usage_total(tasks, "prompt_tokens")
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": request.model, "data": data, "usage": usage}
-
-
-def _embedding(request: EmbeddingRequest, output: object) -> object:
-    vector = None
-    with suppress(ValueError):  # Ragged lists.
-        vector = np.asarray(output) if isinstance(output, list | np.ndarray) else None
-    if vector is None or vector.ndim != 1 or vector.dtype.kind not in "iuf":
-        raise wrong_kind(request.model, "vectors")
-    if request.dimensions not in (None, len(vector)):
-        message = f"dimensions must be {len(vector)}, the model's own; it cannot be changed"
-        raise ApiError(400, "unsupported_parameter", message, "dimensions")
-    if request.encoding_format == "base64":
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-    return msgspec.Raw(codec.encode(vector, "json"))
 
 
 class Completion:

@@ -16,8 +16,9 @@ from ..errors import ApiError, explain
 from ..queues import Known
 from ..responses import EventStream, event, json_response
 from ..uploads import UploadRoute
-from .answers import Completion, Json, embedding_list
-from .shapes import ChatRequest, CompletionRequest, EmbeddingRequest, Fields, PassedRequest
+from .answers import Completion, Json
+from .embeddings import EmbeddingRequest, embedding_list
+from .shapes import ChatRequest, CompletionRequest, Fields, PassedRequest
 from .submission import NewSubmission, Submission
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=UploadRoute)

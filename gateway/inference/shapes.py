@@ -1,7 +1,6 @@
 """OpenAI's requests. A parameter is honoured, cannot change the answer, or is refused."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from fastapi import Body
@@ -11,7 +10,7 @@ from ...base import codec
 from ...base.errors import TaskRejected
 from ...config.built_ins import NO_TOKEN_LIMIT
 from ..errors import ApiError
-from ..limits import MOST_MESSAGES, MOST_OPTION_BYTES, MOST_REPEATED_BYTES, MOST_TEXTS
+from ..limits import MOST_MESSAGES, MOST_REPEATED_BYTES, MOST_TEXTS
 from ..parsing import packed_text
 from ..shapes import Shape
 from .formats import ResponseFormat
@@ -70,7 +69,7 @@ def _asks_nothing(name: str, value: object) -> bool:
     )
 
 
-class _Strict(Shape):
+class Strict(Shape):
     """An object in one of OpenAI's requests, without the fields that ask for nothing."""
 
     @classmethod
@@ -79,7 +78,7 @@ class _Strict(Shape):
 
 
 def _refuse_tools(fields: dict[str, Any]) -> None:
-    asked = [name for name in _TOOL_FIELDS if not _Strict._is_ignored(name, fields.get(name))]
+    asked = [name for name in _TOOL_FIELDS if not Strict._is_ignored(name, fields.get(name))]
     if asked or fields.get("role") in ("tool", "function"):
         message = f"tool calls are not supported by this queue; {_USE_PROXY}"
         raise ApiError(400, "unsupported_parameter", message, asked[0] if asked else "role")
@@ -118,53 +117,13 @@ class PassedRequest(BaseModel):
         return [self.input]
 
 
-class EmbeddingRequest(_Strict):
-    """A request for the vectors of some texts."""
-
-    model: str
-    """A queue."""
-    input: Texts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(default=None, ge=1, lt=2**31)
-    """With the built-in `embed`, any up to the model's own. Otherwise only that."""
-    prompt: str | None = None
-    """Goes before each text. Only for the built-in `embed`, as is `prompt_name`."""
-    prompt_name: str | None = Field(default=None, max_length=MOST_OPTION_BYTES)
-
-    _is_for_embed: bool = False
-
-    def for_handler(self, built_in: str) -> Self:
-        """Say which built-in handler serves the queue. Any but `embed` gets only plain texts."""
-        self._is_for_embed = built_in == "embed"
-        return self
-
-    def inputs(self) -> Sequence[object]:
-        shared = self.model_dump(include={"dimensions", "prompt", "prompt_name"}, exclude_none=True)
-        if not self._is_for_embed and (name := min(shared.keys() - {"dimensions"}, default="")):
-            message = (
-                f"{name} needs a queue that the built-in embed serves, "
-                "with no worker of version 0.1.0; put it in the text"
-            )
-            raise ApiError(400, "unsupported_parameter", message, name)
-        if not (shared and self._is_for_embed):
-            return self.input
-        repeated = len((self.prompt or "").encode(errors="replace")) * (len(self.input) - 1)
-        if repeated > MOST_REPEATED_BYTES:
-            message = (
-                f"the prompt, repeated for each text, comes to {repeated} bytes; "
-                f"the limit is {MOST_REPEATED_BYTES}, so send fewer texts in one request"
-            )
-            raise ApiError(400, "invalid_request", message, "prompt")
-        return [shared | {"text": text} for text in self.input]
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     """What a streamed answer is to carry besides its text."""
 
     include_usage: bool = False
 
 
-class Sampling(_Strict):
+class Sampling(Strict):
     """The parameters that completions and chats share."""
 
     model: str
@@ -235,7 +194,7 @@ class CompletionRequest(Sampling):
         return [shared | {"prompt": prompt} for prompt in self.prompt]
 
 
-class TextPart(_Strict):
+class TextPart(Strict):
     """One part of a message's content."""
 
     type: Literal["text"]
@@ -246,7 +205,7 @@ def _parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class Message(_Strict):
+class Message(Strict):
     """One turn of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant"]

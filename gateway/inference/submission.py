@@ -15,7 +15,8 @@ from ..queues import Known
 from ..responses import build, json_response, while_connected
 from ..uploads import Upload
 from .answers import Json
-from .shapes import ChatRequest, CompletionRequest, EmbeddingRequest, PassedRequest
+from .embeddings import EmbeddingRequest
+from .shapes import ChatRequest, CompletionRequest, PassedRequest
 
 T = TypeVar("T")
 
