@@ -62,6 +62,8 @@ class Settings(ClientSettings):
 
     embedded_redis: bool = False
     """Start a private, persistent, loopback-only Redis at redis_url."""
+    allow_volatile_redis: bool = False
+    """Serve on a Redis that can lose accepted tasks, by a restart or by evicting keys."""
     data_dir: Path = Path(".jitney")
     """Where the embedded Redis keeps its files."""
     name: Annotated[str, AfterValidator(check_name)] = Field(
@@ -143,6 +145,8 @@ class QueueSettings(_Group):
     """What one batch holds on its device, as NAME=AMOUNT."""
     weight: Positive = 1
     """This queue's share of the turns, when queues wait for the same resources."""
+    celery_tasks: Annotated[tuple[str, ...], BeforeValidator(items)] = ()
+    """With celery: the task names that this queue's handler stands for, separated by commas."""
     max_attempts: Count = 3
     """Attempts that a task gets before it becomes a dead letter."""
     retry_backoff_s: Amount = 1
