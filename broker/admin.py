@@ -16,14 +16,13 @@ from ..config import ClientSettings, load_client
 from .celery.lists import list_keys
 from .figures import Figures, Limits, ReloadProgress
 from .keys import Keys
+from .redis import server_check
 from .redis.calls import Call, T, command, scan_all
-from .redis.errors import RedisNotReady, RedisRefuses
+from .redis.errors import RedisNotReady
 from .redis.link import Link
 from .redis.scripts import script
 from .redis.url import RedisUrl
 from .wire import read_body, read_fields, rejection
-
-_OLDEST_REDIS = (7, 0)
 
 
 class DeadLetter(NamedTuple):
@@ -38,32 +37,10 @@ class DeadLetter(NamedTuple):
 
 
 def check_server(link: Link) -> dict[str, str]:
-    """Refuse a server that is unreachable or too old. Returns a warning to log, if there is one.
-
-    One that is not ready yet passes, since its callers wait for it as they do in any outage.
-    """
+    """The check of Celery's servers. One that is not ready yet passes."""
     with suppress(RedisNotReady):
-        link.call(command("PING"))
-    try:
-        lines = link.call(command("INFO")).decode(errors="replace").splitlines()
-    except JitneyError as error:  # An old server then fails at the first script.
-        advice = "INFO failed, so see to it yourself that maxmemory-policy is noeviction"
-        return {"event": "redis_unchecked", "reason": str(error), "advice": advice}
-    info = dict(line.split(":", 1) for line in lines if ":" in line)
-    version = info.get("redis_version", "7.0")
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
-        raise RedisRefuses(
-            f"Redis at {link.topology.shown} is version {version}, too old; "
-            "jitney needs Redis 7.0 or later, or Valkey"
-        )
-    if info.get("cluster_enabled") == "1" and link.topology.kind != "cluster":
-        raise RedisRefuses(
-            f"Redis at {link.topology.shown} is part of a Cluster; write redis+cluster://"
-        )
-    if (policy := info.get("maxmemory_policy", "noeviction")) == "noeviction":
-        return {}
-    advice = "Redis may drop tasks when it is full; set maxmemory-policy to noeviction"
-    return {"event": "eviction_policy", "policy": policy, "advice": advice}
+        return server_check.check_server(link, allow_volatile=True)
+    return {}
 
 
 class QueueAdmin:

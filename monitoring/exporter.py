@@ -9,10 +9,10 @@ import structlog
 from prometheus_client import Metric
 
 from ..base.errors import JitneyError
-from ..broker.admin import QueueAdmin, check_server
+from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
-from ..broker.redis.calls import command
 from ..broker.redis.link import Link
+from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
 from ..config import ClientSettings
 from .queues import consumer_counts, queue_metrics, read_figures
@@ -49,8 +49,7 @@ class Exporter:
 
     def why_not_ready(self) -> str:
         try:
-            self._link.call(command("PING"))
-            check_server(self._link)
+            check_server(self._link, allow_volatile=True)
         except JitneyError as error:
             return str(error)
         return ""

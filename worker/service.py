@@ -7,16 +7,14 @@ front of its queue. A second one hands the running batches back too.
 import asyncio
 import signal
 from collections.abc import Awaitable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import structlog
 
 from ..base import nvidia
 from ..base.errors import StartError
 from ..base.logs import start_logs
-from ..broker.admin import check_server
 from ..broker.redis.embedded import embedded_redis
-from ..broker.redis.link import Link
 from ..config import WorkerConfig
 from ..scheduler import ResourcePool
 from .dispatcher import Dispatcher, Shared
@@ -24,6 +22,7 @@ from .observer import Observer, RunningWorker
 from .placement.placements import Placements
 from .placement.swapper import Swapper
 from .queue_loop import QueueLoop
+from .redis_check import RedisCheck
 
 log = structlog.get_logger()
 
@@ -38,8 +37,9 @@ def run_worker(config: WorkerConfig, observers: Sequence[Observer] = ()) -> None
     with ExitStack() as stack:
         if settings.embedded_redis:
             stack.enter_context(embedded_redis(settings.redis_url, settings.data_dir / "redis"))
-        _check_redis(config)
-        asyncio.run(_serve(config, resources, observers))
+        redis_check = RedisCheck(config)
+        redis_check.run()
+        asyncio.run(_serve(config, resources, observers, redis_check))
 
 
 def _resource_pool(config: WorkerConfig) -> ResourcePool:
@@ -53,18 +53,11 @@ def _resource_pool(config: WorkerConfig) -> ResourcePool:
         raise StartError(str(error)) from None
 
 
-def _check_redis(config: WorkerConfig) -> None:
-    warnings = {}
-    for queue in config.queues:
-        with closing(Link(config.settings.redis_url, queue)) as link:
-            if warning := check_server(link):
-                warnings[warning["event"], warning.get("policy")] = warning
-    for warning in warnings.values():
-        log.warning(**warning)
-
-
 async def _serve(
-    config: WorkerConfig, resources: ResourcePool, observers: Sequence[Observer]
+    config: WorkerConfig,
+    resources: ResourcePool,
+    observers: Sequence[Observer],
+    redis_check: RedisCheck,
 ) -> None:
     loop, settings = asyncio.get_running_loop(), config.settings
     background = asyncio.TaskGroup()
@@ -128,6 +121,7 @@ async def _serve(
     loop.set_exception_handler(on_bug)
     async with background:
         queues = [background.create_task(serve(*pair)) for pair in dispatchers.items()]
+        background.create_task(guard(redis_check.finish(stop)))
         for observer in observers:
             background.create_task(guard(observer.run(worker)))
         await stop.wait()

@@ -131,12 +131,6 @@ def test_a_full_redis_refuses_new_tasks_and_workers_drain_it(rig):
     rig.assert_drained()
 
 
-def test_an_eviction_policy_that_can_drop_tasks_is_warned_of(rig):
-    assert not rig.worker().events("eviction_policy")
-    rig.redis.config_set("maxmemory-policy", "volatile-lru")
-    assert rig.worker().events("eviction_policy")[0]["policy"] == "volatile-lru"
-
-
 def test_a_spell_as_a_replica_is_sat_out(rig):
     worker, queue = rig.worker(), rig.queue()
     task, silent = rig.block(queue), rig.server()

@@ -1,5 +1,6 @@
 """Real Redis servers on free loopback ports."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -47,6 +48,11 @@ def tls_listener(folder):
 
 
 class Server:
+    """A server that a worker accepts: it has an append-only file, which is never synced.
+
+    That file goes when it is killed, as with a lost disk, unless `config` says `appendonly`.
+    """
+
     def __init__(self, folder, *config, sentinel=False, **client_options):
         assert PROGRAM, "no redis-server or valkey-server is on PATH; `make test` gets one"
         self.port = free_port()
@@ -55,6 +61,9 @@ class Server:
         self.folder.mkdir()
         lines = [f"port {self.port}", "bind 127.0.0.1", f"dir {self.folder}", "logfile log"]
         lines += [] if sentinel else ['save ""', "repl-diskless-sync-delay 0"]
+        self._keeps_files = sentinel or any("appendonly" in line for line in config)
+        if not self._keeps_files:
+            lines += ["appendonly yes", "appendfsync no", "auto-aof-rewrite-percentage 0"]
         (self.folder / "redis.conf").write_text("\n".join([*lines, *config, ""]))
         self._flags = ["--sentinel"] if sentinel else []
         self.redis = redis.Redis(
@@ -69,18 +78,14 @@ class Server:
     def restart_loading(self):
         """Kill it, and return once it has started again with its data and answers LOADING.
 
-        That lasts until `end_load`: at most about a minute, or with an append-only file, 2 s and
-        0.2 ms for each command in it. Keys in database 15 slow the load, so a Cluster cannot do it.
+        That lasts until `end_load`, or for about a minute. Keys in database 15 slow the load, so a
+        Cluster cannot do it.
         """
         fill = "redis.call('SELECT', 15) for n = 1, 10000 do redis.call('SET', n, ARGV[1]) end"
         self.redis.eval(fill, 0, os.urandom(100))
-        # While it reads that file, Redis answers only after each 1,024 commands.
-        appends = self.redis.config_get("appendonly")["appendonly"] == "yes"
-        if not appends:
-            self.redis.save()
-        self.kill()
-        delay_us = "200" if appends else "5000"
-        self._spawn("--key-load-delay", delay_us, "--loading-process-events-interval-bytes", "1024")
+        self._save_snapshot()
+        self._kill_process()
+        self._spawn("--key-load-delay", "5000", "--loading-process-events-interval-bytes", "1024")
         until(self._state, what="Redis to begin loading")
 
     def end_load(self):
@@ -89,6 +94,25 @@ class Server:
         self.redis.eval("redis.call('SELECT', 15) redis.call('FLUSHDB')", 0)
 
     def kill(self):
+        self._kill_process()
+        if not self._keeps_files:
+            shutil.rmtree(self.folder / "appendonlydir", ignore_errors=True)
+
+    def _save_snapshot(self):
+        """Redis answers often while it loads a snapshot, and seldom while it replays commands."""
+        if not self.redis.info("persistence")["aof_enabled"]:
+            self.redis.save()
+            return
+        until(self._is_not_rewriting)
+        with contextlib.suppress(redis.ResponseError):  # It has just begun one by itself.
+            self.redis.bgrewriteaof()
+        until(self._is_not_rewriting)
+
+    def _is_not_rewriting(self):
+        state = self.redis.info("persistence")
+        return not (state["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"])
+
+    def _kill_process(self):
         self.process.kill()
         self.process.wait()
         self.redis.connection_pool.disconnect()
