@@ -19,6 +19,7 @@ from ..client.session import Session
 from ..files.inputs import InputFile
 from ..files.outputs import Output, check_output, open_output
 from ..files.rows import BadFile, BadRow, Row, describe_failure
+from ..files.writers.formats import is_npy
 from .arguments import Notify, QueueName, RedisUrl, Then
 from .input_options import Column, Encoding, File, FileFormat, HeaderLine, Keep, refuse_terminal
 from .inspected import inspected
@@ -124,7 +125,7 @@ def fetch(
         jobs = Jobs(session)
         info = jobs.complete_info(job)
         check_output(output, None, resume, overwrite, info.metadata == _FROM_FILE_WITH_CELLS)
-        if not wait and output and output.suffix.lower() == ".npy":
+        if not wait and output and is_npy(output):
             raise BadFile("a .npy file cannot tell which rows --no-wait has left out")
         if wait and not info.ended_at and (why := session.why_no_result()):
             warn(f"this waits{why}")

@@ -10,7 +10,8 @@ import typer
 from ..base.errors import JitneyError
 
 OutputPath = Annotated[
-    Path | None, typer.Option("--output", "-o", help="JSON Lines, .gz, .parquet or .npy.")
+    Path | None,
+    typer.Option("--output", "-o", help="A .jsonl, .json, .csv, .tsv, .parquet or .npy file."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on where --output ends.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --output.")]

@@ -6,6 +6,7 @@ against the input, and only then is an incomplete last record cut off.
 
 import fcntl
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +14,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .resume import ResumeFile, ResumePoint
-from .rows import BadFile, BadRow, Row, needing_pyarrow
-from .writers.compressed import GZIP
-from .writers.json_lines import RECORD_START, JsonLinesWriter
-from .writers.staged import FinishedOutput, StagedFormat, StagedWriter, partial_path
+from .rows import BadFile, BadRow, Row
+from .writers.formats import is_gzip, is_npy, staged_format, unwritten_ending
+from .writers.json_lines import JsonLinesWriter, begins_a_record
+from .writers.staged import FinishedOutput, StagedWriter, partial_path
 from .writers.writer import Writer
 
 _AFRESH = "give --overwrite to start afresh"
+_IF_OLDER = (
+    ". Version 0.2 began this run, and misread some files. If the input is unchanged, you can "
+    "keep the records and go on: for a table, add --quoting csv; for other input, delete {}"
+)
 
 
 class Output:
@@ -59,21 +64,25 @@ class Output:
     def skip_written(self, rows: Iterator[Row]) -> None:
         """Advance `rows` past those that an earlier run has written, and check that they match."""
         assert self._resume_file
-        # Without a saved point, only the records' own line numbers can be checked.
-        saved, origin = self._resume_file.load() or self._point, self._point.origin
-        if saved.origin != origin:
+        saved, origin = self._resume_file.load(), self._point.origin
+        if saved and saved.origin != origin:
             raise BadFile(f"the output was begun by {saved.origin}, not {origin}; {_AFRESH}")
-        earlier = self._point  # As version 0.1 would have reached it.
+        is_older = bool(saved and not saved.version)
+        earlier = self._point  # As version 0.2 would have reached it.
         for line, failed in self._writer.read_existing():
             row = next(rows, None)
             if row:
                 self._count(row, failed)
-                earlier = earlier.after(row._replace(value=row.earlier_value or row.value))
-            changed = self.rows == saved.rows and saved not in (self._point, earlier)
+            if row and is_older:
+                earlier = earlier.after(Row(row.line, BadRow()) if row.is_short else row)
+            # Without a saved point, only the records' own line numbers can be checked.
+            checksum = (earlier if is_older else self._point).checksum
+            changed = saved and saved.rows == self.rows and saved.checksum != checksum
             if not row or line not in (None, row.line) or changed:
                 raise BadFile(
                     f"the input, up to line {self.last_line}, is not what the output was made "
                     f"from, or is read with other options; {_AFRESH}"
+                    + (_IF_OLDER.format(self._resume_file.path) if is_older else "")
                 )
 
     def save(self, finished: bool = False) -> None:
@@ -99,15 +108,28 @@ def check_output(
     """
     if resume and (overwrite or not path or _is_device(path)):
         raise BadFile("--resume needs a file as --output, and cannot go with --overwrite")
+    if overwrite and not path:
+        raise BadFile("--overwrite applies only to a file that --output names")
     if not path:
         return
     if path.is_dir() or not path.parent.is_dir():
         raise BadFile(f"--output {path} must be a file in a folder that exists")
-    if keeps and path.suffix.lower() == ".npy":
+    if ending := unwritten_ending(path):
+        raise BadFile(
+            f"jitney does not write {ending} files; give --output a name that ends in .jsonl, "
+            ".json, .csv or .tsv, each with or without .gz, or in .parquet or .npy"
+            + (_how_to_rename(path) if resume else "")
+        )
+    staged = staged_format(path)
+    if _is_device(path) and (staged or is_npy(path)):
+        raise BadFile(f"{path} is a pipe or a device, which takes only JSON Lines; name it .jsonl")
+    if keeps and is_npy(path):
         raise BadFile("a .npy file cannot hold what --keep copies; write .parquet or JSON Lines")
     if source and _is_part_of_input(path, source):
         raise BadFile(f"--output {path} is the input, or in its folder")
-    for file in (path, partial_path(path)) if _staged_format(path) else (path,):
+    if resume and staged and staged.partial_writer is not JsonLinesWriter and _has_records(path):
+        raise BadFile(f"{path} is not a Parquet file{_how_to_rename(path)}")
+    for file in (path, partial_path(path)) if staged else (path,):
         if _has_content(file) and not (resume or overwrite):
             raise BadFile(f"{file} exists; give --resume to go on with it, or --overwrite")
 
@@ -126,16 +148,17 @@ def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -
         with path.open("wb") as device:
             yield Output(JsonLinesWriter(device), origin)
         return
-    # Version 0.1 wrote plain JSON Lines under these names too.
-    staged = None if resumed and _is_json_lines(path) else _staged_format(path)
-    if staged and resumed and _has_content(path) and not partial_path(path).exists():
-        output = Output(FinishedOutput(path, staged), origin, ResumeFile(path))
-        output.skip_written(resumed)
-        yield output
-        return
-    written = partial_path(path) if staged else path
-    written.touch()
-    with written.open("r+b") as file:
+    staged = staged_format(path)
+    written = opened = partial_path(path) if staged else path
+    if staged and resumed and _has_content(path) and not written.exists():
+        if staged.partial_writer is not JsonLinesWriter or not _has_records(path):
+            output = Output(FinishedOutput(path, staged), origin, ResumeFile(path))
+            output.skip_written(resumed)
+            yield output
+            return
+        opened = path  # Version 0.2 wrote JSON Lines under this name. They become the partial file.
+    opened.touch()
+    with opened.open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -144,25 +167,35 @@ def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -
         output = Output(writer, origin, ResumeFile(path))
         if resumed:
             output.skip_written(resumed)
+        if opened != written:
+            opened.rename(written)
         file.truncate(file.tell())
         output.save()
         yield output
 
 
-def _staged_format(path: Path) -> StagedFormat | None:
-    if path.suffix.lower() != ".parquet":
-        return GZIP if path.suffix.lower() == ".gz" else None
-    with needing_pyarrow():
-        from .writers.parquet import PARQUET
-    return PARQUET
-
-
 def _writer_for(path: Path, file: BinaryIO) -> Writer:
-    if path.suffix.lower() != ".npy":
+    if not is_npy(path):
         return JsonLinesWriter(file)
     from .writers.vectors import VectorWriter  # It needs NumPy, which is slow to import.
 
     return VectorWriter(file)
+
+
+def _how_to_rename(path: Path) -> str:
+    """How to go on with a run that has left JSON Lines under another format's name, if one has."""
+    if not _has_records(partial_path(path) if is_gzip(path) else path):
+        return ""
+    name = f"{path}.jsonl.gz" if is_gzip(path) else f"{path}.jsonl"
+    moves = [
+        shlex.join(["mv", f"{path}{end}", f"{name}{end}"])
+        for end in ("", ".partial", ".resume")
+        if os.path.exists(f"{path}{end}")
+    ]
+    return (
+        f". An earlier version has written JSON Lines there. To go on with them, run "
+        f"`{' && '.join(moves)}`, and then this command with `--output {shlex.quote(name)}`"
+    )
 
 
 def _is_device(path: Path) -> bool:
@@ -173,11 +206,13 @@ def _has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def _is_json_lines(path: Path) -> bool:
-    if not path.is_file():
+def _has_records(path: Path) -> bool:
+    """Whether a file holds records as plain JSON Lines."""
+    if not _has_content(path):
         return False
     with path.open("rb") as file:
-        return file.read(len(RECORD_START)) == RECORD_START
+        start = file.read(16)
+    return start.startswith(b"{") and begins_a_record(start)
 
 
 def _is_part_of_input(path: Path, source: str) -> bool:

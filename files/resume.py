@@ -6,13 +6,14 @@ from pathlib import Path
 import msgspec
 
 from ..base import codec
+from ..base.version import VERSION
 from .rows import Row
 
 
 class ResumePoint(msgspec.Struct, frozen=True):
     """How far a run has got: the number of rows that it has written, and their inputs' checksum.
 
-    A run may resume another only if it reaches an equal point after as many rows. Files of
+    A run may resume another only if it reaches an equal checksum after as many rows. Files of
     earlier versions must still resume, so the stored names and the checksum cannot change.
     """
 
@@ -20,6 +21,8 @@ class ResumePoint(msgspec.Struct, frozen=True):
     """What computes the outputs, in words: the queue and, if known, its handler and model."""
     rows: int = 0
     checksum: int = 0
+    version: str = ""
+    """The version of jitney that read those rows. It is empty in the files of version 0.2."""
 
     def after(self, row: Row) -> "ResumePoint":
         try:
@@ -29,26 +32,26 @@ class ResumePoint(msgspec.Struct, frozen=True):
         if row.keep:
             value += codec.encode(row.keep)
         checksum = zlib.crc32(value + b"%d" % row.line, self.checksum)
-        return ResumePoint(self.origin, self.rows + 1, checksum)
+        return ResumePoint(self.origin, self.rows + 1, checksum, VERSION)
 
 
 class ResumeFile:
     """The file that stores an output's latest ResumePoint. A save replaces it atomically."""
 
     def __init__(self, output: Path) -> None:
-        self._path = output.with_name(output.name + ".resume")
+        self.path = output.with_name(output.name + ".resume")
 
     def load(self) -> ResumePoint | None:
         """None if the file is missing or damaged."""
         try:
-            return msgspec.json.decode(self._path.read_bytes(), type=ResumePoint)
+            return msgspec.json.decode(self.path.read_bytes(), type=ResumePoint)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
     def save(self, point: ResumePoint) -> None:
-        temporary = self._path.with_suffix(".resume-new")
+        temporary = self.path.with_suffix(".resume-new")
         temporary.write_bytes(msgspec.json.encode(point))
-        temporary.replace(self._path)
+        temporary.replace(self.path)
 
     def delete(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)

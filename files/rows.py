@@ -31,8 +31,8 @@ class Row(NamedTuple):
     value: object
     """The task's input, or a BadRow."""
     keep: Kept = None
-    earlier_value: object = None
-    """What version 0.1 read here, if that differs. The checksums in its resume files cover it."""
+    is_short: bool = False
+    """It lacks a table's last cells. The resume files of version 0.2 count it as a bad row."""
 
 
 def describe_failure(row: Row, reason: str) -> str:

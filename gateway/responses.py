@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from ..base import codec
+from ..base.json_lines import on_one_line
 from .errors import RETRY_LATER, ApiError
 
 T = TypeVar("T")
@@ -57,9 +58,9 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T], stop: 
 
 
 def event(data: bytes, name: str = "", event_id: str = "") -> bytes:
-    """`data` must be one line, as compact JSON is."""
+    """`data` must be compact JSON."""
     fields = (f"{key}: {value}\n" for key, value in (("event", name), ("id", event_id)) if value)
-    return b"%sdata: %s\n\n" % ("".join(fields).encode(), data)
+    return b"%sdata: %s\n\n" % ("".join(fields).encode(), on_one_line(data))
 
 
 class EventStream(StreamingResponse):

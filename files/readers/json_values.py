@@ -25,7 +25,7 @@ def parse_line(number: int, text: str) -> Row:
     except codec.CodecError as error:
         fault = BadRow(f"it is not one JSON value: {error}")
     try:  # Python also writes NaN, Infinity and halves of surrogate pairs.
-        return Row(number, json.loads(text), earlier_value=fault)
+        return Row(number, json.loads(text))
     except (ValueError, RecursionError):
         return Row(number, fault)
 
@@ -67,4 +67,4 @@ def _select(row: Row, columns: Columns) -> Row:
             fault = BadRow(f"it has {len(at) or 'no'} keys named {wanted!r} among {names[:20]}")
             return Row(row.line, fault, kept)
         inputs.append(cells[at[0]])
-    return Row(row.line, columns.input_of(inputs) if inputs else row.value, kept, row.earlier_value)
+    return Row(row.line, columns.input_of(inputs) if inputs else row.value, kept)

@@ -90,8 +90,7 @@ def _row(line: int, cells: list[str], layout: _Layout, columns: Columns) -> Row:
     if not text.strip():  # As in a row of totals or units.
         name = layout.names[layout.inputs[0]]
         return Row(line, BadRow(f"its cell in the column {name!r} is empty"), keep)
-    earlier = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else None
-    return Row(line, columns.input_of(inputs), keep, earlier)
+    return Row(line, columns.input_of(inputs), keep)
 
 
 def _find_header(head: list[Line], column: str | None, header_line: int | None) -> _Header:

@@ -1,29 +1,27 @@
-"""Output to JSON Lines that is compressed with gzip."""
+"""Output that is compressed with gzip."""
 
 import gzip
-import shutil
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, cast
 
 from ..rows import BadFile
-from .json_lines import JsonLinesWriter
 from .staged import StagedFormat
 from .writer import ExistingRecord
 
 
-def _compress(partial: BinaryIO, file: BinaryIO) -> None:
-    with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
-        shutil.copyfileobj(partial, compressed)
+def gzipped(plain: StagedFormat) -> StagedFormat:
+    """The format whose finished file is that of `plain`, compressed."""
 
+    def convert(partial: BinaryIO, file: BinaryIO) -> None:
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+            plain.convert(partial, cast(BinaryIO, compressed))
 
-def _read_finished(path: Path) -> Iterator[ExistingRecord]:
-    try:
-        with gzip.open(path) as file:
-            yield from JsonLinesWriter(cast(BinaryIO, file)).read_existing()
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadFile(f"the output is not a gzip file from jitney map: {error}") from None
+    def read_finished(file: BinaryIO) -> Iterator[ExistingRecord]:
+        try:
+            with gzip.open(file) as unpacked:
+                yield from plain.read_finished(cast(BinaryIO, unpacked))
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadFile(f"the output is not a gzip file from jitney map: {error}") from None
 
-
-GZIP = StagedFormat(JsonLinesWriter, _compress, _read_finished)
+    return StagedFormat(plain.partial_writer, convert, read_finished)

@@ -1,14 +1,17 @@
-"""JSON Lines output."""
+"""Output to JSON Lines, and to a JSON array of the same records."""
 
+import shutil
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import msgspec
 
-from ...base import codec
+from ...base.json_lines import json_line
 from ..rows import BadFile
+from .staged import StagedFormat
 from .writer import ExistingRecord, RecordWriter
 
-RECORD_START = b'{"line":'
+_RECORD_START = b'{"line":'
 
 
 class _Record(msgspec.Struct):
@@ -26,21 +29,50 @@ class JsonLinesWriter(RecordWriter):
     def read_existing(self) -> Iterator[ExistingRecord]:
         end = 0
         for number, text in enumerate(self._file, 1):
-            if _is_incomplete_record(text):
+            if not text.endswith(b"\n") and begins_a_record(text):
                 break
-            try:
-                record = msgspec.json.decode(text, type=_Record)
-            except (msgspec.DecodeError, UnicodeError):
-                raise BadFile(f"line {number} of the output is not from jitney map") from None
+            record = _existing(number, text)
             end += len(text)
-            yield ExistingRecord(record.line, record.error is not None)
+            yield record
         self._file.seek(end)
 
     def _encode(self, record: dict[str, object]) -> bytes:
-        return codec.encode(record, "json") + b"\n"
+        return json_line(record)
 
 
-def _is_incomplete_record(text: bytes) -> bool:
-    """Whether a line begins as a record does, and has no end. A power cut may pad it with NULs."""
-    start = text[: len(RECORD_START)].rstrip(b"\0")
-    return not text.endswith(b"\n") and RECORD_START.startswith(start)
+def begins_a_record(text: bytes) -> bool:
+    """Whether this is the start of a record, however short. A power cut may pad it with NULs."""
+    return _RECORD_START.startswith(text[: len(_RECORD_START)].rstrip(b"\0"))
+
+
+def _existing(number: int, text: bytes) -> ExistingRecord:
+    try:
+        record = msgspec.json.decode(text, type=_Record)
+    except (msgspec.DecodeError, UnicodeError):
+        raise BadFile(f"line {number} of the output is not from jitney map") from None
+    return ExistingRecord(record.line, record.error is not None)
+
+
+def _read_lines(file: BinaryIO) -> Iterator[ExistingRecord]:
+    return JsonLinesWriter(file).read_existing()
+
+
+def _write_array(partial: BinaryIO, file: BinaryIO) -> None:
+    """Each item has a line of its own, so that the array can be read back a record at a time."""
+    file.write(b"[")
+    for number, text in enumerate(partial):
+        file.write((b",\n" if number else b"\n") + text[:-1])
+    file.write(b"\n]\n")
+
+
+def _read_array(file: BinaryIO) -> Iterator[ExistingRecord]:
+    if file.readline(2) != b"[\n":
+        raise BadFile("the output is not a JSON array from jitney map")
+    for number, text in enumerate(file, 2):
+        if text != b"]\n":
+            yield _existing(number, text.rstrip(b",\n"))
+
+
+JSON_LINES = StagedFormat(JsonLinesWriter, shutil.copyfileobj, _read_lines)
+"""Plain JSON Lines can be appended to, so this is only for a compressed file."""
+JSON_ARRAY = StagedFormat(JsonLinesWriter, _write_array, _read_array)

@@ -4,8 +4,11 @@ A column's type must suit all its values, so the records are read twice: first t
 and then to write them, a row group at a time. Values that share no type are stored as JSON text.
 """
 
+import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from datetime import datetime
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...base import codec
+from ...base.json_lines import to_json
 from ..rows import BadFile
 from .journal import JournalWriter, read_journal
 from .staged import StagedFormat
@@ -22,6 +26,8 @@ _GROUP_BYTES, _GROUP_ROWS = 8 * 2**20, 20_000
 _MOST_FIELDS = 1000
 """Objects with more keys than this between them are data, such as word counts, not records."""
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_COERCED = {bool, bytes, datetime}
+"""Arrow would merge these with other types, as by turning True into 1.0, or text into bytes."""
 _JSON = pa.json_()
 _Record = dict[str, Any]
 
@@ -31,6 +37,8 @@ class _Column:
 
     def __init__(self) -> None:
         self.type: pa.DataType = pa.null()
+        self._seen = defaultdict[tuple[object, ...], set[type]](set)
+        """The Python types that have been found at each path into the values."""
 
     def widen(self, values: list[Any]) -> None:
         if self.type == _JSON:
@@ -41,7 +49,7 @@ class _Column:
             self.type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except _MISFIT:
             self.type = _JSON
-        if self.type.num_fields > _MOST_FIELDS:
+        if self.type.num_fields > _MOST_FIELDS or (self.type != _JSON and self._is_mixed(values)):
             self.type = _JSON
 
     def settle(self) -> None:
@@ -57,6 +65,21 @@ class _Column:
         except _MISFIT:  # As for an integer that the floats of other row groups cannot hold.
             self.type = _JSON
             raise _TypeChanged from None
+
+    def _is_mixed(self, values: list[Any], path: tuple[object, ...] = ()) -> bool:
+        """Whether some place in the values holds types that only JSON can keep apart."""
+        seen = self._seen[path]
+        seen |= {*map(type, values)} - {type(None)}
+        if len(seen) > 1 and seen & _COERCED:
+            return True
+        if dict in seen:
+            objects = [value for value in values if isinstance(value, dict)]
+            keys = {*chain.from_iterable(objects)}
+            return any(self._is_mixed([o.get(key) for o in objects], (*path, key)) for key in keys)
+        if list in seen:
+            items = chain.from_iterable(value for value in values if isinstance(value, list))
+            return self._is_mixed([*items], (*path, list))
+        return False
 
 
 class _TypeChanged(Exception):
@@ -121,9 +144,10 @@ def _for_arrow(value: Any) -> Any:
 
 def _as_json(value: object) -> str:
     try:
-        return codec.encode(value, "json").decode()
-    except codec.CodecError:  # As for complex numbers.
-        return _as_json(repr(value))
+        return to_json(value).decode()
+    except codec.CodecError:  # As for complex numbers, or a key that is None.
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):  # So that none is cut.
+            return _as_json(repr(value))
 
 
 def _has_empty_struct(kind: pa.DataType) -> bool:
@@ -131,9 +155,9 @@ def _has_empty_struct(kind: pa.DataType) -> bool:
     return any(map(_has_empty_struct, children)) if children else pa.types.is_struct(kind)
 
 
-def _read_finished(path: Path) -> Iterator[ExistingRecord]:
+def _read_finished(file: BinaryIO) -> Iterator[ExistingRecord]:
     try:
-        with pq.ParquetFile(path) as table:
+        with pq.ParquetFile(file) as table:
             for batch in table.iter_batches(columns=["line", "code"]):
                 for record in batch.to_pylist():
                     yield ExistingRecord(record["line"], record["code"] is not None)

@@ -1,4 +1,4 @@
-"""Outputs that cannot be appended to, such as Parquet.
+"""Outputs that cannot be appended to, such as Parquet, CSV and a JSON array.
 
 Their records gather in OUTPUT.partial, which can be resumed as any output can. When the last row
 is there, it is converted to OUTPUT and deleted. So OUTPUT is either whole or absent.
@@ -19,7 +19,7 @@ class StagedFormat(NamedTuple):
     partial_writer: Callable[[BinaryIO], Writer]
     convert: Callable[[BinaryIO, BinaryIO], None]
     """Takes the partial file and the file to write."""
-    read_finished: Callable[[Path], Iterator[ExistingRecord]]
+    read_finished: Callable[[BinaryIO], Iterator[ExistingRecord]]
 
 
 def partial_path(output: Path) -> Path:
@@ -67,7 +67,8 @@ class FinishedOutput:
         self._output, self._format = output, format
 
     def read_existing(self) -> Iterator[ExistingRecord]:
-        return self._format.read_finished(self._output)
+        with self._output.open("rb") as file:
+            yield from self._format.read_finished(file)
 
     def write(self, row: Row, output: object) -> None:
         raise self._refusal(row)

@@ -51,6 +51,8 @@ class VectorWriter:
             yield ExistingRecord(None, data == nan_row)
 
     def write(self, row: Row, output: object) -> None:
+        if self._nan_row is None and isinstance(output, list) and output:
+            _refuse_objects(row, output[0])
         array = None
         with suppress(ValueError):  # Ragged lists.
             array = np.asarray(output)
@@ -59,7 +61,7 @@ class VectorWriter:
         nan_row = self._begin(array) if self._nan_row is None else self._nan_row
         if array.shape != nan_row.shape:
             raise BadRow(f"its output has the shape {array.shape}, the first had {nan_row.shape}")
-        self._file.write(array.astype(nan_row.dtype, copy=False).tobytes())
+        self._file.write(_exactly_as(array, nan_row.dtype).tobytes())
 
     def write_failure(self, row: Row, error: str, code: str) -> None:
         if self._nan_row is None:
@@ -91,3 +93,27 @@ class VectorWriter:
         npy.write_array_header_1_0(self._file, header)
         self._file.flush()
         self._file.seek(0, os.SEEK_END)
+
+
+def _refuse_objects(row: Row, item: object) -> None:
+    """Stop a run whose outputs are lists of objects, since every row would run only to fail."""
+    if isinstance(item, dict):
+        raise BadFile(
+            f"the output for line {row.line} is a list of objects with the keys "
+            f"{list(item)[:20]!r:.400}, but a .npy file holds one array of numbers for each row; "
+            "write .parquet or .jsonl"
+        )
+
+
+def _exactly_as(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The array in the file's type. Raises BadRow if that would change one of its numbers."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        stored = array.astype(dtype)
+        if not np.array_equal(stored.astype(array.dtype), array, equal_nan=True):
+            raise BadRow(
+                f"the file holds {dtype}, which would round its output of {array.dtype}; "
+                "write .parquet or .jsonl"
+            )
+    return stored

@@ -12,6 +12,7 @@ from fastapi.exceptions import RequestValidationError
 
 from ...base import codec
 from ...base.errors import JitneyError, TaskCancelled, TaskNotFound
+from ...base.json_lines import on_one_line
 from ...broker.jobs import JobInfo
 from ...client.gateway import GatewayClient, output
 from ...client.jobs.reading import RowResult
@@ -57,7 +58,7 @@ class ResultLines:
             response = {"status_code": status, "request_id": f"req_{name}", "body": body}
             fields: Json = {"id": f"batch_req_{name}", "custom_id": kept.custom_id}
             fields |= {"response": response if status else None, "error": error}
-            return codec.encode(fields, "json") + b"\n"
+            return on_one_line(codec.encode(fields, "json")) + b"\n"
 
         try:
             answer = self._answer(kept, rows, name)

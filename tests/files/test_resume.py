@@ -1,12 +1,17 @@
-"""A run that version 0.1.0 left unfinished still resumes. These bytes are what it wrote."""
+"""A run that version 0.2.0 left unfinished still resumes. These bytes are what it wrote."""
 
+import csv
+import gzip
+import json
+import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jitney.files.inputs import InputFile
-from jitney.files.outputs import open_output
+from jitney.files.outputs import check_output, open_output
 from jitney.files.rows import BadFile
 
 TABLE = "id,text\n1,Café\n2,\n\n3,bus\n4,stop\n"
@@ -28,7 +33,6 @@ def resume(name, table=TABLE):
     resume_file.write_bytes(RESUME_FILE)
     Path("in.csv").write_text(table, encoding="utf-8")
     with InputFile("in.csv", column="text").rows() as rows, open_output(path, ORIGIN, rows) as out:
-        assert resume_file.read_bytes() == RESUME_FILE  # Opening has saved it again.
         for row in rows:
             out.add(row, np.float32([row.line, len(row.value)]))
         out.save(finished=True)
@@ -52,30 +56,58 @@ def test_the_stored_checksum_still_catches_an_edited_input(name):
         resume(name, TABLE.replace("bus", "van"))
 
 
-READ_OTHERWISE_NOW = {
-    "in.csv": (
-        b'id,text\r\n1,"a\r\nb"\r\n2,c\r\n3,d\r\n',
-        b'{"line":2,"output":"a\\nb"}\n{"line":4,"output":"c"}\n',
-        b'{"job":"q","rows":2,"checksum":3283399856}',
-    ),
-    "in.jsonl": (
-        b'{"text": "a", "score": NaN}\n{"text": "c"}\n{"text": "d"}\n',
-        b'{"line":1,"error":"it is not one JSON value: JSON is malformed: invalid character '
-        b'(byte 23)","code":"bad_row"}\n{"line":2,"output":"c"}\n',
-        b'{"job":"q","rows":2,"checksum":929963627}',
-    ),
-}
+def leave(name, partial=""):
+    """What a killed run left, which wrote JSON Lines under any name but .parquet and .npy."""
+    Path("in.csv").write_text(TABLE, encoding="utf-8")
+    Path(name + partial).write_bytes(UNFINISHED["out.jsonl"] + b'{"line":6,"outp')
+    Path(f"{name}.resume").write_bytes(RESUME_FILE)
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet", "out.gz"])
-@pytest.mark.parametrize("name", READ_OTHERWISE_NOW)
-def test_it_resumes_after_a_row_that_is_now_read_otherwise(name, output):
-    """That version also wrote JSON Lines whatever the output's name, unless that ended in .npy."""
-    for file, data in zip(
-        (name, output, f"{output}.resume"), READ_OTHERWISE_NOW[name], strict=True
-    ):
-        Path(file).write_bytes(data)
-    for _ in range(2):  # The second time is from the resume file as this version saves it.
-        with InputFile(name, column="text").rows() as rows, open_output(Path(output), "q", rows):
-            assert [row.value for row in rows] == ["d"]
-    assert Path(output).read_bytes() == READ_OTHERWISE_NOW[name][1]
+def finish(name, file="in.csv", origin=ORIGIN, **options):
+    """Resume as the command does, and return the inputs that were left."""
+    with InputFile(file, column="text", **options).rows() as rows:
+        check_output(Path(name), file, resume=True, overwrite=False)
+        with open_output(Path(name), origin, rows) as out:
+            left = list(rows)
+            for row in left:
+                out.add(row, row.value)
+            out.save(finished=True)
+    return [row.value for row in left]
+
+
+@pytest.mark.parametrize(("name", "partial"), [("out.csv", ""), ("out.csv.gz", ".partial")])
+def test_json_lines_under_the_name_of_a_table_end_as_that_table(name, partial):
+    leave(name, partial)
+    assert finish(name) == ["stop"]
+    with (gzip.open if partial else open)(name, "rt") as file:
+        outputs = [row["output"] for row in csv.DictReader(file)]
+    assert outputs == ["[2.0,4.0]", "", "[5.0,3.0]", "stop"]
+    assert sorted(map(str, Path().iterdir())) == ["in.csv", name]
+
+
+def test_json_lines_under_the_name_of_an_array_end_as_that_array():
+    leave("out.json")
+    finish("out.json")
+    assert [one["line"] for one in json.loads(Path("out.json").read_text())] == [2, 3, 5, 6]
+
+
+def test_json_lines_under_another_name_stay_there_if_the_input_has_changed():
+    leave("out.csv")
+    Path("in.csv").write_text(TABLE.replace("bus", "van"), encoding="utf-8")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(BadFile, match="not what the output was made from"):
+        finish("out.csv")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "partial"), [("my out.xlsx", ""), ("out.xlsx.gz", ".partial"), ("out.parquet", "")]
+)
+def test_json_lines_under_the_name_of_another_format_resume_as_the_message_says(name, partial):
+    leave(name, partial)
+    with pytest.raises(BadFile) as refusal:
+        finish(name)
+    command, renamed = re.search(r"`(.*)`.*`--output '?(.*?)'?`", str(refusal.value)).groups()
+    subprocess.run(command, shell=True, check=True)
+    assert finish(renamed) == ["stop"]
+    assert sorted(map(str, Path().iterdir())) == ["in.csv", renamed]

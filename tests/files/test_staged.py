@@ -1,5 +1,6 @@
-"""Parquet and gzip outputs are whole or absent, and resume as others do."""
+"""Outputs that cannot be appended to are whole or absent, and resume as others do."""
 
+import csv
 import gzip
 import json
 from pathlib import Path
@@ -13,6 +14,7 @@ from jitney.files.outputs import check_output, open_output
 from jitney.files.rows import BadFile, BadRow, Row
 from jitney.files.writers import parquet
 
+NAMES = ["out.parquet", "out.jsonl.gz", "out.json", "out.json.gz", "out.csv", "out.csv.gz"]
 OUTCOMES = [BadRow("no"), np.float32([1, 2]), np.float32([3, 4])]
 RECORDS = [
     {"line": 1, "keep": {"id": 0}, "error": "no", "code": "bad_row"},
@@ -32,13 +34,25 @@ def run(path, outcomes=OUTCOMES, *, resume=False, stop_after=None):
 
 
 def records(path):
-    if path.suffix == ".gz":
-        return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-    rows = pq.read_table(path).to_pylist()
-    return [{name: cell for name, cell in row.items() if cell is not None} for row in rows]
+    if path.suffix == ".parquet":
+        rows = pq.read_table(path).to_pylist()
+    else:
+        text = (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()).decode()
+        if ".csv" in path.name:
+            rows = [*map(record_of_cells, csv.DictReader(text.splitlines()))]
+        else:
+            rows = (
+                [*map(json.loads, text.splitlines())] if ".jsonl" in path.name else json.loads(text)
+            )
+    return [{name: cell for name, cell in row.items() if cell} for row in rows]
 
 
-@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz"])
+def record_of_cells(cells):
+    keep, output = {"id": int(cells.pop("id"))}, json.loads(cells["output"] or "null")
+    return cells | {"line": int(cells["line"]), "keep": keep, "output": output}
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_it_resumes_from_every_torn_record(name):
     path, partial = Path(name), Path(f"{name}.partial")
     run(path, stop_after=2)
@@ -53,13 +67,21 @@ def test_it_resumes_from_every_torn_record(name):
     assert list(Path().iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz"])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_finished_file_is_checked_but_not_added_to(name):
     run(path := Path(name))
     run(path, resume=True)
     with pytest.raises(BadFile, match="finished before line 4"):
         run(path, [*OUTCOMES, 1], resume=True)
     assert records(path) == RECORDS
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_file_of_another_origin_is_left_alone(name):
+    (path := Path(name)).write_text("my notes")
+    with pytest.raises(BadFile, match="from jitney map"):
+        run(path, resume=True)
+    assert (path.read_text(), list(Path().iterdir())) == ("my notes", [path])
 
 
 @pytest.mark.parametrize(
