@@ -4,11 +4,8 @@ import pytest
 
 from jitney import QueueFull, TaskRejected
 from jitney.base import codec
-from jitney.broker import producer
-from jitney.broker.celery import tasks as celery_tasks
-from jitney.broker.delivery.collector import Collector
 from support.clockwork import Clockwork, waiting_size
-from support.hand import Hand, inputs
+from support.hand import Counts, Hand, counts, inputs
 
 
 @pytest.mark.parametrize(
@@ -77,28 +74,39 @@ def test_both_spellings_of_stream_work(rig, fields):
     assert hand.pull()[0].progress
 
 
-def test_users_text_stays_text(rig):
+def test_users_text_stays_text(rig, inside):
     hand, odd = Hand(rig.url), b"\xff\x00 {x}\n\"\\%s:'" + "é".encode() * 200
     rig.xadd(input="1", id=odd, tenant=odd, batch_key=odd)
     hand.admit_inbox()
     (task,) = hand.pull()
     assert (task.id, task.tenant, task.batch_key) == (odd, odd, odd)
-    hand.run(hand.holder.hand_back([task]))
-    hand.run(hand.holder.start(tasks := hand.pull()))
+    hand.hand_back([task])
+    hand.start(tasks := hand.pull())
     hand.finish(tasks)
     assert rig.redis.xrange("jitney:{q}:results")[0][1][b"id"] == odd
-    assert not rig.redis.exists("jitney:{q}:unstarted")
+    inside.assert_at_rest()
 
 
-def test_refusals_change_no_total_and_wake_nobody(rig):
-    hand, queue = Hand(rig.url, max_queue_size=2, max_batch_size=8), rig.queue()
-    queue.submit("a", size=8)
-    queue.submit("b", size=1)
-    signals = rig.redis.xrange("jitney:{q}:signals")
+def refuse_some(queue):
     for _ in range(7):
         with pytest.raises(QueueFull, match="max_queue_size is 2"):
             queue.submit("refused")
-    assert rig.redis.xrange("jitney:{q}:signals") == signals
+
+
+def test_refusals_wake_no_worker(rig, inside):
+    Hand(rig.url, max_queue_size=2)
+    queue = rig.queue()
+    queue.submit_many(["a", "b"])
+    before = inside.wake_ups()
+    refuse_some(queue)
+    assert inside.wake_ups() == before != []
+
+
+def test_refusals_change_no_total(rig):
+    hand, queue = Hand(rig.url, max_queue_size=2, max_batch_size=8), rig.queue()
+    queue.submit("a", size=8)
+    queue.submit("b", size=1)
+    refuse_some(queue)
 
     def pull():
         tasks = hand.pull(16)
@@ -110,7 +118,7 @@ def test_refusals_change_no_total_and_wake_nobody(rig):
     pull()
     assert waiting_size(clock.scheduler) == 9
     clock.plan()
-    hand.run(hand.holder.start(clock.started[0][2]))
+    hand.start(clock.started[0][2])
     assert waiting_size(clock.scheduler) == 1
     queue.submit("c")
     pull()
@@ -140,9 +148,9 @@ def test_held_and_delayed_tasks_count_against_the_limit_and_running_ones_do_not(
     rig.xadd(input="1")
     hand.admit_inbox()
     assert rig.results(1)[0]["code"] == "queue_full"
-    hand.run(hand.holder.start(held))
+    hand.start(held)
     queue.submit("b")
-    assert rig.figures()[:4] == (1, 1, 0, 1)
+    assert counts(rig) == Counts(waiting=1, running=1, delayed=1)
 
 
 def test_one_tenant_cannot_fill_more_than_its_share(rig):
@@ -157,7 +165,7 @@ def test_one_tenant_cannot_fill_more_than_its_share(rig):
     rig.assert_drained()
 
 
-def test_an_id_that_is_sent_again_runs_once_and_answers_each_stream_once(rig):
+def test_an_id_that_is_sent_again_runs_once_and_answers_each_stream_once(rig, inside):
     hand = Hand(rig.url, max_queue_size=1)
 
     def send(*names):
@@ -166,7 +174,7 @@ def test_an_id_that_is_sent_again_runs_once_and_answers_each_stream_once(rig):
         hand.admit_inbox()
 
     send("queued", "queued")
-    hand.run(hand.holder.start(tasks := hand.pull()))
+    hand.start(tasks := hand.pull())
     send("running", "queued")
     hand.finish(tasks)
     send("finished", "finished", "running", "queued")
@@ -174,7 +182,7 @@ def test_an_id_that_is_sent_again_runs_once_and_answers_each_stream_once(rig):
     assert hand.pull() == []
     for name in ("queued", "running", "finished"):
         assert [(one["status"], one["output"]) for one in rig.results(1, name)] == [("ok", '"x"')]
-    assert rig.redis.ttl("jitney:{q}:task:doc") > 0
+    assert 0 < inside.task_expiry_s(b"doc") < math.inf
 
 
 def test_the_same_id_with_another_input_is_refused_and_the_first_goes_on(rig):
@@ -190,11 +198,14 @@ def test_the_same_id_with_another_input_is_refused_and_the_first_goes_on(rig):
     assert rig.results(1, "same")[0]["status"] == "ok"
 
 
-def test_before_any_worker_the_defaults_hold_and_then_the_latest_start_wins(rig):
+def test_before_any_worker_the_default_limit_on_inputs_holds(rig):
+    with pytest.raises(TaskRejected, match="max_input_bytes is 16777216"):
+        rig.queue().submit(bytes(2**24))
+
+
+def test_the_limits_are_those_of_the_worker_that_started_last(rig):
     queue = rig.queue()
     queue.submit("judged when pulled", size=1000)
-    with pytest.raises(TaskRejected, match="max_input_bytes is 16777216"):
-        queue.submit(bytes(2**24))
     first = Hand(rig.url, max_batch_size=4)
     Hand(rig.url, max_batch_size=6)
     first.beat()
@@ -222,27 +233,4 @@ def test_one_call_admits_only_a_few_large_entries(rig):
     hand = Hand(rig.url)
     for size in [1] * 31 + [2**21] * 8:
         rig.xadd(input="1" * size)
-    assert hand.link.call(producer.admit_inbox(hand.holder.keys)) == 7
-
-
-def test_a_refused_celery_id_that_is_sent_again_keeps_its_new_request(rig):
-    hand = Hand(rig.url)
-    keys = hand.holder.keys
-    collector = Collector(hand.link, keys, "bridge", 1000, celery_tasks.REPLY)
-
-    def send(request, options):
-        task = celery_tasks.CeleryTask(request, "id", b"1", request.encode(), options)
-        return hand.link.call(celery_tasks.admit(keys, [task])).verdicts
-
-    def collect():
-        return hand.link.call(collector.collect())
-
-    assert send("first", {"priority": "urgent"}) == ["refused"]
-    refusal = collect()
-    assert send("second", {}) == ["taken"]
-    collector.acknowledge(refusal.stream, refusal.entry_ids, [b"id"])
-    hand.serve()
-    result = collect()
-    assert [reply.request for reply in result.replies] == [b"second"]
-    collector.acknowledge(result.stream, result.entry_ids, [b"id"])
-    assert "celery:requests" not in rig.key_names()
+    assert hand.admit_inbox_once() == 7

@@ -4,12 +4,11 @@ import pytest
 
 from jitney import TaskRejected
 from jitney.base import codec
-from jitney.broker import producer
 from jitney.broker.holder import PlacedChunk
-from jitney.broker.redis.calls import MOST_BYTES
 from support.hand import Hand, inputs
+from support.layout import PAGE_BYTES
 
-LARGE, COUNT = bytes(4 * MOST_BYTES + 1), 3
+LARGE, COUNT = bytes(4 * PAGE_BYTES + 1), 3
 
 
 @pytest.fixture
@@ -26,77 +25,74 @@ def hold_all(hand):
     return [task for _ in range(COUNT) for task in hand.pull()]
 
 
-def handed_back(rig):
-    return len(rig.redis.xpending_range("jitney:{q}:line", "workers", "-", "+", 9, "{}"))
-
-
 @pytest.mark.parametrize("way", ["reclaim", "leave", "heartbeat"])
-def test_held_tasks_return_one_large_input_at_a_time(rig, hand, tasks, way):
+def test_all_held_tasks_return_though_each_fills_a_page(rig, inside, hand, tasks, way):
     hold_all(hand)
     if way == "reclaim":
-        rig.redis.zadd("jitney:{q}:leases", {hand.holder.name: 1})
-        rig.redis.hset("jitney:{q}:state", "calm_at", 0)
-    calls = {
-        "reclaim": hand.holder.upkeep()[0],
-        "leave": hand.holder.leave(),
-        "heartbeat": hand.holder.heartbeat([], {}, True),
-    }
-    for returned in range(1, COUNT + 1):
-        hand.link.call(calls[way])
-        assert handed_back(rig) == returned
+        inside.expire_leases(hand)
+        inside.end_grace_period()
+    one_call = {"reclaim": hand.upkeep_once, "leave": hand.leave, "heartbeat": hand.beat}[way]
+    for _ in range(COUNT):
+        one_call()
     assert inputs(hold_all(Hand(rig.url, "heir"))) == [LARGE] * COUNT
 
 
-def test_a_cancel_stops_short_and_its_callers_go_on(rig, hand, tasks):
-    ids = [task.id.encode() for task in tasks]
-    assert len(hand.link.call(producer.cancel(hand.holder.keys, ids))) == 1
+def test_a_map_that_is_closed_cancels_all_its_large_inputs_and_no_others(rig, tasks):
     outputs = rig.queue().map([object(), *[LARGE] * COUNT], return_exceptions=True)
     next(outputs)
-    assert rig.figures().waiting == 2 * COUNT - 1
+    assert rig.figures().waiting == 2 * COUNT
     outputs.close()
-    assert rig.figures().waiting == COUNT - 1
+    assert rig.figures().waiting == COUNT
 
 
-def test_a_look_up_that_expires_tasks_stops_short(rig, hand):
-    ids = [task.id.encode() for task in rig.queue().submit_many([LARGE] * COUNT, ttl=0)]
-    assert len(hand.link.call(producer.look_up(hand.holder.keys, ids))) == 1
+def test_a_look_up_finds_all_large_tasks_expired(hand, producer):
+    ids = producer.send([LARGE] * COUNT, ttl=0)
+    assert producer.outcomes(ids) == ["expired"] * COUNT
 
 
-def test_a_reindex_takes_one_large_input_at_a_time(rig, hand, tasks):
+def test_all_large_tasks_outlive_their_consumer_group(inside, hand, tasks):
     hold_all(hand)
-    rig.redis.xgroup_destroy("jitney:{q}:line", "workers")
+    inside.destroy_consumer_group()
     hand.beat()
-    hand.run(hand.holder.upkeep())
-    assert rig.redis.zcard("jitney:{q}:lane:1: ") == 1
     hand.upkeep()
     assert len(hold_all(hand)) == COUNT
 
 
-def test_the_inbox_is_read_no_further_than_it_is_admitted(rig, hand):
+def test_the_inbox_is_read_no_further_than_it_is_admitted(rig, inside, hand):
     for payload in (b"1", b"2", b"3", LARGE, LARGE, LARGE):
         rig.xadd(input=payload)
-    rig.redis.config_resetstat()
-    assert hand.link.call(producer.admit_inbox(hand.holder.keys)) == 2
-    assert rig.redis.info("commandstats")["cmdstat_xrange"]["calls"] == 4
+    with inside.measure_work() as work:
+        assert hand.admit_inbox_once() == 2
+    assert work.inbox_entries_read == 4
 
 
-def test_a_page_of_chunks_is_capped_in_bytes(rig, hand):
+def test_a_page_of_chunks_is_capped_in_bytes(rig, hand, producer):
     task = rig.queue().submit("x", stream=True)
     (held,) = hand.pull()
-    hand.run(hand.holder.publish_chunks([PlacedChunk(held, 0, seq, LARGE) for seq in range(COUNT)]))
-    page = hand.link.call(producer.read_chunks(hand.holder.keys, task.id.encode(), 0, 0))
+    hand.publish_chunks([PlacedChunk(held, 0, seq, LARGE) for seq in range(COUNT)])
+    page = producer.first_chunks(task.id.encode())
     assert (page.chunks, page.more) == ([LARGE], True)
 
 
-def test_a_task_that_is_sent_again_does_not_read_its_large_result(rig, hand):
-    admit = producer.admit(hand.holder.keys, "", (), [(b"id", b"\x01")])
-    hand.link.call(admit)
+@pytest.fixture
+def ended(hand, producer):
+    """The admission of a task that has ended with a large result."""
+    admission = producer.prepare_with_id(b"id", 1)
+    producer.admit([admission])
     hand.finish(hand.pull(), codec.encode(LARGE))
-    rig.redis.config_resetstat()
-    assert hand.link.call(admit).refused == {}
-    assert "cmdstat_get" not in rig.redis.info("commandstats")
+    return admission
+
+
+def test_a_task_that_is_sent_again_does_not_read_its_large_result(inside, producer, ended):
+    with inside.measure_work() as work:
+        assert producer.refusals(ended) == {}
+    assert work.results_read == 0
+
+
+def test_a_task_that_is_sent_again_gets_its_large_result_on_a_new_stream(rig, producer, ended):
+    producer.admit([ended])
     assert rig.queue().submit(1, id="id", reply_to="me").result(30) == LARGE
-    assert rig.redis.xlen("jitney:{q}:results:me") == 1
+    assert len(rig.results(1, "me")) == 1
 
 
 @pytest.mark.parametrize(
@@ -105,7 +101,7 @@ def test_a_task_that_is_sent_again_does_not_read_its_large_result(rig, hand):
 def test_a_malformed_entry_counts_against_the_page_too(rig, hand, fields):
     for _ in range(COUNT):
         rig.xadd(**fields)
-    assert hand.link.call(producer.admit_inbox(hand.holder.keys)) == COUNT - 1
+    assert hand.admit_inbox_once() == COUNT - 1
 
 
 def test_an_entry_with_the_last_possible_id_is_admitted(rig, hand):

@@ -1,37 +1,14 @@
 """Estimates against the order in which pulls really take tasks, and waits from given rates."""
 
 import asyncio
-import itertools
 
 import pytest
 
 from jitney import AsyncQueue, TaskNotFound
-from jitney.base import codec
-from jitney.broker import estimates, producer
 from jitney.broker.estimates import Backlog, Outlook, Place, Tokens, estimate
-from jitney.broker.wire import row_ids
 from support.hand import Hand
 
-STEMS = (b"stem%d" % number for number in itertools.count())
 ROWS = {"rows": True}
-
-
-def send(hand, count, rows=False, **options):
-    keys, wire = hand.holder.keys, tuple(str(part) for pair in options.items() for part in pair)
-    calls, ids = [], []
-    for first in range(0, count, 128):
-        stem, inputs = next(STEMS), [codec.encode(0)] * min(128, count - first)
-        ids += (page := row_ids(stem, range(len(inputs))))
-        as_tasks = producer.admit(keys, "{open}me", wire, [*zip(page, inputs, strict=True)])
-        calls.append(
-            producer.admit_rows(keys, "{open}me", wire, stem, inputs) if rows else as_tasks
-        )
-    hand.run(calls)
-    return ids
-
-
-def ahead_of(hand, task_id):
-    return hand.link.call(estimates.ask(hand.holder.keys, task_id))["ahead"]
 
 
 def really_ahead(hand, task_id):
@@ -61,61 +38,68 @@ CASES = {
         [(900, {"tenant": "a"} | ROWS), (900, {"tenant": "a"})],
         (500, {}),
     ),
-    "aimed": ({"instances": ["w/0"]}, [(100, {"tenant": "own"})], (1, {"instance": "w/0"})),
 }
 
 
-def test_ahead_follows_the_fair_order(rig):
-    for number, (what, (settings, others, (count, options))) in enumerate(CASES.items()):
-        hand = Hand(rig.url, queue=f"q{number}", max_batch_size=16, **settings)
-        for their_count, their_options in others:
-            send(hand, their_count, **their_options)
-        last = send(hand, count, tenant="own", **options)[-1]
-        expected = ahead_of(hand, last)
-        real = 100 if what == "aimed" else really_ahead(hand, last)
-        assert expected == pytest.approx(real, rel=0.05, abs=3), what
+@pytest.mark.parametrize(("settings", "others", "own"), CASES.values(), ids=CASES)
+def test_ahead_follows_the_fair_order(rig, producer, settings, others, own):
+    hand = Hand(rig.url, max_batch_size=16, **settings)
+    for count, options in others:
+        producer.send([0] * count, **options)
+    count, options = own
+    last = producer.send([0] * count, tenant="own", **options)[-1]
+    estimated = producer.ahead_of(last)
+    assert estimated == pytest.approx(really_ahead(hand, last), rel=0.05, abs=3)
 
 
-def test_with_10000_tenants_an_estimate_is_close_and_takes_few_commands(rig):
-    hand, task = Hand(rig.url), [codec.encode(0)]
-    early = send(hand, 1, tenant="early")[0]
-    send(hand, 5000, tenant="flood")
-    hand.run(
-        producer.admit_rows(hand.holder.keys, "me", ("tenant", str(number)), next(STEMS), task)
-        for number in range(10_000)
-    )
-    own = send(hand, 1000, tenant="own")
-    rig.redis.config_resetstat()
-    assert ahead_of(hand, own[-1]) == pytest.approx(12_000, rel=0.1)
-    assert rig.redis.info("stats")["total_commands_processed"] < 500
-    assert ahead_of(hand, own[0]) == pytest.approx(10_002, rel=0.05)
-    assert ahead_of(hand, early) == 0
+def test_a_pinned_task_is_behind_its_tenants_shared_ones(rig, producer):
+    Hand(rig.url, max_batch_size=16, instances=["w/0"])
+    producer.send([0] * 100, tenant="own")
+    (pinned,) = producer.send([0], tenant="own", instance="w/0")
+    assert producer.ahead_of(pinned) == pytest.approx(100, rel=0.05)
 
 
-def test_held_tasks_are_ahead_until_they_start_and_a_started_one_has_no_estimate(rig):
+def test_with_10000_tenants_an_estimate_is_close_and_takes_few_commands(rig, inside, producer):
+    Hand(rig.url)
+    (early,) = producer.send([0], tenant="early")
+    producer.send([0] * 5000, tenant="flood")
+    producer.admit([producer.prepare([0], rows=True, tenant=number) for number in range(10_000)])
+    own = producer.send([0] * 1000, tenant="own")
+    with inside.measure_work() as work:
+        assert producer.ahead_of(own[-1]) == pytest.approx(12_000, rel=0.1)
+    assert work.commands < 500
+    assert producer.ahead_of(own[0]) == pytest.approx(10_002, rel=0.05)
+    assert producer.ahead_of(early) == 0
+
+
+def test_held_tasks_are_ahead_until_they_start_and_a_started_one_has_no_estimate(rig, producer):
     hand, queue = Hand(rig.url), rig.queue()
     tasks = queue.submit_many(range(8))
-    rows = [queue.task(name.decode()) for name in send(hand, 4, rows=True)]
-    hand.run(hand.holder.start(hand.pull(5)[:2]))
+    rows = [queue.task(name.decode()) for name in producer.send([0] * 4, rows=True)]
+    hand.start(hand.pull(5)[:2])
     places = [None, None, *({"ahead": ahead, "wait_s": None} for ahead in range(10))]
     assert [task.estimate() for task in tasks + rows] == places
     held = hand.pull()
     assert [task.estimate() for task in tasks + rows] == places
-    hand.run(hand.holder.start(held[:4]))
+    hand.start(held[:4])
     hand.finish(held[:1])
     assert (tasks[5].estimate(), rows[0].estimate(), rows[2].estimate()["ahead"]) == (None, None, 4)
+
+
+def test_an_unknown_task_has_no_estimate(rig):
+    Hand(rig.url)
     with pytest.raises(TaskNotFound):
-        queue.task("nobody's").estimate()
+        rig.queue().task("nobody's").estimate()
 
 
-def test_a_delay_and_a_rate_give_a_wait_before_anything_has_run_but_not_in_a_pause(rig):
+def test_a_delay_and_a_rate_give_a_wait_before_anything_has_run_but_not_in_a_pause(rig, inside):
     hand, queue = Hand(rig.url, tenant_rate_limits={"slow": 2}), rig.queue()
     delayed = queue.submit(0, delay=1000)
     assert delayed.estimate() == {"ahead": 0, "wait_s": pytest.approx(1000, abs=60)}
     limited = queue.submit_many(range(100), tenant="slow")[-1]
     assert limited.estimate() == {"ahead": 99, "wait_s": 49}
     hand.pull()
-    assert rig.redis.exists("jitney:{q}:throttled")
+    assert inside.throttled_tenants() == 1
     assert limited.estimate()["ahead"] == 99
     assert queue.submit_many(range(5))[-1].estimate()["ahead"] == 2 + 5 + 4
     rig.admin().pause(True)

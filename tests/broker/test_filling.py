@@ -6,25 +6,18 @@ from collections import Counter
 
 import pytest
 
-from jitney.base import codec
-from jitney.broker import producer
 from jitney.scheduler import BatchPolicy, BatchScheduler
 from support.hand import Hand, inputs
 
 
-def submit(hand, tasks):
+def submit(producer, tasks):
     """Each is a tenant, a key and a count of rows, or 0 for one task. Returns them by input."""
-    sent, calls = [], []
-    for number, (tenant, key, rows) in enumerate(tasks):
-        options = ("tenant", tenant, "batch_key", key)
-        values = [codec.encode(len(sent) + row) for row in range(max(1, rows))]
+    sent, admissions = [], []
+    for tenant, key, rows in tasks:
+        values = range(len(sent), len(sent) + max(1, rows))
         sent += [(tenant, key)] * len(values)
-        name, keys = b"%d" % number, hand.holder.keys
-        if rows:
-            calls.append(producer.admit_rows(keys, "{open}me", options, name, values))
-        else:
-            calls.append(producer.admit(keys, "{open}me", options, [(name, values[0])]))
-    assert not any(admitted.refused for admitted in hand.run(calls))
+        admissions.append(producer.prepare(values, rows=rows > 0, tenant=tenant, batch_key=key))
+    producer.admit(admissions)
     return sent
 
 
@@ -46,9 +39,9 @@ def batches_of(hand):
 
 
 @pytest.mark.parametrize(("keys", "limit"), [(2, 32), (4, 32), (16, 32), (4, 300)])
-def test_keys_in_turn_make_full_batches(rig, keys, limit):
+def test_keys_in_turn_make_full_batches(rig, producer, keys, limit):
     hand = Hand(rig.url, max_batch_size=limit)
-    submit(hand, [("", str(number % keys), 0) for number in range(2 * keys * limit)])
+    submit(producer, [("", str(number % keys), 0) for number in range(2 * keys * limit)])
     assert [len(batch) for batch in batches_of(hand)] == [limit] * 2 * keys
     rig.assert_drained()
 
@@ -67,48 +60,48 @@ def test_a_batch_does_not_fill_from_a_lower_priority(rig):
     assert hand.serve(3) == ["a1", "a2", "b1"]
 
 
-def random_backlog(rig, seed):
-    """Up to three tenants, with keys that are rare or common, and half the time packs."""
+def random_backlog(rig, producer, seed):
+    """Up to three tenants, with keys that are rare or common, and half the time rows."""
     draw = random.Random(seed)
     limit, tenants = draw.choice([2, 4, 8]), "abc"[: draw.randint(1, 3)]
     weights = {tenant: draw.choice([1, 1, 2]) for tenant in tenants}
     keys = ["", *"vwxyz"][: draw.randint(2, 6)]
     odds = {tenant: [draw.random() ** 3 for _ in keys] for tenant in tenants}
     rows = [0] if seed % 2 else [0, 0, 0, 2, limit]
-    hand = Hand(rig.url, queue=f"q{seed}", max_batch_size=limit, tenant_weights=weights)
+    hand = Hand(rig.url, max_batch_size=limit, tenant_weights=weights)
     drawn = [
         (tenant, draw.choices(keys, odds[tenant])[0], draw.choice(rows))
         for tenant in draw.choices(tenants, k=200)
     ]
-    return hand, submit(hand, drawn)
+    return hand, submit(producer, drawn)
 
 
-def test_the_bounds_hold_for_any_backlog(rig):
-    for seed in range(24):
-        hand, sent = random_backlog(rig, seed)
-        limit, weights = hand.settings.max_batch_size, hand.settings.tenant_weights
-        left = {name: [n for n, one in enumerate(sent) if one[0] == name] for name in weights}
-        served, passed_by = Counter(), Counter()
-        for batch in batches_of(hand):
-            (key,) = {sent[number][1] for number in batch}
-            for number in batch:
-                tenant = sent[number][0]
-                place = left[tenant].index(number)
-                assert key not in {sent[older][1] for older in left[tenant][:place]}, seed
-                passed_by.update((older, key) for older in left[tenant][:place])
-                del left[tenant][place]
-                served[tenant] += 1 / weights[tenant]
-            backlogged = [served[tenant] for tenant in weights if left[tenant]] or [0]
-            assert max(backlogged) - min(backlogged) <= 4 * limit, seed
-        assert not any(left.values()), seed
-        assert max(passed_by.values(), default=0) < 2 * limit, seed
-        rig.assert_drained(f"q{seed}")
+@pytest.mark.parametrize("seed", range(24))
+def test_the_bounds_hold_for_any_backlog(rig, producer, seed):
+    hand, sent = random_backlog(rig, producer, seed)
+    limit, weights = hand.settings.max_batch_size, hand.settings.tenant_weights
+    left = {name: [n for n, one in enumerate(sent) if one[0] == name] for name in weights}
+    served, passed_by = Counter(), Counter()
+    for batch in batches_of(hand):
+        (key,) = {sent[number][1] for number in batch}
+        for number in batch:
+            tenant = sent[number][0]
+            place = left[tenant].index(number)
+            assert key not in {sent[older][1] for older in left[tenant][:place]}
+            passed_by.update((older, key) for older in left[tenant][:place])
+            del left[tenant][place]
+            served[tenant] += 1 / weights[tenant]
+        backlogged = [served[tenant] for tenant in weights if left[tenant]] or [0]
+        assert max(backlogged) - min(backlogged) <= 4 * limit
+    assert not any(left.values())
+    assert max(passed_by.values(), default=0) < 2 * limit
+    rig.assert_drained()
 
 
-def test_shares_do_not_drift_whatever_the_sizes_and_keys(rig):
+def test_shares_do_not_drift_whatever_the_sizes_and_keys(rig, producer):
     hand, draw = Hand(rig.url, max_batch_size=8), random.Random(1)
     mixed = [("mixed", draw.choice("xyz"), draw.choice([0, 0, 8])) for _ in range(900)]
-    sent = submit(hand, mixed + [("plain", "x", 8)] * 400)
+    sent = submit(producer, mixed + [("plain", "x", 8)] * 400)
     served = Counter()
     for batch in itertools.islice(batches_of(hand), 600):
         served.update(sent[number][0] for number in batch)
@@ -116,11 +109,11 @@ def test_shares_do_not_drift_whatever_the_sizes_and_keys(rig):
     assert served.total() > 4000
 
 
-def test_one_call_looks_through_only_so_many_tenants_backlogs(rig):
+def test_one_call_looks_through_only_so_many_tenants_backlogs(rig, inside):
     hand, queue = Hand(rig.url, max_batch_size=128), rig.queue()
     for tenant in "abcdefgh":
         queue.submit(0, tenant=tenant, batch_key="rare")
         queue.submit_many(range(2048), tenant=tenant, batch_key="common")
-    rig.redis.config_resetstat()
-    assert hand.pull(128)
-    assert rig.redis.info("commandstats")["cmdstat_hmget"]["calls"] < 8 + 8
+    with inside.measure_work() as work:
+        assert hand.pull(128)
+    assert 0 < work.backlog_pages_read < 8 + 8

@@ -2,20 +2,19 @@ import pytest
 
 from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
 from jitney.base import codec
-from jitney.broker import producer
 from jitney.broker.holder import PlacedChunk
-from jitney.broker.redis.calls import command
-from support.hand import Hand, inputs
+from support.hand import Hand, counts, inputs
+from support.layout import CURRENT_LAYOUT
 from support.waiting import until
 
 
-def outlive(survivor, rig, held=()):
+def outlive(survivor, inside, held=()):
     """Keep one worker's lease fresh until it has reclaimed from all others."""
 
     def alone():
         survivor.beat(held)
         survivor.upkeep()
-        return rig.redis.zcard("jitney:{q}:leases") == 1
+        return len(inside.workers_with_leases()) == 1
 
     until(alone)
 
@@ -43,78 +42,72 @@ def test_a_heartbeat_returns_what_the_worker_never_received_and_tells_what_it_lo
     hand, queue = Hand(rig.url), rig.queue()
     tasks = queue.submit_many(range(5))
     held = hand.pull(4)
-    hand.run(hand.holder.start(held[:1]))
+    hand.start(held[:1])
     tasks[0].cancel()
-    assert hand.beat(held[:2]).lost == {held[0].ticket}
+    assert hand.lost_among(held[:2]) == held[:1]
     assert hand.serve() == [2, 3, 4]
     with pytest.raises(TaskCancelled):
         tasks[0].result(30)
 
 
-def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(rig):
+def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(rig, inside):
     healthy, dead = Hand(rig.url, "healthy"), Hand(rig.url, "dead", lease_s=0.2)
-    rig.redis.hset("jitney:{q}:state", "calm_at", 0)
+    inside.end_grace_period()
     rig.queue().submit_many(range(5011))
     held = [task for _ in range(20) for task in healthy.pull(250)]
-    dead.run(dead.holder.start(dead.pull(10)))
-    until(lambda: rig.figures()[:2] == (5011, 0), what="a dead worker's tasks to count as waiting")
-    outlive(healthy, rig, held)
+    dead.start(dead.pull(10))
+    until(lambda: counts(rig).running == 0, what="a dead worker's tasks to count as waiting")
+    assert counts(rig).waiting == 5011
+    outlive(healthy, inside, held)
     assert len(Hand(rig.url, "rescuer", lease_s=0.2).pull(32 * 10)) == 10
-    outlive(healthy, rig, held)
+    outlive(healthy, inside, held)
     recovered = [number for _ in range(10) for number in inputs(healthy.pull(may_try=True))]
     assert recovered == list(range(5000, 5010))
-    names = {
-        one["name"].split()[0] for one in rig.redis.xinfo_consumers("jitney:{q}:line", "workers")
-    }
-    assert names == {b"healthy", b"{}"}
+    assert inside.workers_that_have_held_tasks() == {"healthy"}
 
 
-def test_only_deaths_on_trial_cost_attempts(rig):
+def test_only_deaths_on_trial_cost_attempts(rig, inside):
     survivor = Hand(rig.url, lease_s=0.2, max_attempts=2)
     task, seen = rig.queue().submit("poison"), []
     for _ in range(4):
         victim = Hand(rig.url, "victim", lease_s=0.2, max_attempts=2)
         (held,) = victim.pull(may_try=True)
         seen.append((held.alone, held.on_trial, held.attempts))
-        outlive(survivor, rig)
+        outlive(survivor, inside)
     assert seen == [(False, False, 0), (True, False, 0), (True, True, 0), (True, True, 1)]
     with pytest.raises(TaskFailed, match="whole worker died"):
         task.result(30)
     assert rig.figures().dead == 1
 
 
-def test_after_a_silence_live_workers_get_time_to_renew(rig):
+def test_after_a_silence_live_workers_get_time_to_renew(rig, inside):
     slow, quick = Hand(rig.url, "slow"), Hand(rig.url, "quick")
     rig.queue().submit("x")
     held = slow.pull()
-    # As after a long outage: every lease has run out, and nobody has been heard from.
-    rig.redis.zadd("jitney:{q}:leases", {slow.holder.name: 1, quick.holder.name: 1})
-    rig.redis.hset("jitney:{q}:state", mapping={"beat_at": 1, "calm_at": 1})
+    inside.pass_outage(slow, quick)
     quick.beat()
     quick.upkeep()
     assert slow.finish(held) == 0
 
 
-def test_tasks_outlive_their_consumer_group(rig):
+def test_tasks_outlive_their_consumer_group(rig, inside):
     hand = Hand(rig.url)
     rig.queue().submit_many(range(100))
-    hand.run(hand.holder.start(held := hand.pull(10)))
-    rig.redis.xgroup_destroy("jitney:{q}:line", "workers")
+    hand.start(held := hand.pull(10))
+    inside.destroy_consumer_group()
     with pytest.raises(BrokerUnavailable, match="NOGROUP"):
         hand.pull(10)
-    assert len(hand.beat(held).lost) == 10
+    assert hand.lost_among(held) == held
     hand.upkeep()
     assert hand.serve(100) == list(range(100))
     rig.assert_drained()
 
 
-def test_results_ids_chunks_and_reply_streams_go_after_their_time_with_no_reader(rig):
+def test_results_ids_chunks_and_reply_streams_go_after_their_time_with_no_reader(rig, inside):
     hand, queue = Hand(rig.url, result_ttl_s=0.3), rig.queue()
     queue.submit("first", id="doc", reply_to="unread", stream=True)
     hand.serve()
-    until(
-        lambda: not any(key.startswith(("task:", "results", "chunks")) for key in rig.key_names())
-    )
+    until(lambda: not inside.stored_for_tasks() and not inside.stored_for_readers())
     with pytest.raises(TaskNotFound):
         queue.task("doc").status()
     queue.submit("another input", id="doc")
@@ -141,10 +134,10 @@ def test_chunks_are_fenced_published_once_and_replayed_to_a_new_stream(rig):
         PlacedChunk(task, 1, 0, b'"a"', b"secret"),
     ]
     for sender in (other, hand, hand):
-        sender.run(sender.holder.publish_chunks(pieces))
+        sender.publish_chunks(pieces)
     rig.xadd(input="1", id="s", stream="1", reply_to="late")
     hand.admit_inbox()
-    hand.run(hand.holder.publish_chunks([PlacedChunk(task, 1, 5, b'"after a gap"')]))
+    hand.publish_chunks([PlacedChunk(task, 1, 5, b'"after a gap"')])
     (again,) = other.pull()
     assert (again.progress.epoch, again.progress.seq, again.progress.resume) == (1, 1, [b"secret"])
     other.finish([again])
@@ -158,33 +151,43 @@ def test_chunks_are_fenced_published_once_and_replayed_to_a_new_stream(rig):
     rig.assert_drained()
 
 
-def test_a_newer_layout_is_refused_by_clients_workers_and_status(rig):
+def test_the_first_task_stamps_the_layout(rig, inside):
     rig.queue().submit("x")
-    assert rig.redis.hget("jitney:{q}:state", "layout") == b"1"
-    rig.redis.hset("jitney:{q}:state", "layout", 2)
-    with pytest.raises(BrokerUnavailable, match="key layout 2, and this jitney reads up to 1"):
+    assert inside.layout() == CURRENT_LAYOUT
+
+
+@pytest.fixture
+def newer_queue(rig, inside):
+    """A snapshot of a queue that has one task, and the stamp of the next layout."""
+    with rig.queue() as queue:
+        queue.submit("x", id="x")
+    inside.stamp_layout(CURRENT_LAYOUT + 1)
+    return inside.snapshot()
+
+
+def test_a_client_refuses_a_newer_layout_and_writes_nothing(rig, inside, newer_queue):
+    cause = f"key layout {CURRENT_LAYOUT + 1}, and this jitney reads up to {CURRENT_LAYOUT}"
+    with pytest.raises(BrokerUnavailable, match=cause):
         rig.queue().submit("y")
-    for args in (["worker", "q=support.handlers:echo"], ["status"]):
-        done = rig.cli(*args)
-        assert done.returncode == 1
-        assert done.stderr.splitlines()[-1].endswith("upgrade jitney")
-    assert rig.redis.xlen("jitney:{q}:line") == 1
+    assert inside.snapshot() == newer_queue
 
 
-def test_a_long_upload_of_results_renews_the_lease(rig):
+@pytest.mark.parametrize("args", [["worker", "q=support.handlers:echo"], ["status"]], ids=str)
+def test_a_command_refuses_a_newer_layout_and_writes_nothing(rig, inside, newer_queue, args):
+    done = rig.cli(*args)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].endswith("upgrade jitney")
+    assert inside.snapshot() == newer_queue
+
+
+def test_a_long_upload_of_results_renews_the_lease(rig, inside):
     hand = Hand(rig.url)
     rig.queue().submit_many(range(3))
     held = hand.pull()
-    rig.redis.zadd("jitney:{q}:leases", {hand.holder.name: 1})
+    inside.expire_leases(hand)
+    assert not rig.figures().workers
     hand.finish(held, bytes(5 * 2**20))
-    assert rig.redis.zscore("jitney:{q}:leases", hand.holder.name) > 1
-
-
-def test_commands_keep_their_order_when_scripts_must_be_loaded(rig):
-    hand = Hand(rig.url)
-    rig.redis.script_flush()
-    admit = producer.admit(hand.holder.keys, "", (), [(b"id", b"\x01")])
-    assert hand.run([admit, command("XLEN", "jitney:{q}:line")]) == [({}, []), 1]
+    assert [worker.name for worker in rig.figures().workers.values()] == ["w"]
 
 
 def test_the_oldest_wait_is_that_of_a_task_which_is_not_running(rig):
@@ -194,20 +197,19 @@ def test_the_oldest_wait_is_that_of_a_task_which_is_not_running(rig):
     hand.admit_inbox()
     held, ages = hand.pull(), []
     for index in (0, 2, 1, 3):
-        hand.run(hand.holder.start([held[index]]))
+        hand.start([held[index]])
         ages.append(round(rig.figures().oldest_wait_s, -3))
     assert ages == [3000, 3000, 1000, 0]
 
 
-def test_finishing_a_run_of_tasks_removes_no_other(rig):
+def test_finishing_a_run_of_tasks_removes_no_other(rig, operator):
     hand, queue = Hand(rig.url), rig.queue()
     tasks = queue.submit_many(range(100)) + queue.submit_many(range(100, 200))
     held, left = hand.pull(200), set(range(200))
     for numbers in (range(20, 40), [*range(20), *range(60, 110)], range(40, 60), range(111, 200)):
         assert hand.finish([held[number] for number in numbers]) == 0
         left -= set(numbers)
-        stored = [entry_id for entry_id, _ in rig.redis.xrange("jitney:{q}:line")]
-        assert stored == [b"%d-0" % held[number].ticket for number in sorted(left)]
+        assert inputs(operator.oldest_first(with_inputs=True)) == sorted(left)
     hand.finish([held[110]])
     assert [task.result(30) for task in tasks] == list(range(200))
 
@@ -220,12 +222,10 @@ def test_an_output_of_any_length_can_be_looked_up(rig, length):
 
 
 def test_more_than_a_page_of_unknown_tasks_returns_oldest_first(rig):
-    hand = Hand(rig.url)
+    hand, served = Hand(rig.url), []
     rig.queue().submit_many(range(250))
     hand.pull(250)
-    hand.beat()
-    assert {b"kind": b"heartbeat"} in dict(rig.redis.xrange("jitney:{q}:signals")).values()
-    assert hand.serve(250) == list(range(100))
-    hand.beat()
-    hand.beat()
-    assert hand.serve(250) == list(range(100, 250))
+    for _ in range(3):
+        hand.beat()
+        served += hand.serve(250)
+    assert served == list(range(250))

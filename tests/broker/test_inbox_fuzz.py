@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.hand import Hand
+from support.hand import Hand, counts
 
 SECRET = b"hunter2"
 NAMES = b"id reply_to codec priority tenant size batch_key instance ttl delay stream streaming"
@@ -26,7 +26,7 @@ STRAYS = st.sampled_from([0, 0, 0, 1]).flatmap(
 INPUTS = st.sampled_from([[(b"input", SECRET)]] * 8 + [[(b"input", SECRET * 1000)], [(b"id", b"")]])
 
 
-def test_each_entry_is_served_or_delayed_or_briefly_refused(rig):
+def test_each_entry_is_served_or_delayed_or_briefly_refused(rig, inside):
     numbers = itertools.count()
 
     @settings(max_examples=80)
@@ -47,9 +47,9 @@ def test_each_entry_is_served_or_delayed_or_briefly_refused(rig):
             hand.finish(tasks, b"1")
         keys = rig.redis.keys(prefix + "results*")
         results = [fields for key in keys for _, fields in rig.redis.xrange(key)]
-        unended = rig.redis.xlen(prefix + "parked")
+        left, unended = counts(rig), inside.delayed_tasks()
         assert len(results) + unended == len(entries)
-        assert sum(rig.figures()[:2]) <= unended
+        assert left.waiting + left.running <= unended
         for result in results:
             assert SECRET not in b"".join(result.values())
             assert sum(map(len, result.values())) < 1400

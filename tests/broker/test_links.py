@@ -7,17 +7,16 @@ import threading
 import pytest
 
 from jitney import BrokerUnavailable
-from jitney.base.records import Demand, WorkerCounts
-from jitney.broker import producer
+from jitney.broker import producer as producer_calls
 from jitney.broker.keys import Keys
-from jitney.broker.redis import scripts
 from jitney.broker.redis.async_link import AsyncLink
-from jitney.broker.redis.calls import MOST_BYTES, MOST_TASKS, command, pages
+from jitney.broker.redis.calls import command, pages
 from jitney.broker.redis.link import Link
 from jitney.broker.redis.topology import Topology
 from jitney.broker.redis.trip import pack
 from jitney.config import ConfigError
-from support.hand import Hand
+from support.hand import Hand, counts
+from support.layout import MAX_TASKS_PER_CALL, PAGE_BYTES
 from support.waiting import until
 
 
@@ -35,31 +34,41 @@ def async_trip(url, calls):
 @pytest.mark.parametrize(
     "trip", [async_trip, lambda url, calls: Link(url, "q").trip(calls)], ids=["async", "blocking"]
 )
-def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(rig, trip):
+def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
+    rig, inside, producer, trip
+):
     hand = Hand(rig.url)
     rig.queue().submit("x")
     (held,) = hand.pull()
-    rig.redis.script_flush()
-    rig.redis.script_load(scripts.load_all()[scripts.NAMES.index("holder/hand_back")][2])
-    calls = [*hand.holder.start([held]), *hand.holder.hand_back([held]), command("PING")]
-    admit = producer.admit(Keys("q"), "", (), [(b"id", b"\x01")])
-    assert trip(rig.url, [admit, *calls]) == [({}, []), None, None, b"PONG"]
-    assert (rig.figures()[:2], hand.serve()) == ((2, 0), ["x", 1])
+    (start,), (hand_back,) = hand.holder.start([held]), hand.holder.hand_back([held])
+    inside.forget_scripts(but_for=hand_back)
+    admit = producer.prepare([1]).call
+    admitted, *others = trip(rig.url, [admit, start, hand_back, command("PING")])
+    assert (admitted.refused, others) == ({}, [None, None, b"PONG"])
+    assert (counts(rig).waiting, counts(rig).running) == (2, 0)
+    assert hand.serve() == ["x", 1]
 
 
-def test_scripts_lost_in_mid_trip_do_not_give_two_workers_the_same_tickets(rig):
+def test_commands_keep_their_order_when_scripts_must_be_loaded(rig, inside, producer):
+    inside.forget_scripts()
+    admitted, keys_by_then = producer.trip([producer.prepare([1]).call, command("DBSIZE")])
+    assert admitted.refused == {}
+    assert keys_by_then == rig.redis.dbsize() > 0
+
+
+def test_scripts_lost_in_mid_trip_do_not_give_two_workers_the_same_task(rig, inside):
     hand, other = Hand(rig.url), Hand(rig.url, "other")
     rig.queue().submit("x")
-    rig.redis.script_flush()
-    rig.redis.script_load(scripts.load_all()[scripts.NAMES.index("holder/pull")][2])
-    pull = hand.holder.pull(Demand(1, 0, {}, False, 1), WorkerCounts("w", []), False)
+    (pull,) = hand.pull_calls(room=1)
+    inside.forget_scripts(but_for=pull)
     _, pulled = hand.run([hand.holder.heartbeat([], {}, True), pull])
     assert (len(pulled.tasks), other.pull()) == (1, [])
 
 
 def test_a_large_payload_is_sent_from_where_it_lies():
-    payload = bytes(3 * MOST_BYTES)
-    pieces = list(pack([("PING",), producer.admit(Keys("q"), "", (), [(b"id", payload)]).command]))
+    payload = bytes(3 * PAGE_BYTES)
+    admit = producer_calls.admit(Keys("q"), "", (), [(b"id", payload)])
+    pieces = list(pack([("PING",), admit.command]))
     assert sum(len(piece) for piece in pieces if piece.obj is payload) == len(payload)
 
 
@@ -138,9 +147,9 @@ def test_an_option_that_only_the_blocking_client_has_is_named():
     ("weights", "lengths"),
     [
         ([], []),
-        ([1] * (MOST_TASKS + 1), [MOST_TASKS, 1]),
-        ([MOST_BYTES, 1, 1], [1, 2]),
-        ([1, 2 * MOST_BYTES, MOST_BYTES // 2, MOST_BYTES // 2, 1], [2, 2, 1]),
+        ([1] * (MAX_TASKS_PER_CALL + 1), [MAX_TASKS_PER_CALL, 1]),
+        ([PAGE_BYTES, 1, 1], [1, 2]),
+        ([1, 2 * PAGE_BYTES, PAGE_BYTES // 2, PAGE_BYTES // 2, 1], [2, 2, 1]),
     ],
 )
 def test_a_page_ends_at_either_cap(weights, lengths):

@@ -2,9 +2,8 @@ from collections import Counter
 
 import pytest
 
-from jitney.base.records import Demand, WorkerCounts
-from jitney.broker.redis.calls import MOST_BYTES
-from support.hand import Hand, inputs
+from support.hand import Counts, Hand, counts, inputs
+from support.layout import MAX_TASKS_PER_PULL, PAGE_BYTES
 from support.waiting import until
 
 
@@ -22,8 +21,8 @@ def test_handed_back_tasks_come_first_oldest_first(rig):
     hand, other = Hand(rig.url), Hand(rig.url, "other")
     rig.queue().submit_many(range(10))
     held = hand.pull(6)
-    hand.run(hand.holder.hand_back([held[4], held[1], held[2]]))
-    assert rig.figures()[:3] == (10, 0, 6)
+    hand.hand_back([held[4], held[1], held[2]])
+    assert counts(rig) == Counts(waiting=10, deferred=6)
     assert other.serve() == [1, 2, 4, 6, 7, 8, 9]
 
 
@@ -36,9 +35,9 @@ def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
 
 def test_a_trip_is_capped_in_bytes_and_in_tasks(rig):
     hand, queue = Hand(rig.url), rig.queue()
-    queue.submit_many([bytes(3 * MOST_BYTES // 8)] * 4)
-    queue.submit_many(range(400))
-    assert [len(hand.pull(5000)) for _ in range(3)] == [3, 256, 145]
+    queue.submit_many([bytes(3 * PAGE_BYTES // 8)] * 4)
+    queue.submit_many(range(MAX_TASKS_PER_PULL + 144))
+    assert [len(hand.pull(5000)) for _ in range(3)] == [3, MAX_TASKS_PER_PULL, 145]
 
 
 def test_higher_priorities_go_first(rig):
@@ -78,13 +77,13 @@ def test_draining_and_returning_earns_a_tenant_nothing(rig):
     hand, queue, shares = Hand(rig.url), rig.queue(), Counter()
     queue.submit_many(range(3000), tenant="steady")
     for _ in range(60):
-        if not rig.redis.hexists("jitney:{q}:unstarted", "eager"):
+        if b"eager" not in rig.admin().most_waiting(2):
             queue.submit("big", tenant="eager", size=32)
         shares += served_by(hand, 1)
     assert shares[b"steady"] >= shares[b"eager"] > 0
 
 
-def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_keys(rig):
+def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_keys(rig, inside):
     def commands_for_a_pull(name, tenants):
         hand = Hand(rig.url, queue=name, max_batch_size=4)
         with rig.redis.pipeline(transaction=False) as pipeline:
@@ -92,19 +91,18 @@ def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_k
                 pipeline.xadd(f"jitney:{{{name}}}:tasks", {"input": 1, "tenant": number % tenants})
             pipeline.execute()
         hand.admit_inbox()
-        rig.redis.config_resetstat()
-        tasks = hand.pull(64)
-        calls = sum(stats["calls"] for stats in rig.redis.info("commandstats").values())
+        with inside.measure_work() as work:
+            tasks = hand.pull(64)
         hand.finish(tasks)
         while hand.serve(1000):
             pass
         rig.assert_drained(name)
-        return calls
+        return work.commands
 
     assert commands_for_a_pull("many", 10_000) <= 2 * commands_for_a_pull("few", 10)
 
 
-def test_an_aimed_task_goes_only_to_its_instance_and_keeps_its_ticket(rig):
+def test_an_aimed_task_goes_only_to_its_instance_and_keeps_its_place(rig):
     a, b = Hand(rig.url, "a", instances=["a/0"]), Hand(rig.url, "b", instances=["b/0"])
     queue = rig.queue()
     for number, instance in enumerate(["a/0", None, "b/0", "a/0", None, "a/0"]):
@@ -120,31 +118,27 @@ def test_aiming_neither_escapes_fairness_nor_waits_behind_a_flood(rig):
     assert abs(Counter(task.tenant for task in hand.pull(200, {"w/0": 200}))[b"aimed"] - 100) <= 5
 
 
-def test_a_gone_instances_tasks_join_the_shared_line_by_their_tickets(rig):
+def test_a_gone_instances_tasks_are_shared_in_the_order_of_their_arrival(rig, inside):
     hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
     queue.submit(0)
     aimed = queue.submit_many(range(1, 2500), instance="w/0")
     queue.submit(2500)
-    hand.instances = {}
-    hand.beat()
-    hand.upkeep()
+    hand.set_instances()
     assert aimed[0].cancel()
     assert [n for _ in range(10) for n in hand.serve(1000)] == [0, *range(2, 2501)]
     rig.assert_drained()
-    assert "aimed" not in rig.key_names()
+    assert not inside.stored_for_pinned_tasks()
 
 
 def test_a_task_that_has_been_shared_stays_so_when_its_instance_returns(rig):
     hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
     queue.submit("before", instance="w/0")
-    for instances in ({}, {"w/0": True}):
-        hand.instances = instances
-        hand.beat()
-        hand.upkeep()
+    hand.set_instances()
+    hand.set_instances("w/0")
     queue.submit("after", instance="w/0")
     held = hand.pull(32, {"w/0": 2})
     assert [task.instance for task in held] == ["", "w/0"]
-    hand.run(hand.holder.hand_back(held))
+    hand.hand_back(held)
     assert Hand(rig.url, "other").serve() == ["before"]
 
 
@@ -157,13 +151,13 @@ def test_a_busy_worker_takes_nothing_shared_while_another_is_idle(rig):
     assert inputs(busy.pull()) == [2, 3]
 
 
-def test_a_delayed_task_gets_its_ticket_when_it_falls_due(rig):
+def test_a_delayed_task_gets_its_place_when_it_falls_due(rig):
     hand, queue = Hand(rig.url), rig.queue()
     late = queue.submit("late", delay=0.3)
     never = queue.submit("never", delay=1000)
     queue.submit("early")
     until(lambda: late.status() == "waiting")
-    assert (never.status(), rig.figures()[:4]) == ("delayed", (2, 0, 0, 1))
+    assert (never.status(), counts(rig)) == ("delayed", Counts(waiting=2, delayed=1))
     hand.upkeep()
     queue.submit("last")
     assert hand.serve() == ["early", "late", "last"]
@@ -209,10 +203,11 @@ def test_tenants_that_are_otherwise_equal_go_in_the_order_of_their_arrival(rig):
 
 
 def test_later_calls_of_a_trip_take_the_room_that_the_first_has_left(rig):
-    hand = Hand(rig.url, max_batch_size=600)
-    rig.queue().submit_many(range(1000))
-    pull = hand.holder.pull(Demand(600, 0, {}, False, 600), WorkerCounts("w", []), False)
-    *pulls, last = hand.run([pull] + [hand.holder.pull_more()] * 3)
-    assert [(len(one.tasks), one.stopped) for one in pulls] == [(256, "capped")] * 2 + [(88, "")]
-    assert inputs(task for one in pulls for task in one.tasks) == [*range(600)]
+    room = 2 * MAX_TASKS_PER_PULL + 88
+    hand = Hand(rig.url, max_batch_size=room)
+    rig.queue().submit_many(range(room + 400))
+    *pulls, last = hand.run(hand.pull_calls(room, count=4))
+    capped = (MAX_TASKS_PER_PULL, "capped")
+    assert [(len(one.tasks), one.stopped) for one in pulls] == [capped, capped, (88, "")]
+    assert inputs(task for one in pulls for task in one.tasks) == [*range(room)]
     assert last is None

@@ -7,67 +7,52 @@ from collections import Counter
 
 import pytest
 
-from jitney.base import codec
-from jitney.base.records import Demand
-from jitney.broker import producer
-from jitney.broker.holder import TenantSizes
 from support.hand import Hand, inputs
+from support.hand_clients import in_both_ways
 
-BUCKETS, THROTTLED = "jitney:{q}:buckets", "jitney:{q}:throttled"
 SLOW_S = 1000
+pull = Hand.pull_under_rate_limits
 
 
-def pull(hand, held=(), started=(), room=1000):
-    sizes = [
-        TenantSizes(
-            tenant, *(sum(t.size for t in own if t.tenant == tenant) for own in (held, started))
-        )
-        for tenant in {task.tenant for task in (*held, *started)}
-    ]
-    return hand.pull_for(Demand(room, 0, {}, False, 32), sizes=sizes)
-
-
-def pass_time(rig, hand, seconds):
-    for key, unit in ((BUCKETS, 1e6), (THROTTLED, 1e3)):
-        for member in rig.redis.zrange(key, 0, -1):
-            rig.redis.zincrby(key, -seconds * unit, member)
+def pass_time(inside, hand, seconds):
+    inside.pass_time_for_rate_limits(seconds)
     hand.upkeep()
 
 
-def test_a_burst_is_one_seconds_worth_for_all_workers_however_long_they_hold_it(rig):
+def test_a_burst_is_one_seconds_worth_for_all_workers_however_long_they_hold_it(rig, inside):
     hand, other = Hand(rig.url, rate_limit=10), Hand(rig.url, "other", rate_limit=10)
     rig.queue().submit_many(range(100), size=2)
     first = pull(hand, room=6)
     second = pull(other)
     assert (inputs(first.tasks), inputs(second.tasks)) == ([0, 1, 2], [3, 4])
     assert second.stopped == "throttled"
-    pass_time(rig, hand, SLOW_S)
+    pass_time(inside, hand, SLOW_S)
     assert pull(hand, held=first.tasks).tasks == pull(other, held=second.tasks).tasks == []
 
 
-def test_what_is_handed_back_or_dies_with_its_worker_has_cost_nothing(rig):
+def test_what_is_handed_back_or_dies_with_its_worker_has_cost_nothing(rig, inside):
     hand, other = Hand(rig.url, rate_limit=3), Hand(rig.url, "other", rate_limit=3)
     rig.queue().submit_many(range(100))
-    hand.run(hand.holder.hand_back(pull(hand).tasks))
+    hand.hand_back(pull(hand).tasks)
     pull(hand, room=0)
     assert inputs(pull(other).tasks) == [0, 1, 2]
-    rig.redis.zadd("jitney:{q}:leases", {other.holder.name: 1})
+    inside.expire_leases(other)
     assert inputs(pull(hand).tasks) == [3, 4, 5]
 
 
-def test_a_task_above_a_seconds_worth_starts_alone_and_is_paid_off(rig):
+def test_a_task_above_a_seconds_worth_starts_alone_and_is_paid_off(rig, inside):
     hand = Hand(rig.url, lease_s=10 * SLOW_S, rate_limit=0.01)
     rig.queue().submit_many(range(3), size=10)
     first = pull(hand).tasks
     assert (inputs(first), pull(hand, started=first).tasks) == ([0], [])
-    assert 0.8 * SLOW_S < min(done.due_in_s for done in hand.run(hand.holder.upkeep())) <= SLOW_S
-    pass_time(rig, hand, 0.8 * SLOW_S)
+    assert 0.8 * SLOW_S < hand.upkeep_once() <= SLOW_S
+    pass_time(inside, hand, 0.8 * SLOW_S)
     assert pull(hand).tasks == []
-    pass_time(rig, hand, 0.2 * SLOW_S)
+    pass_time(inside, hand, 0.2 * SLOW_S)
     assert inputs(pull(hand).tasks) == [1]
 
 
-def test_others_pass_a_tenant_that_is_over_its_rate_and_it_keeps_its_order(rig):
+def test_others_pass_a_tenant_that_is_over_its_rate_and_it_keeps_its_order(rig, inside):
     hand, queue = Hand(rig.url, tenant_rate_limits={"slow": 0.001}), rig.queue()
     for tenant in ("slow", "free"):
         queue.submit_many([f"{tenant}{number}" for number in range(3)], tenant=tenant)
@@ -78,7 +63,7 @@ def test_others_pass_a_tenant_that_is_over_its_rate_and_it_keeps_its_order(rig):
         hand.finish(tasks)
         assert pull(hand, started=tasks).tasks == []
         served.append(inputs(tasks))
-        pass_time(rig, hand, SLOW_S)
+        pass_time(inside, hand, SLOW_S)
     assert served == [["urgent", "free0", "free1", "free2"], ["slow0"], ["slow1"], ["slow2"]]
     rig.assert_drained()
 
@@ -91,14 +76,14 @@ def test_the_star_gives_each_other_tenant_a_rate_of_its_own(rig):
     assert shares == {b"gold": 5, b"a": 2, b"b c": 2, b"": 2}
 
 
-def test_tenants_that_wait_for_their_rates_cost_a_pull_nothing(rig):
+def test_tenants_that_wait_for_their_rates_cost_a_pull_nothing(rig, inside):
     hand, queue = Hand(rig.url, tenant_rate_limits={"*": 0.001, "free": 1e6}), rig.queue()
 
     def commands_of_a_pull():
         queue.submit_many(range(32), tenant="free")
-        rig.redis.config_resetstat()
-        assert len(pull(hand).tasks) == 32
-        return rig.redis.info("stats")["total_commands_processed"]
+        with inside.measure_work() as work:
+            assert len(pull(hand).tasks) == 32
+        return work.commands
 
     alone = commands_of_a_pull()
     for tenant in range(300):
@@ -106,29 +91,27 @@ def test_tenants_that_wait_for_their_rates_cost_a_pull_nothing(rig):
     tasks = ()
     while (pulled := pull(hand, started=tasks)).tasks or pulled.stopped:
         tasks = pulled.tasks
-    assert rig.redis.zcard(THROTTLED) == 300
+    assert inside.throttled_tenants() == 300
     assert commands_of_a_pull() <= alone
 
 
 @pytest.mark.parametrize("keys", ["k", "xy"])
-def test_neither_packs_nor_filled_batches_make_a_larger_burst(rig, keys):
-    hand = Hand(rig.url, tenant_rate_limits={"*": 5})
-    for stem, key in enumerate(keys * 4):
-        rows, options = [*map(codec.encode, range(16))], ("batch_key", key)
-        hand.run([producer.admit_rows(hand.holder.keys, "{open}me", options, b"%d" % stem, rows)])
-    held = []
+@in_both_ways
+def test_neither_bulk_submits_nor_filled_batches_make_a_larger_burst(rig, producer, keys):
+    hand, held = Hand(rig.url, tenant_rate_limits={"*": 5}), []
+    first, *_ = [producer.send(range(16), batch_key=key) for key in keys * 4]
     for _ in range(20):
         held += pull(hand, held=held).tasks
-    assert [task.id for task in held] == [b"0/%d" % number for number in range(5)]
+    assert [task.id for task in held] == first[:5]
 
 
-def test_throttled_tenants_come_back_when_the_limits_go(rig):
+def test_throttled_tenants_come_back_when_the_limits_go(rig, inside):
     hand = Hand(rig.url, tenant_rate_limits={"*": 1})
     rig.queue().submit_many(range(5))
     hand.finish(pull(hand).tasks)
-    hand.run([hand.holder.leave()])
+    hand.leave()
     unlimited = Hand(rig.url, "new")
-    pass_time(rig, unlimited, 1)
+    pass_time(inside, unlimited, 1)
     assert unlimited.serve() == [1, 2, 3, 4]
     rig.assert_drained()
 
@@ -148,7 +131,7 @@ def test_a_rate_that_is_raised_or_lifted_holds_at_once(rig, before, after, serve
     first = pull(hand).tasks
     hand.finish(first)
     assert pull(hand, started=first).tasks == []
-    hand.run([hand.holder.leave()])
+    hand.leave()
     successor = Hand(rig.url, "new", **after)
     successor.upkeep()
     assert successor.serve() == served

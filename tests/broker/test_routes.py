@@ -1,54 +1,20 @@
 """Chains and notices, one transition at a time."""
 
-import contextlib
 import json
+import math
 
 import pytest
 
 from jitney import QueueFull, TaskCancelled, TaskRejected
 from jitney.base import codec
-from jitney.base.records import Ending, Failure
-from jitney.broker import jobs
-from jitney.broker.delivery import routes
-from jitney.broker.delivery.collector import Collector
-from jitney.broker.delivery.forwarder import Forwarder
-from jitney.broker.keys import Keys
-from jitney.broker.redis.link import Link
-from jitney.config import load_client
+from jitney.base.records import Failure
 from support.collector import TRACEPARENT
 from support.hand import Hand, inputs
-
-
-@pytest.fixture
-def forward(rig):
-    """Delivers what the queues have, held-up streams included, until nothing moves."""
-    with contextlib.closing(Forwarder(load_client(rig.url), "f")) as forwarder:
-
-        def forward(*queues):
-            for queue in queues:
-                key = f"jitney:{{{queue}}}:deliveries"
-                for stream in rig.redis.zrange(key, 0, -1):
-                    rig.redis.zadd(key, {stream: 0})
-                forwarder.deliver(queue)
-            assert not forwarder.trouble
-
-        forward.forwarder = forwarder
-        yield forward
+from support.layout import Inside
 
 
 def hands(rig, names, **settings):
     return [Hand(rig.url, queue=name, **settings) for name in names]
-
-
-def collect_and_die(rig, queue):
-    """The call with which a forwarder would deliver its page. It never acknowledges that."""
-    link = Link(rig.url)
-    page = link.call(Collector(link, Keys(queue), "dead", 1000).collect())
-    return routes.receive(queue, routes.Destination.of(page.stream), page.replies)
-
-
-def fail(hand, task):
-    hand.run(hand.holder.finish([Ending(task, Failure("error", "handler_error", "broken"))]))
 
 
 def test_a_chain_carries_tenant_priority_and_trace_on_and_leaves_nothing_behind(rig, forward):
@@ -60,24 +26,24 @@ def test_a_chain_carries_tenant_priority_and_trace_on_and_leaves_nothing_behind(
         assert task.status() == "waiting"
         (held,) = hand.pull()
         seen.append((*inputs([held]), held.tenant, held.priority, held.traceparent, held.size))
-        hand.run(hand.holder.start([held]))
+        hand.start([held])
         assert task.status() == "running"
         hand.finish([held], codec.encode(number))
-        forward(hand.holder.keys.queue)
+        forward(hand.queue)
     assert seen == [(n, b"a b", 0, TRACEPARENT, 1 if n else 2) for n in range(4)]
     assert (task.result(60), task.details["queue"], len(rig.results(1, "me"))) == (4, "b", 1)
     for queue in "qbc":
         rig.assert_drained(queue)
-    assert not rig.redis.keys("jitney:{[bc]}:task:*")
+    for stage in "bc":
+        assert not Inside(rig.redis, stage).stored_for_tasks()
 
 
-def test_an_output_that_no_worker_has_come_for_counts_as_waiting(rig, forward):
+def test_an_output_that_no_worker_has_come_for_counts_as_waiting(rig, inside, forward):
     q = Hand(rig.url)
     rig.queue().submit(0, then=["b"])
     q.serve()
-    q.link.call(q.holder.leave())
-    (stream,) = rig.redis.zrange("jitney:{q}:deliveries", 0, -1)
-    rig.redis.zincrby("jitney:{q}:deliveries", -10_000, stream)
+    q.leave()
+    inside.pass_time_for_deliveries(10)
     assert rig.figures().waiting == 1
     forward("q")
     assert rig.figures().waiting == 0
@@ -89,20 +55,20 @@ def test_a_page_that_comes_again_after_its_tasks_have_ended_admits_nothing(rig, 
     q.serve()
     late = []
     for source, hand in (("q", b), ("b", None), ("q", n)):
-        late.append(collect_and_die(rig, source))
-        assert q.link.call(late[-1]) == 3
-        assert forward.forwarder.deliver(source) > 900  # The dead one's lease.
+        late.append(forward.collect_and_die(source))
+        assert late[-1]() == 3
+        assert forward.deliver(source) > 900  # The dead one's lease.
         assert not hand or len(hand.serve()) == 3
         forward(source)
     assert [task.result(60) for task in tasks] == [0, 1, 2]
-    rig.redis.delete(*rig.redis.keys("jitney:{n}:task:*"))
-    assert q.link.trip(late) == [3, 3, 3]
+    Inside(rig.redis, "n").pass_result_ttl()
+    assert [send() for send in late] == [3, 3, 3]
     forward(*"qbn")
     assert (b.pull(), n.pull()) == ([], [])
     rig.assert_drained()
 
 
-def test_a_full_queue_holds_up_its_own_chains_and_then_their_producer(rig, forward):
+def test_a_full_queue_holds_up_its_own_chains_and_then_their_producer(rig, inside, forward):
     q, b = Hand(rig.url, max_queue_size=8), Hand(rig.url, queue="b", max_queue_size=2)
     queue, other = rig.queue(), Hand(rig.url, queue="c")
     tasks = queue.submit_many(range(7), then=["b"])
@@ -113,7 +79,7 @@ def test_a_full_queue_holds_up_its_own_chains_and_then_their_producer(rig, forwa
     with pytest.raises(QueueFull, match="chains that are at later stages"):
         queue.submit(8, then=["b"])
     assert (queue.submit(8).status(), tasks[6].status()) == ("waiting", "waiting")
-    assert rig.redis.ttl(rig.redis.keys("jitney:{q}:results:{to}*")[0]) == -1
+    assert inside.held_results_expiry_s() == math.inf
     served = []
     for _ in range(4):
         served += b.serve()
@@ -124,7 +90,7 @@ def test_a_full_queue_holds_up_its_own_chains_and_then_their_producer(rig, forwa
 def test_a_tenant_at_its_share_of_the_next_queue_holds_up_no_other(rig, forward):
     q, b = Hand(rig.url), Hand(rig.url, queue="b", max_queue_size=4, max_tenant_share=0.5)
     for tenant, texts in (("greedy", "abcde"), ("modest", "z")):
-        rig.queue().submit_many(texts, then=["b"], tenant=tenant)
+        rig.queue().submit_many(list(texts), then=["b"], tenant=tenant)
         q.serve()
     forward("q")
     assert sorted(b.serve()) == ["a", "b", "z"]
@@ -132,7 +98,7 @@ def test_a_tenant_at_its_share_of_the_next_queue_holds_up_no_other(rig, forward)
 
 def test_chains_through_their_own_full_queue_do_not_wait_for_each_other(rig, forward):
     q = Hand(rig.url, max_queue_size=2)
-    tasks = rig.queue().submit_many("ab", then=["q", "q"])
+    tasks = rig.queue().submit_many(["a", "b"], then=["q", "q"])
     for _ in range(3):
         assert q.serve() == ["a", "b"]
         forward("q")
@@ -144,13 +110,14 @@ def test_a_cancel_stops_the_chain_wherever_it_is(rig, forward, when):
     q, b, n = hands(rig, "qbn")
     task = rig.queue().submit("x", then=["b", "c"], notify="n")
     q.serve()
-    late = [collect_and_die(rig, "q")] if when == "amid its handover" else []
+    late = [forward.collect_and_die("q")] if when == "amid its handover" else []
     if when == "at the stage":
         forward("q")
         assert task.estimate()["ahead"] == 0
     assert task.cancel()
     forward("q", "b")
-    q.run(late)
+    for send in late:
+        send()
     with pytest.raises(TaskCancelled):
         task.result(60)
     assert (b.pull(), task.details["queue"]) == ([], "b")
@@ -179,7 +146,7 @@ def test_an_output_too_large_for_the_next_queue_ends_the_chain_there(rig, forwar
     task = rig.queue().submit("x" * 20, then=["b", "c"])
     q.serve()
     forward("q")
-    assert forward.forwarder.survey("q") == ["q", "b"]
+    assert forward.survey("q") == ["q", "b"]
     forward("b")
     with pytest.raises(TaskRejected, match="max_input_bytes is 10"):
         task.result(60)
@@ -191,10 +158,10 @@ def test_each_way_of_ending_gives_one_notice(rig, forward):
     queue = rig.queue()
     for name, value in {"ok": b"\0", "large": "x" * 200, "error": 1, "dead": 1}.items():
         queue.submit(value, id=name, notify="n", tenant="t" * (name == "ok"))
-    *fine, failing, dying = sorted(q.pull(), key=lambda task: task.ticket)
-    q.finish(fine)
-    fail(q, failing)
-    q.run([q.holder.retry(Ending(dying, Failure("error", "crashed", "died")), None)])
+    held = {task.id.decode(): task for task in q.pull()}
+    q.finish([held["ok"], held["large"]])
+    q.end([(held["error"], Failure("error", "handler_error", "broken"))])
+    q.crash(held["dead"])
     queue.submit(1, id="cancelled", notify="n").cancel()
     queue.submit(1, id="expired", notify="n", ttl=0)
     q.upkeep()
@@ -236,7 +203,7 @@ def test_a_stages_dead_letter_goes_on_through_the_rest_of_its_chain(rig, forward
     task = rig.queue().submit("x", then=["b", "c"])
     q.serve()
     forward("q")
-    b.run([b.holder.retry(Ending(*b.pull(), Failure("error", "crashed", "died")), None)])
+    b.crash(*b.pull())
     forward("b")
     assert (task.status(), task.details["queue"]) == ("error", "b")
     revived = rig.queue("b").task(rig.admin("b").revive(*rig.admin("b").dead_letters()))
@@ -287,9 +254,12 @@ def test_a_bad_route_is_refused_with_its_cause(rig, options, cause):
         rig.queue().submit(1, **options)
 
 
-def test_with_no_worker_a_cancel_or_a_purge_delivers_by_itself(rig, forward):
+def test_with_no_worker_a_cancel_delivers_its_notice_by_itself(rig):
     task = rig.queue().submit(1, notify="n")
     assert (task.cancel(), rig.figures("n").waiting) == (True, 1)
+
+
+def test_deleting_a_stage_that_has_no_worker_ends_the_chains_that_wait_there(rig, forward):
     q = Hand(rig.url)
     task = rig.queue().submit(1, then=["typo"])
     q.serve()
@@ -301,18 +271,20 @@ def test_with_no_worker_a_cancel_or_a_purge_delivers_by_itself(rig, forward):
 
 
 def test_a_queue_whose_results_are_held_up_is_not_deleted(rig, forward):
-    q, _ = Hand(rig.url), Hand(rig.url, queue="b", max_queue_size=1)
-    rig.queue().submit_many("xy", then=["b"])
+    q, b = Hand(rig.url), Hand(rig.url, queue="b", max_queue_size=1)
+    rig.queue().submit_many(["x", "y"], then=["b"])
     q.serve()
-    q.run([q.holder.leave()])
+    q.leave()
     assert "wait for room in another queue" in rig.cli("queue", "delete", "q", "--yes").stderr
-    assert rig.redis.exists("jitney:{q}:deliveries")
+    assert b.serve() == ["x"]
+    forward("q")
+    assert b.serve() == ["y"]
 
 
 def test_a_jobs_rows_at_later_stages_make_no_room_in_their_queue(rig, forward):
     q = Hand(rig.url, max_queue_size=1)
     job = rig.queue().submit_job(range(5), then=["b"])
-    q.run([jobs.advance(q.holder.keys)])
+    q.advance_jobs(0)
     assert len(q.serve()) == 5
     rig.queue().submit(1)
     with pytest.raises(QueueFull):

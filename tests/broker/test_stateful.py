@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from jitney import QueueFull, TaskRejected
-from jitney.base.records import EXPIRED, Ending
-from jitney.broker import producer
+from jitney.base.records import EXPIRED
 from jitney.scheduler import BatchPolicy, BatchScheduler
 from support.clockwork import waiting_size
 from support.hand import Hand, inputs
+from support.hand_clients import HandProducer
+from support.layout import Inside
 
 LIMIT, MAX_SIZE = 9, 4
 INSTANCES = ["w/0", "w/1", "w/2"]
@@ -29,7 +30,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             self.name = next(names)
             limits = {"max_queue_size": LIMIT, "max_batch_size": MAX_SIZE}
             self.hand = Hand(rig.url, queue=self.name, instances=INSTANCES[:1], **limits)
-            self.holder, self.queue = self.hand.holder, rig.queue(self.name)
+            self.queue, self.producer = rig.queue(self.name), HandProducer(rig.url, self.name)
             self.scheduler = BatchScheduler(BatchPolicy(MAX_SIZE), revoke=lambda batch: True)
             self.scheduler.open(INSTANCES[0])
             self.tasks, self.options, self.state = [], [], []
@@ -48,7 +49,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                 plan = self.scheduler.plan(0)
                 for batch in plan.started:
                     tasks = list(batch.tasks.values())
-                    self.hand.run(self.holder.start(tasks))
+                    self.hand.start(tasks)
                     self.check_batch(batch, inputs(tasks))
                 pulled = self.hand.pull_for(self.scheduler.demand()).tasks
                 if not pulled:
@@ -103,9 +104,9 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
         def cancel(self, choice):
             if live := self.numbers("waiting", "running"):
                 number = live[choice % len(live)]
-                self.hand.run([producer.cancel(self.holder.keys, [self.tasks[number].id.encode()])])
-                lost = self.hand.beat(self.scheduler.held()).lost
-                self.scheduler.withdraw(lambda task: task.ticket in lost, 0)
+                self.producer.cancel([self.tasks[number].id.encode()])
+                lost = self.hand.lost_among(list(self.scheduler.held()))
+                self.scheduler.withdraw(lambda task: task in lost, 0)
                 happened[f"cancelled while {self.state[number]}"] += 1
                 self.state[number] = "cancelled"
                 self.settle()
@@ -115,13 +116,11 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             """Move one task's deadline into the past, in Redis and in the worker."""
             if waiting := self.numbers("waiting"):
                 number = waiting[choice % len(waiting)]
-                record = rig.redis.get(self.holder.keys.record(self.tasks[number].id.encode()))
-                key = f"jitney:{{{self.name}}}:expiries"
-                (ticket,) = [one for one in rig.redis.zrange(key, 0, -1) if one in record]
-                rig.redis.zadd(key, {ticket: 1})
+                task_id = self.tasks[number].id.encode()
+                Inside(rig.redis, self.name).pass_deadline(task_id)
                 self.hand.upkeep()
-                held = self.scheduler.withdraw(lambda task: task.ticket == int(ticket), 0)
-                self.hand.run(self.holder.finish([Ending(task, EXPIRED) for task in held]))
+                held = self.scheduler.withdraw(lambda task: task.id == task_id, 0)
+                self.hand.end([(task, EXPIRED) for task in held])
                 happened["expired in the worker" if held else "expired in Redis"] += 1
                 self.state[number] = "expired"
                 self.settle()
@@ -140,7 +139,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                 for options in self.options:
                     if options["instance"] == instance:
                         options["instance"] = None
-                self.hand.run(self.holder.hand_back(self.scheduler.withdraw(lambda _: True, 0)))
+                self.hand.hand_back(self.scheduler.withdraw(lambda _: True, 0))
                 happened["removed"] += 1
             self.hand.beat(self.scheduler.held())
             self.hand.upkeep()
@@ -149,7 +148,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
         @rule()
         def hand_back(self):
             surplus = self.scheduler.surplus(0)
-            self.hand.run(self.holder.hand_back(surplus))
+            self.hand.hand_back(surplus)
             happened["handed back"] += len(surplus)
             self.settle()
 
@@ -160,9 +159,8 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                 len(waiting),
                 len(self.numbers("running")),
             )
-            counted = rig.redis.hgetall(f"jitney:{{{self.name}}}:unstarted")
             expected = Counter(self.options[number]["tenant"].encode() for number in waiting)
-            assert {tenant: int(count) for tenant, count in counted.items()} == expected
+            assert rig.admin(self.name).most_waiting(10) == expected
 
             batches = list(self.scheduler.batches())
             promised = {task for batch in batches for task in batch.tasks.values()}
@@ -181,7 +179,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                     ]
 
         @invariant()
-        def tickets_decide_among_equals(self):
+        def the_order_of_arrival_decides_among_equals(self):
             """No task is promised to an instance while an older one of its kind waits for one."""
             batches = self.scheduler.batches()
             promised = set(inputs(task for batch in batches for task in batch.tasks.values()))

@@ -1,22 +1,31 @@
 """A worker's Redis side, driven by hand, one transition at a time."""
 
+from typing import NamedTuple
+
 from jitney.base import codec
-from jitney.base.records import Demand, Ending, WorkerCounts
+from jitney.base.records import Demand, Ending, Failure, WorkerCounts
 from jitney.base.version import VERSION
-from jitney.broker import producer
-from jitney.broker.holder import Holder
+from jitney.broker import jobs, producer
+from jitney.broker.holder import Holder, TenantSizes
 from jitney.broker.redis.link import Link
 from jitney.config import QueueSettings, Settings
 
 
 class Hand:
+    """Tests say what a worker does, and this class knows which calls that takes."""
+
     def __init__(self, url, name="w", lease_s=1000, instances=(), queue="q", **settings):
+        self.queue = queue
         self.settings = QueueSettings(**settings)
         self.link = Link(url, queue)
         self.holder = Holder(queue, Settings(name=name, lease_s=lease_s), self.settings)
         self._counts = WorkerCounts(name, [], version=VERSION)
         self.instances = dict.fromkeys(instances, True)
         self.link.call(self.holder.heartbeat([], self.instances, True))
+
+    def run(self, calls):
+        calls = list(calls)
+        return self.link.trip(calls) if calls else []
 
     def pull(self, room=32, aimed=None, idle=False, may_try=False):
         size = self.settings.max_batch_size
@@ -25,31 +34,116 @@ class Hand:
     def pull_for(self, demand, may_try=False, sizes=()):
         return self.link.call(self.holder.pull(demand, self._counts, may_try, sizes))
 
-    def run(self, calls):
-        calls = list(calls)
-        return self.link.trip(calls) if calls else []
+    def pull_under_rate_limits(self, room=1000, held=(), started=()):
+        """Report the tasks that it holds unstarted, and those started since its last pull."""
+
+        def size(tenant, tasks):
+            return sum(task.size for task in tasks if task.tenant == tenant)
+
+        tenants = {task.tenant for task in (*held, *started)}
+        sizes = [TenantSizes(one, size(one, held), size(one, started)) for one in tenants]
+        return self.pull_for(Demand(room, 0, {}, False, self.settings.max_batch_size), sizes=sizes)
+
+    def pull_calls(self, room, count=1):
+        """The calls of a round trip with a pull that may go on, for a test to send."""
+        demand = Demand(room, 0, {}, False, room)
+        first = self.holder.pull(demand, self._counts, False)
+        return [first] + [self.holder.pull_more()] * (count - 1)
+
+    def start(self, tasks):
+        self.run(self.holder.start(tasks))
 
     def finish(self, tasks, output=None):
         """Echo the inputs. Returns how many results were fenced off."""
-        endings = [Ending(task, output or task.input) for task in tasks]
-        return len(tasks) - sum(len(done) for done in self.run(self.holder.finish(endings)) if done)
+        return self.end([(task, output or task.input) for task in tasks])
+
+    def end(self, outcomes):
+        """End each task with its output or Failure. Returns how many results were fenced off."""
+        endings = [Ending(task, outcome) for task, outcome in outcomes]
+        published = self.run(self.holder.finish(endings))
+        return len(endings) - sum(len(done) for done in published if done)
 
     def serve(self, room=32):
         tasks = self.pull(room)
         self.finish(tasks)
         return inputs(tasks)
 
+    def crash(self, task):
+        """Charge it an attempt, as when its instance has died."""
+        self.run([self.holder.retry(Ending(task, Failure("error", "crashed", "it died")), None)])
+
+    def retry_later(self, tasks, delay_s):
+        again = Failure("error", "handler_error", "later", retry=True)
+        self.run(self.holder.retry(Ending(task, again), delay_s) for task in tasks)
+
+    def hand_back(self, tasks):
+        self.run(self.holder.hand_back(tasks))
+
+    def publish_chunks(self, chunks):
+        self.run(self.holder.publish_chunks(chunks))
+
     def beat(self, tasks=()):
+        """Send a heartbeat which says that it holds these tasks and no others."""
         entries = {task.entry for task in tasks}
         return self.link.call(self.holder.heartbeat(entries, self.instances, False))
 
+    def lost_among(self, tasks):
+        """Send a heartbeat, and return those of the tasks that it says have been taken away."""
+        told = self.beat(tasks)
+        return [task for task in tasks if task.entry in told.lost or task.ticket in told.ended_rows]
+
+    def set_instances(self, *instances):
+        self.instances = dict.fromkeys(instances, True)
+        self.beat()
+        self.upkeep()
+
+    def reload_phase(self, model_state):
+        """State its model, and return the phase that the reload is in after that."""
+        return self.link.call(self.holder.state_model(model_state))[1].phase
+
+    def has_backlog(self):
+        return self.link.call(self.holder.has_backlog())
+
+    def leave(self):
+        """Make one call. Returns False while more remains to hand back."""
+        return self.link.call(self.holder.leave())
+
+    def upkeep_once(self):
+        """Returns the seconds until more is due."""
+        return min(done.due_in_s for done in self.run(self.holder.upkeep()))
+
     def upkeep(self):
-        while any(done.due_in_s == 0 for done in self.run(self.holder.upkeep())):
+        while self.upkeep_once() == 0:
             pass
 
+    def admit_inbox_once(self):
+        """Returns how many entries remain."""
+        return self.link.call(producer.admit_inbox(self.holder.keys))
+
     def admit_inbox(self):
-        while self.link.call(producer.admit_inbox(self.holder.keys)):
+        while self.admit_inbox_once():
             pass
+
+    def advance_jobs(self, room=32):
+        """Do what a worker does for jobs before a pull: store results, and line up more rows."""
+        is_full = self.link.call(jobs.is_redis_full(self.holder.keys))
+        while self.link.call(jobs.advance(self.holder.keys, room, is_full)).has_more:
+            pass
+
+
+class Counts(NamedTuple):
+    """A queue's tasks that have not ended."""
+
+    waiting: int = 0
+    running: int = 0
+    deferred: int = 0
+    """Those of the waiting tasks that a worker holds, or has handed back."""
+    delayed: int = 0
+
+
+def counts(rig, queue="q"):
+    figures = rig.figures(queue)
+    return Counts(*(getattr(figures, name) for name in Counts._fields))
 
 
 def inputs(tasks):

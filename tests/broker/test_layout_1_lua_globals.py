@@ -1,3 +1,5 @@
+"""Layout 1 pastes its Lua files together, so no linter can check their names one file at a time."""
+
 import os
 import re
 import shutil

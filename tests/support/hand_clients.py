@@ -1,0 +1,155 @@
+"""The Redis side of a producer, a forwarder and an operator, driven by hand, one call at a time.
+
+Tests say what each does, and these classes know which calls that takes.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import pytest
+
+from jitney.base import codec
+from jitney.broker import estimates, producer
+from jitney.broker.delivery import routes
+from jitney.broker.delivery.collector import Collector
+from jitney.broker.delivery.forwarder import Forwarder
+from jitney.broker.keys import Keys
+from jitney.broker.redis.calls import Call
+from jitney.broker.redis.link import Link
+from jitney.broker.unended import UnendedTasks
+from jitney.broker.wire import row_ids
+from jitney.config import load_client
+
+from .layout import MAX_TASKS_PER_CALL, Inside
+
+in_both_ways = pytest.mark.parametrize("producer", ["tasks", "rows"], indirect=True)
+"""Runs a test twice: its `producer` sends as `submit_many` does, and then as `map` does."""
+
+_STEMS = (b"stem%d" % number for number in itertools.count())
+
+
+class Admission(NamedTuple):
+    """One call that admits tasks. A test may send it again, as a client does after a lost reply."""
+
+    ids: list[bytes]
+    call: Call
+
+
+class HandProducer:
+    """With `rows`, tasks are sent as `map` sends them, and otherwise as `submit_many` does."""
+
+    def __init__(self, url, queue="q", rows=False):
+        self.keys = Keys(queue)
+        self._link = Link(url, queue)
+        self._reply = producer.private_reply_name()
+        self._rows = rows
+
+    def call(self, call):
+        return self._link.call(call)
+
+    def trip(self, calls):
+        return self._link.trip(calls)
+
+    def prepare(self, values, rows=None, **options):
+        wire = tuple(str(part) for pair in options.items() for part in pair)
+        stem, payloads = next(_STEMS), [codec.encode(value) for value in values]
+        ids = row_ids(stem, range(len(payloads)))
+        if self._rows if rows is None else rows:
+            return Admission(ids, producer.admit_rows(self.keys, self._reply, wire, stem, payloads))
+        tasks = list(zip(ids, payloads, strict=True))
+        return Admission(ids, producer.admit(self.keys, self._reply, wire, tasks))
+
+    def prepare_with_id(self, task_id, value):
+        """Like a client's task with a chosen id, it has no reply stream until someone waits."""
+        tasks = [(task_id, codec.encode(value))]
+        return Admission([task_id], producer.admit(self.keys, "", (), tasks))
+
+    def refusals(self, admission):
+        """Send it, and return the errors of the tasks that were refused, by index."""
+        return self.call(admission.call).refused
+
+    def admit(self, admissions):
+        """Send them in one round trip, and return the ids. None may be refused."""
+        assert not any(answer.refused for answer in self.trip([one.call for one in admissions]))
+        return [task_id for one in admissions for task_id in one.ids]
+
+    def send(self, values, **options):
+        """Admit any number of tasks, and return their ids."""
+        values, step = list(values), MAX_TASKS_PER_CALL
+        pages = [values[first : first + step] for first in range(0, len(values), step)]
+        return self.admit([self.prepare(page, **options) for page in pages])
+
+    def look_up_once(self, ids):
+        """The answer may stop short."""
+        return self.call(producer.look_up(self.keys, ids))
+
+    def outcomes(self, ids):
+        """Each task's output if it has one, else its status, and None if it is unknown."""
+
+        def outcome(answer):
+            if not isinstance(answer, tuple):
+                return answer
+            fields, output = answer
+            return codec.decode(output) if fields["status"] == "ok" else fields["status"]
+
+        return [outcome(answer) for answer in producer.for_each(ids, self.look_up_once)]
+
+    def answered(self):
+        """The ids of all results in its reply stream, sorted."""
+        arrivals = self.call(producer.read_results(self.keys, self._reply, b"0-0", 1000))
+        return sorted(task_id for task_id, _ in arrivals.results)
+
+    def first_chunks(self, task_id):
+        return self.call(producer.read_chunks(self.keys, task_id, 0, 0))
+
+    def ahead_of(self, task_id):
+        return self.call(estimates.ask(self.keys, task_id))["ahead"]
+
+    def cancel_once(self, ids):
+        """For each id: cancelled, ended or missing. The answer may stop short."""
+        return [answer.state for answer in self.call(producer.cancel(self.keys, ids))]
+
+    def cancel(self, ids):
+        """Unlike a client, it does not wait for a worker to let go of the tasks."""
+        return list(producer.for_each(ids, self.cancel_once))
+
+    def free(self, ids):
+        """Free results, as `map` does with those that it has yielded."""
+        self.trip([producer.drop_records(self.keys, ids), producer.drop_packs(self.keys, ids)])
+
+
+class HandForwarder(Forwarder):
+    """Takes results from queue to queue when it is told to."""
+
+    def __init__(self, rig):
+        super().__init__(load_client(rig.url), "forwarder")
+        self._rig = rig
+
+    def __call__(self, *queues):
+        """Deliver what the queues have, even if it was held up, until nothing moves."""
+        for queue in queues:
+            Inside(self._rig.redis, queue).make_deliveries_due()
+            self.deliver(queue)
+        assert not self.trouble
+
+    def collect_and_die(self, queue):
+        """Another forwarder takes a page under a lease of 1,000 s, and never acknowledges it.
+
+        Returns a function that sends the page, and tells how many results the destination took.
+        """
+        link = Link(self._rig.url)
+        page = link.call(Collector(link, Keys(queue), "dead", 1000).collect())
+        receive = routes.receive(queue, routes.Destination.of(page.stream), page.replies)
+        return lambda: link.call(receive)
+
+
+class HandOperator(UnendedTasks):
+    """Lists and purges tasks, and lets a test act between the calls that this takes."""
+
+    def __init__(self, url, queue="q"):
+        super().__init__(load_client(url), queue)
+        self.before_each_call = lambda: None
+
+    def _call(self, call):
+        self.before_each_call()
+        return super()._call(call)

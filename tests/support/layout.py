@@ -1,0 +1,244 @@
+"""All that the broker's tests know of how a queue is stored in Redis.
+
+A test uses the broker's Python interface and the public streams wherever it can. Where it must look
+inside, or move a time that Redis keeps, it asks `Inside`. So a new key layout changes this module,
+and deletes tests/broker/test_layout_1*.py.
+"""
+
+import contextlib
+import hashlib
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from jitney.broker.keys import LAYOUT
+from jitney.broker.redis import calls, scripts
+
+PAGE_BYTES = calls.MOST_BYTES
+"""A script takes no further input or output once it has copied this much."""
+MAX_TASKS_PER_CALL = calls.MOST_TASKS
+MAX_TASKS_PER_PULL = 256
+MAX_JOB_ROWS_UNDER_WAY = 8192
+MAX_JOB_ROWS_PER_READ = 4096
+CURRENT_LAYOUT = LAYOUT
+
+RATE_LIMIT_KEYS = ("throttled", "reserved")
+"""What a rate limit leaves until its tokens are back, and its workers have been reclaimed."""
+
+_KEYS_AT_REST = {"state", "line", "parked", "tasks", "signals", "weights", "dead", "orders", "idle"}
+_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally", "celery"}
+_KEYS_AT_REST |= {"pack", "rates", "versions", "reload", "neighbours", "received", "job", "jobs"}
+_KEYS_AT_REST |= {"aimed", "recalls", "pull"}
+_GROUP = "workers"
+_NOBODY = "{}"
+"""The consumer under which handed-back tasks stay pending."""
+
+
+@dataclass
+class Work:
+    """What Redis did during a block. The commands that scripts run count too."""
+
+    commands: int = 0
+    inbox_entries_read: int = 0
+    results_read: int = 0
+    backlog_pages_read: int = 0
+
+
+class Inside:
+    """One queue's private keys, under names that say what they mean."""
+
+    def __init__(self, redis, queue="q"):
+        self._redis = redis
+        self._prefix = f"jitney:{{{queue}}}:"
+
+    # What is left behind
+
+    def key_names(self):
+        """Their names are those of one layout, so a test only asks whether there are any."""
+        pattern = "".join(f"\\{mark}" if mark in "*?[]\\" else mark for mark in self._prefix) + "*"
+        keys = self._redis.keys(pattern)
+        return {key.decode(errors="surrogateescape").removeprefix(self._prefix) for key in keys}
+
+    def snapshot(self):
+        """All that is stored, to be compared with another snapshot."""
+        return {name: self._redis.dump(self._key(name)) for name in self.key_names()}
+
+    def assert_at_rest(self, but_for=()):
+        """No worker holds a task, and no task or tenant has left anything that will not expire."""
+        assert self._redis.xpending(self._key("line"), _GROUP)["pending"] == 0
+        stray = {name.partition(":")[0] for name in self.key_names()} - _KEYS_AT_REST - {*but_for}
+        assert not stray, stray
+
+    def stored_for_tasks(self):
+        """The keys that keep the ids, states and results of tasks and rows."""
+        return self._names_starting("task:", "pack")
+
+    def stored_for_readers(self):
+        """The reply streams, and the chunks of streaming tasks."""
+        return self._names_starting("results", "chunks")
+
+    def stored_for_jobs(self):
+        return {name for name in self.key_names() if "job" in name}
+
+    def stored_for_pinned_tasks(self):
+        return self._names_starting("aimed")
+
+    def stored_for_celery_requests(self):
+        return self._names_starting("celery:requests")
+
+    def delayed_tasks(self):
+        """How many were admitted with a delay and have not joined the others, be it over or not."""
+        return self._redis.xlen(self._key("parked"))
+
+    def job_rows_under_way(self):
+        """How many rows of jobs are ready for a worker to pull, or held by one and not started."""
+        return int(self._redis.hget(self._key("state"), "fed_rows"))
+
+    # How long it stays, in seconds. That is math.inf for ever, and 0 if it is not there.
+
+    def task_expiry_s(self, task_id):
+        """For a row, the id must be the first of those that were sent together."""
+        return max(self._expiry_s(f"{kind}:{task_id.decode()}") for kind in ("task", "pack"))
+
+    def job_expiry_s(self, job_id):
+        return self._expiry_s(f"job:{job_id}")
+
+    def job_index_expiry_s(self):
+        """Of the list of jobs, and of their tenants' totals of bytes."""
+        return min(self._expiry_s("jobs"), self._expiry_s("jobs:bytes"))
+
+    def held_results_expiry_s(self):
+        """Of the results that wait for room in another queue."""
+        return min(map(self._expiry_s, self._names_starting("results:{to}")))
+
+    # Workers
+
+    def workers_with_leases(self):
+        """The names of the workers that have not been reclaimed, even if their leases are over."""
+        return sorted(_worker_name(one) for one in self._redis.zrange(self._key("leases"), 0, -1))
+
+    def workers_that_have_held_tasks(self):
+        consumers = self._redis.xinfo_consumers(self._key("line"), _GROUP)
+        return {_worker_name(one["name"]) for one in consumers} - {_NOBODY}
+
+    def lease_ends(self):
+        """A value that changes whenever a worker renews its lease."""
+        return self._redis.zrange(self._key("leases"), 0, -1, withscores=True)
+
+    def last_heartbeat(self):
+        """A value that changes with each heartbeat of any worker."""
+        return self._redis.hget(self._key("state"), "beat_at")
+
+    def has_recalls(self):
+        """Whether a worker has yet to let go of a task that was cancelled."""
+        return bool(self._redis.keys(self._key("recalls:*")))
+
+    def wake_ups(self):
+        """A value that changes whenever the workers are woken."""
+        return self._redis.xrange(self._key("signals"))
+
+    def throttled_tenants(self):
+        """How many tenants wait for their rate limits."""
+        return self._redis.zcard(self._key("throttled"))
+
+    # Redis's clock cannot be set, so these move the times that are stored.
+
+    def expire_leases(self, *hands):
+        self._redis.zadd(self._key("leases"), {hand.holder.name: 1 for hand in hands})
+
+    def end_grace_period(self):
+        """End the time that workers get to renew their leases, after a start or an outage."""
+        self._redis.hset(self._key("state"), "calm_at", 1)
+
+    def pass_outage(self, *hands):
+        """As after a long outage: these leases have run out, and nobody has been heard from."""
+        self.expire_leases(*hands)
+        self.end_grace_period()
+        self._redis.hset(self._key("state"), "beat_at", 1)
+
+    def pass_deadline(self, task_id):
+        """Make the ttl of one task run out."""
+        record = self._redis.get(self._key("task:") + task_id)
+        expiries = self._key("expiries")
+        (ticket,) = [one for one in self._redis.zrange(expiries, 0, -1) if one in record]
+        self._redis.zadd(expiries, {ticket: 1})
+
+    def pass_result_ttl(self):
+        """Make the results and ids of all tasks expire. Every task must have ended."""
+        self._redis.delete(*map(self._key, self.stored_for_tasks()))
+
+    def pass_time_for_rate_limits(self, seconds):
+        self._lower_scores("buckets", seconds * 1e6)
+        self._lower_scores("throttled", seconds * 1e3)
+
+    def pass_time_for_deliveries(self, seconds):
+        """Age the results that wait for other queues. The lease of a forwarder does not age."""
+        self._lower_scores("deliveries", seconds * 1e3)
+
+    def make_deliveries_due(self):
+        """End the pauses after a full queue, and the waits for a forwarder that has died."""
+        for stream in self._redis.zrange(self._key("deliveries"), 0, -1):
+            self._redis.zadd(self._key("deliveries"), {stream: 0})
+
+    def pass_a_second_for_figures(self):
+        """Space the samples of the queue's totals a second apart, the last of them a second ago."""
+        samples = msgspec.msgpack.decode(self._redis.hget(self._key("state"), "flow"))
+        seconds, microseconds = self._redis.time()
+        for age_s, sample in enumerate(reversed(samples), 1):
+            sample[0] = (seconds - age_s) * 1000 + microseconds // 1000
+        self._redis.hset(self._key("state"), "flow", msgspec.msgpack.encode(samples))
+
+    # What others may do to Redis
+
+    def destroy_consumer_group(self):
+        """Make Redis forget which worker holds which task."""
+        self._redis.xgroup_destroy(self._key("line"), _GROUP)
+
+    def forget_scripts(self, but_for=None):
+        """As after a restart, when another process may have loaded the script of one call again."""
+        self._redis.script_flush()
+        if but_for:
+            sources = {
+                hashlib.sha1(text.encode()).hexdigest(): text for *_, text in scripts.load_all()
+            }
+            self._redis.script_load(sources[but_for.command[1]])
+
+    def layout(self):
+        return int(self._redis.hget(self._key("state"), "layout"))
+
+    def stamp_layout(self, number):
+        self._redis.hset(self._key("state"), "layout", number)
+
+    # What a call costs
+
+    @contextlib.contextmanager
+    def measure_work(self):
+        """The Work is filled in when the block ends. It is that of the whole server."""
+        work = Work()
+        self._redis.config_resetstat()
+        yield work
+        stats = self._redis.info("commandstats")
+        counts = {name.removeprefix("cmdstat_"): one["calls"] for name, one in stats.items()}
+        work.commands = sum(counts.values())
+        work.inbox_entries_read = counts.get("xrange", 0)
+        work.results_read = counts.get("get", 0)
+        work.backlog_pages_read = counts.get("hmget", 0)
+
+    def _key(self, name):
+        return (self._prefix + name).encode(errors="surrogateescape")
+
+    def _names_starting(self, *starts):
+        return {name for name in self.key_names() if name.startswith(starts)}
+
+    def _expiry_s(self, name):
+        ms = self._redis.pttl(self._key(name))
+        return math.inf if ms == -1 else max(0, ms) / 1000
+
+    def _lower_scores(self, name, amount):
+        for member in self._redis.zrange(self._key(name), 0, -1):
+            self._redis.zincrby(self._key(name), -amount, member)
+
+
+def _worker_name(holder):
+    return holder.decode().partition(" ")[0]
