@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from ..base.allocator import keep_freed_memory
 from .cuda import speed_ups
 from .cuda.kernels import forbid_cudnn_attention
-from .precision import Overflow, emulates_bfloat16, has_weights_in
+from .load_errors import why_not_loaded
+from .precision import Overflow, emulates_bfloat16, has_weights_in, prefers_float32
 from .weights import noting_missing_weights, used_weights
 
 log = structlog.get_logger()
@@ -36,6 +37,7 @@ def load_model(
 
     `read` loads it in a dtype, on the CPU, so that a bad device is not reported as a bad model.
     `probe` runs it on a few texts, outside inference mode, and returns what it would serve.
+    `auto` is the checkpoint's own dtype, unless the device is slow in that.
     For int8 the model is in float32, and the caller rounds its layers after its own checks.
     """
     target = torch.device(device)
@@ -46,8 +48,14 @@ def load_model(
     else:
         # Else every layer's output is new pages, whose faults cost up to a third of a pass.
         keep_freed_memory(2**25, 2**28)
+    if dtype == "auto" and prefers_float32(target):
+        dtype = "float32"
     with noting_missing_weights() as missing:
         model = read("float32" if dtype == "int8" else dtype)
+    if dtype == "int8" and not any(type(module) is nn.Linear for module in model.modules()):
+        raise ValueError(
+            f"dtype int8 rounds linear layers, and the model {name!r} has none; set it to float32"
+        )
     if dtype == "auto" and has_weights_in(model, torch.bfloat16) and emulates_bfloat16(target):
         del model, missing
         return _load_without_bfloat16(name, device, read, probe)
@@ -66,14 +74,12 @@ def load_model(
 
 @contextmanager
 def explaining_load_errors(name: str, kind: str) -> Iterator[None]:
-    """Reword what the libraries raise for a bad name. `kind` is what is wanted, as in "a model"."""
+    """Put the cause of a failed load in its first line. `kind` is what is wanted, as "a model"."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"cannot load the model {name!r}: give {kind}'s folder, or its name on the "
-            f"Hugging Face Hub (a private model needs HF_TOKEN)\n{error}"
-        ) from error
+    except Exception as error:
+        reason = why_not_loaded(name, kind, error)
+        raise OSError(f"cannot load the model {name!r}: {reason}\n{error}") from error
 
 
 def require_vocabulary(name: str, tokenizer: Any) -> None:

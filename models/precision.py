@@ -22,6 +22,11 @@ def has_weights_in(model: nn.Module, dtype: torch.dtype) -> bool:
     return any(weight.dtype == dtype for weight in model.parameters())
 
 
+def prefers_float32(device: torch.device) -> bool:
+    """Most CPUs only emulate half precision, and on any CPU our faster layers need float32."""
+    return device.type == "cpu"
+
+
 def emulates_bfloat16(device: torch.device) -> bool:
     """Whether it is a GPU from before Ampere's generation, such as a T4, where that is slow."""
     if device.type != "cuda":

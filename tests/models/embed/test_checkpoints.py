@@ -145,6 +145,7 @@ def test_documents_may_have_no_prompt_where_queries_have_one(tiny):
 
 
 def test_auto_avoids_bfloat16_where_the_device_only_emulates_it(tiny, monkeypatch):
+    monkeypatch.setattr("jitney.models.loading.prefers_float32", lambda _: False)
     monkeypatch.setattr("jitney.models.loading.emulates_bfloat16", lambda _: True)
     with capture_logs() as logs:
         Embed(model=tiny(dtype=torch.bfloat16))

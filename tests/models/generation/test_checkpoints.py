@@ -213,6 +213,7 @@ def test_auto_avoids_bfloat16_where_the_device_only_emulates_it(
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, stored))
     model.lm_head.weight.data *= scale
     model.save_pretrained(folder)
+    monkeypatch.setattr("jitney.models.loading.prefers_float32", lambda _: False)
     monkeypatch.setattr("jitney.models.loading.emulates_bfloat16", lambda _: True)
     with capture_logs() as logs:
         driver = serve(folder, dtype=asked)
