@@ -1,4 +1,7 @@
-"""A Redis and a worker for one command alone. Neither they nor their files outlive it."""
+"""A Redis and a worker for one command alone. Neither they nor their files outlive it.
+
+The Redis opens no port. It listens on a Unix socket, in a folder that only this user can enter.
+"""
 
 import os
 import signal
@@ -11,15 +14,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from ..base.errors import JitneyError, StartError
 from ..base.orphans import Child
 from ..broker.admin import QueueAdmin
-from ..broker.redis.embedded import embedded_redis, free_port, free_url
+from ..broker.redis.embedded import embedded_redis, free_port
 from ..client import Queue
 from ..config import ClientSettings, Settings, load
 
 _DRAIN_S = 3.0
+_MAX_SOCKET_FOLDER_BYTES = 80
+"""A socket's whole path may have 103 bytes on macOS, and 107 on Linux."""
 
 
 class PrivateWorker(NamedTuple):
@@ -73,12 +79,12 @@ def private_worker(
     """Run `jitney worker` with these arguments. From here on, this process is its client alone."""
     # The user's settings describe other servers. This one has no replica and no Celery broker.
     os.environ.update(JITNEY_MIN_REPLICAS="0", JITNEY_CELERY="false")
-    url = free_url()
-    flags = ["--redis-url", url, "--no-embedded-redis", "--no-celery"]
     with (
         tempfile.TemporaryDirectory(prefix="jitney-") as folder,
+        _private_url() as url,
         embedded_redis(url, Path(folder, "redis")),
     ):
+        flags = ["--redis-url", url, "--no-embedded-redis", "--no-celery"]
         process = Child(
             [sys.executable, "-P", "-m", str(__package__), "worker", *flags, *arguments],
             Path(folder, "worker.log"),
@@ -95,3 +101,11 @@ def private_worker(
                 process.wait(_DRAIN_S)
             process.kill()  # Nobody is left to read what it is still running.
             process.wait()
+
+
+@contextmanager
+def _private_url() -> Iterator[str]:
+    usual = tempfile.gettempdir()
+    parent = usual if len(os.fsencode(usual)) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="jitney-", dir=parent) as folder:
+        yield f"unix://{quote(folder)}/redis"

@@ -1,22 +1,28 @@
-"""A private Redis server: persistent, on loopback only, and never outliving its owner."""
+"""A private Redis server: persistent, bounded, only on this host, and never outliving its owner."""
 
 import fcntl
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import BrokerUnavailable, StartError
+from ...base.host_memory import usable_memory
 from ...base.orphans import Child
 from .calls import command
 from .errors import RedisRefuses
 from .link import Link
+from .url import RedisUrl
 
 _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
+_MEMORY_SHARE = 0.5
+"""The rest is for the models, for results past maxmemory, and for the fork of a rewrite."""
 
 
 def free_port() -> int:
@@ -41,7 +47,8 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
     link = Link(url)
     config = _configure(link, folder)
     with _locked(folder):
-        server = Child([program, "-"], folder / "redis.log", signal.SIGTERM, stdin=subprocess.PIPE)
+        log = folder / "redis.log"
+        server = Child([program, "-"], log, signal.SIGTERM, stdin=subprocess.PIPE, umask=0o077)
         try:
             assert server.stdin
             with server.stdin:  # A password on the command line would show in `ps`.
@@ -55,29 +62,45 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
 
 
 def _configure(link: Link, folder: Path) -> str:
-    topology = link.topology
-    options, host = topology.options, _LOOPBACK.get(topology.options.get("host", ""))
-    if not topology.shown.startswith("redis://") or not host or options.get("username"):
+    settings = _listener(link.topology) | {
+        "dir": str(folder.resolve()),
+        "requirepass": link.topology.options.get("password", ""),
+        "appendonly": "yes",
+        "save": "",
+        "maxmemory": str(int(usable_memory() * _MEMORY_SHARE)),
+    }
+    return "".join(f'{name} "{_escaped(value)}"\n' for name, value in settings.items())
+
+
+def _listener(url: RedisUrl) -> dict[str, str]:
+    """The settings that make it listen on a loopback port, or on a socket that only we may open."""
+    options, host = url.options, _LOOPBACK.get(url.options.get("host", ""))
+    is_socket = url.base == "unix"
+    if options.get("username") or not (is_socket or (host and url.shown.startswith("redis://"))):
         raise StartError(
-            f"embedded_redis needs a redis_url like redis://127.0.0.1:PORT, not {topology.shown}"
+            "embedded_redis needs a redis_url like redis://127.0.0.1:PORT or unix:///PATH, "
+            f"not {url.shown}"
         )
+    if is_socket:
+        path = options["path"]
+        if os.path.exists(path) and not Path(path).is_socket():  # Redis would delete it.
+            raise StartError(f"embedded_redis cannot listen on {path}, which is not a socket")
+        _refuse_if_in_use(socket.AF_UNIX, path, path)
+        return {"port": "0", "unixsocket": path, "unixsocketperm": "600"}
     port = options.get("port", 6379)
-    try:
-        socket.create_connection((host, port), timeout=1).close()
-    except OSError:
-        settings = {
-            "bind": host,
-            "port": str(port),
-            "dir": str(folder.resolve()),
-            "requirepass": options.get("password", ""),
-            "appendonly": "yes",
-            "save": "",
-        }
-        return "".join(f'{name} "{_escaped(value)}"\n' for name, value in settings.items())
-    raise StartError(
-        f"embedded_redis cannot listen on port {port}, which is in use; "
-        "drop --embedded-redis to use that server, or name another port in --redis-url"
-    )
+    family = socket.AF_INET6 if host == "::1" else socket.AF_INET
+    _refuse_if_in_use(family, (host, port), f"port {port}")
+    return {"bind": str(host), "port": str(port)}
+
+
+def _refuse_if_in_use(family: socket.AddressFamily, address: Any, shown: str) -> None:
+    with suppress(OSError), socket.socket(family) as probe:
+        probe.settimeout(1)
+        probe.connect(address)
+        raise StartError(
+            f"embedded_redis cannot listen on {shown}, which is in use; "
+            "drop --embedded-redis to use that server, or name another in --redis-url"
+        )
 
 
 def _escaped(value: str) -> str:
@@ -88,7 +111,7 @@ def _escaped(value: str) -> str:
 def _locked(folder: Path) -> Iterator[None]:
     """Two servers that append to one file would corrupt it."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_private(folder)
         lock = (folder / "lock").open("w")
     except OSError as error:
         raise StartError(f"embedded_redis cannot use data_dir: {error}") from None
@@ -100,6 +123,14 @@ def _locked(folder: Path) -> Iterator[None]:
                 f"another embedded Redis keeps its files in {folder}; name another --data-dir"
             ) from None
         yield
+
+
+def _make_private(folder: Path) -> None:
+    """Its files hold every input and output, so keep them from other users, and out of git."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(PermissionError):  # A mounted folder may belong to another user.
+        folder.chmod(0o700)
+    (folder / ".gitignore").write_text("*\n")
 
 
 def _await_server(link: Link, server: Child) -> None:
