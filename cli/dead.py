@@ -13,6 +13,7 @@ from ..base import codec
 from ..base.errors import QueueFull, TaskNotFound, TaskRejected
 from ..broker.admin import DeadLetter, QueueAdmin
 from .arguments import QueueName, RedisUrl
+from .terminal import Yes, confirm
 
 app = typer.Typer(name="dead", help="List, retry or purge dead letters.", no_args_is_help=True)
 
@@ -44,9 +45,11 @@ def retry(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None
 
 
 @app.command()
-def purge(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None:
-    """Delete dead letters for good."""
+def purge(queue: QueueName, ids: Ids = None, yes: Yes = False, redis_url: RedisUrl = None) -> None:
+    """Delete dead letters for good. It asks before it deletes them all."""
     with _letters(queue, ids, redis_url) as (admin, letters):
+        if not ids:
+            confirm(yes, f"delete all dead letters of the queue {queue!r}")
         typer.echo(f"Purged {sum(map(admin.purge, letters))}.")
 
 

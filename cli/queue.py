@@ -1,8 +1,6 @@
 """jitney queue: the controls that hold for a queue's whole fleet."""
 
 import os
-import sys
-from typing import Annotated
 
 import typer
 
@@ -11,13 +9,11 @@ from ..base.version import UNVERSIONED
 from ..client.jobs.control import Jobs
 from .arguments import QueueName, RedisUrl
 from .inspected import Inspected, Tenant, inspected, tenant_of
-from .terminal import warn
+from .terminal import Yes, confirm, warn
 
 app = typer.Typer(
     name="queue", help="Pause, resume, purge or delete a queue.", no_args_is_help=True
 )
-
-Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 
 @app.command()
@@ -48,7 +44,7 @@ def purge(
     """Cancel every task that has not started, and every job. Their callers hear of it."""
     whose = "" if tenant is None else f" of the tenant {tenant!r}"
     with inspected(queue, redis_url) as known:
-        _confirm(yes, f"cancel all unstarted tasks{whose} in the queue {queue!r}")
+        confirm(yes, f"cancel all unstarted tasks{whose} in the queue {queue!r}")
         count = _purge(known, tenant)
         if tenant is not None and not count:
             raise JitneyError(
@@ -64,7 +60,7 @@ def delete(queue: QueueName, yes: Yes = False, redis_url: RedisUrl = None) -> No
     """Delete a queue that no worker serves, with its tasks, results and dead letters."""
     with inspected(queue, redis_url) as known:
         _refuse_if_served(known, queue)
-        _confirm(yes, f"delete the queue {queue!r} with its tasks, results and dead letters")
+        confirm(yes, f"delete the queue {queue!r} with its tasks, results and dead letters")
         _refuse_if_served(known, queue)  # One may have started while the question was open.
         count = _purge(known, None)
         known.tasks.delete_queue()
@@ -79,15 +75,6 @@ def _purge(known: Inspected, tenant: str | None) -> int:
     count += known.tasks.purge(None if tenant is None else os.fsencode(tenant))
     known.session().stages.deliver_if_unserved()
     return count
-
-
-def _confirm(yes: bool, action: str) -> None:
-    if yes:
-        return
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise JitneyError(f"this would {action}; with no terminal to ask on, add --yes")
-    if not typer.confirm(f"{action[0].upper()}{action[1:]}?"):
-        raise JitneyError("nothing was changed")
 
 
 def _refuse_if_served(known: Inspected, queue: str) -> None:

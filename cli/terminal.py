@@ -1,16 +1,32 @@
 """How commands speak to the person who runs them, and how that person interrupts them."""
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
+from ..base.errors import JitneyError
+
 _INTERRUPTED = 130
+
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 
 def warn(text: str) -> None:
     typer.echo(f"warning: {text}", err=True)
+
+
+def confirm(yes: bool, action: str) -> None:
+    """Return only if the user agrees to an action that cannot be undone, or has passed --yes."""
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise JitneyError(f"this would {action}; with no terminal to ask on, add --yes")
+    if not typer.confirm(f"{action[0].upper()}{action[1:]}?"):
+        raise JitneyError("nothing was changed")
 
 
 def printable(text: str) -> str:

@@ -1,16 +1,13 @@
 """`jitney task` and `jitney queue`, as an operator runs them."""
 
 import json
-import os
-import pty
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jitney import TaskCancelled
 from support.hand import Hand
-from support.rig import JITNEY
+from support.terminal import answering
 from support.waiting import until
 
 HOSTILE = "\x1b[2J\x9b[bold]é\u202e\n"
@@ -134,16 +131,6 @@ def test_a_wrong_name_or_a_missing_yes_gets_one_line_and_changes_nothing(rig):
         line = refusal(rig, "queue", "purge", "q", "--tenant", tenant, "--yes")
         assert f"no unstarted task of the tenant {tenant!r}" in line
     assert (task.status(), rig.key_names("typo")) == ("waiting", set())
-
-
-def answering(rig, answer, *args):
-    ours, theirs = pty.openpty()
-    os.write(ours, answer)
-    options = {"env": rig.environment, "capture_output": True, "text": True, "timeout": 200}
-    done = subprocess.run([*JITNEY, *args], stdin=theirs, **options)
-    os.close(ours)
-    os.close(theirs)
-    return done
 
 
 def test_delete_asks_on_a_terminal_and_is_refused_while_a_worker_serves(rig):

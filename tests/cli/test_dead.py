@@ -1,0 +1,31 @@
+"""`jitney dead purge` asks before it deletes every dead letter."""
+
+import pytest
+
+from support.terminal import answering
+from support.waiting import until
+
+
+@pytest.fixture
+def letters(rig):
+    worker = rig.worker(max_attempts=1)
+    tasks = rig.queue().submit_many(["retry:a", "retry:b"])
+    until(lambda: rig.figures().dead == 2)
+    worker.kill()
+    return [task.id for task in tasks]
+
+
+def test_with_no_terminal_it_needs_yes(rig, letters):
+    refused = rig.cli("dead", "purge", "q", stdin="y\n")
+    assert (refused.returncode, rig.figures().dead) == (1, 2)
+    assert refused.stderr.endswith("add --yes\n")
+    assert rig.cli("dead", "purge", "q", "--yes").stdout == "Purged 2.\n"
+
+
+def test_on_a_terminal_it_asks(rig, letters):
+    assert (answering(rig, b"\n", "dead", "purge", "q").returncode, rig.figures().dead) == (1, 2)
+    assert answering(rig, b"y\n", "dead", "purge", "q").stdout.endswith("[y/N]: Purged 2.\n")
+
+
+def test_letters_that_are_named_go_without_a_question(rig, letters):
+    assert rig.cli("dead", "purge", "q", letters[0], stdin="").stdout == "Purged 1.\n"
