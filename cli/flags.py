@@ -32,7 +32,13 @@ def with_flags(*groups: type[BaseModel]) -> Callable[[Command], Command]:
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+    """The flags that were given. One that is repeated has all its entries, as if in one flag."""
+    return {
+        # Each --option is one entry, whose value may have commas.
+        name: ",".join(value) if isinstance(value, list) and name != "options" else value
+        for name, value in flags.items()
+        if value is not None
+    }
 
 
 def _flag(name: str, field: FieldInfo) -> Any:
@@ -43,7 +49,8 @@ def _flag(name: str, field: FieldInfo) -> Any:
         return Annotated[
             list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help=about)
         ]
-    plain = not field.default_factory and field.default not in (None, (), {})
+    if get_origin(field.annotation) is dict:
+        return Annotated[list[str] | None, typer.Option(flag, metavar="KEY=VALUE,...", help=about)]
+    plain = not field.default_factory and field.default not in (None, ())
     about += f" Default: {field.default}." if plain else ""
-    metavar = "KEY=VALUE,..." if get_origin(field.annotation) is dict else "VALUE"
-    return Annotated[str | None, typer.Option(flag, metavar=metavar, help=about)]
+    return Annotated[str | None, typer.Option(flag, metavar="VALUE", help=about)]

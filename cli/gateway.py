@@ -24,7 +24,7 @@ def gateway(
         str | None, typer.Option(help="The bearer token. JITNEY_API_KEY keeps it out of `ps`.")
     ] = None,
     tenant_keys: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="TENANT=KEY,...", help="Tokens that each act as one tenant."),
     ] = None,
     max_body_bytes: Annotated[int | None, typer.Option(help="Default: 32 MiB.")] = None,
@@ -46,7 +46,7 @@ def gateway(
         GatewaySettings,
         redis_url=redis_url,
         api_key=api_key,
-        tenant_keys=tenant_keys,
+        tenant_keys=",".join(tenant_keys) if tenant_keys else None,
         max_body_bytes=max_body_bytes,
         max_tenant_file_bytes=max_tenant_file_bytes,
         job_ttl_s=job_ttl_s,

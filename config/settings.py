@@ -21,7 +21,7 @@ from .values import (
     number_as_text,
     parse_devices,
     table,
-    text_table,
+    table_of_texts,
 )
 
 MOST_INPUT_BYTES = 500 * 2**20
@@ -30,6 +30,7 @@ MOST_INPUT_BYTES = 500 * 2**20
 _JOB_TTL_S = 7 * 24 * 3600
 MOST_CONCURRENCY = 1024
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+_Keys = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class _Group(BaseModel):
@@ -61,7 +62,7 @@ class Settings(ClientSettings):
     """What holds for a whole worker."""
 
     embedded_redis: bool = False
-    """Start a private, persistent, loopback-only Redis at redis_url."""
+    """Start a persistent Redis at redis_url, which is on loopback or a Unix socket."""
     allow_volatile_redis: bool = False
     """Serve on a Redis that can lose accepted tasks, by a restart or by evicting keys."""
     data_dir: Path = Path(".jitney")
@@ -270,10 +271,10 @@ class GatewaySettings(ClientSettings):
 
     api_key: str | None = Field(default=None, repr=False)
     """The bearer token. A key is required unless the gateway listens on loopback."""
-    tenant_keys: Annotated[dict[str, str], BeforeValidator(text_table)] = Field(
+    tenant_keys: Annotated[dict[str, _Keys], BeforeValidator(table_of_texts)] = Field(
         default={}, repr=False
     )
-    """TENANT=KEY: bearer tokens that each act as one tenant, and see only its tasks."""
+    """TENANT=KEY: bearer tokens that each act as one tenant. A tenant may have several."""
     max_body_bytes: Count = 32 * 2**20
     """The largest request body."""
     job_ttl_s: Positive = _JOB_TTL_S
@@ -283,13 +284,20 @@ class GatewaySettings(ClientSettings):
     redis_retry_s: Amount = 2
     """Shorter than a client's, since a request holds a thread while it is retried."""
 
+    @property
+    def key_owners(self) -> list[tuple[str | None, str]]:
+        """Each key with its tenant, or with None if it is the operator's."""
+        operator = [] if self.api_key is None else [(None, self.api_key)]
+        tenants = [(name, key) for name, keys in self.tenant_keys.items() for key in keys]
+        return [*operator, *tenants]
+
     @model_validator(mode="after")
     def _keys_tell_callers_apart(self) -> Self:
         for tenant in self.tenant_keys:
             # The name is not quoted: in a pair written the wrong way round, it is the key.
             if not re.fullmatch(r"[\w.:@+-]{1,64}", tenant):
                 raise ValueError("tenant_keys: a name must be 1 to 64 letters, digits or _.:@+-")
-        keys = [key for key in (self.api_key, *self.tenant_keys.values()) if key is not None]
+        keys = [key for _, key in self.key_owners]
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
             raise ValueError("a key in api_key or tenant_keys is empty, or not plain ASCII text")
         if len(set(keys)) < len(keys):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -42,32 +42,56 @@ def parse_devices(value: Any) -> tuple[str, ...]:
     return tuple(f"{device}:0" if device in ("cuda", "xpu") else device for device in devices)
 
 
-def _read_table(value: Any, read: Callable[[str], Any]) -> Any:
-    """Text holds a table as "a=1,b=2" or as JSON; a repeated flag gives a list of pairs."""
-    if isinstance(value, str):
-        if value.lstrip().startswith("{"):
-            return json.loads(value)
-        value = items(value)
-    if not isinstance(value, list):
+def table(value: Any) -> Any:
+    """Text holds a table as "a=1,b=2" or as JSON; a list holds one KEY=VALUE in each item."""
+    if _is_json_table(value):
+        return json.loads(value, object_pairs_hook=_without_repeats)
+    if not isinstance(value, str | list):
         return value
-    pairs = {}
-    for pair in value:
+    return _without_repeats([(key, _json_or_text(text)) for key, text in _pairs(value)])
+
+
+def table_of_texts(value: Any) -> Any:
+    """A table in which a key has several texts, as a list or by being written several times."""
+    if _is_json_table(value):
+        pairs = json.loads(value, object_pairs_hook=tuple)
+    elif isinstance(value, str | list):
+        pairs = [(key, text.strip()) for key, text in _pairs(value)]
+    elif isinstance(value, dict):
+        pairs = value.items()
+    else:
+        return value
+    texts: dict[str, list[Any]] = {}
+    for key, own in pairs:
+        texts.setdefault(key, []).extend(own if isinstance(own, list | tuple) else [own])
+    return texts
+
+
+def _is_json_table(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("{")
+
+
+def _pairs(value: str | list[Any]) -> Iterator[tuple[str, str]]:
+    for pair in items(value):
         key, equals, text = str(pair).partition("=")
         if not equals or not key.strip():
             raise ValueError("each entry must be KEY=VALUE")
-        try:
-            pairs[key.strip()] = read(text)
-        except ValueError:
-            pairs[key.strip()] = text
-    return pairs
+        yield key.strip(), text
 
 
-def table(value: Any) -> Any:
-    return _read_table(value, json.loads)
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError:
+        return text
 
 
-def text_table(value: Any) -> Any:
-    return _read_table(value, str.strip)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value and found[key] != value:
+            raise ValueError(f"{key!r} is given twice, with different values; keep one")
+    return found
 
 
 def lower(value: Any) -> Any:

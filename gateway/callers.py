@@ -48,9 +48,8 @@ class Keyring:
     """The gateway's keys, each with the caller whom it names. It is false if there are none."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        owners = [(None, settings.api_key), *settings.tenant_keys.items()]
         # Looking up digests keeps the time of a comparison from telling anything of a key.
-        self._callers = {_digest(key): Caller(name) for name, key in owners if key}
+        self._callers = {_digest(key): Caller(name) for name, key in settings.key_owners}
 
     def __bool__(self) -> bool:
         return bool(self._callers)

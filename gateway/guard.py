@@ -1,6 +1,7 @@
 """What a request must pass before a byte of its body is read: its key and its size."""
 
 import ipaddress
+import re
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,6 +17,9 @@ DOCS_FILES = "/docs/files"
 _OPEN_PATHS = {"/", "/healthz", "/docs", "/openapi.json"} | {
     f"{DOCS_FILES}/{name}" for name in ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 }
+_PROXY_HEADER = re.compile(
+    r"(x-(original-)?)?forwarded(-.*)?|via|x-envoy-.*|.*-(real|client|connecting)-ip"
+)
 
 
 class Guard:
@@ -36,17 +40,18 @@ class Guard:
             most_bytes = limits.MOST_FILE_BYTES + limits.SMALL_BODY_BYTES
         try:
             if scope["path"] not in _OPEN_PATHS:
-                scope["state"]["caller"] = self._admit(Headers(scope=scope), most_bytes)
+                scope["state"]["caller"] = self._admit(scope, most_bytes)
         except ApiError as error:
             return await error.response()(scope, receive, send)
         return await self._app(scope, self._limited(receive, most_bytes), send)
 
-    def _admit(self, headers: Headers, most_bytes: int) -> Caller:
-        caller = Caller()
+    def _admit(self, scope: Scope, most_bytes: int) -> Caller:
+        caller, headers = Caller(), Headers(scope=scope)
         if self._keyring:
             caller = self._keyring.identify(headers.get("authorization", ""))
             current_request.get().tenant = caller.tenant
         else:
+            _refuse_forwarded(headers, scope["http_version"])
             _refuse_web_pages(headers)
         if int(headers.get("content-length", 0)) > most_bytes:
             raise self._too_large(most_bytes)
@@ -71,6 +76,19 @@ class Guard:
             return file_too_large()
         message = f"the body is over max_body_bytes, which is {self._most_bytes}"
         return ApiError(413, "body_too_large", message)
+
+
+def _refuse_forwarded(headers: Headers, http_version: str) -> None:
+    """A reverse proxy on this machine would make the operator of everyone who can reach it."""
+    signs = [f"has the header {shorten(name)}" for name in headers if _PROXY_HEADER.fullmatch(name)]
+    if http_version == "1.0":  # A bare proxy_pass of nginx adds no header, and has only this sign.
+        signs.append("uses HTTP/1.0")
+    if signs:
+        message = (
+            "with no api_key, the gateway refuses requests that came through a proxy, "
+            f"and this one {signs[0]}; set JITNEY_API_KEY"
+        )
+        raise ApiError(403, "forwarded_request", message)
 
 
 def _refuse_web_pages(headers: Headers) -> None:

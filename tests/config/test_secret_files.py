@@ -54,7 +54,7 @@ def test_a_file_is_read_as_editors_and_shells_save_it(secrets, saved):
 @pytest.mark.parametrize("saved", ["a=1,b=2\n", '{\n  "a": "1",\n  "b": "2"\n}\n'])
 def test_a_table_is_written_as_in_a_variable(secrets, saved):
     (secrets / "jitney_tenant_keys").write_text(saved)
-    assert load(GatewaySettings).tenant_keys == {"a": "1", "b": "2"}
+    assert load(GatewaySettings).tenant_keys == {"a": ("1",), "b": ("2",)}
 
 
 @pytest.mark.parametrize(

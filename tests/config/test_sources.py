@@ -155,6 +155,7 @@ def test_a_password_stays_out_of_repr():
 
 
 OTHER_VALUES = {
+    "celery_tasks": "shop.embed",
     "handler": "m:f",
     "instances": "cpu",
     "model": "m",
