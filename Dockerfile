@@ -9,6 +9,7 @@ RUN apt-get update \
 
 COPY requirements.txt /src/
 RUN pip install --no-cache-dir --constraint /src/requirements.txt torch sentence-transformers flower
+# .dockerignore lets only the package through.
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/requirements.txt "/src[all]" \
     && useradd --create-home --uid 1000 jitney \

@@ -2,6 +2,8 @@
 # docs/deployment.md explains the variables.
 name: jitney
 
+x-redis-url: &redis-url redis://${REDIS_PASSWORD:+:${REDIS_PASSWORD}@}redis:6379/0
+
 x-jitney: &jitney
   build: .
   init: true
@@ -12,13 +14,17 @@ x-jitney: &jitney
 
 services:
   redis:
-    image: redis:8.2.1-alpine
+    image: redis:8.8.0-alpine # scripts/get-redis.sh gets this version for the tests.
+    entrypoint: [sh, /start-redis.sh, docker-entrypoint.sh] # It adds maxmemory and the password.
     command: redis-server --appendonly yes --appendfsync everysec --maxmemory-policy noeviction
+    environment:
+      REDIS_MAXMEMORY: ${REDIS_MAXMEMORY:-}
+      REDIS_PASSWORD: ${REDIS_PASSWORD:-}
     restart: unless-stopped
     ports: ["127.0.0.1:6379:6379"]
-    volumes: ["redis:/data"]
+    volumes: ["redis:/data", "./deploy/start-redis.sh:/start-redis.sh:ro"]
     healthcheck:
-      test: redis-cli ping | grep PONG
+      test: REDISCLI_AUTH=$$REDIS_PASSWORD redis-cli ping 2>&1 | grep PONG
       interval: 2s
       start_period: 5m
 
@@ -26,7 +32,7 @@ services:
     <<: *jitney
     command: jitney worker ${HANDLERS:-embed}
     environment:
-      JITNEY_REDIS_URL: redis://redis:6379/0
+      JITNEY_REDIS_URL: *redis-url
       JITNEY_CELERY: "true"
       JITNEY_METRICS_HOST: 0.0.0.0
       JITNEY_METRICS_PORT: "9464"
@@ -50,7 +56,7 @@ services:
     <<: *jitney
     command: jitney exporter
     environment:
-      JITNEY_REDIS_URL: redis://redis:6379/0
+      JITNEY_REDIS_URL: *redis-url
       JITNEY_CELERY: "true"
       JITNEY_METRICS_HOST: 0.0.0.0
       JITNEY_METRICS_PORT: "9464"
@@ -62,7 +68,7 @@ services:
     profiles: [gateway]
     command: jitney gateway --host 0.0.0.0 --port 8000
     environment:
-      JITNEY_REDIS_URL: redis://redis:6379/0
+      JITNEY_REDIS_URL: *redis-url
       JITNEY_API_KEY: ${JITNEY_API_KEY:-}
       JITNEY_TENANT_KEYS: ${JITNEY_TENANT_KEYS:-}
       OTEL_EXPORTER_OTLP_ENDPOINT:
@@ -75,8 +81,8 @@ services:
     <<: *jitney
     command: celery flower --address=0.0.0.0 --port=5555
     environment:
-      CELERY_BROKER_URL: redis://redis:6379/0
-      CELERY_RESULT_BACKEND: redis://redis:6379/0
+      CELERY_BROKER_URL: *redis-url
+      CELERY_RESULT_BACKEND: *redis-url
       FLOWER_BASIC_AUTH: # USER:PASSWORD, if set; Flower's buttons work only behind a login.
     ports: ["127.0.0.1:5555:5555"]
     healthcheck:

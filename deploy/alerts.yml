@@ -41,6 +41,14 @@ groups:
         annotations:
           summary: A worker or the exporter cannot read {{ $labels.queue }} from Redis.
 
+      # Every other rule needs a worker or the exporter to report, and so is silent without them.
+      - alert: JitneyIsNotReporting
+        expr: absent(jitney_queue_readable)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker and no exporter reports any queue, so tasks may wait unseen.
+
       - alert: JitneyTasksAreFailing
         expr: >-
           sum by (queue) (rate(jitney_tasks_total{status="error"}[5m]))

@@ -9,11 +9,14 @@ if has redis-server || has valkey-server; then
     exit 0
 fi
 
+# The tests run on the version that docker-compose.yml deploys.
+version=$(sed -n 's/^ *image: redis:\([0-9.]*\).*/\1/p' "$(dirname "$0")/../docker-compose.yml")
+
 for conda in micromamba mamba conda; do
     if has "$conda"; then
         echo "No Redis server is on PATH: installing conda-forge's into .tools/redis with $conda."
         exec "$conda" create --yes --quiet --prefix "$PWD/.tools/redis" \
-            --override-channels --channel conda-forge redis-server
+            --override-channels --channel conda-forge "redis-server=$version"
     fi
 done
 

@@ -46,6 +46,37 @@ def test_the_wheel_holds_every_source_file_under_jitney_and_nothing_else(checkou
     assert shipped == {f"jitney/{name}" for name in files if not name.startswith(NOT_SHIPPED)}
 
 
+def sent_to_docker(folder):
+    """The files that .dockerignore lets through. It shuts out all, and then lists exceptions."""
+    lines = (folder / ".dockerignore").read_text().splitlines()
+    first, *exceptions = [line for line in lines if not line.startswith("#")]
+    assert (first, {line[0] for line in exceptions}) == ("*", {"!"})
+    return {str(file.relative_to(folder)) for one in exceptions for file in folder.glob(one[1:])}
+
+
+@pytest.fixture
+def used_checkout(checkout, wheel, tmp_path):
+    """A checkout in which someone has followed the docs."""
+    folder = shutil.copytree(checkout, tmp_path / "used", ignore=shutil.ignore_patterns("dist"))
+    (folder / "secrets").mkdir()
+    for name in ("secrets/jitney_redis_url", "jitney.toml", ".env"):
+        (folder / name).write_text("hunter2")
+    return folder
+
+
+def test_only_the_package_goes_into_the_image(used_checkout, wheel):
+    for name in ("handlers.py", "reviews.csv", "config/prod.toml", "models/weights.safetensors"):
+        (used_checkout / name).write_text("mine")
+    names = zipfile.ZipFile(wheel).namelist()
+    package = {name.removeprefix("jitney/") for name in names if ".dist-info/" not in name}
+    for_the_build = {"README.md", "pyproject.toml", "requirements.txt"}
+    assert sent_to_docker(used_checkout) == package | for_the_build
+
+
+def test_git_ignores_the_secrets_and_settings_that_the_docs_make(used_checkout):
+    assert run("git", "status", "--porcelain", cwd=used_checkout) == ""
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_it_runs_the_readme_beside_a_users_own_modules(rig, checkout, wheel, source):
     # A new environment that borrows this one's libraries, but not its link to the checkout.

@@ -214,11 +214,11 @@ def test_tls_and_an_acl_user_with_only_the_documented_rights(rig):
     listener, url = tls_listener(rig.folder)
     rig.main = rig.server(
         *listener,
-        "user jitney on >p@ss ~jitney:* +@all -@dangerous",
+        "user jitney on >p@ss ~jitney:* +@all -@dangerous +info",
         "user stranger on >pw ~other:* +@all",
     )
     rig.url = url.format("jitney:p%40ss")
-    rig.worker()
+    assert not rig.worker().events("redis_unchecked")
     assert list(rig.queue().map("ab")) == ["A", "B"]
     assert list(rig.queue().submit_job("ab").results()) == ["A", "B"]
     assert rig.queue().submit("x" * 12_000_000).result(60) == "X" * 12_000_000

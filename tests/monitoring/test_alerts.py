@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 import yaml
 
 from support.programs import needs
@@ -74,3 +75,10 @@ def test_a_batch_runs_too_long_after_two_minutes_and_ten_times_the_mean(tmp_path
     }
     hung = ("hung", "slow-model-hung", "first-batch", "exporter-only")
     assert check(tmp_path, series, firing("JitneyBatchRunsTooLong", *hung)) == ""
+
+
+@needs("promtool")
+@pytest.mark.parametrize(("samples", "firing_now"), [("1x25 stale", {"{}": 1}), ("1x30", {})])
+def test_an_alert_fires_when_the_workers_and_the_exporter_all_die(tmp_path, samples, firing_now):
+    expected = {'count(ALERTS{alertstate="firing",severity="critical"})': firing_now}
+    assert check(tmp_path, {"q": {"queue_readable": samples}}, expected) == ""

@@ -5,12 +5,16 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
+import psutil
 import pytest
+import redis
 import yaml
 from celery import Celery
 
@@ -100,11 +104,15 @@ def test_the_gpu_compose_file_requires_every_gpu_in_half_precision(variables, dt
     assert workers["environment"]["HF_TOKEN"] == "secret"
 
 
+def manifest():
+    return list(yaml.safe_load_all((DEPLOY / "kubernetes/jitney.yml").read_text()))
+
+
 def mount_secret(pod, folder, **secret):
     """Lay out the pod's Secret as the kubelet does. Returns its container's variables."""
-    (container,), (volume,) = pod["containers"], pod["volumes"]
-    (mount,) = container["volumeMounts"]
-    assert (mount["name"], volume["secret"]["secretName"]) == (volume["name"], "jitney")
+    (container,), (volume,) = pod["containers"], [one for one in pod["volumes"] if "secret" in one]
+    (mount,) = [one for one in container["volumeMounts"] if one["name"] == volume["name"]]
+    assert volume["secret"]["secretName"] == "jitney"
     (folder / "..2026_01_01").mkdir(parents=True)
     (folder / "..data").symlink_to("..2026_01_01")
     for item in volume["secret"]["items"]:
@@ -116,8 +124,7 @@ def mount_secret(pod, folder, **secret):
 
 @pytest.mark.parametrize("deployment", [0, 1], ids=["workers", "exporter"])
 def test_the_kubernetes_pods_find_redis_through_their_mounted_secret(rig, deployment):
-    documents = list(yaml.safe_load_all((DEPLOY / "kubernetes/jitney.yml").read_text()))
-    pod = documents[deployment]["spec"]["template"]["spec"]
+    pod = manifest()[deployment]["spec"]["template"]["spec"]
     variables = mount_secret(pod, rig.folder / "secrets", redis_url=rig.url)
     assert "JITNEY_REDIS_URL" not in variables
     rig.queue("known").submit("x")
@@ -126,7 +133,7 @@ def test_the_kubernetes_pods_find_redis_through_their_mounted_secret(rig, deploy
 
 
 def test_the_kubernetes_workers_require_their_gpu_in_half_precision(monkeypatch, tmp_path):
-    workers, *_ = yaml.safe_load_all((DEPLOY / "kubernetes/jitney.yml").read_text())
+    workers, *_ = manifest()
     (container,) = workers["spec"]["template"]["spec"]["containers"]
     variables = {one["name"]: one for one in container["env"]}
     values = mount_secret(workers["spec"]["template"]["spec"], tmp_path, redis_url="redis://r")
@@ -136,15 +143,125 @@ def test_the_kubernetes_workers_require_their_gpu_in_half_precision(monkeypatch,
     assert variables["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"] is True
 
 
+def test_the_kubernetes_workers_update_with_no_spare_gpu():
+    workers, *_ = manifest()
+    assert workers["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+@pytest.mark.parametrize("deployment", [0, 1], ids=["workers", "exporter"])
+def test_every_kubernetes_container_has_requests(deployment):
+    (container,) = manifest()[deployment]["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def test_the_kubernetes_workers_keep_models_in_a_volume_that_all_of_them_share():
+    workers, _, claim, _ = manifest()
+    pod = workers["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (cache,) = [one["value"] for one in container["env"] if one["name"] == "HF_HOME"]
+    (name,) = [one["name"] for one in container["volumeMounts"] if one["mountPath"] == cache]
+    (volume,) = [one for one in pod["volumes"] if one["name"] == name]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def redis_command(service, port):
+    """Its entrypoint and command, without the image's own script, which only changes the user."""
+    shell, script, _ = service["entrypoint"]
+    (source,) = [one["source"] for one in service["volumes"] if one["target"] == script]
+    flags = [*service["command"][1:], "--bind", "127.0.0.1", "--port", str(port)]
+    return [shell, source, PROGRAM, *flags]
+
+
+@contextlib.contextmanager
+def compose_redis(service, port, **variables):
+    """The Redis service, once its own health check passes."""
+    environment = os.environ | service["environment"] | variables
+    environment["PATH"] = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
+    check = service["healthcheck"]["test"][1].replace("$$", "$")
+    check = check.replace("redis-cli", f"{Path(PROGRAM).name.replace('server', 'cli')} -p {port}")
+
+    def is_healthy():
+        assert process.poll() is None
+        done = subprocess.run(["sh", "-c", check], env=environment, capture_output=True)
+        return done.returncode == 0
+
+    with running(redis_command(service, port), env=environment) as process:
+        until(is_healthy)
+        yield process
+
+
+def maxmemory_of_compose(cgroup_files, **variables):
+    for name, text in cgroup_files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    service, port = compose(**variables)["redis"], free_port()
+    with compose_redis(service, port, CGROUP_ROOT="."), redis.Redis("127.0.0.1", port) as client:
+        return client.info("memory")["maxmemory"]
+
+
+@needs("docker-compose")
+@pytest.mark.parametrize(
+    "files", [{}, {"memory.max": "max"}, {"memory/memory.limit_in_bytes": 9223372036854771712}]
+)
+def test_the_compose_redis_may_use_half_of_the_host(files):
+    assert maxmemory_of_compose(files) == psutil.virtual_memory().total // 2
+
+
+@needs("docker-compose")
+@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_the_compose_redis_may_use_half_of_a_smaller_container(file):
+    assert maxmemory_of_compose({file: 2**28}) == 2**27
+
+
+@needs("docker-compose")
+def test_a_variable_sets_the_maxmemory_of_the_compose_redis():
+    assert maxmemory_of_compose({}, REDIS_MAXMEMORY="64mb") == 2**26
+
+
+@needs("docker-compose")
+def test_with_a_password_the_compose_redis_refuses_those_who_lack_it():
+    service, port = compose(REDIS_PASSWORD="hunter2")["redis"], free_port()
+    with compose_redis(service, port) as process, redis.Redis("127.0.0.1", port) as stranger:
+        assert "hunter2" not in " ".join(psutil.Process(process.pid).cmdline())
+        with pytest.raises(redis.AuthenticationError):
+            stranger.ping()
+
+
+@needs("docker-compose")
+@pytest.mark.parametrize("password", ["a/b", "a%41", "a b", "--save"])
+def test_a_password_that_would_be_misread_stops_the_compose_redis(password):
+    service = compose(REDIS_PASSWORD=password)["redis"]
+    options = {"env": os.environ | service["environment"], "capture_output": True, "timeout": 60}
+    done = subprocess.run(redis_command(service, free_port()), **options)
+    assert (done.returncode, done.stderr[:21]) == (1, b"error: REDIS_PASSWORD")
+
+
+@needs("docker-compose")
+def test_with_no_password_the_compose_urls_have_no_login():
+    assert compose()["workers"]["environment"]["JITNEY_REDIS_URL"] == "redis://redis:6379/0"
+
+
+def test_the_tests_get_the_version_of_redis_that_compose_deploys(tmp_path):
+    image = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["redis"]["image"]
+    (tmp_path / "micromamba").symlink_to(shutil.which("echo"))
+    for program in ("sed", "dirname"):
+        (tmp_path / program).symlink_to(shutil.which(program))
+    command = [shutil.which("sh"), ROOT / "scripts/get-redis.sh"]
+    asked = subprocess.check_output(command, env={"PATH": tmp_path}, text=True).split()[-1]
+    assert image == f"redis:{asked.removeprefix('redis-server=')}-alpine"
+
+
 @needs("docker-compose")
 def test_each_service_runs_natively_to_a_served_task(rig):
-    services = compose(JITNEY_API_KEY="key")
+    services = compose(JITNEY_API_KEY="key", REDIS_PASSWORD="hunter2")
     ports = {name: free_port() for name in ("redis", "workers", "exporter", "gateway", "flower")}
-    url = f"redis://127.0.0.1:{ports['redis']}/0"
+    address = f"127.0.0.1:{ports['redis']}"
+    url = f"redis://:hunter2@{address}/0"
 
     def here(name, text):
         """Loopback and a free port stand in for the container's network."""
-        text = text.replace("redis://redis:6379/0", url).replace("0.0.0.0", "127.0.0.1")
+        text = text.replace("redis:6379", address).replace("0.0.0.0", "127.0.0.1")
         return re.sub(r"\b(9464|8000|5555)\b", str(ports[name]), text)
 
     def is_healthy(name):
@@ -153,9 +270,7 @@ def test_each_service_runs_natively_to_a_served_task(rig):
 
     base = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
     with contextlib.ExitStack() as stack:
-        redis = [PROGRAM, *services["redis"]["command"][1:], "--bind", "127.0.0.1"]
-        stack.enter_context(running([*redis, "--port", str(ports["redis"])]))
-        until(lambda: rig.cli("status", "--redis-url", url).returncode == 0)
+        stack.enter_context(compose_redis(services["redis"], ports["redis"]))
         for name in ports.keys() - {"redis"}:
             own = {
                 key: here(name, value)
@@ -200,10 +315,11 @@ def test_prometheus_scrapes_a_busy_worker_and_every_query_has_data(rig):
 
     panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
     (group,) = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"]
-    *_, scaler = yaml.safe_load_all((DEPLOY / "kubernetes/jitney.yml").read_text())
+    *_, scaler = manifest()
     queries = {target["expr"] for panel in panels for target in panel["targets"]}
     # An alert has data only while it fires, so ask for what it compares.
-    queries |= {rule["expr"].replace(" > ", " > bool ") for rule in group["rules"]}
+    rules = [rule["expr"].removeprefix("absent") for rule in group["rules"]]
+    queries |= {rule.replace(" > ", " > bool ") for rule in rules}
     queries.add(scaler["spec"]["triggers"][0]["metadata"]["query"].replace("embed", "q"))
 
     def results(query):
