@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..config import ConfigError
-from ..files.inputs import Format
+from ..files.inputs import Format, Quoting
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A file or a folder; - is standard input.")
@@ -23,6 +23,10 @@ Keep = Annotated[
 HeaderLine = Annotated[
     int | None,
     typer.Option("--header-line", min=1, help="The CSV header's line, if that is in doubt."),
+]
+QuotingOption = Annotated[
+    Quoting | None,
+    typer.Option("--quoting", help="Whether quotes enclose a table's cells, if that is in doubt."),
 ]
 Encoding = Annotated[str | None, typer.Option("--encoding", help="Default: UTF-8, 16 or 32.")]
 

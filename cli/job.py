@@ -21,7 +21,16 @@ from ..files.outputs import Output, check_output, open_output
 from ..files.rows import BadFile, BadRow, Row, describe_failure
 from ..files.writers.formats import is_npy
 from .arguments import Notify, QueueName, RedisUrl, Then
-from .input_options import Column, Encoding, File, FileFormat, HeaderLine, Keep, refuse_terminal
+from .input_options import (
+    Column,
+    Encoding,
+    File,
+    FileFormat,
+    HeaderLine,
+    Keep,
+    QuotingOption,
+    refuse_terminal,
+)
 from .inspected import inspected
 from .output_options import ROWS_FAILED, OutputPath, Overwrite, Resume, explaining_write_errors
 from .progress import RowsBar, can_show_bar, stderr_console
@@ -55,6 +64,7 @@ def submit(
     column: Column = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
+    quoting: QuotingOption = None,
     encoding: Encoding = None,
     priority: Literal["high", "normal", "low"] = "low",
     tenant: str | None = None,
@@ -64,7 +74,8 @@ def submit(
 ) -> None:
     """Send every row of a file or a folder to Redis, and print the job's id."""
     refuse_terminal(file)
-    console, source = stderr_console(), InputFile(file, format, column, encoding, header_line, keep)
+    console = stderr_console()
+    source = InputFile(file, format, column, encoding, header_line, keep, quoting)
     with closing(Session(queue, redis_url)) as session, interruptible("no row will run"):
         options = {"priority": priority, "tenant": tenant, "then": then, "notify": notify}
         upload = Upload(session, options, _FROM_FILE_WITH_CELLS if keep else _FROM_FILE)

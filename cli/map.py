@@ -18,7 +18,16 @@ from ..files.inputs import InputFile
 from ..files.outputs import Output, check_output, open_output
 from ..files.rows import BadRow, Row, describe_failure
 from .arguments import QueueName, RedisUrl, Then
-from .input_options import Column, Encoding, File, FileFormat, HeaderLine, Keep, refuse_terminal
+from .input_options import (
+    Column,
+    Encoding,
+    File,
+    FileFormat,
+    HeaderLine,
+    Keep,
+    QuotingOption,
+    refuse_terminal,
+)
 from .output_options import ROWS_FAILED, OutputPath, Overwrite, Resume, explaining_write_errors
 from .private import private_worker, spare_metrics_port
 from .progress import ProgressBar, can_show_bar, stderr_console
@@ -40,6 +49,7 @@ def map_file(
     column: Column = None,
     keep: Keep = None,
     header_line: HeaderLine = None,
+    quoting: QuotingOption = None,
     encoding: Encoding = None,
     window: Annotated[int, typer.Option(min=1, help="The most rows in flight.")] = 1024,
     priority: Literal["high", "normal", "low"] | None = None,
@@ -69,7 +79,7 @@ def map_file(
     refuse_terminal(file)
 
     console = stderr_console()
-    source = InputFile(file, format, column, encoding, header_line, keep)
+    source = InputFile(file, format, column, encoding, header_line, keep, quoting)
     origin = _origin(queue, handler, {"model": model, "options": option})
     origin = ", then ".join([origin, *(then or ())])
     shown = can_show_bar(console, output)

@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 from ..base import codec
-from ..base.errors import TaskRejected
+from ..base.errors import JitneyError, TaskRejected
+from ..base.json_lines import json_line
 from ..client import Queue
+from ..files.readers.columns import Columns
+from ..files.readers.json_values import repeated_key
 from .arguments import Notify, QueueName, RedisUrl, Then
 
 app = typer.Typer()
@@ -41,6 +44,8 @@ def submit(
         raise TaskRejected(
             f"""the input is not JSON ({error}); text needs its own quotes, as in '"hello"'"""
         ) from None
+    if fault := repeated_key(text, value, Columns()):
+        raise TaskRejected(f"the input cannot be sent: {fault}")
     with Queue(queue, redis_url) as client:
         task = client.submit(
             value,
@@ -62,4 +67,8 @@ def submit(
             except TimeoutError:
                 hint = f"the task {task.id} is {task.status()}; `jitney status` shows the workers"
                 print(hint, file=sys.stderr)
-        typer.echo(codec.encode(task.result(timeout), "json"))
+        output = task.result(timeout)
+    try:
+        typer.echo(json_line(output), nl=False)
+    except codec.CodecError as error:
+        raise JitneyError(f"the task's output cannot be shown as JSON: {error}") from None

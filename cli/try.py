@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import create_model
 
 from ..base import codec
 from ..base.errors import StartError, TaskRejected
+from ..base.json_lines import json_line
 from ..base.logs import configure_logs
 from ..base.records import Failure
-from ..config import QueueSettings, load_worker
+from ..client.encoding import encode_input
+from ..config import ConfigError, QueueSettings, load_worker
+from ..files.readers.columns import Columns
+from ..files.readers.json_values import repeated_key
 from ..worker.runtime.in_process import run_in_process
 from .flags import given, with_flags
 from .terminal import warn
@@ -26,13 +31,28 @@ Inputs = Annotated[
     list[str], typer.Argument(metavar="JSON", help="The inputs; @FILE is that file's bytes.")
 ]
 
+_APPLIED = (
+    *("instances", "model", "options", "max_batch_size", "concurrency", "preprocess"),
+    *("postprocess", "max_attempts", "max_input_bytes", "max_output_bytes", "dtype"),
+    *("max_num_tokens", "capacity_policy", "enable_block_reuse", "enable_prefix_aware_scheduling"),
+    *("tokens_per_block", "max_cache_tokens"),
+)
+"""The settings that have an effect with no worker and no Redis. Only these are flags here."""
+_FIELDS: dict[str, Any] = {
+    name: (field.annotation, field)
+    for name, field in QueueSettings.model_fields.items()
+    if name in _APPLIED
+}
+
 
 @app.command("try", context_settings={"ignore_unknown_options": True})  # As in -5.
-@with_flags(QueueSettings)
+@with_flags(create_model("AppliedSettings", **_FIELDS))
 def try_(handler: Handler, inputs: Inputs, **flags: Any) -> None:
     """Run a handler in this process, with no Redis, and print one output a line."""
     config = load_worker([handler], given(flags))
     (queue,) = config.queues.values()
+    if flags["instances"] and len(queue.instances) > 1:
+        raise ConfigError("jitney try runs one instance, so --instances takes one device")
     payloads = list(map(_payload, inputs))
     configure_logs(config.settings.log_level, config.settings.log_format)
     try:
@@ -49,7 +69,7 @@ def try_(handler: Handler, inputs: Inputs, **flags: Any) -> None:
             if outcome.traceback and not outcome.code.startswith("invalid_"):
                 _say(outcome.traceback.rstrip())
         else:
-            typer.echo(outcome)
+            typer.echo(outcome, nl=False)
     raise typer.Exit(any(isinstance(outcome, Failure) for outcome in outcomes))
 
 
@@ -57,20 +77,23 @@ def _payload(text: str) -> bytes:
     try:
         if text.startswith("@"):
             return codec.encode(Path(text[1:]).read_bytes())
-        return codec.encode(codec.decode(text.encode(), "json"))
+        value = codec.decode(text.encode(), "json")
     except OSError as error:
         raise TaskRejected(f"the input {text} cannot be read: {error.strerror}") from None
     except ValueError as error:
         hint = """text needs its own quotes, as in '"hello"'"""
-        hint = "nor is it a flag" if text.startswith("--") else hint
+        hint = "nor is it a flag of jitney try" if text.startswith("--") else hint
         raise TaskRejected(f"the input {text[:40]!r} is not JSON ({error}); {hint}") from None
+    if fault := repeated_key(text, value, Columns()):
+        raise TaskRejected(f"the input {text[:40]!r} cannot be sent: {fault}")
+    return encode_input(value)
 
 
 def _as_json(outcome: bytes | Failure) -> bytes | Failure:
     if isinstance(outcome, Failure):
         return outcome
     try:
-        return codec.encode(codec.decode(outcome), "json")
+        return json_line(codec.decode(outcome))
     except codec.CodecError as error:
         return Failure("error", "invalid_output", f"the output cannot be shown as JSON: {error}")
 

@@ -13,11 +13,12 @@ from .readers.columns import Columns
 from .readers.formats import Format, choose_format, is_unclosed_json, not_an_array, refuse_archives
 from .readers.json_arrays import array_items
 from .readers.json_values import json_lines, select_keys
+from .readers.quoting import Quoting
 from .readers.tables import table_rows
 from .readers.text import Text, checked_text, is_binary, unzipped
 from .rows import BadFile, Row, needing_pyarrow
 
-__all__ = ["Format", "InputFile"]
+__all__ = ["Format", "InputFile", "Quoting"]
 
 _PARQUET = b"PAR1\x15"
 
@@ -36,6 +37,7 @@ class InputFile(NamedTuple):
     encoding: str | None = None
     header_line: int | None = None
     keep: Sequence[str] | None = None
+    quoting: Quoting | None = None
 
     @property
     def is_folder(self) -> bool:
@@ -65,7 +67,7 @@ class InputFile(NamedTuple):
             if not text.first.strip():
                 return 0
             if self._format_of(text) is Format.JSON:
-                return sum(1 for _ in array_items(text.pieces()))
+                return sum(1 for _ in array_items(text.pieces(), self._columns))
             return max(number for number, _ in text.lines())
 
     @property
@@ -75,7 +77,9 @@ class InputFile(NamedTuple):
     @property
     def _columns(self) -> Columns:
         inputs = [self.column] if isinstance(self.column, str) else self.column or []
-        return Columns([name for name in dict.fromkeys(inputs) if name], self.keep or [])
+        if "" in inputs:
+            raise BadFile("--column is given an empty name")
+        return Columns(list(dict.fromkeys(inputs)), self.keep or [])
 
     def _open(self) -> io.BufferedReader:
         if self.file == "-":
@@ -86,7 +90,7 @@ class InputFile(NamedTuple):
             raise BadFile(f"cannot read {self.file}: {error.strerror}") from None
 
     def _folder_rows(self) -> Iterator[Row]:
-        is_table = self._columns.inputs or self.header_line
+        is_table = self._columns.inputs or self.header_line or self.quoting
         if is_table or self.format not in (None, Format.TEXT):
             raise BadFile(
                 f"{self.file} is a folder, so each file in it is one input, as bytes or with "
@@ -103,7 +107,12 @@ class InputFile(NamedTuple):
         return self.file.lower().endswith(".parquet") or raw.peek(8).startswith(_PARQUET)
 
     def _parquet_rows(self, raw: io.BufferedReader) -> Iterator[Row]:
-        self._refuse_options(Format.PARQUET, header_line=self.header_line, encoding=self.encoding)
+        self._refuse_options(
+            Format.PARQUET,
+            header_line=self.header_line,
+            quoting=self.quoting,
+            encoding=self.encoding,
+        )
         with needing_pyarrow():
             from .readers.parquet import parquet_rows
         return parquet_rows(raw, self._columns)
@@ -126,8 +135,9 @@ class InputFile(NamedTuple):
             )
         kind = self._format_of(text)
         if kind is Format.CSV:
-            return table_rows(text.lines(), columns, self.header_line)
-        self._refuse_options(kind, header_line=self.header_line)
+            is_named_tsv = self._suffix == ".tsv"
+            return table_rows(text.lines(), columns, self.header_line, self.quoting, is_named_tsv)
+        self._refuse_options(kind, header_line=self.header_line, quoting=self.quoting)
         if kind is Format.TEXT:
             self._refuse_options(kind, column=columns.inputs, keep=columns.kept)
             lines = (line for line in text.lines() if line[1].strip())
@@ -135,7 +145,7 @@ class InputFile(NamedTuple):
         if kind is Format.JSON:
             if not text.first.lstrip().startswith("["):
                 raise not_an_array(text)
-            return select_keys(array_items(text.pieces()), columns)
+            return select_keys(array_items(text.pieces(), columns), columns)
         if text.first.strip() in ("[", "{", "[{") or (
             text.first.lstrip().startswith("[") and is_unclosed_json(text.first)
         ):
@@ -143,7 +153,7 @@ class InputFile(NamedTuple):
                 f"the JSON on line {text.first_number} goes on over several lines, but JSON Lines "
                 "has one value on each; give --format json for an array, or convert it with `jq -c`"
             )
-        return select_keys(json_lines(text.lines()), columns)
+        return select_keys(json_lines(text.lines(), columns), columns)
 
     @staticmethod
     def _refuse_options(kind: Format, **options: object) -> None:

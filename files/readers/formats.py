@@ -48,7 +48,7 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
         return _SUFFIXES[suffix]
     if suffix == ".txt" and not columns.names:
         return Format.TEXT
-    value, opening = parse_line(0, text.first).value, text.first.lstrip()[0]
+    value, opening = parse_line(text.first), text.first.lstrip()[0]
     if opening in "[{" and text.is_first_cut and (opening == "[" or suffix == ".json"):
         return Format.JSON
     if is_unclosed_json(text.first):

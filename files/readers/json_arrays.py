@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from ..rows import BadFile, BadRow, Row
+from .columns import Columns
+from .json_values import repeated_key
 from .text import checked_text
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -14,14 +16,14 @@ _LONGEST_TOKEN = 16
 """An error this near the end of what has been read may be a word or an escape that is cut off."""
 
 
-def array_items(pieces: Iterator[str]) -> Iterator[Row]:
+def array_items(pieces: Iterator[str], columns: Columns) -> Iterator[Row]:
     """Each item's whole value, numbered by its place. Broken JSON raises BadFile when reached."""
     scanner = _Scanner(pieces)
     scanner.take("[")
     if not scanner.take("]"):
         for number in count(1):
             try:
-                yield Row(number, scanner.value())
+                yield Row(number, scanner.value(columns))
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
                 raise BadFile(f"item {number} of the JSON array is broken: {reason}") from None
@@ -53,7 +55,7 @@ class _Scanner:
         self._at += is_next
         return is_next
 
-    def value(self) -> object:
+    def value(self, columns: Columns) -> object:
         self.peek()
         while True:
             try:
@@ -64,8 +66,10 @@ class _Scanner:
                     continue
                 raise
             if not (self._is_near_end(end) and self._read_more()):  # A number may go on.
-                checked, self._at = checked_text(self._text[self._at : end]), end
-                return checked if isinstance(checked, BadRow) else value
+                text, self._at = checked_text(self._text[self._at : end]), end
+                if isinstance(text, BadRow):
+                    return text
+                return repeated_key(text, value, columns) or value
 
     def _is_near_end(self, position: int) -> bool:
         return position > len(self._text) - _LONGEST_TOKEN

@@ -2,32 +2,72 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 
 from ...base import codec
 from ..rows import BadFile, BadRow, Line, Row
-from .columns import Columns, find_name, refuse_joined_names
+from .columns import Columns, find_name, is_same_name, refuse_joined_names
 from .text import checked_text
 
 _HEAD_ROWS = 100
 
 
-def json_lines(lines: Iterator[Line]) -> Iterator[Row]:
+def json_lines(lines: Iterator[Line], columns: Columns) -> Iterator[Row]:
     """The whole value of each line that is not blank."""
-    return (parse_line(number, text) for number, text in lines if text.strip())
+    for number, text in lines:
+        if text.strip():
+            value = parse_line(text)
+            yield Row(number, repeated_key(text, value, columns) or value)
 
 
-def parse_line(number: int, text: str) -> Row:
+def parse_line(text: str) -> object:
+    """A line's value, or a BadRow."""
     if isinstance(fault := checked_text(text), BadRow):
-        return Row(number, fault)
+        return fault
     try:
-        return Row(number, codec.decode(text.encode(), "json"))
+        return codec.decode(text.encode(), "json")
     except codec.CodecError as error:
         fault = BadRow(f"it is not one JSON value: {error}")
     try:  # Python also writes NaN, Infinity and halves of surrogate pairs.
-        return Row(number, json.loads(text))
+        return json.loads(text)
     except (ValueError, RecursionError):
-        return Row(number, fault)
+        return fault
+
+
+def repeated_key(text: str, value: object, columns: Columns) -> BadRow | None:
+    """An error if the part of `value` that is used has a key twice, with different values.
+
+    `value` was parsed from `text`, and a parser keeps only the last of them. Each key has a colon,
+    so a text is parsed again only if it has colons that the value lacks.
+    """
+    if not isinstance(value, dict | list):
+        return None
+    colons = text.count(":")
+    if colons == (len(value) if isinstance(value, dict) else 0):
+        return None
+    with suppress(codec.CodecError):
+        if colons == codec.encode(value, "json").count(b":"):
+            return None
+    try:
+        parsed = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError):  # It is too deep or too large to be sent, too.
+        return None
+    if columns.inputs and isinstance(value, dict):
+        names = list(value)
+        used = {names[at] for wanted in columns.names for at in find_name(names, wanted)}
+        parsed = tuple(pair for pair in parsed if pair[0] in used)
+    found = [parsed]
+    for item in found:
+        if isinstance(item, list):
+            found += item
+        elif isinstance(item, tuple):
+            last = dict(item)
+            for key, cell in item:
+                if cell is not last[key] and cell != last[key]:
+                    return BadRow(f"it has the key {key!r:.100} twice, with different values")
+            found += last.values()
+    return None
 
 
 def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
@@ -45,7 +85,7 @@ def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
             unseen = [wanted for wanted in unseen if not find_name(names, wanted)]
         if not unseen:
             break
-    if unseen:
+    if unseen and not all(isinstance(row.value, BadRow) for row in head):
         seen = f"; one has {names[:20]!r:.400}" if names else ""
         raise BadFile(f"none of the first {len(head)} rows has a key {unseen[0]!r} to keep{seen}")
     return (_select(row, columns) for row in chain(head, values))
@@ -57,14 +97,26 @@ def _select(row: Row, columns: Columns) -> Row:
     if not isinstance(row.value, dict):
         fault = BadRow(f"it is not an object, so it has no key {columns.names[0]!r}")
         return Row(row.line, fault)
-    names, cells = list(row.value), list(row.value.values())
-    found = [find_name(names, wanted) for wanted in columns.kept]
-    kept = columns.kept_of([cells[at[0]] if at else None for at in found])
+    kept: list[object] = []
+    for wanted in columns.kept:
+        found = _cells_named(row.value, wanted)
+        if len(found) > 1:
+            return Row(row.line, _not_one_key(row.value, wanted, len(found)))
+        kept.append(found[0] if found else None)
     inputs = []
     for wanted in columns.inputs:
-        at = find_name(names, wanted)
-        if len(at) != 1:
-            fault = BadRow(f"it has {len(at) or 'no'} keys named {wanted!r} among {names[:20]}")
-            return Row(row.line, fault, kept)
-        inputs.append(cells[at[0]])
-    return Row(row.line, columns.input_of(inputs) if inputs else row.value, kept)
+        found = _cells_named(row.value, wanted)
+        if len(found) != 1:
+            return Row(row.line, _not_one_key(row.value, wanted, len(found)), columns.kept_of(kept))
+        inputs += found
+    return Row(row.line, columns.input_of(inputs) if inputs else row.value, columns.kept_of(kept))
+
+
+def _cells_named(value: dict[str, object], wanted: str) -> list[object]:
+    if wanted in value:
+        return [value[wanted]]
+    return [cell for name, cell in value.items() if is_same_name(name, wanted)]
+
+
+def _not_one_key(value: dict[str, object], wanted: str, count: int) -> BadRow:
+    return BadRow(f"it has {count or 'no'} keys named {wanted!r} among {list(value)[:20]}")

@@ -1,24 +1,21 @@
 """Reads chosen columns of a CSV file.
 
 The header and the delimiter are found by looking for the first column's name in the first lines.
-A row is used only if it has as many cells as the header, since a stray delimiter shifts them.
+A row with more cells than the header is never used, since a stray delimiter has shifted them.
 """
 
-import csv
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
 from ..rows import BadFile, BadRow, Line, Row
 from .columns import Columns, is_same_name, refuse_joined_names
+from .quoting import NO_DELIMITER, Dialect, Quoting, Record, checked_records, records
+from .short_rows import ShortRows
 from .text import checked_text
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\ud800"
-"""Never occurs in text. It reads a table of one column, whose cells may hold unquoted commas."""
 _HEAD_LINES = 100
-_MOST_CELL_CHARACTERS = 16 * 2**20
 
 
 class _Header(NamedTuple):
@@ -42,42 +39,80 @@ class _Layout(NamedTuple):
     widest: int
 
 
-def table_rows(lines: Iterator[Line], columns: Columns, header_line: int | None) -> Iterator[Row]:
+def table_rows(
+    lines: Iterator[Line],
+    columns: Columns,
+    header_line: int | None,
+    quoting: Quoting | None,
+    is_named_tsv: bool,
+) -> Iterator[Row]:
     """The table's rows. Raises BadFile at once if the header is missing or in doubt."""
-    csv.field_size_limit(_MOST_CELL_CHARACTERS)
-    lines = (line for line in lines if line[0] >= (header_line or 0))
+    if header_line:
+        lines = (line for line in lines if line[0] >= header_line)
     head = list(islice(lines, _HEAD_LINES))
-    header = _find_header(head, next(iter(columns.inputs), None), header_line)
+    header = _find_header(head, next(iter(columns.inputs), None), header_line, quoting)
     body = [line for line in head if line[0] >= header.line]
-    delimiter = header.delimiter if len(header.names) > 1 else _NO_DELIMITER
-    # Spaces after a delimiter belong to the cell, unless the header has them too.
-    spaced = any(name.startswith(" ") for name in header.names[1:])
-    (_, names), *sample = _records(body, delimiter, spaced)
+    dialect = Dialect(
+        header.delimiter if len(header.names) > 1 else NO_DELIMITER,
+        # Spaces after a delimiter belong to the cell, unless the header has them too.
+        spaced=any(name.startswith(" ") for name in header.names[1:]),
+    )
+    _, names = next(records(body, dialect, quoting or Quoting.CSV))
     assert isinstance(names, list)
+    if quoting is Quoting.NONE:
+        names = [name.strip('"') for name in names]
     inputs, kept = columns.locate(names, f"the header on line {header.line}")
+    lines, width = chain(body, lines), len(names)
+    if quoting:
+        found = records(lines, dialect, quoting)
+    else:
+        is_tsv = dialect.delimiter == "\t" or (width == 1 and is_named_tsv)
+        found = checked_records(lines, dialect, header.line, width, is_tsv)
+    first = []
+    for record in found:
+        first.append(record)
+        if record[0] >= head[-1][0]:
+            break
+    sample = [cells for _, cells in first[1:] if isinstance(cells, list) and any(cells)]
     # Some programs end each row with a delimiter, but not the header.
-    full = [cells for _, cells in sample if isinstance(cells, list) and any(cells)]
-    padded = len(full) > 1 and all(cells[len(names) :] == [""] for cells in full)
-    records = islice(_records(chain(body, lines), delimiter, spaced), 1, None)
-    layout = _Layout(names, inputs, kept, len(names) + padded)
-    return _rows(records, layout, columns)
+    padded = len(sample) > 1 and all(cells[width:] == [""] for cells in sample)
+    layout = _Layout(names, inputs, kept, width + padded)
+    return _rows(chain(first[1:], found), layout, columns, sample)
 
 
 def _rows(
-    records: Iterable[tuple[int, list[str] | BadRow]], layout: _Layout, columns: Columns
+    found: Iterator[Record], layout: _Layout, columns: Columns, sample: list[list[str]]
 ) -> Iterator[Row]:
     names, chosen = layout.names, layout.inputs + layout.kept
+    width, widest = len(names), layout.widest
     narrowest = max(at for at, name in enumerate(names) if name.strip() or at in chosen) + 1
-    for line, cells in records:
+    full = [cells for cells in sample if narrowest <= len(cells) <= widest and cells != names]
+    short_rows = ShortRows(narrowest, layout.inputs, full)
+    following = None
+    while record := following or next(found, None):
+        (line, cells), following = record, None
         if isinstance(cells, BadRow):
+            short_rows.is_after_piece = True
             yield Row(line, cells)
-        elif not "".join(cells).strip() or (cells == names and narrowest > 1):
+        elif _is_blank(cells) or (cells == names and narrowest > 1):
             continue  # Joined files repeat their header.
-        elif not narrowest <= len(cells) <= layout.widest or "".join(cells[len(names) :]):
-            fix = "; quote a cell that holds the delimiter" if len(cells) > len(names) else ""
-            yield Row(line, BadRow(f"it has {len(cells)} cells, the header {len(names)}{fix}"))
+        elif len(cells) < narrowest:
+            following = next((one for one in found if not _is_blank(one[1])), None)
+            fault = short_rows.fault(cells, following[1] if following else None)
+            cells = cells + [""] * (width - len(cells))
+            row = Row(line, fault) if fault else _row(line, cells, layout, columns)
+            yield row._replace(is_short=True)
         else:
-            yield _row(line, cells, layout, columns)
+            short_rows.is_after_piece = False
+            if len(cells) > width and (len(cells) > widest or cells[width]):
+                counts = f"it has {len(cells)} cells, the header {width}"
+                yield Row(line, BadRow(f"{counts}; quote a cell that holds the delimiter"))
+            else:
+                yield _row(line, cells, layout, columns)
+
+
+def _is_blank(cells: list[str] | BadRow) -> bool:
+    return isinstance(cells, list) and not "".join(cells).strip()
 
 
 def _row(line: int, cells: list[str], layout: _Layout, columns: Columns) -> Row:
@@ -93,13 +128,15 @@ def _row(line: int, cells: list[str], layout: _Layout, columns: Columns) -> Row:
     return Row(line, columns.input_of(inputs), keep)
 
 
-def _find_header(head: list[Line], column: str | None, header_line: int | None) -> _Header:
+def _find_header(
+    head: list[Line], column: str | None, header_line: int | None, quoting: Quoting | None
+) -> _Header:
     # Each line is read alone, so that a stray quote in a title cannot hide the header.
     candidates = [
         _Header(number, delimiter, cells)
         for at, (number, _) in enumerate(head[: 1 if header_line else None])
         for delimiter in _DELIMITERS
-        for _, cells in islice(_records(head[at:], delimiter, False), 1)
+        for _, cells in islice(records(head[at:], Dialect(delimiter), quoting or Quoting.CSV), 1)
         if isinstance(cells, list)
     ]
     matches = [
@@ -135,41 +172,21 @@ def _find_header(head: list[Line], column: str | None, header_line: int | None) 
             f"the header may be line {first.line} or line {other.line}, since both name "
             f"{column!r}; say which with --header-line"
         )
+    # A mistyped name may be some row's cell, and the rows above that would pass for a title.
+    above = [
+        one
+        for one in candidates
+        if one.delimiter == first.delimiter
+        and first.line - 3 <= one.line < first.line
+        and one.name_count == first.name_count > 1
+    ]
+    if len(above) == 3:
+        raise BadFile(
+            f"{column!r} is first found on line {first.line}, below what look like rows of the "
+            f"same table; check the column's name, or give --header-line {first.line}"
+        )
     return first
 
 
 def _normalized(header: _Header) -> list[str]:
     return [name.strip(' "').casefold() for name in header.names]
-
-
-def _records(
-    lines: Iterable[Line], delimiter: str, spaced: bool
-) -> Iterator[tuple[int, list[str] | BadRow]]:
-    """Yield each CSV record's first line, and its cells or its error.
-
-    After a broken quote, reading starts again on the next line, so that no later row is lost.
-    """
-    source = iter(lines)
-    again: deque[Line] = deque()
-    taken: list[Line] = []
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(source, None):
-            taken.append(line)
-            yield line[1]
-
-    while True:
-        try:
-            for cells in csv.reader(
-                feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True
-            ):
-                yield taken[0][0], cells
-                taken.clear()
-            return
-        except csv.Error as error:
-            reason = "a quote in it is not closed, or not doubled"
-            if "field limit" in str(error):
-                reason += f", or a cell is over {_MOST_CELL_CHARACTERS} characters"
-            yield taken[0][0], BadRow(reason)
-            again.extendleft(reversed(taken[1:]))
-            taken.clear()

@@ -91,6 +91,8 @@ def decoded(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
 
 def checked_text(text: str) -> str | BadRow:
     """Return the text, or a BadRow if it has a NUL or a byte that could not be decoded."""
+    if text.isascii() and "\0" not in text:  # This is many times faster than the search.
+        return text
     if found := _NOT_TEXT.search(text):
         if found[0] == "\0":
             return BadRow("it holds a NUL byte, which text does not")

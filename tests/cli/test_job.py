@@ -41,6 +41,17 @@ def test_fetch_writes_what_map_writes(served):
     assert (gone.returncode, "has no job" in gone.stderr) == (1, True)
 
 
+def test_fetch_writes_the_format_that_the_name_promises(served):
+    job = served.queue().submit_job(["=a", "b"])
+    for name in ("o.csv", "o.json"):
+        assert served.cli("job", "fetch", "q", job.id, "-o", name).returncode == 0
+    refused = served.cli("job", "fetch", "q", job.id, "-o", "o.xlsx")
+    job.delete()
+    assert (served.folder / "o.csv").read_text().splitlines()[1] == '1,"\'=A","",""'
+    assert json.loads((served.folder / "o.json").read_text())[1] == {"line": 2, "output": "B"}
+    assert (refused.returncode, (served.folder / "o.xlsx").exists()) == (1, False)
+
+
 def test_a_running_job_can_be_watched_fetched_and_cancelled(served):
     job = served.queue().submit_job(["a"] * 32 + ["gate:watch"] * 100)
     until(lambda: job.status()["ok"] == 32)

@@ -1,5 +1,7 @@
 """The command itself, against a real worker."""
 
+import csv
+import gzip
 import json
 import os
 import pty
@@ -87,6 +89,43 @@ def test_a_folder_goes_to_parquet_with_its_names_though_the_run_is_killed(shared
         "output": ["ONE", None, "GATE:FOLDER", "TWO\nLINES"],
         "code": [None, "handler_error", None, None],
     }
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.json.gz"])
+def test_a_table_or_an_array_is_whole_though_the_run_is_killed(shared, name):
+    Path("in.tsv").write_text(f'id\ttext\n-1\t"={name}\n=2\tgate:{name}\n3\tc"\n')
+    command = ["q", "in.tsv", "--column", "text", "--keep", "id", "--quoting", "none"]
+    command += ["-o", name, "--window", "1"]
+    with start(shared, *command) as first:
+        until(lambda: f"gate:{name}" in shared.seen())
+        first.kill()
+    shared.open(name)
+    assert start(shared, *command, "--resume").wait() == 0
+    if name == "out.csv":
+        written = list(csv.DictReader(Path(name).read_text().splitlines()))
+        assert [one["id"] for one in written] == ["-1", "'=2", "3"]
+    else:
+        written = json.loads(gzip.decompress(Path(name).read_bytes()))
+    texts = [f'"={name}', f"gate:{name}", 'c"']
+    assert [one["output"] for one in written] == [text.upper() for text in texts]
+    assert shared.seen().count(texts[0]) == 1
+
+
+def test_a_spreadsheet_as_the_output_is_refused_before_any_row_runs(shared):
+    done = shared.cli("map", "q", "-o", "out.xlsx", stdin="never run")
+    assert (done.returncode, "does not write .xlsx" in done.stderr) == (1, True)
+    assert "never run" not in shared.seen()
+    assert not list(shared.folder.glob("out.xlsx*"))
+
+
+def test_submit_prints_one_line_for_any_reader(shared):
+    done = shared.cli("submit", "q", r'"a\u2028b"')
+    assert [*map(json.loads, done.stdout.splitlines())] == ["A\u2028B"]
+
+
+def test_submit_refuses_a_key_with_two_values(shared):
+    done = shared.cli("submit", "q", '{"a": 1, "a": 2}')
+    assert (done.returncode, "the key 'a' twice" in done.stderr) == (1, True)
 
 
 def test_a_terminal_shows_rate_and_time_left(shared, monkeypatch):

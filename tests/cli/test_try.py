@@ -55,6 +55,8 @@ def test_a_breakpoint_stops_in_the_handler():
         (["mine:halve", "hello"], "text needs its own quotes", 1),
         (["mine:halve", "@missing"], "No such file", 1),
         (["mine:keyed", "1"], "cannot be shown as JSON", 1),
+        (["mine:halve", "1", "--rate-limit", "5"], "'--rate-limit' is not JSON", 1),
+        (["mine:halve", '{"a": 1, "a": 2}'], "the key 'a' twice", 1),
         (["mine:Broken", "1"], "in __init__", 3),
     ],
 )
@@ -62,3 +64,8 @@ def test_what_cannot_run_says_why(args, cause, lines):
     done = jitney_try(*args)
     assert (done.returncode, len(done.stderr.splitlines()), done.stdout) == (1, lines, "")
     assert cause in done.stderr
+
+
+def test_several_instances_are_refused():
+    done = jitney_try("mine:halve", "1", "--instances", "cpu,cpu")
+    assert (done.returncode, "--instances takes one device" in done.stderr) == (2, True)

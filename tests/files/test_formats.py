@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jitney.files.inputs import Format, InputFile
+from jitney.files.readers.columns import Columns
 from jitney.files.readers.json_arrays import array_items
 from jitney.files.rows import BadFile, BadRow
 
@@ -104,7 +105,7 @@ def test_an_array_gives_its_items_wherever_its_text_is_cut():
         text = json.dumps(chance.sample(items, len(items)), indent=chance.choice([None, 1]))
         size = chance.randint(1, 40)
         pieces = (text[at : at + size] for at in range(0, len(text), size))
-        assert [row.value for row in array_items(pieces)] == json.loads(text)
+        assert [row.value for row in array_items(pieces, Columns())] == json.loads(text)
 
 
 def test_an_array_on_one_long_line_is_not_read_at_once():

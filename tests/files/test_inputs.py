@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jitney.files.inputs import Format, InputFile
+from jitney.files.inputs import Format, InputFile, Quoting
 from jitney.files.rows import BadFile, BadRow
 
 TEXTS = ["The bus is late.", 'Café, "東京"; ok']
@@ -139,3 +139,52 @@ def test_a_title_with_a_comma_that_names_the_column_is_not_taken_for_the_header(
     with pytest.raises(BadFile, match="line 1 or line 3"):
         read("a.csv", table, column="reviews")
     assert values("a.csv", table, column="reviews", header_line=3) == ["Great"]
+
+
+def test_a_mistyped_column_that_is_some_rows_cell_drops_no_rows():
+    table = "id,body,kind\n1,a,image\n2,b,image\n3,c,text\n4,d,image\n"
+    with pytest.raises(BadFile, match="first found on line 4"):
+        read("a.csv", table, column="text")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("a.jsonl", {"column": [""]}, "--column is given an empty name"),
+        ("a.jsonl", {"quoting": Quoting.NONE}, "--quoting does not apply"),
+    ],
+)
+def test_an_option_that_would_have_no_effect_is_refused(name, options, cause):
+    with pytest.raises(BadFile, match=cause):
+        read(name, '{"a": 1}', **options)
+
+
+@pytest.mark.parametrize("shape", ["{}\n", "[{}]"])
+@pytest.mark.parametrize(
+    ("item", "options", "key"),
+    [
+        ('{"text": "a", "text": "b"}', {"column": "TEXT"}, "text"),
+        ('{"text": "a:b", "id": 1, "id" : 2}', {"column": "text", "keep": ["id"]}, "id"),
+        ('{"text": [{"k": 1, "k": 2}]}', {"column": "text"}, "k"),
+        ('{"text": "a", "id": 1, "id": 2}', {}, "id"),
+    ],
+)
+def test_a_key_with_two_values_makes_a_bad_row(shape, item, options, key):
+    name = "a.json" if "[" in shape else "a.jsonl"
+    assert values(name, shape.format(item), **options) == [
+        f"bad: it has the key {key!r} twice, with different values"
+    ]
+
+
+@pytest.mark.parametrize("item", ['{"text": "a", "x": 1, "x": 2}', '{"text": "a", "text": "a"}'])
+def test_a_repeated_key_that_changes_no_input_is_passed_over(item):
+    assert values("a.jsonl", item, column="text") == ["a"]
+
+
+def test_a_kept_name_that_two_keys_match_makes_a_bad_row():
+    (value,) = values("a.jsonl", '{"text": "a", "ID": 1, "Id": 2}', column="text", keep=["id"])
+    assert value.startswith("bad: it has 2 keys named 'id'")
+
+
+def test_a_large_integer_is_read_exactly():
+    assert values("a.jsonl", f"{10**30 + 1}\n{2**63 + 1}\n") == [10**30 + 1, 2**63 + 1]

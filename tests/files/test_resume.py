@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitney.files.inputs import InputFile
+from jitney.files.inputs import InputFile, Quoting
 from jitney.files.outputs import check_output, open_output
 from jitney.files.rows import BadFile
 
@@ -111,3 +111,51 @@ def test_json_lines_under_the_name_of_another_format_resume_as_the_message_says(
     subprocess.run(command, shell=True, check=True)
     assert finish(renamed) == ["stop"]
     assert sorted(map(str, Path().iterdir())) == ["in.csv", renamed]
+
+
+READ_OTHERWISE = {
+    "in.csv": (
+        "id,text,note\n1,a,x\n2,b\n3,c,x\n4,d,x\n",
+        '{"line":2,"output":"A"}\n'
+        '{"line":3,"error":"it has 2 cells, the header 3","code":"bad_row"}\n'
+        '{"line":4,"output":"C"}\n',
+        '{"job":"q","rows":3,"checksum":834247796}',
+    ),
+    "in.tsv": (
+        'id\ttext\n1\t"a\n2\tb"\n3\tc\n4\tc\n5\td\n',
+        '{"line":2,"output":"A\\n2\\tB"}\n{"line":4,"output":"C"}\n{"line":5,"output":"C"}\n',
+        '{"job":"q","rows":3,"checksum":2395111235}',
+    ),
+    "in.jsonl": (
+        '{"text":"x","text":"a"}\n{"text":"b"}\n{"text":"c"}\n{"text":"d"}\n',
+        '{"line":1,"output":"A"}\n{"line":2,"output":"B"}\n{"line":3,"output":"C"}\n',
+        '{"job":"q","rows":3,"checksum":1168716971}',
+    ),
+}
+
+
+def leave_for(file):
+    for name, text in zip((file, "out", "out.resume"), READ_OTHERWISE[file], strict=True):
+        Path(name).write_text(text)
+
+
+def test_it_resumes_twice_after_a_short_row_that_was_a_bad_row():
+    leave_for("in.csv")
+    with InputFile("in.csv", column="text").rows() as rows, open_output(Path("out"), "q", rows):
+        pass  # The second time is from the resume file as this version saves it.
+    assert finish("out", origin="q") == ["d"]
+
+
+def test_it_resumes_after_rows_that_were_joined_with_the_option_that_the_message_names():
+    leave_for("in.tsv")
+    with pytest.raises(BadFile, match="--quoting csv"):
+        finish("out", "in.tsv", "q")
+    assert finish("out", "in.tsv", "q", quoting=Quoting.CSV) == ["d"]
+
+
+def test_it_resumes_after_another_misread_row_as_the_message_says():
+    leave_for("in.jsonl")
+    with pytest.raises(BadFile, match=r"delete out\.resume"):
+        finish("out", "in.jsonl", "q")
+    Path("out.resume").unlink()
+    assert finish("out", "in.jsonl", "q") == ["d"]
