@@ -46,6 +46,8 @@ class _Options(Shape):
     def options(self) -> dict[str, object]:
         given = self.model_fields_set - {"input", "inputs"}
         options = {name: getattr(self, name) for name in given}
+        if {self.stream, self.streaming} >= {True, False}:
+            raise TaskRejected("stream and streaming are one field, but differ; give one of them")
         for name, value in options.items():
             if isinstance(value, str) and len(value) > MOST_OPTION_BYTES:
                 raise TaskRejected(

@@ -13,13 +13,14 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 
 from ..base import codec, errors
+from ..base.json_lines import to_json
 from ..broker.producer import FINAL, UNSTARTED
 from ..client import AsyncTask
 from ..client.gateway import GatewayClient, output, output_bytes
 from ..client.streaming import START, NotStreaming, Place
 from . import limits
 from .callers import Caller, Calling
-from .errors import RETRY_LATER, explain
+from .errors import RETRY_LATER, ApiError, explain, shorten
 from .queues import Known
 from .responses import CutShort, EventStream, build, event, json_response, while_connected
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
@@ -61,10 +62,25 @@ Task = Annotated[AsyncTask, Depends(_task)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the result.")]
 
 
+def _refuse_query(request: Request, *applied: str) -> None:
+    """Refuse a parameter in the query that the route would not act on.
+
+    A request with no body may have others than ours, since browsers add some to get past a cache.
+    """
+    if not request.scope["query_string"]:
+        return
+    for name in request.query_params:
+        is_field = name in NewTask.model_fields
+        if name not in applied and (is_field or name == "wait" or request.method == "POST"):
+            fix = "; put it in the JSON body" if is_field and request.method == "POST" else ""
+            message = f"this route does not take {shorten(name)} in the query{fix}"
+            raise ApiError(400, "unsupported_parameter", message, shorten(name))
+
+
 async def submit_raw(request: Upload, client: Queue, caller: Calling, wait: Wait = 0) -> Response:
     body = NewTask.of_query(request.query_params.multi_items())
     body.input = await request.raw()
-    return await submit(body, request, client, caller, wait)
+    return await _submit(body, request, client, caller, wait)
 
 
 router.add_api_route(
@@ -77,6 +93,13 @@ async def submit(
     body: NewTask, request: Upload, client: Queue, caller: Calling, wait: Wait = 0
 ) -> Response:
     """Submit one task. A file may be the whole body, with the task's fields in the query."""
+    _refuse_query(request, "wait")
+    return await _submit(body, request, client, caller, wait)
+
+
+async def _submit(
+    body: NewTask, request: Upload, client: GatewayClient, caller: Caller, wait: float
+) -> Response:
     options = await _options(body, request, caller)
     if body.id:
         task = await client.submit(body.input, options)
@@ -96,6 +119,7 @@ async def submit_many(
     body: NewTasks, request: Upload, client: Queue, caller: Calling, wait: Wait = 0
 ) -> Response:
     """Submit a task for each input. They share their options."""
+    _refuse_query(request, "wait")
     options = await _options(body, request, caller)
     outcomes = await client.submit_all(body.inputs, options, caller.prefix)
     request.release(body)
@@ -115,6 +139,7 @@ async def fetch(
     request: Request, task: Task, client: Queue, caller: Calling, wait: Wait = 0
 ) -> Response:
     """Fetch a task's status, its place while it waits, and its result once it has one."""
+    _refuse_query(request, "wait")
     await _wait(request, client, [task], wait)
     state = await _current_state(caller, task)
     if state["status"] in UNSTARTED:  # It may have started since, and then nothing is ahead.
@@ -123,8 +148,9 @@ async def fetch(
 
 
 @router.delete("/tasks/{id}", responses={200: _ONE[200]})
-async def cancel(task: Task, caller: Calling) -> Response:
+async def cancel(request: Request, task: Task, caller: Calling) -> Response:
     """Cancel a task. One that had already ended keeps its result, which the answer shows."""
+    _refuse_query(request)
     await task.cancel()
     return json_response(await _current_state(caller, task))
 
@@ -138,6 +164,7 @@ async def follow(
     last_event_id: Annotated[str, Header(pattern=r"^([0-9]{1,9}-[0-9]{1,9}|end)?$")] = "",
 ) -> Response:
     """Follow a task as server-sent events: `chunk` and `restart`, then `result` or `error`."""
+    _refuse_query(request)
     await client.check(task)  # An unknown id must fail before the stream begins.
     if last_event_id == _END:
         return Response(status_code=204)  # This is what stops an EventSource from reconnecting.
@@ -225,7 +252,7 @@ def _state(caller: Caller, task: AsyncTask, status: str) -> dict[str, Any]:
 
 def _as_json(value: object) -> bytes:
     try:
-        return codec.encode(value, "json")
+        return to_json(value)
     except codec.CodecError as error:
         raise errors.TaskFailed(f"the output has no JSON form: {error}", "invalid_output") from None
 

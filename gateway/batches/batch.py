@@ -12,7 +12,7 @@ from ...broker.jobs import JobInfo
 from ...client.gateway import GatewayClient
 from ..inference.answers import Json
 from .results import ResultLine, ResultLines
-from .shapes import Endpoint, FileObject
+from .shapes import Endpoint, FileObject, window_seconds
 
 _NAME = r"(?P<job>[0-9a-z]{1,64})_(?P<queue>(?:[0-9a-f]{2})+)"
 BATCH_ID = re.compile(f"batch_{_NAME}")
@@ -61,6 +61,10 @@ class Notes(msgspec.Struct, tag="openai_batch"):
     total: int = 0
     refused: int = 0
     summary: Summary | None = None
+    completion_window: str | None = None
+    """None for a batch that version 0.2 made, which never expires."""
+    is_overdue: bool = False
+    """Set just before its job is cancelled because the window has passed."""
 
 
 class Batch(NamedTuple):
@@ -87,8 +91,18 @@ class Batch(NamedTuple):
     def id(self) -> str:
         return batch_id(self.queue, self.job_id)
 
+    @property
+    def expires_at(self) -> float | None:
+        window = self.notes.completion_window
+        return self.job.created_at + window_seconds(window) if window else None
+
+    @property
+    def has_expired(self) -> bool:
+        status = self.job.status
+        return self.notes.is_overdue and status["state"] == "cancelled" and not status.get("error")
+
     def lines(self) -> ResultLines:
-        return ResultLines(self.client, self.job, self.notes.endpoint)
+        return ResultLines(self.client, self.job, self.notes.endpoint, self.has_expired)
 
     def file(self, kind: str) -> FileObject | None:
         sizes = self.notes.summary.files if self.notes.summary else {}
@@ -101,7 +115,8 @@ class Batch(NamedTuple):
     def shown(self) -> Json:
         """The batch as OpenAI describes one."""
         notes, state, reason = self.notes, self.job.status["state"], self.job.status.get("error")
-        status = "failed" if reason else _STATUSES.get(state, "cancelled")
+        unfinished = "expired" if self.has_expired else "cancelled"
+        status = "failed" if reason else _STATUSES.get(state, unfinished)
         began, ended = int(self.job.created_at), self.job.ended_at and int(self.job.ended_at)
         has_lines = notes.summary.lines if notes.summary else {}
         stopped = [{"code": "stopped", "message": reason, "line": None, "param": None}]
@@ -111,7 +126,7 @@ class Batch(NamedTuple):
             "endpoint": notes.endpoint,
             "model": self.queue,
             "input_file_id": notes.input_file_id,
-            "completion_window": "24h",
+            "completion_window": notes.completion_window or "24h",
             "status": status,
             "errors": {"object": "list", "data": stopped} if reason else None,
             **{
@@ -120,8 +135,8 @@ class Batch(NamedTuple):
             },
             "created_at": began,
             "in_progress_at": began if notes.total else None,
-            "expires_at": None,
-            "expired_at": None,
+            "expires_at": self.expires_at and int(self.expires_at),
+            "expired_at": ended if self.has_expired else None,
             **dict.fromkeys(("finalizing_at", "completed_at"), ended if state == "done" else None),
             **dict.fromkeys(
                 ("cancelling_at", "cancelled_at"), ended if status == "cancelled" else None

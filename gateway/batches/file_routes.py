@@ -116,9 +116,7 @@ async def _store(request: Request, form: FileForm, upload: FileUpload) -> FileOb
     expiry = FileFields.from_form(form.fields()).expires_after
     if form.unsent:
         await send()
-    return await asyncio.to_thread(
-        upload.finish, form.filename or "", expiry.seconds if expiry else None
-    )
+    return await asyncio.to_thread(upload.finish, form.filename or "", expiry)
 
 
 async def _find(own: Batches, file_id: str) -> FileObject | None:

@@ -1,6 +1,5 @@
 """Reads a multipart form whose one file is passed on as it arrives, and never held whole."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ from python_multipart.multipart import parse_options_header
 from .. import limits
 from ..errors import ApiError, shorten
 
-_MOST_FILENAME_CHARACTERS = 512
+_MAX_FILENAME_CHARACTERS = 512
 
 
 class FileForm:
@@ -24,7 +23,7 @@ class FileForm:
             raise ApiError(415, "not_a_form", message)
         self.unsent = bytearray()
         self.filename: str | None = None
-        self._fields = defaultdict[str, bytearray](bytearray)
+        self._fields = dict[str, bytearray]()
         self._header = bytearray()
         self._disposition: dict[bytes, bytes] = {}
         self._part = bytearray()
@@ -73,12 +72,16 @@ class FileForm:
         given, self._disposition = self._disposition, {}
         name = given.get(b"name", b"").decode(errors="replace")
         if name != "file":
-            self._part = self._fields[name]
+            if name in self._fields:
+                raise _invalid(f"it has the field {shorten(name)} twice")
+            self._part = self._fields[name] = bytearray()
             return
         if self.filename is not None:
             raise _invalid("it has two files; upload each by itself")
         filename = given.get(b"filename", b"upload").decode(errors="replace")
-        self._part, self.filename = self.unsent, shorten(filename, _MOST_FILENAME_CHARACTERS)
+        if len(filename) > _MAX_FILENAME_CHARACTERS:
+            raise _invalid(f"its filename is over {_MAX_FILENAME_CHARACTERS} characters long")
+        self._part, self.filename = self.unsent, filename
 
     def _add_to_part(self, data: bytes, start: int, end: int) -> None:
         self._part += data[start:end]

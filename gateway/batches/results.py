@@ -23,6 +23,10 @@ from .inputs import Kept
 from .shapes import Endpoint
 
 _KEPT = msgspec.json.Decoder(Kept)
+_EXPIRED: Json = {
+    "code": "batch_expired",
+    "message": "the request had not ended when the batch's completion_window did",
+}
 
 
 class ResultLine(NamedTuple):
@@ -38,8 +42,11 @@ class ResultLine(NamedTuple):
 class ResultLines:
     """One pass over the requests of a job that has ended, in order. Iterating blocks."""
 
-    def __init__(self, client: GatewayClient, job: JobInfo, endpoint: Endpoint) -> None:
+    def __init__(
+        self, client: GatewayClient, job: JobInfo, endpoint: Endpoint, has_expired: bool
+    ) -> None:
         self._client, self._job, self._endpoint = client, job, endpoint
+        self._has_expired = has_expired
 
     def __iter__(self) -> Iterator[ResultLine]:
         rows, seen = chain.from_iterable(self._client.job_results(self._job.status["id"])), 0
@@ -66,7 +73,7 @@ class ResultLines:
             return ResultLine("output", text(200, answer), usage)
         except TaskCancelled as error:
             cancelled = {"code": "batch_cancelled", "message": str(error)}
-            return ResultLine("error", text(0, None, cancelled))
+            return ResultLine("error", text(0, None, _EXPIRED if self._has_expired else cancelled))
         except codec.CodecError as error:
             fault = ApiError(502, "invalid_output", f"the output has no JSON form: {error}")
         except (JitneyError, ApiError, RequestValidationError) as error:

@@ -5,6 +5,8 @@ for its turn among the large bodies of other requests.
 """
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -53,10 +55,18 @@ class Batches:
         model, client = await self._first_served(names)
         requests = Requests(body.endpoint, model, await self._queues.built_in(model))
         ttl_s = body.output_expires_after and body.output_expires_after.seconds
-        notes = Notes(body.endpoint, body.input_file_id, body.metadata)
+        notes = Notes(
+            body.endpoint,
+            body.input_file_id,
+            body.metadata,
+            completion_window=body.completion_window,
+        )
         begun = msgspec.json.encode(notes)
         upload = client.begin_job(self.caller.confine({"result_ttl": ttl_s}), begun)
         try:
+            if body.output_expires_after:
+                max_s = await asyncio.to_thread(_job_ttl_s, client, upload)
+                body.output_expires_after.check("output_expires_after", max_s)
             async for _ in self.in_turns(_send_rows(upload, requests, lines())):
                 pass
             notes.total, notes.refused = requests.total, requests.refused
@@ -75,8 +85,13 @@ class Batches:
 
     async def find(self, name: str) -> Batch | None:
         """The batch with this id, or with a result file of it. One that has ended has a summary."""
-        while (batch := await self._look_up(name)) and batch.job.ended_at:
-            if batch.notes.summary:
+        while batch := await self._look_up(name):
+            if batch.job.status["state"] == "running" and time.time() > (
+                batch.expires_at or math.inf
+            ):
+                await _expire(batch)
+                continue
+            if batch.notes.summary or not batch.job.ended_at:
                 break
             tally = Tally()
             try:
@@ -167,6 +182,23 @@ def _send_rows(upload: Upload, requests: Requests, lines: Iterator[Line]) -> Ite
                 upload.send()
                 yield
     upload.send()
+
+
+def _job_ttl_s(client: GatewayClient, upload: Upload) -> int:
+    """The queue's setting, which is how long a job that has no rows yet is kept."""
+    upload.send()
+    job = client.jobs.info(upload.id)
+    assert job.expires_at
+    return round(job.expires_at - job.created_at)
+
+
+async def _expire(batch: Batch) -> None:
+    """Take the next of two steps: note why the job is cancelled, and then cancel it."""
+    if not batch.notes.is_overdue:
+        await _annotate(batch, msgspec.structs.replace(batch.notes, is_overdue=True))
+        return
+    with suppress(TaskNotFound):
+        await asyncio.to_thread(batch.client.jobs.cancel, batch.job_id)
 
 
 async def _annotate(batch: Batch, notes: Notes, drop_results: bool = False) -> None:

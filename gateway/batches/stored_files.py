@@ -17,7 +17,7 @@ from ...client.session import Session
 from ...config import GatewaySettings
 from .. import limits
 from ..callers import Caller
-from .shapes import FileObject, not_found
+from .shapes import Expiry, FileObject, not_found
 
 _ID = re.compile("file-[0-9a-z]{1,64}")
 
@@ -79,9 +79,11 @@ class FileUpload:
         self._write(self._pages, page, 2 * limits.UPLOAD_PAUSE_S)
         self._pages, self.size = self._pages + 1, self.size + len(page)
 
-    def finish(self, filename: str, ttl_s: float | None) -> FileObject:
-        now, most_s = time.time(), self._settings.job_ttl_s
-        ttl_s = min(ttl_s or most_s, most_s)
+    def finish(self, filename: str, expiry: Expiry | None) -> FileObject:
+        now, ttl_s = time.time(), self._settings.job_ttl_s
+        if expiry:
+            expiry.check("expires_after", ttl_s)
+            ttl_s = expiry.seconds
         shown = FileObject(self._id, self.size, int(now), int(now + ttl_s), filename, "batch")
         head = msgspec.json.encode(StoredFile(shown, self._tenant, self._pages))
         self._write(stored_files.HEAD, head, ttl_s)

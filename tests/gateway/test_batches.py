@@ -10,6 +10,8 @@ import pytest
 from openai.types import Batch, Completion, CreateEmbeddingResponse, FileObject
 from openai.types.chat import ChatCompletion
 
+from jitney.client.jobs.upload import Upload
+from jitney.client.session import Session
 from support.openai_server import REFUSAL, OpenAIServer
 from support.servers import free_port
 from support.waiting import until
@@ -243,6 +245,83 @@ def test_a_cancelled_batch_keeps_what_is_done(shared, stock):
     ]
     with pytest.raises(openai.ConflictError, match="has completed"):
         stock.batches.cancel(ended(stock, create(stock, [chat("a", "a")])).id)
+
+
+def test_any_reader_of_lines_gets_whole_records(stock):
+    text = "A\u2028B\u2029C\x85D"
+    batch = ended(stock, create(stock, [chat(text, text), chat(f"bad {text}", "raise")]))
+    (output,), (error,) = (
+        map(json.loads, stock.files.content(file_id).iter_lines())
+        for file_id in (batch.output_file_id, batch.error_file_id)
+    )
+    assert output["response"]["body"]["choices"][0]["message"]["content"] == text
+    assert (output["custom_id"], error["custom_id"]) == (text, f"bad {text}")
+
+
+def test_a_batch_expires_at_the_end_of_its_window_and_keeps_what_is_done(shared, stock):
+    file = upload(stock, [chat("done", "a"), chat("held", "gate:window")])
+    made = stock.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="5s")
+    job = shared.queue("talk").job(made.id.split("_")[1])
+    until(lambda: job.status()["ok"])
+    batch = ended(stock, made)
+    shared.open("window")
+    assert (batch.status, batch.completion_window, counts(batch)) == ("expired", "5s", (2, 1, 1))
+    assert batch.created_at + 5 == batch.expires_at <= batch.expired_at
+    assert [one["error"]["code"] for one in read(stock, batch.error_file_id)] == ["batch_expired"]
+
+
+def test_a_batch_of_version_0_2_has_no_end_to_its_window(shared, stock):
+    notes = (
+        b'{"type":"openai_batch","endpoint":"/v1/completions","input_file_id":"f","metadata":null}'
+    )
+    with closing(Session("talk", shared.url)) as session:
+        job = Upload(session, {"tenant": "acme"}, notes).finish()
+    batch = stock.batches.retrieve(f"batch_{job}_{b'talk'.hex()}")
+    assert (batch.completion_window, batch.expires_at) == ("24h", None)
+
+
+def test_a_window_that_is_no_length_of_time_is_refused(stock):
+    file = upload(stock, [chat("a", "a")])
+    with pytest.raises(openai.BadRequestError, match="completion_window"):
+        stock.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="soon")
+
+
+def test_a_file_is_not_kept_for_less_than_was_asked(stock):
+    week = {"anchor": "created_at", "seconds": 7 * 24 * 3600}
+    longer = week | {"seconds": week["seconds"] + 1}
+    assert upload(stock, b"x", expires_after=week).id
+    with pytest.raises(openai.BadRequestError, match=r"expires_after .* job_ttl_s is 604800"):
+        upload(stock, b"x", expires_after=longer)
+
+
+def test_a_batchs_results_are_not_kept_for_less_than_was_asked(stock):
+    week = {"anchor": "created_at", "seconds": 7 * 24 * 3600}
+    longer = week | {"seconds": week["seconds"] + 1}
+    made = ended(stock, create(stock, [chat("a", "a")], output_expires_after=week))
+    with pytest.raises(openai.BadRequestError, match=r"output_expires_after .* is 604800"):
+        create(stock, [chat("a", "a")], output_expires_after=longer)
+    assert stock.batches.list(limit=1).data[0].id == made.id
+
+
+def test_a_parameter_beside_the_body_of_a_line_is_refused(stock):
+    lines = [json.loads(chat(name, "a")) | {name: 1} for name in ("max_tokens", "my_note")]
+    batch = ended(stock, create(stock, map(json.dumps, lines)))
+    (error,) = read(stock, batch.error_file_id)
+    assert error["error"]["message"].startswith("line 1: max_tokens: put it in the line's body")
+    assert [one["custom_id"] for one in read(stock, batch.output_file_id)] == ["my_note"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "cause"),
+    [
+        ("n" * 513, {}, "filename is over 512"),
+        ("a", {"expires_after[seconds]": ["1", "1"]}, "expires_after[seconds] twice"),
+    ],
+)
+def test_a_form_that_would_be_changed_is_refused(gateway, name, fields, cause):
+    data = {"purpose": "batch", "expires_after[anchor]": "created_at"} | fields
+    answer = gateway.client("acme").post("/v1/files", data=data, files={"file": (name, b"x")})
+    assert (answer.status_code, cause in answer.text) == (400, True)
 
 
 def test_a_tenant_sees_only_its_own_files_and_batches(shared, connect, stock):
