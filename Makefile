@@ -11,13 +11,18 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-peers bench-gpu gpu-kit check-gpu plot chaos setup
+.PHONY: demo test test-quick lint bench bench-peers bench-gpu gpu-kit check-gpu plot chaos setup
 
 demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
 
 test: setup
 	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder --durations 12
+
+# tests/conftest.py gives out these markers. Only to collect tests/models would import torch.
+test-quick: setup
+	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/models \
+		-m "not (model or storm or failover or install)"
 
 # mypy and import-linter must see the checkout under the name that it installs as.
 lint: .venv/installed

@@ -1,11 +1,13 @@
 import os
 import signal
+from fnmatch import fnmatch
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
+from support import shared_servers  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
 # Test processes share the cores, and torch's spinning threads would only slow each other.
@@ -26,6 +28,44 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _SLOW = ("real_models", "test_embed", "test_examples", "test_generation", "test_deployment")
+
+_LONG_TESTS = {
+    "model": [
+        "tests/models/*",
+        "*real_models.py::*",
+        "tests/worker/test_generation.py::*",
+        "tests/test_examples.py::*",
+        "tests/benchmarks/test_gpu_check.py::test_vectors_*",
+        "tests/benchmarks/test_gpu_check.py::test_tokens_*",
+    ],
+    "storm": ["tests/faults/test_storm.py::*"],
+    "failover": [
+        "tests/faults/test_topologies.py::*failover*",
+        "tests/faults/test_topologies.py::test_a_primary_that_becomes_a_replica*",
+        "tests/faults/test_topologies.py::test_a_stage_on_another_node*",
+    ],
+    "install": [
+        "tests/test_packaging.py::*",
+        "tests/test_release.py::*",
+        "tests/monitoring/test_deployment.py::test_each_service_runs*",
+    ],
+}
+"""By marker, the tests that `make test-quick` leaves out. A test may also be marked by hand."""
+
+
+def pytest_configure(config):
+    for marker in _LONG_TESTS:
+        config.addinivalue_line("markers", f"{marker}: a long test, which test-quick leaves out")
+
+
+def pytest_itemcollected(item):
+    for marker, patterns in _LONG_TESTS.items():
+        if any(fnmatch(item.nodeid, pattern) for pattern in patterns):
+            item.add_marker(marker)
+
+
+def pytest_unconfigure():
+    shared_servers.stop_all()
 
 
 @pytest.fixture(autouse=True)

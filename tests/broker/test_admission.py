@@ -5,7 +5,8 @@ import pytest
 from jitney import QueueFull, TaskRejected
 from jitney.base import codec
 from support.clockwork import Clockwork, waiting_size
-from support.hand import Counts, Hand, counts, inputs
+from support.hand import Hand, inputs
+from support.rig import Counts
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_held_and_delayed_tasks_count_against_the_limit_and_running_ones_do_not(
     assert rig.results(1)[0]["code"] == "queue_full"
     hand.start(held)
     queue.submit("b")
-    assert counts(rig) == Counts(waiting=1, running=1, delayed=1)
+    assert rig.counts() == Counts(waiting=1, running=1, delayed=1)
 
 
 def test_one_tenant_cannot_fill_more_than_its_share(rig):

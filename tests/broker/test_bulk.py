@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from jitney.base.records import Failure
-from support.hand import Counts, Hand, counts, inputs
+from support.hand import Hand, inputs
 from support.hand_clients import in_both_ways
+from support.rig import Counts
 from support.waiting import until
 
 
@@ -31,7 +32,7 @@ from support.waiting import until
 def test_each_is_served_in_order_whatever_the_options(rig, producer, settings, options):
     hand = Hand(rig.url, instances=["w/0"], **settings)
     ids = producer.send(range(128), **options)
-    assert counts(rig) == Counts(waiting=128)
+    assert rig.counts() == Counts(waiting=128)
     tasks = hand.pull(10_000, aimed={"w/0": 10_000})
     assert (inputs(tasks), [task.id for task in tasks]) == ([*range(128)], ids)
     assert {task.size for task in tasks} == {options.get("size", 1)}
@@ -84,11 +85,11 @@ def test_each_is_counted_in_each_state(rig, producer):
     hand = Hand(rig.url, max_batch_size=8)
     ids = producer.send(range(20), tenant="t")
     tasks = hand.pull(8)
-    assert counts(rig) == Counts(waiting=20, deferred=8)
+    assert rig.counts() == Counts(waiting=20, deferred=8)
     hand.start(tasks[:5])
-    assert counts(rig) == Counts(waiting=15, running=5, deferred=3)
+    assert rig.counts() == Counts(waiting=15, running=5, deferred=3)
     hand.finish(tasks[1:3])
-    assert counts(rig) == Counts(waiting=15, running=3, deferred=3)
+    assert rig.counts() == Counts(waiting=15, running=3, deferred=3)
     assert producer.outcomes(ids[:9]) == ["running", 1, 2, "running", "running"] + ["waiting"] * 4
     assert rig.admin().most_waiting(10) == {b"t": 15}
     hand.finish([tasks[0], *tasks[3:]])
@@ -189,7 +190,7 @@ def test_those_that_a_dead_worker_had_not_ended_each_run_alone(rig, inside, prod
     dead.finish(tasks[:2])
     inside.expire_leases(dead)
     inside.end_grace_period()
-    assert (counts(rig).waiting, counts(rig).running) == (3, 0)
+    assert (rig.counts().waiting, rig.counts().running) == (3, 0)
     hand = Hand(rig.url)
     hand.upkeep()
     again = until(lambda: hand.pull(1000))
@@ -217,7 +218,7 @@ def test_a_cancelled_one_never_reaches_a_worker_again_and_the_others_go_on(rig, 
     held = hand.pull(5) if is_held else []
     answers = producer.cancel_once([ids[1], ids[3], ids[1], ids[4] + b"99"])
     assert answers == ["cancelled"] * 3 + ["missing"]
-    assert (hand.lost_among(held), counts(rig).waiting) == (held[1::2], 5)
+    assert (hand.lost_among(held), rig.counts().waiting) == (held[1::2], 5)
     assert hand.finish(held[::2]) == 0
     assert inputs(held[::2]) + hand.serve() == [0, 2, 4, 5, 6]
     assert producer.outcomes(ids) == [0, "cancelled", 2, "cancelled", 4]

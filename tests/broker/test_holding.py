@@ -3,7 +3,7 @@ import pytest
 from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
 from jitney.base import codec
 from jitney.broker.holder import PlacedChunk
-from support.hand import Hand, counts, inputs
+from support.hand import Hand, inputs
 from support.layout import CURRENT_LAYOUT
 from support.waiting import until
 
@@ -56,8 +56,8 @@ def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(r
     rig.queue().submit_many(range(5011))
     held = [task for _ in range(20) for task in healthy.pull(250)]
     dead.start(dead.pull(10))
-    until(lambda: counts(rig).running == 0, what="a dead worker's tasks to count as waiting")
-    assert counts(rig).waiting == 5011
+    until(lambda: rig.counts().running == 0, what="a dead worker's tasks to count as waiting")
+    assert rig.counts().waiting == 5011
     outlive(healthy, inside, held)
     assert len(Hand(rig.url, "rescuer", lease_s=0.2).pull(32 * 10)) == 10
     outlive(healthy, inside, held)

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.hand import Hand, counts
+from support.hand import Hand
 
 SECRET = b"hunter2"
 NAMES = b"id reply_to codec priority tenant size batch_key instance ttl delay stream streaming"
@@ -47,7 +47,7 @@ def test_each_entry_is_served_or_delayed_or_briefly_refused(rig, inside):
             hand.finish(tasks, b"1")
         keys = rig.redis.keys(prefix + "results*")
         results = [fields for key in keys for _, fields in rig.redis.xrange(key)]
-        left, unended = counts(rig), inside.delayed_tasks()
+        left, unended = rig.counts(), inside.delayed_tasks()
         assert len(results) + unended == len(entries)
         assert left.waiting + left.running <= unended
         for result in results:

@@ -15,7 +15,7 @@ from jitney.broker.redis.link import Link
 from jitney.broker.redis.topology import Topology
 from jitney.broker.redis.trip import pack
 from jitney.config import ConfigError
-from support.hand import Hand, counts
+from support.hand import Hand
 from support.layout import MAX_TASKS_PER_CALL, PAGE_BYTES
 from support.waiting import until
 
@@ -45,7 +45,7 @@ def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
     admit = producer.prepare([1]).call
     admitted, *others = trip(rig.url, [admit, start, hand_back, command("PING")])
     assert (admitted.refused, others) == ({}, [None, None, b"PONG"])
-    assert (counts(rig).waiting, counts(rig).running) == (2, 0)
+    assert (rig.counts().waiting, rig.counts().running) == (2, 0)
     assert hand.serve() == ["x", 1]
 
 

@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 
-from support.hand import Counts, Hand, counts, inputs
+from support.hand import Hand, inputs
 from support.layout import MAX_TASKS_PER_PULL, PAGE_BYTES
+from support.rig import Counts
 from support.waiting import until
 
 
@@ -22,7 +23,7 @@ def test_handed_back_tasks_come_first_oldest_first(rig):
     rig.queue().submit_many(range(10))
     held = hand.pull(6)
     hand.hand_back([held[4], held[1], held[2]])
-    assert counts(rig) == Counts(waiting=10, deferred=6)
+    assert rig.counts() == Counts(waiting=10, deferred=6)
     assert other.serve() == [1, 2, 4, 6, 7, 8, 9]
 
 
@@ -157,7 +158,7 @@ def test_a_delayed_task_gets_its_place_when_it_falls_due(rig):
     never = queue.submit("never", delay=1000)
     queue.submit("early")
     until(lambda: late.status() == "waiting")
-    assert (never.status(), counts(rig)) == ("delayed", Counts(waiting=2, delayed=1))
+    assert (never.status(), rig.counts()) == ("delayed", Counts(waiting=2, delayed=1))
     hand.upkeep()
     queue.submit("last")
     assert hand.serve() == ["early", "late", "last"]

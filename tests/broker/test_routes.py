@@ -10,7 +10,6 @@ from jitney.base import codec
 from jitney.base.records import Failure
 from support.collector import TRACEPARENT
 from support.hand import Hand, inputs
-from support.layout import Inside
 
 
 def hands(rig, names, **settings):
@@ -35,7 +34,7 @@ def test_a_chain_carries_tenant_priority_and_trace_on_and_leaves_nothing_behind(
     for queue in "qbc":
         rig.assert_drained(queue)
     for stage in "bc":
-        assert not Inside(rig.redis, stage).stored_for_tasks()
+        assert not rig.inside(stage).stored_for_tasks()
 
 
 def test_an_output_that_no_worker_has_come_for_counts_as_waiting(rig, inside, forward):
@@ -61,7 +60,7 @@ def test_a_page_that_comes_again_after_its_tasks_have_ended_admits_nothing(rig, 
         assert not hand or len(hand.serve()) == 3
         forward(source)
     assert [task.result(60) for task in tasks] == [0, 1, 2]
-    Inside(rig.redis, "n").pass_result_ttl()
+    rig.inside("n").pass_result_ttl()
     assert [send() for send in late] == [3, 3, 3]
     forward(*"qbn")
     assert (b.pull(), n.pull()) == ([], [])

@@ -13,7 +13,6 @@ from jitney.scheduler import BatchPolicy, BatchScheduler
 from support.clockwork import waiting_size
 from support.hand import Hand, inputs
 from support.hand_clients import HandProducer
-from support.layout import Inside
 
 LIMIT, MAX_SIZE = 9, 4
 INSTANCES = ["w/0", "w/1", "w/2"]
@@ -117,7 +116,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             if waiting := self.numbers("waiting"):
                 number = waiting[choice % len(waiting)]
                 task_id = self.tasks[number].id.encode()
-                Inside(rig.redis, self.name).pass_deadline(task_id)
+                rig.inside(self.name).pass_deadline(task_id)
                 self.hand.upkeep()
                 held = self.scheduler.withdraw(lambda task: task.id == task_id, 0)
                 self.hand.end([(task, EXPIRED) for task in held])

@@ -1,7 +1,5 @@
 """A worker's Redis side, driven by hand, one transition at a time."""
 
-from typing import NamedTuple
-
 from jitney.base import codec
 from jitney.base.records import Demand, Ending, Failure, WorkerCounts
 from jitney.base.version import VERSION
@@ -129,21 +127,6 @@ class Hand:
         is_full = self.link.call(jobs.is_redis_full(self.holder.keys))
         while self.link.call(jobs.advance(self.holder.keys, room, is_full)).has_more:
             pass
-
-
-class Counts(NamedTuple):
-    """A queue's tasks that have not ended."""
-
-    waiting: int = 0
-    running: int = 0
-    deferred: int = 0
-    """Those of the waiting tasks that a worker holds, or has handed back."""
-    delayed: int = 0
-
-
-def counts(rig, queue="q"):
-    figures = rig.figures(queue)
-    return Counts(*(getattr(figures, name) for name in Counts._fields))
 
 
 def inputs(tasks):

@@ -20,7 +20,7 @@ from jitney.broker.unended import UnendedTasks
 from jitney.broker.wire import row_ids
 from jitney.config import load_client
 
-from .layout import MAX_TASKS_PER_CALL, Inside
+from .layout import MAX_TASKS_PER_CALL
 
 in_both_ways = pytest.mark.parametrize("producer", ["tasks", "rows"], indirect=True)
 """Runs a test twice: its `producer` sends as `submit_many` does, and then as `map` does."""
@@ -128,7 +128,7 @@ class HandForwarder(Forwarder):
     def __call__(self, *queues):
         """Deliver what the queues have, even if it was held up, until nothing moves."""
         for queue in queues:
-            Inside(self._rig.redis, queue).make_deliveries_due()
+            self._rig.inside(queue).make_deliveries_due()
             self.deliver(queue)
         assert not self.trouble
 

@@ -1,4 +1,4 @@
-"""A Redis, workers and clients for one test, all real, and all gone after it."""
+"""A Redis, workers and clients for one test, all real. The next test finds none of them."""
 
 import contextlib
 import json
@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from jitney import Queue
 from jitney.broker.admin import QueueAdmin
 
+from . import shared_servers
+from .layout import Inside
 from .proxy import Proxy
 from .servers import PROGRAM, Server
 from .waiting import until
@@ -21,9 +24,16 @@ TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent
 JITNEY = [sys.executable, "-P", "-m", "jitney.cli"]
 SCRIPTED = "q=support.handlers:Scripted"
-_KEYS_AT_REST = {"state", "line", "parked", "tasks", "signals", "weights", "dead", "orders", "idle"}
-_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally", "celery"}
-_KEYS_AT_REST |= {"pack", "rates", "versions", "reload", "neighbours", "received", "job", "jobs"}
+
+
+class Counts(NamedTuple):
+    """A queue's tasks that have not ended."""
+
+    waiting: int = 0
+    running: int = 0
+    deferred: int = 0
+    """Those of the waiting tasks that a worker holds, or has handed back."""
+    delayed: int = 0
 
 
 def flags_of(settings):
@@ -106,7 +116,7 @@ class Rig:
         self.workers = []
         self._cleanup = contextlib.ExitStack()
         self._admins = {}
-        self.main = self.server()
+        self.main = self._cleanup.enter_context(shared_servers.borrow())
 
     @property
     def redis(self):
@@ -127,6 +137,7 @@ class Rig:
         return os.environ | {"JITNEY_REDIS_URL": self.url, "PYTHONPATH": modules, "PATH": path}
 
     def server(self, *config, **options):
+        """Start a server of this test's own."""
         server = Server(self.folder, *config, **options)
         self._cleanup.callback(server.kill)
         return server
@@ -175,6 +186,10 @@ class Rig:
     def figures(self, queue="q"):
         return self.admin(queue).figures()
 
+    def counts(self, queue="q"):
+        figures = self.figures(queue)
+        return Counts(*(getattr(figures, name) for name in Counts._fields))
+
     def consumers(self, queue="q"):
         workers = self.figures(queue).workers.values()
         return {one.id: one.consumers for listed in workers for one in listed.instances}
@@ -220,32 +235,27 @@ class Rig:
 
         Its trips go one at a time, so it does by the time that it renews its lease again.
         """
-        key = f"jitney:{{{queue}}}:leases"
-        before = self.redis.zrange(key, 0, -1, withscores=True)
-        until(lambda: self.redis.zrange(key, 0, -1, withscores=True) != before)
+        _await_change(self.inside(queue).lease_ends)
 
     def await_heartbeat(self, queue="q"):
         """Wait until the one worker has the answer to a heartbeat that it sends from now on."""
-        key = f"jitney:{{{queue}}}:state"
-        before = self.redis.hget(key, "beat_at")
-        until(lambda: self.redis.hget(key, "beat_at") != before)
+        _await_change(self.inside(queue).last_heartbeat)
         self.await_delivery(queue)
 
     def await_recalls(self, queue="q"):
         """Wait until workers have let go of cancelled tasks; `cancel` itself waits only a while."""
-        until(lambda: not self.redis.keys(f"jitney:{{{queue}}}:recalls:*"))
+        until(lambda: not self.inside(queue).has_recalls())
+
+    def inside(self, queue="q"):
+        return Inside(self.redis, queue)
 
     def key_names(self, queue="q"):
-        prefix = f"jitney:{{{queue}}}:"
-        return {key.decode().removeprefix(prefix) for key in self.redis.keys(prefix + "*")}
+        return self.inside(queue).key_names()
 
     def assert_drained(self, queue="q", but_for=()):
         """Nothing waits, runs or is pending, and no task or tenant has left a key behind."""
-        until(lambda: self.figures(queue)[:4] == (0, 0, 0, 0), what="the queue to drain")
-        assert self.redis.xpending(f"jitney:{{{queue}}}:line", "workers")["pending"] == 0
-        kinds = {key.partition(":")[0] for key in self.key_names(queue)}
-        stray = kinds - {"aimed", "recalls", "pull", *but_for} - _KEYS_AT_REST
-        assert not stray, stray
+        until(lambda: self.counts(queue) == Counts(), what="the queue to drain")
+        self.inside(queue).assert_at_rest(but_for)
 
     def close(self):
         self._cleanup.close()
@@ -255,6 +265,11 @@ class Rig:
     def _lists(self, queue, name):
         workers = self.figures(queue).workers.values()
         return any(r.name == name and r.is_ready and not r.loading for r in workers)
+
+
+def _await_change(read):
+    before = read()
+    until(lambda: read() != before)
 
 
 def is_gone(pid):

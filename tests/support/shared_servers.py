@@ -1,27 +1,51 @@
 """Redis servers that the tests of one process use in turn.
 
-A server goes to the next test only if it is as it was at its start, so a test may kill or
-reconfigure the one that it has. It is emptied in between, and moves to a new port, where no client
-or process that an earlier test has left behind can find it. Only its scripts stay loaded.
+A server goes to the next test only if it is set up as at its start, so a test may kill or
+reconfigure the one that it has. In between, it is emptied and moves to a new port, where no client
+or process that an earlier test has left behind can find it. Only its scripts stay loaded, which
+saves a tenth of a second for each test.
 """
 
 import contextlib
+import shutil
 import tempfile
 
-import psutil
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from .servers import Server, free_port
 
-_ANSWER_S = 5
-"""A server that is busy or paused for longer than this is replaced."""
+_MAX_ANSWER_S = 5
+"""A server that is stopped, paused or busy for longer than this is replaced."""
+_MAX_FILE_BYTES = 2**28
+"""So is one whose append-only file has grown past this."""
+
+_idle = []
+"""There are several only after fixtures of different scopes have each used one."""
+
+
+@contextlib.contextmanager
+def borrow():
+    """An empty server with the default settings, which nobody else uses until the block ends."""
+    server = _idle.pop() if _idle else _SharedServer()
+    try:
+        yield server
+    finally:
+        if server.reset():
+            _idle.append(server)
+        else:
+            server.discard()
+
+
+def stop_all():
+    while _idle:
+        _idle.pop().discard()
 
 
 class _SharedServer(Server):
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self):
+        super().__init__(tempfile.mkdtemp(prefix="jitney-tests-"))
         self._first_process = self.process
         self._first_setup = _setup_of(self.redis)
 
@@ -29,11 +53,9 @@ class _SharedServer(Server):
         """Make it like a new one. Returns False if a test has changed more than its data."""
         if self.process is not self._first_process or self.process.poll() is not None:
             return False
-        if psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED:
-            return False
         self.redis.close()
         try:
-            with self._connect(socket_timeout=_ANSWER_S) as control:
+            with self._connect(socket_timeout=_MAX_ANSWER_S) as control:
                 control.client_unpause()
                 if _setup_of(control) != self._first_setup:
                     return False
@@ -43,15 +65,18 @@ class _SharedServer(Server):
                 control.flushall()
                 control.slowlog_reset()
                 control.config_resetstat()
+            self.redis = self._connect()
+            return self.redis.ping()
         except redis.RedisError:
             return False
-        self.redis = self._connect()
-        return self.redis.ping()
+
+    def discard(self):
+        self.kill()
+        shutil.rmtree(self.folder.parent)
 
     def _connect(self, **options):
-        return redis.Redis(
-            "127.0.0.1", self.port, protocol=2, retry=Retry(NoBackoff(), 0), **options
-        )
+        once = Retry(NoBackoff(), 0)
+        return redis.Redis("127.0.0.1", self.port, protocol=2, retry=once, **options)
 
     def _move_to(self, port, control):
         control.config_set("port", port)
@@ -61,46 +86,12 @@ class _SharedServer(Server):
 
 
 def _setup_of(client):
-    """All that a test can change in a server and that emptying it does not undo."""
-    replication = client.info("replication")
+    """All that a test can change in a server, and that emptying the server does not undo."""
+    info = client.info()
     return {
         "config": client.config_get("*") | {"port": None},
         "users": client.acl_list(),
-        "replication": [replication[name] for name in ("role", "master_replid")],
-        "snapshots": client.info("persistence")["rdb_saves"],
+        # The id changes when a replica first connects, and when the server has been one.
+        "replication": (info["role"], info["master_replid"]),
+        "has_large_file": info.get("aof_current_size", 0) > _MAX_FILE_BYTES,
     }
-
-
-class SharedServers:
-    """It has several only while fixtures of different scopes each use one."""
-
-    def __init__(self):
-        self._folder = None
-        self._idle = []
-
-    @contextlib.contextmanager
-    def borrow(self):
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="jitney-tests-")
-        server = (
-            self._idle.pop()
-            if self._idle
-            else _SharedServer(tempfile.mkdtemp(dir=self._folder.name))
-        )
-        is_reusable = False
-        try:
-            yield server
-        finally:
-            try:
-                is_reusable = server.reset()
-            finally:
-                if is_reusable:
-                    self._idle.append(server)
-                else:
-                    server.kill()
-
-    def close(self):
-        while self._idle:
-            self._idle.pop().kill()
-        if self._folder:
-            self._folder.cleanup()
-            self._folder = None
