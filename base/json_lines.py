@@ -6,6 +6,7 @@ from . import codec
 
 _LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
 """JSON allows these in a text, but `str.splitlines` and other readers of lines split at them."""
+_NEVER_INFINITE = {str, int, bool, type(None)}
 
 
 def json_line(value: object) -> bytes:
@@ -29,7 +30,8 @@ def to_json(value: object) -> bytes:
     An infinity is the text "Infinity" or "-Infinity", which most languages can parse as a float.
     """
     encoded = codec.encode(value, "json")
-    if b"null" in encoded and _has_infinity(value):
+    # msgspec writes null for one. Stopping at the last n spares a slow search through a vector.
+    if encoded.find(b"null", 0, encoded.rfind(b"n") + 4) >= 0 and _has_infinity(value):
         return codec.encode(_with_named_infinities(value), "json")
     return encoded
 
@@ -37,6 +39,8 @@ def to_json(value: object) -> bytes:
 def _has_infinity(value: object) -> bool:
     level = [value]
     for item in level:
+        if type(item) in _NEVER_INFINITE:
+            continue
         if isinstance(item, dict):
             level += item.values()
         elif isinstance(item, list):

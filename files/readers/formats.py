@@ -4,7 +4,7 @@ import json
 import re
 from enum import StrEnum
 
-from ..rows import BadFile
+from ..rows import BadFile, BadRow
 from .columns import Columns, find_name
 from .json_values import parse_line
 from .text import Text
@@ -51,7 +51,8 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
     value, opening = parse_line(text.first), text.first.lstrip()[0]
     if opening in "[{" and text.is_first_cut and (opening == "[" or suffix == ".json"):
         return Format.JSON
-    if is_unclosed_json(text.first):
+    is_broken_array = suffix == ".json" and opening == "[" and isinstance(value, BadRow)
+    if is_broken_array or is_unclosed_json(text.first):
         return Format.JSON
     if columns.names or suffix == ".json":
         if isinstance(value, list) and not text.has_more_lines():

@@ -23,12 +23,12 @@ def json_lines(lines: Iterator[Line], columns: Columns) -> Iterator[Row]:
 
 def parse_line(text: str) -> object:
     """A line's value, or a BadRow."""
-    if isinstance(fault := checked_text(text), BadRow):
-        return fault
     try:
         return codec.decode(text.encode(), "json")
-    except codec.CodecError as error:
+    except (codec.CodecError, UnicodeError) as error:
         fault = BadRow(f"it is not one JSON value: {error}")
+    if isinstance(not_text := checked_text(text), BadRow):
+        return not_text
     try:  # Python also writes NaN, Infinity and halves of surrogate pairs.
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..rows import BadRow
 
@@ -21,7 +20,9 @@ _EPOCH = datetime(1970, 1, 1)
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _IN_RANGE = re.compile(r"(?!0000)\d{4}-|\d\d:")
 _MAX_ARROW_SECONDS = 2**38
-"""Some years past 9999. Far beyond that, the years in Arrow's own text wrap around."""
+"""Some years past 9999. Far beyond that, the years in Arrow's text for a time zone wrap around."""
+_MAX_NS_SECONDS = 2**63 // 10**9
+"""How far from 1970 a timestamp of nanoseconds can be."""
 
 
 def cells_of(name: str, column: "pa.Array[Any]", in_ms: "pa.Array[Any] | None") -> list[Any]:
@@ -39,7 +40,9 @@ def cells_of(name: str, column: "pa.Array[Any]", in_ms: "pa.Array[Any] | None") 
 
 def _cells(column: "pa.Array[Any]", in_ms: "pa.Array[Any] | None") -> list[Any]:
     kind = column.type
-    if in_ms is None and (pa.types.is_timestamp(kind) or pa.types.is_time(kind)):
+    if in_ms is not None and pa.types.is_timestamp(kind) and _is_within(in_ms, _MAX_NS_SECONDS):
+        in_ms = None
+    if in_ms is None and pa.types.is_temporal(kind) and not pa.types.is_duration(kind):
         return _as_arrow_text(column)
     as_integers, convert = _plan(kind)
     if convert is None:
@@ -54,14 +57,17 @@ def _cells(column: "pa.Array[Any]", in_ms: "pa.Array[Any] | None") -> list[Any]:
 
 def _as_arrow_text(column: "pa.Array[Any]") -> list[Any]:
     texts = column.cast(pa.string()).to_pylist()
-    if pa.types.is_timestamp(column.type):
-        ends = pc.min_max(column.view(pa.int64())).as_py().values()
-        limit = _MAX_ARROW_SECONDS * 10**9 // _NANOSECONDS[column.type.unit]
-        if any(abs(end or 0) > limit for end in ends):
-            raise OverflowError
-    if not all(map(_IN_RANGE.match, filter(None, texts))):
+    has_wrapped = getattr(column.type, "tz", None) and not _is_within(column, _MAX_ARROW_SECONDS)
+    if has_wrapped or not all(map(_IN_RANGE.match, filter(None, texts))):
         raise OverflowError
     return texts
+
+
+def _is_within(timestamps: "pa.Array[Any]", seconds: int) -> bool:
+    """Whether each of them is so near to 1970."""
+    limit = seconds * 10**9 // _NANOSECONDS[timestamps.type.unit]
+    counts = timestamps.view(pa.int64()).to_pylist()
+    return max(map(abs, filter(None, counts)), default=0) <= limit
 
 
 def _unwrapped(fine: Any, coarse: Any) -> Any:

@@ -59,7 +59,7 @@ def checked_records(
 ) -> Iterator[Record]:
     """The records of a table of `width` columns, from its header on, if no --quoting is given."""
     if is_tsv:
-        return _tsv_records(lines, dialect, width, _Signs(dialect, header_line, width))
+        return _tsv_records(lines, dialect, header_line, width)
     return _quoted_records(lines, dialect, _StrayQuotes(dialect, width).check)
 
 
@@ -133,9 +133,10 @@ class _StrayQuotes:
 
 
 def _tsv_records(
-    lines: Iterator[Line], dialect: Dialect, width: int, signs: "_Signs"
+    lines: Iterator[Line], dialect: Dialect, header_line: int, width: int
 ) -> Iterator[Record]:
     """Both customs read a file alike until a cell begins with a quote. Then one is chosen."""
+    signs = _Signs(dialect, header_line, width)
     for line in lines:
         cells = dialect.split(line[1])
         if '"' in line[1] and any(cell.startswith('"') for cell in cells):

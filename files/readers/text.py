@@ -91,13 +91,13 @@ def decoded(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
 
 def checked_text(text: str) -> str | BadRow:
     """Return the text, or a BadRow if it has a NUL or a byte that could not be decoded."""
-    if text.isascii() and "\0" not in text:  # This is many times faster than the search.
-        return text
-    if found := _NOT_TEXT.search(text):
-        if found[0] == "\0":
-            return BadRow("it holds a NUL byte, which text does not")
+    if "\0" in text:
+        return BadRow("it holds a NUL byte, which text does not")
+    try:
+        text.encode()  # This finds such a byte many times faster than a search does.
+    except UnicodeEncodeError as error:
         return BadRow(
-            f"the byte 0x{ord(found[0]) & 0xFF:02x} is not text in this encoding; "
+            f"the byte 0x{ord(text[error.start]) & 0xFF:02x} is not text in this encoding; "
             "name the file's own, as in --encoding cp1252"
         )
     return text

@@ -28,6 +28,7 @@ _MOST_FIELDS = 1000
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _COERCED = {bool, bytes, datetime}
 """Arrow would merge these with other types, as by turning True into 1.0, or text into bytes."""
+_VECTOR_HEAD = 32
 _JSON = pa.json_()
 _Record = dict[str, Any]
 
@@ -77,8 +78,10 @@ class _Column:
             keys = {*chain.from_iterable(objects)}
             return any(self._is_mixed([o.get(key) for o in objects], (*path, key)) for key in keys)
         if list in seen:
-            items = chain.from_iterable(value for value in values if isinstance(value, list))
-            return self._is_mixed([*items], (*path, list))
+            lists = [value for value in values if isinstance(value, list) and value]
+            # The first items stand for a vector, since a look at all would slow the writing.
+            heads = (one[:_VECTOR_HEAD] if isinstance(one[0], float) else one for one in lists)
+            return self._is_mixed([*chain.from_iterable(heads)], (*path, list))
         return False
 
 

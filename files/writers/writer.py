@@ -66,4 +66,6 @@ class RecordWriter(ABC):
 
 def _record_of(row: Row, **outcome: object) -> dict[str, object]:
     """A row's record: its line, its kept cells if it has any, and its output or its error."""
-    return {"line": row.line, **({"keep": row.keep} if row.keep else {}), **outcome}
+    if row.keep:
+        return {"line": row.line, "keep": row.keep, **outcome}
+    return {"line": row.line, **outcome}

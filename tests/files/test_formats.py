@@ -171,6 +171,7 @@ UNUSABLE = {
     "cut.csv.gz": (zipped(CSV)[:-12], "cannot read the input"),
     "cut.parquet": (PARQUET[:-9], "cannot read the input as Parquet"),
     "cut.json": (json.dumps(RECORDS, indent=1)[:-9], "item 2 of the JSON array is broken"),
+    "comma.json": ('[{"text": "a"},]', "item 2 of the JSON array is broken"),
     "document.json": (json.dumps(DOCUMENT), "`jq .data FILE"),
     "indented.json": (json.dumps(DOCUMENT, indent=2), "`jq .data FILE"),
 }
