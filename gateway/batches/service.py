@@ -5,7 +5,6 @@ for its turn among the large bodies of other requests.
 """
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import suppress
@@ -84,11 +83,13 @@ class Batches:
         raise not_found("batch", name)
 
     async def find(self, name: str) -> Batch | None:
-        """The batch with this id, or with a result file of it. One that has ended has a summary."""
+        """The batch with this id, or with a result file of it. One that has ended has a summary.
+
+        One that is still running after its window is ended here.
+        """
         while batch := await self._look_up(name):
-            if batch.job.status["state"] == "running" and time.time() > (
-                batch.expires_at or math.inf
-            ):
+            is_late = batch.expires_at and batch.expires_at < time.time()
+            if is_late and batch.job.status["state"] == "running":
                 await _expire(batch)
                 continue
             if batch.notes.summary or not batch.job.ended_at:
