@@ -4,7 +4,7 @@ Celery's own backend keeps the chords' books, so both kinds of worker can share 
 """
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery, states
 from celery.app.task import Context
@@ -14,13 +14,21 @@ from kombu.utils import json
 from .exceptions import rebuild
 from .messages import Request
 from .outcomes import Outcome, failure, to_json
-from .servers import OUTAGES
+from .servers import OUTAGES, Expiry
 
 # Celery keeps in a global whether it is inside a worker. Outside one, it would subscribe to the
 # result of every task that it sends.
 _AS_A_WORKER = threading.Lock()
 _MOST_UNCONCLUDED = 10_000
 """Another worker may conclude a task that this one has put off, and no word of that comes."""
+
+
+class Origin(NamedTuple):
+    """Where a task has run, and so how its result is stored."""
+
+    worker: str
+    queue: str
+    expiry: Expiry
 
 
 class Canvas:
@@ -39,7 +47,9 @@ class Canvas:
         group = request.group.encode(errors="replace")  # `conclude` fails a task for a bad name.
         return backend.get(backend.get_key_for_group(group, ".c")) not in (None, b"done")
 
-    def conclude(self, task_id: str, request: Request, outcome: Outcome) -> str | None:
+    def conclude(
+        self, task_id: str, request: Request, outcome: Outcome, origin: Origin
+    ) -> str | None:
         """Send what follows the task, and store its result. Raises any of OUTAGES.
 
         A signature that can never be sent fails the task; the type of its error is returned.
@@ -48,8 +58,10 @@ class Canvas:
         # For the failures that Celery reads of a chord's other tasks. Each thread has a backend.
         backend: Any = self._app.backend
         backend.exception_to_python = rebuild
+        backend.expires, backend.failure_expires, backend._chord_expires = origin.expiry
         broken = None
-        context = Context(request.for_context(), id=task_id, delivery_info={})
+        where = {"hostname": origin.worker, "delivery_info": {"routing_key": origin.queue}}
+        context = Context(request.for_context(), id=task_id, **where)
         with _AS_A_WORKER, denied_join_result():
             try:
                 if outcome.state == states.SUCCESS:
@@ -85,7 +97,7 @@ class Canvas:
             rebuild(outcome.value),
             outcome.traceback,
             request=context,
-            store_result=not context.ignore_result,
+            store_result=not context.ignore_result or context.store_errors_even_if_ignored,
             call_errbacks=outcome.state == states.FAILURE,
             state=outcome.state,
         )

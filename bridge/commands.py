@@ -32,6 +32,14 @@ def commands(
             revocation.revoke([str(one).encode() for one in ids], terminate)
         return {"ok": f"{len(ids)} flagged as revoked"}
 
+    def revoke_stamped(
+        headers: dict[str, Any] | list[str], terminate: bool = False, **_: Any
+    ) -> dict[str, str]:
+        stamps = _stamps(headers) if isinstance(headers, list) else headers
+        for revocation in revocations:
+            revocation.revoke_stamped(stamps, terminate)
+        return {"ok": f"the stamps under {len(stamps)} headers are flagged as revoked"}
+
     def revoked(**_: Any) -> list[str]:
         ids = (task_id for revocation in revocations for task_id in revocation.revoked())
         return [task_id.decode() for task_id in dict.fromkeys(ids)]
@@ -58,6 +66,7 @@ def commands(
         "enable_events": lambda **_: switch_events(True),
         "disable_events": lambda **_: switch_events(False),
         "revoke": revoke,
+        "revoke_by_stamped_headers": revoke_stamped,
         "terminate": lambda task_id, **_: revoke(task_id, terminate=True),
         "shutdown": lambda **_: on_loop(controls.shutdown),
         "cancel_consumer": lambda queue, **_: on_loop(controls.pause, queue, True),
@@ -65,3 +74,13 @@ def commands(
         "pool_grow": lambda n=1, **_: on_loop(controls.resize, n, 1),
         "pool_shrink": lambda n=1, **_: on_loop(controls.resize, n, -1),
     }
+
+
+def _stamps(pairs: list[str]) -> dict[str, list[str]]:
+    """`celery control` sends each stamp as HEADER=VALUE."""
+    stamps: dict[str, list[str]] = {}
+    for header, equals, value in (pair.partition("=") for pair in pairs):
+        if not equals:
+            raise JitneyError("write each stamp as HEADER=VALUE")
+        stamps.setdefault(header, []).append(value)
+    return stamps

@@ -5,18 +5,24 @@ pending, and another bridge takes it over after a lease.
 """
 
 from collections.abc import Callable
+from typing import Any
+
+from celery import states
+from msgspec.structs import replace
 
 from ..broker.celery import tasks as celery_tasks
+from ..broker.celery.tasks import StoredResult
 from ..broker.delivery.collector import Collector, Page, Reply
 from ..broker.keys import Keys
 from ..broker.redis.calls import command
 from ..broker.redis.link import Link
 from ..config import WorkerConfig
 from .app.process import AppCanvas, AppProcess
-from .canvas import Canvas
+from .canvas import Canvas, Origin
+from .logs import warn_once
 from .loops import Loop
 from .messages import Request, read_request
-from .outcomes import Outcome, outcome_of, stored_form, unsendable
+from .outcomes import Outcome, extended, outcome_of, stored_form, unsendable
 from .servers import OUTAGES, Servers
 
 
@@ -28,6 +34,7 @@ class Delivery(Loop):
         queue: str,
         config: WorkerConfig,
         servers: Servers,
+        hostname: str,
         delivered: Callable[[list[Reply]], None],
         app_process: AppProcess | None = None,
     ) -> None:
@@ -36,9 +43,12 @@ class Delivery(Loop):
         self._own, self._backend = Link(config.settings.redis_url, queue), Link(servers.backend.url)
         name, lease_s = config.settings.name, config.settings.lease_s
         self._collector = Collector(self._own, self._keys, name, lease_s, celery_tasks.REPLY)
-        self._ttl_s = config.queues[queue].result_ttl_s
+        self._origin = Origin(hostname, queue, servers.expiry(config.queues[queue]))
+        self._is_extended = servers.profile.result_extended
         self._broker = Link(servers.broker.url)
-        app = servers.app(self._ttl_s)
+        app: Any = servers.app()
+        self._key_prefix: bytes = app.backend.task_keyprefix
+        self._has_app = app_process is not None
         self._canvas = AppCanvas(app, app_process, queue) if app_process else Canvas(app)
         self._delivered = delivered
 
@@ -65,29 +75,41 @@ class Delivery(Loop):
         plain, in_canvas = [], []
         for reply in replies:
             request = read_request(reply.request or b"{}")
-            if request.ignore_result and not request.in_canvas:
+            is_stored = request.is_stored(succeeded=reply.fields["status"] == "ok")
+            if not (is_stored or request.in_canvas):
                 continue
-            task_id = reply.id.decode(errors="replace")
             outcome = outcome_of(reply.fields, reply.output)
             try:
-                stored = stored_form(task_id, outcome, request)
+                stored = self._as_stored(reply.id, outcome, request)
             except (TypeError, ValueError, RecursionError) as error:
                 outcome = unsendable(error)
-                stored = stored_form(task_id, outcome, request)
+                stored = self._as_stored(reply.id, outcome, replace(request, call=None))
             if request.in_canvas:
                 in_canvas.append((reply, request, outcome))
             else:
-                plain.append((reply.id, stored))
+                plain.append(stored)
         if plain:
-            self._backend.trip([*celery_tasks.store(self._keys, self._ttl_s, plain)])
+            self._backend.trip([*celery_tasks.store(self._keys, plain)])
         return {task[0].entry_id for task in in_canvas if not self._conclude(*task)}
+
+    def _as_stored(self, task_id: bytes, outcome: Outcome, request: Request) -> StoredResult:
+        worker, queue, expiry = self._origin
+        extra = extended(request, worker, queue) if self._is_extended else {}
+        stored = stored_form(task_id.decode(errors="replace"), outcome, request, extra)
+        kept_s = expiry.failure_s if outcome.state == states.FAILURE else expiry.result_s
+        return StoredResult(self._key_prefix + task_id, stored, 1000 * kept_s)
 
     def _conclude(self, reply: Reply, request: Request, outcome: Outcome) -> bool:
         """False if it must wait. Its entry then stays pending, and comes again after a lease."""
+        if request.errbacks and outcome.state == states.FAILURE and not self._has_app:
+            fix = "set celery_app if an error callback takes (request, exc, traceback)"
+            warn_once("celery_callback_sent_as_task", queue=self._keys.queue, fix=fix)
         try:
             if self._canvas.is_contested(request):
                 return False
-            if error_type := self._canvas.conclude(reply.id.decode(), request, outcome):
+            if error_type := self._canvas.conclude(
+                reply.id.decode(), request, outcome, self._origin
+            ):
                 self._log.warning("celery_canvas_broken", error_type=error_type)
         except OUTAGES as error:
             # Servers that answer have refused just this, and it must not hold up the rest.

@@ -33,15 +33,17 @@ _MOST_BYTES = 64 * 2**20
 class Publisher:
     """One thread's connection for events."""
 
-    def __init__(self, app: "Celery[Any]", hostname: str) -> None:
+    def __init__(self, app: Callable[[], "Celery[Any]"], hostname: str) -> None:
         self._app = app
         self._hostname = hostname
         self._connection: Connection | None = None
 
     def send(self, routing_key: str, body: Event | list[Event]) -> None:
-        connection = self._connection = self._connection or self._app.connection_for_write()
+        app = self._app()
+        connection = self._connection = self._connection or app.connection_for_write()
         try:
-            Producer(connection.default_channel, get_exchange(connection)).publish(
+            exchange = get_exchange(connection, app.conf.event_exchange)
+            Producer(connection.default_channel, exchange).publish(
                 msgspec.json.encode(body),
                 routing_key,
                 content_type="application/json",
@@ -57,7 +59,8 @@ class Publisher:
 class Events(Loop):
     """The thread that makes events from notes, and sends them. Old notes make room for new."""
 
-    def __init__(self, app: "Celery[Any]", hostname: str) -> None:
+    def __init__(self, app: Callable[[], "Celery[Any]"], hostname: str) -> None:
+        """Notes may come before the broker is known, so `app` is called only to send."""
         super().__init__("events")
         self._app = app
         self._hostname = hostname

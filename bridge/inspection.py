@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from ..base.records import HeldTask
 from ..worker.observer import RunningWorker, ServedQueue
-from .previews import preview
+from .previews import preview, size_of
 from .servers import Servers
 
 
@@ -96,7 +96,7 @@ class Inspection:
         }
 
     def _described(self, queue: str, task: HeldTask, running: bool, safe: bool) -> dict[str, Any]:
-        shown = preview(task.input, task.codec)
+        shown = size_of(task.input) if safe or task.tenant else preview(task.input, task.codec)
         return {
             "id": task.id.decode(errors="replace"),
             "name": queue,

@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..base.errors import QueueFull
-from ..broker.celery import lists as celery_lists
 from ..broker.celery import tasks as celery_tasks
-from ..broker.celery.lists import Taken
+from ..broker.celery.lists import WAIT_S, Lists, Taken
 from ..broker.keys import Keys
 from ..broker.redis.calls import MOST_BYTES
 from ..broker.redis.link import Link
 from ..config import WorkerConfig
+from .logs import warn_once
 from .loops import Loop
-from .messages import Message, read_message
+from .messages import Message, Rules, read_message
+from .servers import Servers
+from .shared_lists import SharedLists
+from .task_names import TaskNames
 
 _MOST_LEASE_S = 2.0
 """Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
@@ -30,17 +33,23 @@ class Intake(Loop):
         self,
         queue: str,
         config: WorkerConfig,
-        broker_url: str,
+        servers: Servers,
+        names: TaskNames,
         is_open: Callable[[], bool],
         received: Callable[[str, list[Message], float], None],
     ) -> None:
         super().__init__("intake", queue=queue)
         self._keys = Keys(queue)
-        self._own, self._broker = Link(config.settings.redis_url, queue), Link(broker_url)
+        self._own, self._broker = Link(config.settings.redis_url, queue), Link(servers.broker.url)
+        self._lists = Lists(queue, servers.profile.naming)
+        self._shared = (
+            SharedLists(self._lists, self._broker, self._is_ours) if names.patterns else None
+        )
         self._mover = secrets.token_hex(8)
         self._lease_s = min(config.settings.lease_s, _MOST_LEASE_S)
-        self._max_input_bytes = config.queues[queue].max_input_bytes
-        self._keep_call = bool(config.settings.celery_app)
+        max_input_bytes, has_app = config.queues[queue].max_input_bytes, config.settings.celery_app
+        self._rules = Rules(max_input_bytes, names, servers.profile, calls_errbacks=bool(has_app))
+        self._first_name = ""
         self._is_open = is_open
         self._received = received
         self._room = 0
@@ -54,27 +63,44 @@ class Intake(Loop):
             self._stopping.wait(_FULL_S)
             return
         most = self._room + self._returned
-        taken = self._broker.call(celery_lists.take(self._keys, self._mover, self._lease_s, most))
+        if self._shared:
+            taken = self._shared.take(self._mover, self._lease_s, most)
+        else:
+            taken = self._broker.call(self._lists.take(self._mover, self._lease_s, most))
         if taken is None:
             self._stopping.wait(_BUSY_S)
         elif taken:
             self._move(taken)
+        elif self._shared and self._shared.has_more:
+            pass
+        elif self._shared and self._shared.holds_others:  # They would end a wait in Redis at once.
+            self._stopping.wait(_FULL_S)
         else:
             try:
-                self._broker.call(celery_lists.wait(self._keys))
+                self._broker.call(self._lists.wait())
             except QueueFull:  # At its maxmemory, Redis refuses even to wait.
-                self._stopping.wait(celery_lists.WAIT_S)
+                self._stopping.wait(WAIT_S)
+
+    def _is_ours(self, taken: Taken) -> bool:
+        name = read_message(taken, self._rules).name
+        if not (is_ours := self._rules.names.include(name)):
+            why = "it is not in celery_tasks, so it waits for a Celery worker"
+            warn_once("celery_task_left", queue=self._keys.queue, task=name, reason=why)
+        return is_ours
 
     def _move(self, taken: list[Taken]) -> None:
+        # A purge that was killed leaves other tasks' messages set aside too.
+        ours = [at for at, one in enumerate(taken) if not self._shared or self._is_ours(one)]
         verdicts: list[str] = []
-        for page in self._read(taken):
+        for page in self._read([taken[at] for at in ours]):
             while page:
                 verdicts += (judged := self._admit(page))
                 del page[: len(judged)]
         if refused := verdicts.count("refused"):
             self._log.warning("celery_messages_refused", count=refused)
-        returning = [place for place, verdict in enumerate(verdicts) if verdict == "full"]
-        self._broker.call(celery_lists.release(self._keys, self._mover, returning))
+        gone = {at for at, verdict in zip(ours, verdicts, strict=True) if verdict != "full"}
+        returning = [at for at in range(len(taken)) if at not in gone]
+        self._broker.call(self._lists.release(self._mover, returning))
         self._returned = len(returning) if self._room > 0 else 0
         if len(returning) == len(taken):
             self._stopping.wait(2 * _FULL_S)
@@ -83,11 +109,26 @@ class Intake(Loop):
         """A page at a time, since each small message may unpack to many megabytes."""
         page, weight = [], 0
         for one in taken:
-            page.append(message := read_message(one, self._max_input_bytes, self._keep_call))
+            page.append(message := read_message(one, self._rules))
+            self._remark_on(message)
             if (weight := weight + message.task.weight) >= MOST_BYTES:
                 yield page
                 page, weight = [], 0
         yield page
+
+    def _remark_on(self, message: Message) -> None:
+        """Log what the message's sender would otherwise not hear of."""
+        queue, names, name = self._keys.queue, self._rules.names, message.name
+        if message.task.fault:
+            if not names.include(name):
+                warn_once("celery_task_refused", queue=queue, task=name, see="jitney dead list")
+            return
+        if message.has_time_limit:
+            warn_once("celery_option_ignored", queue=queue, task=name, option="time_limit")
+        self._first_name = self._first_name or name
+        if name != self._first_name and not names.patterns:
+            fix = "name the tasks that the handler stands for in celery_tasks"
+            warn_once("celery_queue_shared", queue=queue, task=name, also=self._first_name, fix=fix)
 
     def _admit(self, messages: list[Message]) -> list[str]:
         """The verdicts on the first messages, and usually on all."""

@@ -7,6 +7,7 @@ from typing import Any
 from celery import Celery
 
 from ..base.errors import BrokerUnavailable, JitneyError, first_line
+from .logs import warn_once
 from .loops import Loop
 from .previews import shorten
 from .servers import OUTAGES
@@ -47,8 +48,9 @@ class Mailbox(Loop):
                     continue
                 except _LOST:
                     raise
-                except Exception:  # It is no command, and kombu's decoders raise many kinds.
-                    continue
+                except Exception as error:  # kombu's decoders raise many kinds.
+                    fix = 'if it came from an app, set its task_serializer to "json"'
+                    warn_once("celery_command_unreadable", error_type=type(error).__name__, fix=fix)
         except KeyError:  # kombu's poller has lost its socket.
             raise BrokerUnavailable("the connection for control commands was lost") from None
         finally:
@@ -56,6 +58,7 @@ class Mailbox(Loop):
 
     def _handle(self, method: str, arguments: Mapping[str, Any]) -> Any:
         if method not in self._commands:
+            warn_once("celery_command_ignored", command=str(method))  # Few ask for the answer.
             return {"error": shorten(f"a jitney worker has no command {method}")}
         try:
             return self._commands[method](**arguments)

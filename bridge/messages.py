@@ -5,7 +5,7 @@ import bz2
 import hashlib
 import lzma
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from json import JSONDecodeError
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from ..base import codec
 from ..base.tracing.context import read_traceparent
 from ..broker.celery.lists import Taken
 from ..broker.celery.tasks import CeleryTask
+from .app.profile import AppProfile
 from .previews import shorten
+from .task_names import LOOPS, TaskNames
 
 _OPTION = "jitney_"
 MOST_ID_BYTES = 1024
@@ -34,13 +36,15 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 Signature = dict[str, Any]
 _Body = tuple[list[Any] | None, dict[str, Any] | None, dict[str, Any] | None]
 _CALL = "jitney_call"
-"""A key of the first error callback. Version 0.1.0 cannot read a request with another field."""
+"""The key of the first error callback under which version 0.2.0 stored `Request.call`."""
+_NOT_FROM_A_MESSAGE = dict.fromkeys(("store_errors_even_if_ignored", "call", "stamp_digests"))
 
 
 class Request(msgspec.Struct):
     """What delivering a task's result needs to know of its message, under Celery's names."""
 
     ignore_result: bool | None = None
+    """First, where celery/admit.lua looks for it."""
     root_id: str | None = None
     parent_id: str | None = None
     group: str | None = None
@@ -49,6 +53,14 @@ class Request(msgspec.Struct):
     errbacks: list[Signature] | None = None
     chain: list[Signature] | None = None
     chord: Signature | None = None
+    store_errors_even_if_ignored: bool | None = None
+    call: dict[str, Any] | None = None
+    """The task's headers and arguments, if an error callback or `result_extended` needs them."""
+    stamp_digests: list[str] | None = None
+
+    def is_stored(self, succeeded: bool) -> bool:
+        """Whether the task's result goes to the backend."""
+        return not self.ignore_result or bool(self.store_errors_even_if_ignored and not succeeded)
 
     @property
     def in_canvas(self) -> bool:
@@ -57,7 +69,7 @@ class Request(msgspec.Struct):
     def for_context(self) -> dict[str, Any]:
         """What an error callback finds in its `request`, with the call if that was kept."""
         errbacks = [dict(errback) for errback in self.errbacks or ()]
-        call = errbacks[0].pop(_CALL, None) if errbacks else None
+        call = errbacks[0].pop(_CALL, self.call) if errbacks else self.call
         own = msgspec.structs.asdict(self) | {"errbacks": errbacks or None}
         return (call if isinstance(call, dict) else {}) | own
 
@@ -67,6 +79,19 @@ class Message(NamedTuple):
 
     task: CeleryTask
     shown: dict[str, str]
+    name: str = ""
+    """Its task's, or for a map or a starmap that of the task that it would call."""
+    has_time_limit: bool = False
+
+
+class Rules(NamedTuple):
+    """What reading one queue's messages depends on."""
+
+    max_input_bytes: int
+    names: TaskNames = TaskNames()
+    app: AppProfile = AppProfile()
+    calls_errbacks: bool = False
+    """Whether there is an app to call error callbacks in."""
 
 
 class _Properties(msgspec.Struct):
@@ -94,43 +119,90 @@ class _Refusal(Exception):
     """The message is well formed, but cannot be served."""
 
 
-def read_message(taken: Taken, max_input_bytes: int, keep_call: bool = False) -> Message:
-    """With `keep_call`, a request with error callbacks keeps the task's headers and arguments."""
+def read_message(taken: Taken, rules: Rules) -> Message:
     fingerprint = hashlib.sha1(taken.message, usedforsecurity=False).hexdigest()[:20]
     headers: dict[str, Any] = {}
-    request = b"{}"
+    request, called = b"", None
     try:
         envelope = _loads(taken.message)
         headers = msgspec.convert(envelope, _Headed).headers or {}
-        body = _loads(_body(msgspec.convert(envelope, _Envelope), max_input_bytes))
+        body = _loads(_body(msgspec.convert(envelope, _Envelope), rules.max_input_bytes))
         if isinstance(body, dict):  # Protocol 1 has everything in its body.
             headers = headers | body | {"group": body.get("group") or body.get("taskset")}
             body = [body.get("args") or [], body.get("kwargs") or {}, None]
         args, kwargs, canvas = _parts(body)
-        asked = msgspec.convert(headers | canvas, Request)
-        if keep_call and asked.errbacks:
-            asked.errbacks[0][_CALL] = _call(headers, args, kwargs)
-        request = _encoded(asked)
+        if (name := _name(headers)) in LOOPS and isinstance(kwargs.get("task"), dict):
+            called = _name(kwargs["task"])
+        request = _encoded(asked := _request(headers, args, kwargs, canvas, rules))
         if not (task_id := _id(headers.get("id"))):
             raise ValueError(f"its id must be {_AN_ID}")
+        if why_not := rules.names.refusal(name):
+            raise _Refusal(why_not)
         times = _milliseconds(headers, "eta"), _milliseconds(headers, "expires")
         options = _options(headers, taken.step)
-        payload, plain = _input(args, kwargs, options["codec"])
-        task = CeleryTask(fingerprint, task_id, payload, request, options, *times, "", plain)
-        return Message(task, _shown(headers))
+        payload, stamps = _input(args, kwargs, options["codec"]), asked.stamp_digests or ()
+        task = CeleryTask(fingerprint, task_id, payload, request, options, *times, "", stamps)
+        return Message(task, _shown(headers), name, _has_time_limit(headers))
     except _Refusal as refusal:
-        fault, letter = str(refusal)[:500], b""
+        fault = str(refusal)[:500]
+        # Nobody waits for an ignored result, and the sender of a stray task may not either.
+        is_kept = _is_ignored(headers, rules.app) or not rules.names.include(_name(headers))
     except Exception as error:  # Decoders raise many kinds, and no message may stop the queue.
-        fault, letter = f"the Celery message is malformed: {error}"[:500], taken.message
+        fault, is_kept = f"the Celery message is malformed: {error}"[:500], True
     if task_id := _id(headers.get("id")):
-        task = CeleryTask(fingerprint, task_id, letter, request, fault=fault)
+        letter = taken.message if is_kept else b""
+        task = CeleryTask(fingerprint, task_id, letter, request or b"{}", fault=fault)
     else:
         task = CeleryTask(fingerprint, f"celery-{fingerprint}", taken.message, b"", fault=fault)
-    return Message(task, _shown(headers))
+    return Message(task, _shown(headers), called or _name(headers))
 
 
 def read_request(encoded: bytes) -> Request:
     return Request(**json.loads(encoded))
+
+
+def stamp_digests(stamps: Mapping[str, Any]) -> list[str]:
+    """A digest for each header and value. As in Celery, a list stands for each of its items."""
+    return [
+        hashlib.sha256(json.dumps([header, value], sort_keys=True).encode()).hexdigest()[:32]
+        for header, values in stamps.items()
+        for value in (values if isinstance(values, list) else [values])
+        if value is not None
+    ]
+
+
+def _request(
+    headers: dict[str, Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    canvas: dict[str, Any],
+    rules: Rules,
+) -> Request:
+    request = msgspec.convert(headers | canvas | _NOT_FROM_A_MESSAGE, Request)
+    if _is_ignored(headers, rules.app):
+        request.ignore_result = True
+        task = rules.app.task(_name(headers))
+        request.store_errors_even_if_ignored = task.store_errors_even_if_ignored
+    if rules.app.result_extended or (rules.calls_errbacks and request.errbacks):
+        request.call = _call(headers, args, kwargs)
+    stamped, stamps = headers.get("stamped_headers"), headers.get("stamps")
+    if isinstance(stamped, list) and isinstance(stamps, dict):
+        request.stamp_digests = stamp_digests({h: stamps[h] for h in stamps if h in stamped})
+    return request
+
+
+def _is_ignored(headers: dict[str, Any], app: AppProfile) -> bool:
+    """A message of `send_task` leaves it to the worker's app whether its result is ignored."""
+    ignored = headers.get("ignore_result")
+    return app.task(_name(headers)).ignore_result if ignored is None else ignored is True
+
+
+def _name(headers: dict[str, Any]) -> str:
+    return name if isinstance(name := headers.get("task"), str) else ""
+
+
+def _has_time_limit(headers: dict[str, Any]) -> bool:
+    return isinstance(limits := headers.get("timelimit"), list) and any(limits)
 
 
 def _loads(text: bytes) -> Any:
@@ -200,16 +272,12 @@ def _body(envelope: _Envelope, max_input_bytes: int) -> bytes:
     return body
 
 
-def _input(args: list[Any], kwargs: dict[str, Any], name: str) -> tuple[bytes, bytes]:
-    """The encoded input, and its plain form if that differs."""
+def _input(args: list[Any], kwargs: dict[str, Any], name: str) -> bytes:
     value: object = {"args": args, "kwargs": kwargs}
     if not (args and kwargs):
         value = args[0] if len(args) == 1 else args or kwargs or None
     try:
-        if name.lower() == "json":
-            return codec.encode(value, "json"), b""
-        exact, plain = codec.encode(value, codec.WITH_TIMES), codec.encode(value)
-        return exact, b"" if plain == exact else plain
+        return codec.encode(value, "json" if name.lower() == "json" else codec.WITH_TIMES)
     except codec.CodecError as error:
         raise _Refusal(f"the input cannot be sent: {error}") from None
 

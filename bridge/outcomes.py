@@ -65,7 +65,8 @@ def to_json(value: object) -> str:
     return json.dumps(value, cls=_Encoder)
 
 
-def stored_form(task_id: str, outcome: Outcome, request: Request) -> bytes:
+def stored_form(task_id: str, outcome: Outcome, request: Request, extra: dict[str, Any]) -> bytes:
+    """Raises TypeError, ValueError or RecursionError if a caller could not read it."""
     meta = {
         "status": outcome.state,  # First, where celery/store.lua looks for it.
         "result": outcome.value,
@@ -76,7 +77,26 @@ def stored_form(task_id: str, outcome: Outcome, request: Request) -> bytes:
     }
     meta |= {"group_id": request.group} if request.group else {}
     meta |= {"parent_id": request.parent_id} if request.parent_id else {}
-    return to_json(meta).encode()
+    meta |= {name: value for name, value in extra.items() if name not in meta}
+    if '"__type__"' in (stored := to_json(meta)):
+        try:
+            json.loads(stored)
+        except Exception:  # Each of kombu's decoders has its own kinds, which quote the value.
+            raise ValueError(
+                "it has an object with just the keys __type__ and __value__, "
+                "which Celery keeps for its own types"
+            ) from None
+    return stored.encode()
+
+
+def extended(request: Request, worker: str, queue: str) -> dict[str, Any]:
+    """What `result_extended` adds to a stored result."""
+    call = request.call or {}
+    fields = {name: call.get(name) for name in ("args", "kwargs", "retries")}
+    fields |= {"name": call.get("task"), "worker": worker, "queue": queue}
+    if isinstance(stamps := call.get("stamps"), dict) and stamps:
+        return stamps | fields | {"stamped_headers": call.get("stamped_headers")}
+    return fields
 
 
 def _module_of(name: str) -> str:

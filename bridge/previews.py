@@ -39,4 +39,8 @@ def preview(data: bytes, codec_name: str) -> str:
             pass
         else:
             return shorten(repr(value[:MOST_CHARACTERS]) if type(value) is str else _brief(value))
+    return size_of(data)
+
+
+def size_of(data: bytes) -> str:
     return f"<{len(data):,} bytes>"

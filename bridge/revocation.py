@@ -1,14 +1,15 @@
 """Celery's revoke, on one queue. It holds wherever the task is, even if it has yet to come."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from ..broker import producer
 from ..broker.celery import tasks as celery_tasks
 from ..broker.keys import Keys
-from ..broker.redis.calls import Call, T, pages
+from ..broker.redis.calls import Call, T, pages, scan_all
 from ..broker.redis.link import Link
-from .messages import MOST_ID_BYTES
+from .messages import MOST_ID_BYTES, read_request, stamp_digests
 
 _MOST_LISTED = 1000
 
@@ -25,11 +26,29 @@ class Revocation:
         for page in pages([one for one in ids if len(one) <= MOST_ID_BYTES], len):
             # Remembered first: a message admitted before that is found by the cancel.
             self._link.call(celery_tasks.remember_revoked(self._keys, page))
-            if doomed := page if terminate else self._unstarted(page):
-                list(producer.for_each(doomed, partial(self._ask, producer.cancel)))
+            self._cancel(page, terminate)
+
+    def revoke_stamped(self, stamps: Mapping[str, Any], terminate: bool) -> None:
+        """Revoke each task that has any of these values under its header."""
+        digests = stamp_digests(stamps)
+        for page in pages(digests, len):
+            self._link.call(celery_tasks.remember_revoked_stamps(self._keys, page))
+        revoked, scan = set(digests), partial(celery_tasks.scan_requests, self._keys)
+        for requests in scan_all(lambda cursor: self._link.call(scan(cursor))):
+            doomed = [
+                task_id
+                for task_id, request in requests.items()
+                if b"stamp_digests" in request
+                and revoked.intersection(read_request(request).stamp_digests or ())
+            ]
+            self._cancel(doomed, terminate)
 
     def revoked(self) -> list[bytes]:
         return self._link.call(celery_tasks.revoked(self._keys, _MOST_LISTED))
+
+    def _cancel(self, ids: Sequence[bytes], terminate: bool) -> None:
+        if doomed := ids if terminate else self._unstarted(ids):
+            list(producer.for_each(doomed, partial(self._ask, producer.cancel)))
 
     def _unstarted(self, ids: Sequence[bytes]) -> list[bytes]:
         states = producer.for_each(ids, partial(self._ask, producer.look_up))

@@ -1,26 +1,26 @@
-"""Celery's broker and result backend. jitney's settings alone say where they are."""
+"""Celery's broker and result backend: where jitney's settings say, or else where the app does."""
 
-import logging
+import math
 import socket
 from contextlib import closing
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import structlog
+import msgspec
 from celery import Celery
 from kombu import Connection
 from kombu.exceptions import OperationalError
 from kombu.transport.redis import get_redis_error_classes
 
 from ..base.errors import JitneyError, StartError
-from ..broker.admin import check_server
+from ..broker.redis.errors import RedisNotReady
 from ..broker.redis.link import Link
+from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
-from ..config import ConfigError, Settings
-from .previews import shorten
-
-log = structlog.get_logger()
+from ..config import ConfigError, QueueSettings, Settings
+from .app.profile import AppProfile
+from .app.urls import address
+from .logs import warn_once
 
 # kombu counts a KeyError as a lost connection, which here would hide bugs and bad signatures.
 _THROUGH_KOMBU = {kind for kinds in get_redis_error_classes() for kind in kinds} - {KeyError}
@@ -34,27 +34,32 @@ _KEEPALIVE = {
     for name, value in {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}.items()
     if hasattr(socket, name)
 }
-_CELERY_RESULT_TTL_S = 24 * 3600
+
+
+class Expiry(NamedTuple):
+    """How long the backend keeps one queue's results, in whole seconds. 0 is for ever."""
+
+    result_s: int
+    failure_s: int
+    chord_s: int
 
 
 class Server:
     """Celery's broker or its backend, by its jitney URL and as Celery spells it."""
 
     def __init__(self, setting: str, url: str | None, redis_url: str) -> None:
-        self._setting = setting if url else "redis_url"
+        self.setting = setting if url else "redis_url"
         self.url = url or redis_url
         try:
-            parsed = RedisUrl(self.url, self._setting)
+            parsed = RedisUrl(self.url, self.setting)
         except ConfigError as error:
             raise StartError(str(error)) from None
         if parsed.kind == "cluster":
             raise self._is_a_cluster()
-        self.shown = parsed.shown
+        self.shown, self._parsed = parsed.shown, parsed
 
         options = parsed.options
-        hosts = [
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in parsed.seeds
-        ]
+        hosts = [address(*seed) for seed in parsed.seeds]
         user, password = (quote(options.get(part) or "", "") for part in ("username", "password"))
         login, db = f"{user}:{password}@" if user or password else "", options.get("db", 0)
         self.tls: dict[str, Any] | None = None
@@ -74,61 +79,84 @@ class Server:
         else:
             self.celery_url = f"{parsed.base}://{login}{hosts[0]}/{db}"
 
-    def check(self) -> dict[str, str]:
-        """Raises StartError if the server cannot serve Celery. Returns any warning to log."""
+    def database_on(self, other_url: str) -> int | None:
+        """Its database, if it is the server that the other URL names."""
+        is_same = _identity(self._parsed) == _identity(RedisUrl(other_url))
+        return self._parsed.options.get("db", 0) if is_same else None
+
+    def check(self, allow_volatile: bool) -> dict[str, str]:
+        """Returns any warning to log. Raises StartError, or RedisNotReady while it is loading."""
         try:
             with closing(Link(self.url)) as link:
-                return check_server(link)
+                return check_server(link, allow_volatile)
+        except RedisNotReady:
+            raise
         except JitneyError as error:
             if "part of a Cluster" in str(error):
                 raise self._is_a_cluster() from None
-            raise StartError(f"{self._setting}: {error}") from None
+            raise StartError(f"{self.setting}: {error}") from None
 
     def _is_a_cluster(self) -> StartError:
         return StartError(
-            f"Celery cannot use a Redis Cluster, which {self._setting} names, since its commands "
+            f"Celery cannot use a Redis Cluster, which {self.setting} names, since its commands "
             "span slots; point celery_broker_url and celery_result_backend at a plain Redis"
         )
+
+
+def _identity(url: RedisUrl) -> object:
+    seeds = {("127.0.0.1" if host == "localhost" else host, port) for host, port in url.seeds}
+    return url.base, url.kind, url.service, seeds, url.options.get("path")
 
 
 class Servers:
     """Celery's broker and backend, and the Celery apps that talk to them."""
 
-    def __init__(self, settings: Settings) -> None:
-        own = settings.redis_url
-        self.broker = Server("celery_broker_url", settings.celery_broker_url, own)
-        self.backend = Server("celery_result_backend", settings.celery_result_backend, own)
-        # These log payloads and handlers' messages. What matters is logged where it is caught.
-        for name in ("celery", "kombu"):
-            logging.getLogger(name).addHandler(logging.NullHandler())
-            logging.getLogger(name).propagate = False
+    def __init__(self, settings: Settings, profile: AppProfile) -> None:
+        def server(setting: str, apps_setting: str, apps_url: str | None) -> Server:
+            if apps_url:  # A profile has none where jitney's setting outranks it.
+                return Server(f"Celery's {apps_setting}", apps_url, settings.redis_url)
+            return Server(setting, getattr(settings, setting), settings.redis_url)
 
-    def app(self, result_ttl_s: float = _CELERY_RESULT_TTL_S) -> "Celery[Any]":
+        self.profile = profile
+        self.broker = server("celery_broker_url", "broker_url", profile.broker_url)
+        self.backend = server("celery_result_backend", "result_backend", profile.backend_url)
+
+    def expiry(self, queue: QueueSettings) -> Expiry:
+        app = self.profile
+        kept_s = app.result_expires_s, app.failure_expires_s
+        if "result_ttl_s" in queue.model_fields_set:
+            kept_s = queue.result_ttl_s, queue.result_ttl_s
+        chord_s = app.chord_expires_s and max(app.chord_expires_s, kept_s[0])
+        return Expiry(*(math.ceil(max(0, seconds)) for seconds in (*kept_s, chord_s)))
+
+    def app(self) -> "Celery[Any]":
         """It connects on first use, and gives up at once: the bridge does its own retrying."""
         app = _App("jitney", backend=self.backend.celery_url, set_as_current=False, fixups=[])
         app.broker_at = self.broker.celery_url
-        app.conf.update(self.conf(result_ttl_s), task_routes=_warn_if_unrouted)
+        app.conf.update(self.conf(), task_routes=_warn_if_unrouted)
         return app
 
-    def conf(self, result_ttl_s: float) -> dict[str, Any]:
+    def conf(self) -> dict[str, Any]:
         """Celery's settings for these servers, but for their URLs."""
-        broker, backend = self.broker, self.backend
-        return dict(
+        broker, backend, app = self.broker, self.backend, self.profile
+        return app.conf | dict(
             broker_use_ssl=broker.tls,
             broker_transport_options={
                 "max_retries": 0,
                 "socket_keepalive": True,
                 "socket_keepalive_options": _KEEPALIVE,
                 **_TIMEOUTS,
+                **msgspec.structs.asdict(app.naming),
+                **app.broker_options,
                 **broker.transport_options,
             },
             redis_backend_use_ssl=backend.tls,
             result_backend_transport_options={
                 "retry_policy": {"max_retries": 0},
+                **app.backend_options,
                 **backend.transport_options,
             },
-            result_expires=max(1, round(result_ttl_s)),
-            result_chord_expires=max(result_ttl_s, _CELERY_RESULT_TTL_S),
+            result_extended=app.result_extended,
             **{f"redis_{name}": seconds for name, seconds in _TIMEOUTS.items()},
         )
 
@@ -136,13 +164,8 @@ class Servers:
 def _warn_if_unrouted(name: str, args: Any, kwargs: Any, options: dict[str, Any], **_: Any) -> None:
     """A router that chooses nothing. Celery asks it about each task that it sends."""
     if not options.keys() & {"queue", "routing_key"}:
-        _warn_once(shorten(str(name)))
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(task: str) -> None:
-    fix = "set celery_app to have its routes applied, or give the signature a queue"
-    log.warning("celery_task_unrouted", task=task, sent_to="celery", fix=fix)
+        fix = "set celery_app to have its routes applied, or give the signature a queue"
+        warn_once("celery_task_unrouted", task=str(name), sent_to="celery", fix=fix)
 
 
 class _App(Celery):

@@ -8,85 +8,109 @@ any later event for a sign of life.
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence
-from functools import partial
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import structlog
+from celery import Celery
 
 from ..base.engine import Report
 from ..base.records import Ending
 from ..broker.delivery.collector import Reply
+from ..broker.redis.errors import RedisNotReady
 from ..config import WorkerConfig
 from ..scheduler import Batch
 from ..worker.observer import Observer, RunningWorker
 from .app.process import AppProcess
+from .app.profile import AppProfile, read_profile
+from .backlog_notes import BacklogNotes
 from .commands import commands
 from .delivery import Delivery
 from .events import HEARTBEAT_S, Events
 from .inspection import Inspection, Tally
 from .intake import Intake
+from .logs import silence_celery
 from .loops import in_thread
 from .mailbox import Mailbox
 from .messages import Message
-from .servers import Servers
+from .servers import Server, Servers
 from .task_events import TaskEvents
+from .task_names import choose_names
 
 log = structlog.get_logger()
+
+_ASK_AGAIN_S = 0.2
+_VARIABLES = {
+    "CELERY_BROKER_URL": "celery_broker_url",
+    "CELERY_RESULT_BACKEND": "celery_result_backend",
+}
 
 
 class Bridge(Observer):
     """Makes a worker serve Celery's messages, and show in Flower."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        """Raises StartError if Celery could not use the servers that the settings name."""
+        """Raises StartError if Celery could not be served with these settings."""
         settings = config.settings
         self._config = config
-        self._servers = Servers(settings)
+        silence_celery()
+        for setting in _VARIABLES.values():
+            if url := getattr(settings, setting):
+                Server(setting, url, settings.redis_url)  # A bad one need not wait for the app.
+        if not settings.celery_app:
+            self._follow(read_profile(Celery(set_as_current=False, fixups=[]), settings))
         self._hostname = settings.name if "@" in settings.name else f"jitney@{settings.name}"
-        self._events = Events(self._servers.app(), self._hostname)
+        self._events = Events(cache(lambda: self._servers.app()), self._hostname)
         self._tallies = {queue: Tally() for queue in config.queues}
         told = config.queues if settings.celery_task_events else ()
         self._task_events = {queue: TaskEvents(queue, config, self._events) for queue in told}
 
     async def run(self, worker: RunningWorker) -> None:
-        await in_thread("check", self._check_servers)
         if not self._config.settings.celery_app:
             await self._serve(worker, None)
             return
         with contextlib.closing(AppProcess(self._config)) as app_process:
-            loading = in_thread("app", app_process.load)
-            draining: asyncio.Future[Any] = asyncio.ensure_future(worker.draining.wait())
-            await asyncio.wait([loading, draining], return_when=asyncio.FIRST_COMPLETED)
-            draining.cancel()
-            if not loading.cancel():  # A worker that is told to stop does not wait for the import.
-                loading.result()
+            if await _before_draining(worker, "app", lambda: self._follow(app_process.load())):
                 await self._serve(worker, app_process)
                 await in_thread("app", app_process.stop)
 
+    def _follow(self, profile: AppProfile) -> None:
+        """Take from the app whatever the settings leave open. Raises StartError."""
+        self._servers = Servers(self._config.settings, profile)
+        queues = self._config.queues
+        self._names = {queue: choose_names(queue, queues[queue], profile) for queue in queues}
+
     async def _serve(self, worker: RunningWorker, app_process: AppProcess | None) -> None:
-        config, servers = self._config, self._servers
+        if not await _before_draining(worker, "check", self._check_servers):
+            return
+        config, servers, hostname = self._config, self._servers, self._hostname
         intakes = [
-            Intake(
-                queue, config, servers.broker.url, partial(_is_open, worker, queue), self._received
-            )
-            for queue in config.queues
+            Intake(queue, config, servers, names, partial(_is_open, worker, queue), self._received)
+            for queue, names in self._names.items()
         ]
         deliveries = [
-            Delivery(queue, config, servers, partial(self._delivered, queue), app_process)
+            Delivery(queue, config, servers, hostname, partial(self._delivered, queue), app_process)
             for queue in config.queues
         ]
+        notes = BacklogNotes(config, servers, lambda queue: worker.queues[queue].connected)
         inspection = Inspection(worker, self._hostname, servers, self._tallies)
         heartbeat = partial(self._announce, worker, "heartbeat")
         mailbox = Mailbox(servers.app(), self._hostname, commands(worker, inspection, heartbeat))
 
         self._announce(worker, "online")
-        moving = [loop.start() for loop in (*intakes, *deliveries)]
+        moving = [loop.start() for loop in (*intakes, *deliveries, notes)]
         sending, listening = self._events.start(), mailbox.start()
         for thread in (*moving, sending, listening):
             # One that ends of itself has met a bug, which is raised when it is awaited.
             thread.add_done_callback(lambda _: worker.draining.set())
-        log.info("celery_ready", hostname=self._hostname, broker=servers.broker.shown)
+        log.info(
+            "celery_ready",
+            hostname=hostname,
+            broker=servers.broker.shown,
+            backend=servers.backend.shown,
+        )
 
         while not worker.drained.is_set():
             with contextlib.suppress(TimeoutError):
@@ -95,7 +119,7 @@ class Bridge(Observer):
             for queue, told in self._task_events.items():
                 told.still_running(worker.queues[queue].running())
 
-        for loop in (mailbox, *intakes, *deliveries):
+        for loop in (mailbox, *intakes, *deliveries, notes):
             loop.stop()
         await asyncio.wait(moving)
         self._announce(worker, "offline")
@@ -133,17 +157,45 @@ class Bridge(Observer):
         self._events.announce(kind, active, sum(one.results for one in self._tallies.values()))
 
     def _check_servers(self) -> None:
-        """The constructor is too early for this, since the embedded Redis starts after it."""
-        checked = {self._config.settings.redis_url}
-        for variable, setting, server in (
-            ("CELERY_BROKER_URL", "celery_broker_url", self._servers.broker),
-            ("CELERY_RESULT_BACKEND", "celery_result_backend", self._servers.backend),
-        ):
-            if server.url not in checked and (warning := server.check()):
-                log.warning(**warning, setting=setting)
+        """Hold both to the rule for redis_url, since accepted work waits in both.
+
+        The broker has the messages. The backend has the only copy of a delivered result, and the
+        count that sends a chord's body. The constructor is too early for this, since the embedded
+        Redis starts after it.
+        """
+        settings, servers = self._config.settings, (self._servers.broker, self._servers.backend)
+        checked = {settings.redis_url}
+        for (variable, setting), server in zip(_VARIABLES.items(), servers, strict=True):
+            if server.url not in checked:
+                _check_when_ready(server, settings.allow_volatile_redis)
             checked.add(server.url)
-            if os.environ.get(variable, server.url) != server.url:
+            if getattr(settings, setting) and os.environ.get(variable, server.url) != server.url:
                 log.warning("variable_ignored", variable=variable, use=setting, using=server.shown)
+
+
+def _check_when_ready(server: Server, allow_volatile: bool) -> None:
+    reason = None
+    while True:
+        try:
+            if warning := server.check(allow_volatile):
+                log.warning(**warning, setting=server.setting)
+            return
+        except RedisNotReady as error:
+            if str(error) != reason:
+                log.error("celery_trouble", part="check", reason=(reason := str(error)))
+            time.sleep(_ASK_AGAIN_S)
+
+
+async def _before_draining(worker: RunningWorker, part: str, work: Callable[[], None]) -> bool:
+    """Whether the work was done. A worker that is told to stop does not wait for it."""
+    working = in_thread(part, work)
+    draining: asyncio.Future[Any] = asyncio.ensure_future(worker.draining.wait())
+    await asyncio.wait([working, draining], return_when=asyncio.FIRST_COMPLETED)
+    draining.cancel()
+    if working.cancel():
+        return False
+    working.result()
+    return True
 
 
 def _is_open(worker: RunningWorker, queue: str) -> bool:

@@ -4,6 +4,9 @@ A Celery task is received where its message is moved, under its own name; any ot
 starts, under its queue's. The worker that ran a task tells its end. A Celery task that ends
 unrun is told of by the bridge that delivers the result.
 
+A tenant that comes through another door never chose to be watched in Flower. So its inputs and
+outputs show only as sizes, and its errors only as types.
+
 The worker's loop only leaves notes here. The events are made in the thread that sends them.
 """
 
@@ -21,10 +24,11 @@ from ..broker.redis.link import Link
 from ..config import WorkerConfig
 from .events import Event, Events
 from .messages import Message
-from .previews import preview, shorten
+from .previews import preview, shorten, size_of
 from .servers import OUTAGES
 
 _LINEAGE = ("root_id", "parent_id", "eta", "expires")
+_WITHHELD = {"error": "...", "traceback": ""}
 _MOST_LOOK_UPS, _MOST_OPEN = 500, 100_000
 
 
@@ -69,7 +73,7 @@ class TaskEvents:
         self._events.later(partial(self._strays, {task.id for task in tasks}))
 
     def _received(self, messages: list[Message], at: float) -> Iterator[Event]:
-        for task, shown in messages:
+        for task, shown, *_ in messages:
             yield self._event(
                 "task-received",
                 at,
@@ -92,12 +96,14 @@ class TaskEvents:
         for ending in endings:
             task, outcome, run = ending.task, ending.outcome, ending.run
             from_celery = self._open.pop(task.id, False)
+            is_private = bool(task.tenant) and not from_celery
             if not isinstance(outcome, Failure):
-                shown = preview(outcome, task.codec)
+                shown = size_of(outcome) if is_private else preview(outcome, task.codec)
                 yield self._succeeded(task.id, shown, run.run_s if run else 0.0, at)
             elif not from_celery or (run and outcome.status == "error"):
                 names = ("status", "code", "error", "error_type", "traceback")
-                yield self._failed(task.id, {name: getattr(outcome, name) for name in names}, at)
+                fields = {name: getattr(outcome, name) for name in names}
+                yield self._failed(task.id, fields | (_WITHHELD if is_private else {}), at)
 
     def _introduce(self, tasks: list[HeldTask], at: float) -> Iterator[Event]:
         new = [task for task in tasks if task.id not in self._open]
@@ -110,12 +116,13 @@ class TaskEvents:
         for task, from_celery in zip(new, answers, strict=True):
             self._open[task.id] = bool(from_celery)
             if not from_celery:
+                shown = size_of(task.input) if task.tenant else preview(task.input, task.codec)
                 yield self._event(
                     "task-received",
                     at,
                     uuid=_text(task.id),
                     name=self._queue,
-                    args=f"({preview(task.input, task.codec)},)",
+                    args=f"({shown},)",
                     kwargs="{}",
                     routing_key=self._queue,
                 )
@@ -132,13 +139,14 @@ class TaskEvents:
             if standing is None:
                 continue
             fields, output = standing
-            # One that ran here is met only if its own event was dropped in an outage.
+            # One that ran here is met only if its own event was dropped in an outage. A result
+            # does not say whether it is a tenant's.
             ran_here = fields.get("instance", "").startswith(self._instance_prefix)
             if ran_here and fields["status"] == "ok":
-                shown = preview(output, fields["codec"])
+                shown = size_of(output)
                 yield self._succeeded(task_id, shown, int(fields["run_ms"]) / 1000, time.time())
             elif ran_here or not (from_celery or "instance" in fields):
-                yield self._failed(task_id, fields, time.time())
+                yield self._failed(task_id, fields | _WITHHELD, time.time())
 
     def _succeeded(self, task_id: bytes, result: str, run_s: float, at: float) -> Event:
         return self._event("task-succeeded", at, uuid=_text(task_id), result=result, runtime=run_s)

@@ -4,15 +4,16 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
-from ..broker.celery import lists as celery_lists
 from ..broker.celery import tasks as celery_tasks
-from ..broker.celery.lists import Taken
+from ..broker.celery.backlog import Backlog
+from ..broker.celery.lists import Lists, Taken
 from ..broker.celery.tasks import CeleryTask
 from ..broker.keys import Keys
 from ..broker.redis.calls import MOST_BYTES, MOST_TASKS, Call, T
 from ..broker.redis.link import Link
 from ..config import ClientSettings
-from .messages import read_message
+from .messages import Rules, read_message
+from .task_names import TaskNames
 
 _LEASE_S, _BUSY_S = 2.0, 0.002
 
@@ -23,25 +24,25 @@ class UnadmittedMessages:
     def __init__(self, settings: ClientSettings, queue: str, max_input_bytes: int) -> None:
         self._keys = Keys(queue)
         self._own = Link(settings.redis_url, queue)
-        self._broker = Link(settings.celery_broker_url or settings.redis_url)
         self._retry_s = settings.redis_retry_s
-        self._max_input_bytes = max_input_bytes
+        self._backlog = Backlog(settings, self._keys, self._own, self._retry_s)
+        note = self._backlog.note()
+        self._broker, self._lists = self._backlog.broker(note), Lists(queue, note.naming)
+        self._rules = Rules(max_input_bytes, TaskNames(note.celery_tasks))
         self._mover = secrets.token_hex(8)
 
     def close(self) -> None:
         self._own.close()
-        self._broker.close()
+        self._backlog.close()
 
     def tasks(self) -> Iterator[CeleryTask]:
         """In the order in which they would be admitted."""
-        for step in celery_lists.STEPS:
+        for step in self._lists.steps:
             # The list's length leaves out the page that a worker may have set aside.
-            most = self._call(celery_lists.length(self._keys, step)) + MOST_TASKS
+            most = self._call(self._lists.length(step)) + MOST_TASKS
             done, count = 0, 1  # The first tell how many fit a page.
-            while done < most and (
-                page := self._call(celery_lists.peek(self._keys, step, done, count))
-            ):
-                yield from map(self._read, page)
+            while done < most and (page := self._call(self._lists.peek(step, done, count))):
+                yield from filter(None, map(self._read, page))
                 done += len(page)
                 largest = max(len(one.message) for one in page)
                 count = max(1, min(2 * count, MOST_TASKS, MOST_BYTES // (largest + 1)))
@@ -53,28 +54,28 @@ class UnadmittedMessages:
         the steps that a worker moves messages in. The others come back in their order.
         """
         set_aside = self._take(0, 0)  # By a worker that has died.
-        self._call(celery_lists.release(self._keys, self._mover, [*range(len(set_aside))]))
-        return sum(self._cancel_in(step, is_unwanted) for step in celery_lists.STEPS)
+        self._call(self._lists.release(self._mover, [*range(len(set_aside))]))
+        return sum(self._cancel_in(step, is_unwanted) for step in self._lists.steps)
 
     def _cancel_in(self, step: int, is_unwanted: Callable[[CeleryTask], bool]) -> int:
         cancelled, taken = 0, self._take(step, 1)  # From here on, no worker moves messages.
-        left = self._call(celery_lists.length(self._keys, step))
+        left = self._call(self._lists.length(step))
         while taken:
             unwanted, kept = [], []
             for place, task in enumerate(map(self._read, taken)):
-                if is_unwanted(task):
+                if task and is_unwanted(task):
                     unwanted.append(celery_tasks.as_cancelled(task))
                 else:
                     kept.append(place)
             cancelled += self._end(unwanted)
-            self._call(celery_lists.release(self._keys, self._mover, kept, to_back=True))
+            self._call(self._lists.release(self._mover, kept, to_back=True))
             taken = self._take(step, left)
             left -= len(taken)
-        self._call(celery_lists.release(self._keys, self._mover, []))
+        self._call(self._lists.release(self._mover, []))
         return cancelled
 
     def _take(self, step: int, most: int) -> list[Taken]:
-        take = celery_lists.take(self._keys, self._mover, _LEASE_S, most, step)
+        take = self._lists.take(self._mover, _LEASE_S, most, step)
         while (taken := self._call(take)) is None:
             time.sleep(_BUSY_S)
         return taken
@@ -85,8 +86,10 @@ class UnadmittedMessages:
             verdicts += self._own.call(celery_tasks.admit(self._keys, rest), self._retry_s).verdicts
         return len(verdicts) - verdicts.count("known")
 
-    def _read(self, taken: Taken) -> CeleryTask:
-        return read_message(taken, self._max_input_bytes).task
+    def _read(self, taken: Taken) -> CeleryTask | None:
+        """None for a message that waits in a shared list for Celery's workers."""
+        message, names = read_message(taken, self._rules), self._rules.names
+        return None if names.patterns and not names.include(message.name) else message.task
 
     def _call(self, call: Call[T]) -> T:
         return self._broker.call(call, self._retry_s)

@@ -11,7 +11,7 @@ import pytest
 
 from jitney import TaskFailed
 from jitney.base import codec
-from jitney.bridge.messages import read_message
+from jitney.bridge.messages import Rules, read_message
 from jitney.broker import jobs, producer
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
@@ -148,20 +148,11 @@ def test_a_released_worker_serves_a_task_with_a_trace_context_and_keeps_it(
     assert collector.named("task q")[0].parent == PARENT
 
 
-def test_a_celery_task_has_plain_times_while_a_released_worker_is_live(rig, released):
-    rig.worker("q=support.handlers:echo", name="old", environment=released)
-    hand = Hand(rig.url)
-    raw = message([[{"__type__": "date", "__value__": "2024-05-01"}], {}, {}], id="dated")
-    task = read_message(Taken(0, raw.encode()), 1000).task
-    hand.link.call(celery_tasks.admit(hand.holder.keys, [task]))
-    assert rig.queue().task("dated").result(60) == "2024-05-01"
-
-
 def test_the_released_client_reads_the_times_in_a_celery_tasks_output(rig, released):
     rig.worker("q=support.handlers:echo")
     hand = Hand(rig.url)
     raw = message([[{"__type__": "date", "__value__": "2024-05-01"}], {}, {}], id="dated")
-    task = read_message(Taken(0, raw.encode()), 1000).task
+    task = read_message(Taken(0, raw.encode()), Rules(1000)).task
     hand.link.call(celery_tasks.admit(hand.holder.keys, [task]))
     read = "import jitney; print(jitney.Queue('q').task('dated').result(60))"
     assert run(released, "-c", read) == "2024-05-01\n"

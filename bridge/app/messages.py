@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+from ..canvas import Origin
+from .profile import AppProfile
+
 
 class Load(Struct):
     """The worker's first message. It is answered once the app is imported."""
@@ -10,13 +13,14 @@ class Load(Struct):
     redis_url: str
     broker_url: str | None
     backend_url: str | None
-    longest_result_ttl_s: float
+    profile: AppProfile | None
+    """What the first import said. A later one must keep to it, as the worker does."""
 
 
 class Conclude(Struct):
     """Asks for `Canvas.conclude`."""
 
-    result_ttl_s: float
+    origin: Origin
     task: str
     """Its id, request and outcome, as a list in Celery's JSON."""
 
@@ -30,3 +34,5 @@ class Answer(Struct):
     """Redis did not take what was sent, so the task must be concluded again later."""
     callback_errors: list[str] = []
     """The type of what each failing error callback has raised."""
+    profile: AppProfile | None = None
+    """In the answer to a Load that has succeeded."""

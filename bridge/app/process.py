@@ -13,15 +13,17 @@ from typing import Any
 import msgspec
 import structlog
 from celery import Celery, states
+from msgspec.structs import asdict, replace
 
 from ...base.errors import JitneyError, StartError
 from ...base.logs import outlets
 from ...base.orphans import kill_group_when_orphaned
 from ...config import WorkerConfig
-from ..canvas import Canvas
+from ..canvas import Canvas, Origin
 from ..messages import Request
 from ..outcomes import Outcome, failure, to_json
 from .messages import Answer, Conclude, Load
+from .profile import AppProfile
 
 _EXIT_GRACE_S = 5.0
 _MOST_SUSPECTS = 10_000
@@ -43,8 +45,9 @@ class AppProcess:
         self._cleanup = ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
         self._load_after = 0.0
+        self._profile: AppProfile | None = None
 
-    def load(self) -> None:
+    def load(self) -> AppProfile:
         """Start a process, and wait for its import. Raises StartError."""
         own, queues = self._config.settings, self._config.queues.values()
         self._connection, theirs = Pipe()
@@ -60,24 +63,25 @@ class AppProcess:
             )
         self._cleanup.enter_context(kill_group_when_orphaned(self._process.pid))
         urls = own.redis_url, own.celery_broker_url, own.celery_result_backend
-        load = Load(own.celery_app or "", *urls, max(queue.result_ttl_s for queue in queues))
+        load = Load(own.celery_app or "", *urls, self._profile)
         timeout_s = max(queue.load_timeout_s for queue in queues)
         try:
-            reason = self._ask(load, "load_timeout_s", timeout_s).error
+            answer = self._ask(load, "load_timeout_s", timeout_s)
         except AppLost as error:
-            reason = str(error)
-        if reason:
+            answer = Answer(f"cannot import celery_app {load.app}: {error}")
+        if not answer.profile:
             self.close()
-            raise StartError(f"cannot import celery_app {load.app}: {reason}")
+            raise StartError(answer.error)
+        self._profile = answer.profile
+        return answer.profile
 
-    def conclude(self, queue: str, task: str) -> Answer:
+    def conclude(self, origin: Origin, task: str) -> Answer:
         """Raises AppLost if the process ends over this task, and StartError if there is none."""
-        settings = self._config.queues[queue]
+        timeout_s = self._config.queues[origin.queue].batch_timeout_s
         with self._asking:
             if not self._process or self._process.poll() is not None:
                 self._load_again()
-            asked = Conclude(settings.result_ttl_s, task)
-            return self._ask(asked, "batch_timeout_s", settings.batch_timeout_s)
+            return self._ask(Conclude(origin, task), "batch_timeout_s", timeout_s)
 
     def stop(self) -> None:
         """Give the process a moment to run the app's exit hooks."""
@@ -123,36 +127,58 @@ class AppCanvas(Canvas):
 
     def __init__(self, own_app: "Celery[Any]", process: AppProcess, queue: str) -> None:
         super().__init__(own_app)
-        self._process, self._queue = process, queue
+        self._process = process
         self._log = log.bind(queue=queue)
         self._suspects: set[str] = set()
         """The tasks over which the process has been lost once."""
 
-    def conclude(self, task_id: str, request: Request, outcome: Outcome) -> str | None:
+    def conclude(
+        self, task_id: str, request: Request, outcome: Outcome, origin: Origin
+    ) -> str | None:
+        if task_id in self._suspects:
+            broken = self._conclude_in_steps(task_id, request, outcome, origin)
+            self._suspects.discard(task_id)
+            return broken
         try:
-            task = to_json([task_id, msgspec.structs.asdict(request), outcome])
-            answer = self._process.conclude(self._queue, task)
+            return self._ask(task_id, request, outcome, origin)
         except RecursionError:
-            return self._give_up(task_id, request, outcome, RecursionError("it is nested too deep"))
-        except AppLost as error:
-            self._log.error("celery_app_lost", reason=str(error))
-            if task_id in self._suspects:
-                return self._give_up(task_id, request, outcome, error)
+            return self._conclude_in_steps(task_id, request, outcome, origin)
+        except AppLost:
             if len(self._suspects) >= _MOST_SUSPECTS:  # Other workers have concluded them.
                 self._suspects.clear()
             self._suspects.add(task_id)
+            raise
+
+    def _conclude_in_steps(
+        self, task_id: str, request: Request, outcome: Outcome, origin: Origin
+    ) -> str | None:
+        """The last try. Each error callback runs apart, so that none takes another with it."""
+        uncalled = replace(request, errbacks=None)
+        try:
+            broken = self._ask(task_id, uncalled, outcome, origin)
+        except (AppLost, RecursionError) as error:
+            if outcome.state == states.SUCCESS:
+                message = f"celery_app cannot send what follows the task in its canvas: {error}"
+                outcome = failure("TaskFailed", message)
+            super().conclude(task_id, uncalled, outcome, origin)
+            broken = type(error).__name__
+        if outcome.state == states.FAILURE:
+            for errback in request.errbacks or ():
+                alone = replace(request, errbacks=[errback], chain=None, chord=None)
+                try:
+                    self._ask(task_id, alone, outcome, origin)
+                except (AppLost, RecursionError) as error:
+                    broken = type(error).__name__
+        return broken
+
+    def _ask(self, task_id: str, request: Request, outcome: Outcome, origin: Origin) -> str | None:
+        try:
+            answer = self._process.conclude(origin, to_json([task_id, asdict(request), outcome]))
+        except AppLost as error:
+            self._log.error("celery_app_lost", reason=str(error))
             raise
         for error_type in answer.callback_errors:
             self._log.warning("celery_callback_failed", error_type=error_type)
         if answer.is_outage:
             raise JitneyError(f"celery_app has met {answer.error}")
-        self._suspects.discard(task_id)
         return answer.error or None
-
-    def _give_up(self, task_id: str, request: Request, outcome: Outcome, error: Exception) -> str:
-        """Fail the task and all that waits for it, and call none of its callbacks."""
-        if outcome.state == states.SUCCESS:
-            message = f"celery_app cannot send what follows the task in its canvas: {error}"
-            outcome = failure("TaskFailed", message)
-        super().conclude(task_id, msgspec.structs.replace(request, errbacks=None), outcome)
-        return type(error).__name__

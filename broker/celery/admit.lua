@@ -3,20 +3,27 @@
 -- it comes. What its result will need, its request, is kept until that has been delivered.
 --
 -- ARGV: the bridge's reply name, then for each message a fingerprint, its id, input and request
--- ('' if nobody can be answered), its options as a flat JSON list, its input for version 0.1.0
--- ('' for the same), its eta and expiry in ms (0 for none), and any fault found already.
--- A fault with an input makes a dead letter of it.
+-- ('' if nobody can be answered), its options as a flat JSON list, its stamps' digests with spaces
+-- between them, its eta and expiry in ms (0 for none), and any fault found already.
+-- A fault with an input makes a dead letter of it, and so does any refusal whose result is ignored.
 -- The fault '{cancelled}' ends the task as a revoke does.
 -- Returns the room that is left, and for each message 'taken', 'refused', 'known' or 'full'.
 -- It stops short once the outputs of tasks that it already knows fill a page.
 --@include lib/admission
 
-local CELERY, REQUESTS, REVOKED = ARGV[1], prefix .. 'celery:requests', prefix .. 'celery:revoked'
+local CELERY, REQUESTS = ARGV[1], prefix .. 'celery:requests'
 
 -- The term that has a task's output keep its dates and time zones.
 local KEEPS_TIMES = 16
--- Version 0.1.0 cannot read the extension that keeps a time as it is, in an input or an output.
-local times_are_read = #ARGV > 1 and not any_old_worker()
+
+local function is_revoked(id, stamps)
+  for stamp in string.gmatch(stamps, '%S+') do
+    if (tonumber(call('ZSCORE', prefix .. 'celery:revoked_stamps', stamp)) or 0) > now then
+      return true
+    end
+  end
+  return (tonumber(call('ZSCORE', prefix .. 'celery:revoked', id)) or 0) > now
+end
 
 local function terms_of(options, eta, expires)
   local fields, replies, terms, fault, changeable = read_options(options, CELERY)
@@ -27,8 +34,8 @@ local function terms_of(options, eta, expires)
   if expires > 0 and expires < (terms[EXPIRES] > 0 and terms[EXPIRES] or now + 1000 * MAX_SECONDS) then
     terms[EXPIRES] = expires
   end
-  -- Those who read a public reply stream cannot read that extension either.
-  set_optional_term(terms, KEEPS_TIMES, times_are_read and terms[CODEC] == 'msgpack' and not fields.reply_to)
+  -- Those who read a public reply stream cannot read the extension that keeps a time as it is.
+  set_optional_term(terms, KEEPS_TIMES, terms[CODEC] == 'msgpack' and not fields.reply_to)
   return terms, replies
 end
 
@@ -43,12 +50,11 @@ local function answer(id, request, result)
 end
 
 local bytes = 0
-local function admit_message(fingerprint, id, input, request, options, plain_input, eta, expires, fault)
-  input = not times_are_read and plain_input ~= '' and plain_input or input
+local function admit_message(fingerprint, id, input, request, options, stamps, eta, expires, fault)
   local record = read_record(id)
   local known = record and has_reply(record.replies, CELERY)
   bytes = bytes + #(record and record.output or '')
-  if fault == '{cancelled}' or not known and request ~= '' and (tonumber(call('ZSCORE', REVOKED, id)) or 0) > now then
+  if fault == '{cancelled}' or not known and request ~= '' and is_revoked(id, stamps) then
     if known or not is_first(fingerprint) then
       return 'known'
     end
@@ -77,7 +83,8 @@ local function admit_message(fingerprint, id, input, request, options, plain_inp
     return 'known'
   end
   -- Celery has one result for each id, so a refusal must not take an earlier task's place.
-  if known or fault ~= '' and input ~= '' or request == '' then
+  local is_unheard = request == '' or string.find(request, '^{"ignore_result": true')
+  if known or fault ~= '' and input ~= '' or is_unheard then
     local task = { id = id, input = input, terms = terms or read_terms({}, now) }
     write_letter(task, CELERY, refusal('rejected', code, message, 'attempts', '0').json)
   end

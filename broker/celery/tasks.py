@@ -30,14 +30,23 @@ class CeleryTask(NamedTuple):
     eta_ms: int = 0
     expires_ms: int = 0
     fault: str = ""
-    plain_input: bytes = b""
-    """The input as version 0.1.0 can read it, if that differs: with its times as text or in UTC."""
+    stamps: Sequence[str] = ()
+    """A digest of each stamp that it can be revoked by."""
 
     @property
     def weight(self) -> int:
         """About how many bytes it takes to Redis."""
         options = sum(len(name) + len(value) for name, value in self.options.items())
-        return len(self.input) + len(self.plain_input) + len(self.request) + options
+        return len(self.input) + len(self.request) + options
+
+
+class StoredResult(NamedTuple):
+    """A result as Celery's backend holds it."""
+
+    key: bytes
+    json: bytes
+    kept_ms: int
+    """0 for ever."""
 
 
 class Verdicts(NamedTuple):
@@ -54,7 +63,7 @@ def admit(keys: Keys, tasks: Sequence[CeleryTask]) -> Call[Verdicts]:
         options = msgspec.json.encode([*chain.from_iterable(one.options.items())])
         args += one.fingerprint, one.id, one.input, one.request, options
         args += (
-            one.plain_input,
+            " ".join(one.stamps),
             one.eta_ms,
             one.expires_ms,
             one.fault.encode(errors="backslashreplace"),
@@ -64,21 +73,30 @@ def admit(keys: Keys, tasks: Sequence[CeleryTask]) -> Call[Verdicts]:
 
 def as_cancelled(task: CeleryTask) -> CeleryTask:
     """What admission ends as cancelled. A faulty message is refused, as it would have been."""
-    return task if task.fault else task._replace(input=b"", plain_input=b"", fault="{cancelled}")
+    return task if task.fault else task._replace(input=b"", fault="{cancelled}")
 
 
 def request_of(keys: Keys, task_id: bytes) -> Call[bytes | None]:
     return command("HGET", keys.prefix + "celery:requests", task_id)
 
 
-def store(keys: Keys, ttl_s: float, results: Sequence[tuple[bytes, bytes]]) -> Iterator[Call[None]]:
-    """Put (id, JSON) pairs in Celery's result backend."""
-    for page in pages(results, lambda result: len(result[1])):
-        yield script("celery/store", keys, (round(ttl_s * 1000), *chain.from_iterable(page)))
+def scan_requests(keys: Keys, cursor: bytes) -> Call[tuple[bytes, dict[bytes, bytes]]]:
+    """A page of the requests of tasks whose results have not been delivered, by task id."""
+    words = "HSCAN", keys.prefix + "celery:requests", cursor, "COUNT", MOST_TASKS
+    return Call(words, lambda r: (r[0], dict(zip(r[1][::2], r[1][1::2], strict=True))))
+
+
+def store(keys: Keys, results: Sequence[StoredResult]) -> Iterator[Call[None]]:
+    for page in pages(results, lambda result: len(result.json)):
+        yield script("celery/store", keys, [word for result in page for word in result])
 
 
 def remember_revoked(keys: Keys, ids: Sequence[bytes]) -> Call[None]:
-    return script("celery/revoke", keys, ids)
+    return script("celery/revoke", keys, ("celery:revoked", *ids))
+
+
+def remember_revoked_stamps(keys: Keys, digests: Sequence[str]) -> Call[None]:
+    return script("celery/revoke", keys, ("celery:revoked_stamps", *digests))
 
 
 def revoked(keys: Keys, most: int) -> Call[list[bytes]]:

@@ -5,11 +5,13 @@ import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
 
+from jitney import TaskFailed
 from support.celery_rig import await_listening, send
 from support.celery_tasks import SoldOut
 from support.rig import SCRIPTED, is_gone
 from support.waiting import until
 
+ODD = "odd=support.celery_tasks:odd"
 APP = """
 import os, pathlib
 from support.celery_tasks import app
@@ -24,7 +26,7 @@ def app(shared_rig):
     (shared_rig.folder / "shop.py").write_text(APP)
     shared_rig.stock_worker()
     settings = {"celery_app": "shop:app", "lease_s": 1, "batch_timeout_s": 3, "result_ttl_s": 500}
-    shared_rig.bridged(SCRIPTED, "fail=support.celery_tasks:failing", **settings)
+    shared_rig.bridged(SCRIPTED, "fail=support.celery_tasks:failing", ODD, **settings)
     app = shared_rig.producer()
     await_listening(app, "w0")
     return app
@@ -84,6 +86,14 @@ def test_a_chords_error_callback_gets_what_it_gets_in_a_stock_worker(rig, app):
     assert reports == [[["join", [], {}], ["celery.exceptions", "ChordError"], True]] * 2
 
 
+def test_an_output_that_looks_like_one_of_celerys_types_does_not_end_the_process(rig, app):
+    failed = send(app, "marked", "odd", link_error=app.signature("report"))
+    with pytest.raises(TaskFailed, match="__type__ and __value__"):
+        failed.get(60)
+    assert len(report_of(rig, failed.id)) == 1
+    assert not rig.workers[0].events("celery_app_lost")
+
+
 def test_a_callback_that_raises_is_logged_without_its_message(rig, app):
     with pytest.raises(SoldOut):
         misbehave(app, "raise").get(60)
@@ -99,6 +109,13 @@ def test_a_callback_that_loses_the_process_is_tried_twice_and_stops_nothing(rig,
     assert rig.journal("misbehaved").count("exit") == 2
     steps = app.signature("any.name", ["a"], queue="q"), app.signature("exclaim")
     assert chain(*steps).delay().get(60) == "A!"
+
+
+def test_a_callback_that_loses_the_process_takes_no_other_with_it(rig, app):
+    errbacks = [app.signature("misbehave", kwargs={"how": "exit"}), app.signature("report")]
+    failed = app.send_task("fail", ["own"], queue="fail", link_error=errbacks)
+    ((_, call, *_),) = report_of(rig, failed.id)
+    assert call == ["fail", ["own"], {}]
 
 
 def test_a_callback_that_hangs_is_killed_and_canvases_wait_for_an_app_that_loads(rig, app):

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 from jitney.base import codec
 from jitney.bridge import delivery
+from jitney.bridge.app.profile import AppProfile
 from jitney.bridge.events import Events
-from jitney.bridge.messages import read_message
+from jitney.bridge.messages import Rules, read_message
 from jitney.bridge.servers import Servers
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
@@ -18,7 +19,7 @@ from jitney.broker.celery.tasks import CeleryTask
 from jitney.broker.delivery import collector
 from jitney.broker.keys import Keys
 from jitney.broker.redis.calls import MOST_BYTES
-from jitney.config import Settings
+from jitney.config import QueueSettings, Settings
 from support.celery_rig import message, own_rig
 from support.hand import Hand
 from support.waiting import until
@@ -85,8 +86,8 @@ def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypat
     for task in hand.pull():
         hand.finish([task], codec.encode("x" * MOST_BYTES))
     settings, delivered = Settings(redis_url=rig.url), []
-    config = SimpleNamespace(settings=settings, queues={"q": SimpleNamespace(result_ttl_s=60)})
-    delivery.Delivery("q", config, Servers(settings), delivered.extend).finish()
+    config = SimpleNamespace(settings=settings, queues={"q": QueueSettings()})
+    delivery.Delivery("q", config, Servers(settings, AppProfile()), "w", delivered.extend).finish()
     assert len(delivered) == len(rig.redis.keys("celery-task-meta-*")) == 4
 
 
@@ -103,11 +104,11 @@ def test_large_inputs_and_outputs_pass_through_a_chain(rig):
 
 def test_a_body_that_is_far_too_large_is_refused_undecoded():
     raw = message(b"[" * (2**24 + 2000), id="big").encode()
-    assert "max_input_bytes is 1000" in read_message(Taken(0, raw), 1000).task.fault
+    assert "max_input_bytes is 1000" in read_message(Taken(0, raw), Rules(1000)).task.fault
 
 
 def test_events_that_cannot_be_sent_keep_few_payloads_alive():
-    events, alive = Events(Servers(Settings()).app(), "unstarted"), weakref.WeakSet()
+    events, alive = Events(Servers(Settings(), AppProfile()).app, "unstarted"), weakref.WeakSet()
     for _ in range(100):
         alive.add(note := lambda: [])
         events.later(note, 2**24)

@@ -69,6 +69,21 @@ def test_tasks_of_every_door_show_with_a_short_result(rig, flower):
     assert (huge["result"], refused["state"]) == ("<100,005 bytes>", "FAILURE")
 
 
+def test_what_a_tenant_sends_through_another_door_is_not_shown(rig, flower):
+    ids = [rig.queue().submit(text, tenant="acme").id for text in ("private", "raise:private")]
+    done, failed = flower.ended(ids)
+    assert (done["state"], failed["exception"]) == ("SUCCESS", "ValueError('...')")
+    assert "private" not in json.dumps([done, failed]).lower()
+
+
+def test_a_safe_inspection_shows_no_input(rig, app):
+    running = rig.block(rig.queue(), "private")
+    (shown,) = ask(app, "active", safe=True)
+    rig.open("private")
+    running.result(60)
+    assert "private" not in json.dumps(shown)
+
+
 def test_a_batch_is_told_of_in_one_message(rig, flower):
     with rig.redis.pubsub() as listener:
         listener.subscribe("/0.celeryev/task.multi")

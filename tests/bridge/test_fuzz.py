@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jitney.bridge.messages import read_message, read_request
+from jitney.bridge.messages import Rules, read_message, read_request
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
 from jitney.broker.keys import Keys
@@ -51,6 +51,7 @@ BODIES = st.one_of(
 HEADERS = spoiled(
     st.sampled_from([{}, {"group": "g", "group_index": 0}]),
     "id task shadow argsrepr group group_index root_id parent_id ignore_result eta expires "
+    "stamps stamped_headers timelimit call "
     "compression jitney_size jitney_tenant jitney_codec jitney_reply_to jitney_stream jitney_x",
 )
 ENVELOPES = st.sampled_from([0, 0, 0, 1]).flatmap(
@@ -107,7 +108,7 @@ def app(shared_rig):
 @settings(max_examples=200)
 @given(messages() | st.binary(max_size=20))
 def test_any_message_gives_a_task_or_a_brief_fault_that_quotes_no_input(raw):
-    task, _ = read_message(Taken(0, raw), 100_000)
+    task = read_message(Taken(0, raw), Rules(100_000)).task
     assert len(task.fault) <= 500
     assert SECRET not in task.fault
     assert list(pack([celery_tasks.admit(Keys("q"), [task]).command]))
@@ -141,8 +142,10 @@ def test_no_message_stops_a_worker_or_holds_up_its_queue(shared_rig, app):
 
 
 def test_no_command_stops_a_worker(shared_rig, app):
-    methods = st.sampled_from(["ping", "revoke", "active", "cancel_consumer", "pool_shrink"])
-    arguments = spoiled(st.just({}), "task_id terminate safe queue n")
+    methods = st.sampled_from(
+        ["ping", "revoke", "revoke_by_stamped_headers", "active", "cancel_consumer", "pool_shrink"]
+    )
+    arguments = spoiled(st.just({}), "task_id headers terminate safe queue n")
     good = st.fixed_dictionaries({"method": methods, "arguments": arguments})
     bodies = spoiled(good, "method arguments destination pattern matcher reply_to ticket") | ODD
 

@@ -32,10 +32,6 @@ def app(shared_rig):
     return app
 
 
-def letters(rig, queue="q"):
-    return [json.loads(line) for line in rig.cli("dead", "list", queue).stdout.splitlines()]
-
-
 def test_celery_tasks_share_a_batch_with_those_of_other_doors(rig, app):
     queue = rig.queue()
     rig.block(queue, "share")
@@ -46,7 +42,11 @@ def test_celery_tasks_share_a_batch_with_those_of_other_doors(rig, app):
     assert [result.get(60) for result in results] == [f"MATE {n}" for n in range(5)]
     assert native.result(60) == "NATIVE"
     assert rig.journal()[-1] == ["native", *(f"mate {n}" for n in range(5))]
-    assert 3000 < rig.redis.ttl(f"celery-task-meta-{results[0].id}") <= 3600
+
+
+def test_a_result_lasts_celerys_day(rig, app):
+    (result := send(app, "kept")).get(60)
+    assert 86_000 < rig.redis.ttl(f"celery-task-meta-{result.id}") <= 86_400
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,11 @@ def test_outputs_that_json_lacks(rig, app):
         send(app, "key", "odd").get(60)
 
 
+def test_an_output_that_looks_like_one_of_celerys_types_fails_alone(rig, app):
+    with pytest.raises(TaskFailed, match="__type__ and __value__"):
+        send(app, "marked", "odd").get(60)
+
+
 def test_failures_raise_in_the_caller(rig, app):
     failed = send(app, "raise:secret")
     with pytest.raises(ValueError, match="cannot serve raise:secret"):
@@ -168,6 +173,26 @@ def test_a_refusal_names_its_cause_and_leaves_the_id_free(rig, app, call, compla
         refused.get(60)
     send(app, "mended", "echo", task_id=refused.id)
     until(lambda: app.AsyncResult(refused.id).result == "mended")
+
+
+@pytest.mark.parametrize(
+    "call", [{"serializer": "pickle"}, {"headers": {"jitney_priority": "urgent"}}], ids=range(2)
+)
+def test_a_refusal_that_no_caller_waits_for_becomes_a_dead_letter(rig, app, call):
+    ignored = send(app, "bytes", "odd", ignore_result=True, **call)
+    until(lambda: ignored.id in [letter.id for letter in rig.admin("odd").dead_letters()])
+
+
+def test_a_time_limit_is_warned_of(rig, app):
+    send(app, "x", "echo", time_limit=5).get(60)
+    (warning,) = until(lambda: rig.workers[0].events("celery_option_ignored"))
+    assert warning["option"] == "time_limit"
+
+
+def test_an_unknown_command_is_logged_since_its_sender_may_ask_for_no_answer(rig, app):
+    app.control.rate_limit("any.name", "1/m")
+    (warning,) = until(lambda: rig.workers[0].events("celery_command_ignored"))
+    assert warning["command"] == "rate_limit"
 
 
 def test_pickle_is_refused_unread(rig, app):
@@ -205,7 +230,7 @@ def test_malformed_messages_become_dead_letters(rig, app):
     for task_id in named:
         with pytest.raises(TaskRejected, match="malformed"):
             app.AsyncResult(task_id).get(60)
-    listed = {letter["id"]: letter for letter in letters(rig, "echo")}
+    listed = {letter["id"]: letter for letter in rig.dead_letters("echo")}
     assert len(listed) == len(nameless) + len(named)
     assert listed["bad-eta"]["input"] == json.loads(named["bad-eta"])
     assert "eta must be an ISO 8601 time" in listed["bad-eta"]["error"]

@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 from celery.exceptions import TaskRevokedError
 
-from jitney.broker.celery import lists
-from jitney.broker.keys import Keys
+from jitney.broker.celery.lists import Lists
 from jitney.broker.redis.link import Link
 from support.celery_rig import message, own_rig, send
 from support.waiting import until
@@ -47,11 +46,11 @@ def test_a_flood_that_a_full_queue_has_left_in_celerys_lists_is_listed_and_purge
 
 
 def test_messages_that_are_set_aside_keep_their_places_in_a_list(rig):
-    messages, keys = [b"m%d" % number for number in range(9)], Keys("q")
+    messages, lists = [b"m%d" % number for number in range(9)], Lists("q")
     rig.redis.lpush("q", *messages)
     with closing(Link(rig.url)) as link:
-        assert len(link.call(lists.take(keys, "mover", 60, 4))) == 4
+        assert len(link.call(lists.take("mover", 60, 4))) == 4
         for skip in range(11):
-            page = link.call(lists.peek(keys, 0, skip, 3))
+            page = link.call(lists.peek(0, skip, 3))
             assert [one.message for one in page] == messages[skip : skip + 3]
-        assert link.call(lists.peek(keys, 1, 0, 3)) == []
+        assert link.call(lists.peek(1, 0, 3)) == []

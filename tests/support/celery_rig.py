@@ -18,6 +18,21 @@ from .servers import free_port
 from .waiting import until
 
 CELERY = [sys.executable, "-m", "celery"]
+SHOP = """
+import datetime
+from celery import Celery
+
+app = Celery("shop", set_as_current=False)
+app.conf.update({conf!r})
+
+@app.task(name="shout", shared=False)
+def shout(text):
+    return "run by Celery"
+
+@app.task(name="send_mail", shared=False)
+def send_mail(address):
+    return f"sent to {{address}}"
+"""
 
 
 class CeleryRig(Rig):
@@ -28,7 +43,9 @@ class CeleryRig(Rig):
     def producer(self, broker=None, backend=None, **conf):
         app = Celery(broker=broker or self.url, backend=backend or self.url, set_as_current=False)
         app.conf.update(timezone="Asia/Kolkata", **conf)
+        return self._closed_at_end(app)
 
+    def _closed_at_end(self, app):
         def close():
             # A result that is collected after its server has gone would try to unsubscribe.
             consumer = app.backend.result_consumer
@@ -43,9 +60,21 @@ class CeleryRig(Rig):
         command = [*CELERY, "-b", self.url, *args]
         return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
-    def stock_worker(self):
-        app = ["-A", "support.celery_tasks", "-b", self.url, "--result-backend", self.url]
-        self._spawn("stock", *app, "worker", "-P", "solo", "-Q", "stock", "-n", "stock@here")
+    def stock_worker(self, app=None, queue="stock"):
+        """With no `app`, the one of support.celery_tasks on the rig's Redis."""
+        ours = ["support.celery_tasks", "-b", self.url, "--result-backend", self.url]
+        app = ["-A", *([app] if app else ours)]
+        self._spawn("stock", *app, "worker", "-P", "solo", "-Q", queue, "-n", "stock@here")
+
+    def shop(self, routes=None, **conf):
+        """Write the module `shop`, and return its app for this process to send with."""
+        conf = {"broker_url": self.url, "result_backend": self.url, "task_routes": routes} | conf
+        (self.folder / "shop.py").write_text(source := SHOP.format(conf=conf))
+        exec(source, module := {"__name__": "shop"})
+        return self._closed_at_end(module["app"])
+
+    def dead_letters(self, queue="q"):
+        return [json.loads(line) for line in self.cli("dead", "list", queue).stdout.splitlines()]
 
     def flower(self):
         port = free_port()

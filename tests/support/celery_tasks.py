@@ -13,8 +13,8 @@ from celery import Celery
 
 from .handlers import note
 
-# The stock worker and jitney are each told of the real broker in a way that outranks this.
-app = Celery("stock", broker="memory://")
+# It names no servers. The stock worker is told of them, and jitney uses its redis_url.
+app = Celery("stock")
 app.conf.task_routes = {"exclaim": "stock", "join": "stock", "mourn": "stock", "wh*": "stock"}
 TOKYO = datetime(2024, 5, 1, 9, 30, tzinfo=timezone(timedelta(hours=9)))
 
@@ -127,6 +127,7 @@ def odd(kinds):
         "booking": Booking(TOKYO, TOKYO.date()),
         "json": json.JSONDecodeError("bad", "{", 0),
         "lookalike": SoldOut({"__type__": "tea", "__value__": 1}, 3),
+        "marked": {"__type__": "tea", "__value__": 1},
         "long": SoldOut("x" * 100_000, [0] * 100_000),
         "quit": SystemExit(3),
         "key": {b"\xff": 1},
