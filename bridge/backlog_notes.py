@@ -1,5 +1,6 @@
 """Tells `jitney status`, the exporter and `queue purge` where Celery's messages wait."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from .loops import Loop
 from .servers import Servers
 
 _EVERY_S, _AT_FIRST_S = 1.0, 0.05
+_AGAIN_S = 60.0
+"""A note goes with its queue, if that is deleted or Redis loses it."""
 
 
 class BacklogNotes(Loop):
@@ -31,14 +34,17 @@ class BacklogNotes(Loop):
         is_own = servers.broker.url == own_url
         self._database = None if is_own else servers.broker.database_on(own_url)
         self._is_elsewhere = not is_own and self._database is None
-        self._untold = set(config.queues)
+        self._untold: set[str] = set()
+        self._again_at = 0.0
 
     def turn(self) -> None:
+        if time.monotonic() >= self._again_at:
+            self._untold, self._again_at = set(self._queues), time.monotonic() + _AGAIN_S
         self.finish()
         self._stopping.wait(_AT_FIRST_S if self._untold else _EVERY_S)
 
     def finish(self) -> None:
-        """Only a count changes, so a note without one is written once."""
+        """Only a count changes, so a note without one is seldom written."""
         due = self._queues if self._is_elsewhere else [*self._untold]
         for queue in filter(self._is_connected, due):
             lists = Lists(queue, self._naming)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from jitney.broker.celery.lists import list_keys
+from jitney.broker.celery.lists import Lists
 from support.celery_rig import await_listening, message, own_rig
 from support.servers import free_port, tls_listener
 from support.waiting import until
@@ -43,7 +43,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
         return worker
 
     def set_aside():
-        return broker.redis.llen(list_keys("q")[-1])
+        return broker.redis.llen(Lists("q").keys[-1])
 
     # Before admission: the paused server drops the call of a client that has gone.
     worker = start()
@@ -73,7 +73,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     worker = start()
     backend.redis.client_pause(60_000, all=False)
     send(600)
-    until(lambda: not any(map(broker.redis.llen, list_keys("q"))) and rig.figures()[:2] == (0, 0))
+    until(lambda: not any(map(broker.redis.llen, Lists("q").keys)) and rig.figures()[:2] == (0, 0))
     until(lambda: rig.redis.xpending(STREAM, "workers")["pending"])
     worker.kill()
     until(lambda: not backend.redis.info("clients")["blocked_clients"])
