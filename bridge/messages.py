@@ -17,7 +17,7 @@ from ..base import codec
 from ..base.tracing.context import read_traceparent
 from ..broker.celery.lists import Taken
 from ..broker.celery.tasks import CeleryTask
-from .app.profile import AppProfile
+from .app_profile import AppProfile
 from .previews import shorten
 from .task_names import LOOPS, TaskNames
 

@@ -18,8 +18,8 @@ from ..broker.redis.link import Link
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
 from ..config import ConfigError, QueueSettings, Settings
-from .app.profile import AppProfile
-from .app.urls import address
+from .app_profile import AppProfile
+from .app_urls import address
 from .logs import warn_once
 
 # kombu counts a KeyError as a lost connection, which here would hide bugs and bad signatures.

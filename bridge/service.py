@@ -24,7 +24,7 @@ from ..config import WorkerConfig
 from ..scheduler import Batch
 from ..worker.observer import Observer, RunningWorker
 from .app.process import AppProcess
-from .app.profile import AppProfile, read_profile
+from .app_profile import AppProfile, read_profile
 from .backlog_notes import BacklogNotes
 from .commands import commands
 from .delivery import Delivery

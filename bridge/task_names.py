@@ -11,7 +11,7 @@ import structlog
 
 from ..base.errors import StartError
 from ..config import QueueSettings
-from .app.profile import OWN_TASKS, AppProfile, TaskProfile
+from .app_profile import OWN_TASKS, AppProfile, TaskProfile
 
 log = structlog.get_logger()
 

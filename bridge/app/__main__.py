@@ -16,13 +16,13 @@ from kombu.utils import json
 
 from ...base.errors import StartError, first_line
 from ...config import Settings
+from ..app_profile import AppProfile, read_profile
 from ..canvas import Canvas
 from ..logs import silence_celery
 from ..messages import Request
 from ..outcomes import Outcome
 from ..servers import OUTAGES, Server, Servers
 from .messages import Answer, Conclude, Load
-from .profile import AppProfile, read_profile
 
 _VARIABLES = {
     "celery_broker_url": ("CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRITE_URL"),

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from ..app_profile import AppProfile
 from ..canvas import Origin
-from .profile import AppProfile
 
 
 class Load(Struct):

@@ -19,11 +19,11 @@ from ...base.errors import JitneyError, StartError
 from ...base.logs import outlets
 from ...base.orphans import kill_group_when_orphaned
 from ...config import WorkerConfig
+from ..app_profile import AppProfile
 from ..canvas import Canvas, Origin
 from ..messages import Request
 from ..outcomes import Outcome, failure, to_json
 from .messages import Answer, Conclude, Load
-from .profile import AppProfile
 
 _EXIT_GRACE_S = 5.0
 _MOST_SUSPECTS = 10_000

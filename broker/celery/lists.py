@@ -98,8 +98,8 @@ class Lists:
 
     def release(self, mover: str, returning: Sequence[int], to_back: bool = False) -> Call[None]:
         places = msgspec.json.encode(returning)
-        args = self._moving, self._mover, mover, places, int(to_back), *self._names
-        return script("celery/release", self._keys, args)
+        args: list[Argument] = [self._moving, self._mover, mover, places, int(to_back)]
+        return script("celery/release", self._keys, [*args, *self._names])
 
     def _lease(self, mover: str, lease_s: float) -> tuple[Argument, ...]:
         return self._moving, self._mover, mover, round(lease_s * 1000)

@@ -7,7 +7,7 @@ import pytest
 from celery import Celery
 
 from jitney.base.errors import StartError
-from jitney.bridge.app.profile import read_profile
+from jitney.bridge.app_profile import read_profile
 from jitney.bridge.servers import Servers
 from jitney.bridge.task_names import TaskNames, choose_names
 from jitney.config import QueueSettings, Settings

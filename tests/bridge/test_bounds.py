@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from jitney.base import codec
 from jitney.bridge import delivery
-from jitney.bridge.app.profile import AppProfile
+from jitney.bridge.app_profile import AppProfile
 from jitney.bridge.events import Events
 from jitney.bridge.messages import Rules, read_message
 from jitney.bridge.servers import Servers

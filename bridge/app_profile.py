@@ -11,10 +11,10 @@ import msgspec
 from celery import Celery
 from celery.utils.time import rate
 
-from ...base.errors import StartError
-from ...broker.celery.lists import DEFAULT_NAMING, ListNaming
-from ...config import Settings
-from .urls import backend_of, broker_of
+from ..base.errors import StartError
+from ..broker.celery.lists import DEFAULT_NAMING, ListNaming
+from ..config import Settings
+from .app_urls import backend_of, broker_of
 
 DAY_S = 24 * 3600
 OWN_TASKS = frozenset(

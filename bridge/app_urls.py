@@ -13,8 +13,8 @@ from celery import Celery
 from kombu.utils.url import url_to_parts
 from redis import SSLConnection
 
-from ...base.errors import StartError
-from ...broker.redis.url import RedisUrl
+from ..base.errors import StartError
+from ..broker.redis.url import RedisUrl
 
 _REDIS = ("redis", "rediss", "redis+socket", "sentinel")
 _SCHEME = re.compile(r"[\w+-]{1,40}(?=://|$)")
