@@ -11,7 +11,6 @@ from urllib.parse import quote, urlencode
 
 from celery import Celery
 from kombu.utils.url import url_to_parts
-from redis import SSLConnection
 
 from ..base.errors import StartError
 from ..broker.redis.url import RedisUrl
@@ -83,7 +82,7 @@ def _backend(app: "Celery[Any]") -> str:
     backend: Any = app.backend
     params = backend.connparams
     tls = None
-    if issubclass(params.get("connection_class", object), SSLConnection):
+    if issubclass(params.get("connection_class", object), backend.redis.SSLConnection):
         tls = {name: value for name, value in params.items() if name.startswith("ssl_")}
     return _url("result_backend", params, tls, app.conf.result_backend_transport_options)
 
