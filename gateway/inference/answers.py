@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,14 @@ from .logprobs import Logprobs
 from .shapes import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
+
+
+class Part(NamedTuple):
+    """What a task's chunk or its output adds to an answer."""
+
+    text: str = ""
+    reasoning: str = ""
+    logprobs: Sequence[object] = ()
 
 
 class Completion:
@@ -32,29 +40,37 @@ class Completion:
     def whole(self, tasks: Sequence[AsyncTask], outputs: Iterable[Any]) -> Json:
         choices = []
         for index, output in enumerate(outputs):
-            reason, text = self.finish_reason(output), output["text"]
-            message = {"message": {"role": "assistant", "content": text, "refusal": None}}
-            content: Json = message if self._chat else {"text": text}
+            reason, part = self.finish_reason(output), self.read_part(output)
+            message = {
+                "role": "assistant",
+                "content": part.text,
+                "refusal": None,
+                **_reasoning(part),
+            }
+            content: Json = {"message": message} if self._chat else {"text": part.text}
             choices.append(self._choice(index, content, output.get("logprobs"), reason))
         return self._envelope("chat.completion", choices) | {"usage": _usage(tasks)}
 
-    def read_chunk(self, chunk: object) -> tuple[str, list[object]]:
-        """The text and the logprobs of a task's chunk, or of its output."""
-        match chunk:
-            case {"text": str(text), "logprobs": list(logprobs)}:
-                return text, logprobs
-            case {"text": str(text)} | str(text):
-                return text, []
+    def read_part(self, value: object) -> Part:
+        """Read a task's chunk, or its output."""
+        match value:
+            case str(text):
+                return Part(text)
+            case {"text": str(text), **others}:
+                reasoning, logprobs = others.get("reasoning"), others.get("logprobs")
+                return Part(
+                    text,
+                    reasoning if isinstance(reasoning, str) else "",
+                    logprobs if isinstance(logprobs, list) else (),
+                )
         raise wrong_kind(self._model, "completions")
 
-    def piece(
-        self, index: int, text: str, logprobs: list[object], finish_reason: str | None = None
-    ) -> Json:
-        delta = {"content": text} if text else {}
+    def piece(self, index: int, part: Part, finish_reason: str | None = None) -> Json:
+        delta = {"content": part.text} if part.text else {}
         if not self._role_told:
-            self._role_told, delta = True, {"role": "assistant", "content": text}
-        content: Json = {"delta": delta} if self._chat else {"text": text}
-        choice = self._choice(index, content, logprobs or None, finish_reason)
+            self._role_told, delta = True, {"role": "assistant", "content": part.text}
+        content: Json = {"delta": delta | _reasoning(part)} if self._chat else {"text": part.text}
+        choice = self._choice(index, content, part.logprobs or None, finish_reason)
         piece = self._envelope("chat.completion.chunk", [choice])
         return piece | {"usage": None} if self._usage_follows else piece
 
@@ -86,6 +102,12 @@ class Completion:
         }
 
 
+def _reasoning(part: Part) -> dict[str, str]:
+    """Some clients read vLLM's name for it, and others DeepSeek's."""
+    names = ("reasoning", "reasoning_content") if part.reasoning else ()
+    return dict.fromkeys(names, part.reasoning)
+
+
 def _usage(tasks: Sequence[AsyncTask]) -> Json:
     prompt, output = usage_total(tasks, "prompt_tokens"), usage_total(tasks, "output_tokens")
     return {
@@ -93,6 +115,7 @@ def _usage(tasks: Sequence[AsyncTask]) -> Json:
         "completion_tokens": output,
         "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": usage_total(tasks, "cached_tokens")},
+        "completion_tokens_details": {"reasoning_tokens": usage_total(tasks, "reasoning_tokens")},
     }
 
 

@@ -4,7 +4,17 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from ..errors import ApiError, shorten
+
 Schema = dict[str, Any]
+
+
+def _refuse_others(fields: Any, place: str, *known: str) -> Any:
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        if name not in known and value is not None:
+            param = f"{place}.{shorten(name)}"
+            raise ApiError(400, "unsupported_parameter", f"{param} is not supported", param)
+    return fields
 
 
 class NamedSchema(BaseModel):
@@ -13,6 +23,12 @@ class NamedSchema(BaseModel):
     model_config = ConfigDict(strict=True)
 
     definition: Schema = Field(alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_other_field(cls, fields: Any) -> Any:
+        known = "schema", "name", "description", "strict"
+        return _refuse_others(fields, "response_format.json_schema", *known)
 
 
 class ResponseFormat(BaseModel):
@@ -25,10 +41,17 @@ class ResponseFormat(BaseModel):
     definition: Schema | None = Field(default=None, alias="schema")
     """Where llama.cpp's clients put the schema, with the type json_object."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_other_field(cls, fields: Any) -> Any:
+        return _refuse_others(fields, "response_format", "type", "json_schema", "schema", "strict")
+
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError('the type json_schema goes with "json_schema": {"schema": {...}}')
+        if self.definition is not None and self.type != "json_object":
+            raise ValueError('"schema" goes with the type json_object, or inside "json_schema"')
         return self
 
     def enforced(self) -> Schema | None:

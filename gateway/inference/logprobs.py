@@ -38,11 +38,20 @@ class Logprobs:
             offsets.append(self._offset)
             self._offset += len(self._utf8.decode(bytes(entry.bytes)))
         return {
-            "tokens": [entry.token for entry in entries],
+            "tokens": [_name(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [
-                {one.token: one.logprob for one in (*entry.top_logprobs, entry)}
+                {_name(one): one.logprob for one in (*entry.top_logprobs, entry)}
                 for entry in entries
             ],
             "text_offset": offsets,
         }
+
+
+def _name(token: _Token) -> str:
+    """Parts of characters all decode to the same text, so they are spelled out as OpenAI does."""
+    try:
+        bytes(token.bytes).decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)
+    return token.token

@@ -16,7 +16,7 @@ from ..errors import ApiError, explain
 from ..queues import Known
 from ..responses import EventStream, event, json_response
 from ..uploads import UploadRoute
-from .answers import Completion, Json
+from .answers import Completion, Json, Part
 from .embeddings import EmbeddingRequest, embedding_list
 from .shapes import ChatRequest, CompletionRequest, Fields, PassedRequest
 from .submission import NewSubmission, Submission
@@ -52,19 +52,23 @@ async def embeddings(
 
 
 @router.post("/completions", responses=_TEXT)
-async def completions(fields: Fields[CompletionRequest], submission: NewSubmission) -> Response:
+async def completions(
+    fields: Fields[CompletionRequest], submission: NewSubmission, queues: Known
+) -> Response:
     """Continue prompts. Each is a task of its own. A proxy's queue takes any body, as one task."""
     if await submission.is_for_proxy(fields):
         return await _pass_on("/completions", fields, submission)
-    return await _complete(CompletionRequest.read(fields), submission)
+    return await _complete(CompletionRequest.read(fields), submission, queues)
 
 
 @router.post("/chat/completions", responses=_TEXT)
-async def chat_completions(fields: Fields[ChatRequest], submission: NewSubmission) -> Response:
+async def chat_completions(
+    fields: Fields[ChatRequest], submission: NewSubmission, queues: Known
+) -> Response:
     """Answer a conversation. A proxy's queue takes any body."""
     if await submission.is_for_proxy(fields):
         return await _pass_on("/chat/completions", fields, submission)
-    return await _complete(ChatRequest.read(fields), submission)
+    return await _complete(ChatRequest.read(fields), submission, queues)
 
 
 def _model(name: str) -> Json:
@@ -90,8 +94,10 @@ async def _server_events(submission: Submission) -> AsyncGenerator[Json, None]:
     await task.result()
 
 
-async def _complete(body: CompletionRequest | ChatRequest, submission: Submission) -> Response:
-    await submission.submit(body, body.stream)
+async def _complete(
+    body: CompletionRequest | ChatRequest, submission: Submission, queues: Known
+) -> Response:
+    await submission.submit(body.for_handler(await queues.built_in(body.model)), body.stream)
     answer = Completion(body)
     if not body.stream:
         return await submission.answer(answer.whole)
@@ -104,20 +110,22 @@ async def _pieces(
     answer: Completion, submission: Submission, usage: bool
 ) -> AsyncGenerator[Json, None]:
     for index, task in enumerate(submission.tasks):
-        told = scored = 0
+        told = scored = reasoned = 0
         async with aclosing(submission.client.chunks(task, START)) as chunks:
             async for chunk, _ in chunks:
-                text, logprobs = answer.read_chunk(chunk)
-                yield answer.piece(index, text, logprobs)
-                told, scored = told + len(text), scored + len(logprobs)
+                part = answer.read_part(chunk)
+                yield answer.piece(index, part)
+                told, scored = told + len(part.text), scored + len(part.logprobs)
+                reasoned += len(part.reasoning)
         whole = await task.result()
         drop_output(task)
         reason = answer.finish_reason(whole)
-        text, logprobs = answer.read_chunk(whole)
+        part = answer.read_part(whole)
         # A user's handler need not stream, and the tokens of a stop string are in no chunk.
-        if text[told:] or logprobs[scored:]:
-            yield answer.piece(index, text[told:], logprobs[scored:])
-        yield answer.piece(index, "", [], reason)
+        rest = Part(part.text[told:], part.reasoning[reasoned:], part.logprobs[scored:])
+        if any(rest):
+            yield answer.piece(index, rest)
+        yield answer.piece(index, Part(), reason)
     if usage:
         yield answer.usage_piece(submission.tasks)
 

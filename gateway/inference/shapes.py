@@ -21,6 +21,7 @@ Fields = Annotated[T, WrapValidator(lambda fields, _: fields), Body()]
 """A body that is documented as a shape, but comes unchecked, since its model decides the rules."""
 
 _LIKELIEST_ONLY = 1e-9
+_OPENAI_DEFAULTS: dict[str, object] = {"temperature": 1, "top_p": 1}
 _MOST_TOP_LOGPROBS = 20
 _USE_PROXY = "a queue with the proxy handler passes them on to a server that takes them"
 
@@ -36,6 +37,7 @@ _BOOKKEEPING = {
     "include_obfuscation",
     "parsed",
 }
+"""The fields that cannot change an answer. `service_tier` is read earlier, for the priority."""
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -53,7 +55,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "tool_calls": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "reasoning_effort": ("none",),
+    "chat_template_kwargs": ({},),
     "verbosity": ("medium",),
     "annotations": ([],),
 }
@@ -128,8 +130,9 @@ class Sampling(Strict):
 
     model: str
     """A queue."""
-    temperature: float = Field(default=1, ge=0, le=2)
-    top_p: float = Field(default=1, ge=0, le=1)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    """Default: the model's own, or 1. So too for top_p, top_k and min_p, which keep all tokens."""
+    top_p: float | None = Field(default=None, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     stop: Annotated[
         list[str], FailFast(), BeforeValidator(_listed, json_schema_input_type=str | list[str])
@@ -144,18 +147,34 @@ class Sampling(Strict):
     """From token ids to numbers between -100 and 100."""
     response_format: ResponseFormat | None = None
     top_k: int | None = Field(default=None, ge=-1, lt=2**63)
+    min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     regex: str | None = None
     """The whole text must match it."""
+    reasoning_effort: str | None = Field(default=None, max_length=16)
+    """With none, the model does not reason. An effort that it cannot follow is refused."""
+
+    _is_for_generate: bool = False
+
+    def for_handler(self, built_in: str) -> Self:
+        """Say which built-in handler serves the queue. Only `generate` has a model's defaults."""
+        self._is_for_generate = built_in == "generate"
+        return self
 
     def _sampling(self) -> dict[str, object]:
-        chosen = self.model_dump(include={"temperature", "seed", "stop", "cache_salt"})
-        return chosen | {"top_p": self.top_p or _LIKELIEST_ONLY} | self._optional()
+        chosen = self.model_dump(include={"seed", "stop", "cache_salt"})
+        usual = {"temperature": "auto"} if self._is_for_generate else _OPENAI_DEFAULTS
+        if self.temperature is not None:
+            chosen["temperature"] = self.temperature
+        if self.top_p is not None:
+            chosen["top_p"] = self.top_p or _LIKELIEST_ONLY
+        return {**usual, **chosen, **self._optional()}
 
     def _optional(self) -> dict[str, object]:
-        """Each is sent only if it was given, since workers of version 0.1.0 refuse these keys."""
-        names = ("frequency_penalty", "presence_penalty", "repetition_penalty", "top_k")
-        fields = {name: getattr(self, name) for name in (*names, "logit_bias", "regex")}
+        """Each is sent only if it was given, since a user's own handler need not know them all."""
+        names = ("frequency_penalty", "presence_penalty", "repetition_penalty", "top_k", "min_p")
+        others = ("logit_bias", "regex", "reasoning_effort")
+        fields = {name: getattr(self, name) for name in (*names, *others)}
         fields["json_schema"] = self.response_format and self.response_format.enforced()
         fields["logprobs"] = self.top_count()
         return {name: value for name, value in fields.items() if value is not None}
@@ -171,6 +190,13 @@ class CompletionRequest(Sampling):
     prompt: Texts
     max_tokens: TokenCount = 16
     logprobs: TopCount | None = None
+
+    @model_validator(mode="after")
+    def _efforts_need_a_chat(self) -> Self:
+        if self.reasoning_effort not in (None, "none"):
+            message = "reasoning_effort works through the chat template; use /v1/chat/completions"
+            raise ApiError(400, "unsupported_parameter", message, "reasoning_effort")
+        return self
 
     def top_count(self) -> int | None:
         return self.logprobs
@@ -216,7 +242,11 @@ class Message(Strict):
     ]
     """An assistant's may be null."""
     name: str | None = None
-    """The chat template gets it, and most ignore it."""
+    """Who speaks. If the chat template has no place for it, it goes before the text."""
+    reasoning_content: str | None = None
+    """An assistant's reasoning, as an answer had it. The chat template may leave it out."""
+    reasoning: str | None = None
+    """The same, under the other name that clients use."""
 
     @model_validator(mode="before")
     @classmethod
@@ -227,10 +257,18 @@ class Message(Strict):
         is_silent = fields.get("role") == "assistant" and fields.get("content") is None
         return fields | {"content": ""} if is_silent else fields
 
+    @model_validator(mode="after")
+    def _has_one_reasoning(self) -> Self:
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise ValueError("reasoning and reasoning_content differ; send one of them")
+        return self
+
     def plain(self) -> dict[str, object]:
         speaker: dict[str, object] = {"role": "system" if self.role == "developer" else self.role}
         if self.name:
             speaker["name"] = self.name
+        if reasoning := self.reasoning_content or self.reasoning:
+            speaker["reasoning_content"] = reasoning
         if len(self.content) == 1:
             return speaker | {"content": self.content[0].text}
         try:  # Joined as a str, one emoji would make every character take four bytes.
@@ -250,6 +288,8 @@ class ChatRequest(Sampling):
     """The older name of max_completion_tokens."""
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the model's chat template, such as enable_thinking."""
 
     @model_validator(mode="before")
     @classmethod
@@ -277,4 +317,9 @@ class ChatRequest(Sampling):
             limit or NO_TOKEN_LIMIT for limit in (self.max_completion_tokens, self.max_tokens)
         )
         messages = [message.plain() for message in self.messages]
-        return [self._sampling() | {"messages": messages, "max_tokens": most}]
+        value = self._sampling() | {"messages": messages, "max_tokens": most}
+        if self.chat_template_kwargs:
+            value["chat_template_kwargs"] = self.chat_template_kwargs
+        if self.stream and self._is_for_generate:
+            value["stream_reasoning"] = True
+        return [value]

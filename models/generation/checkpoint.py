@@ -1,6 +1,7 @@
 """A causal language model with its tokeniser, and the limits that it sets on a request."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -8,10 +9,19 @@ import torch
 from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    ProcessorMixin,
+)
 
+from ..lengths import position_limit
 from ..loading import explaining_load_errors, load_model, require_vocabulary
-from .defaults import Defaults, read_defaults
+from .chat import ChatTemplate
+from .defaults import Defaults, override_settings, read_defaults
 
 log = structlog.get_logger()
 
@@ -33,17 +43,27 @@ class Checkpoint:
     ends: frozenset[int]
     """The tokens that end an output."""
     defaults: Defaults
+    template: ChatTemplate
     token_bytes: LLTokenizer | None
     """The bytes of each token, which grammars and logprobs need. None if they cannot be told."""
 
 
-def load_checkpoint(name: str, device: str, dtype: str) -> Checkpoint:
+def load_checkpoint(name: str, device: str, dtype: str, overrides: object = None) -> Checkpoint:
+    """`overrides` replace settings of the checkpoint's generation_config.json."""
     with explaining_load_errors(name, _KIND):
-        tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        is_mistral3 = AutoConfig.from_pretrained(name).model_type == "mistral3"
+        tokenizer = (
+            _mistral3_tokenizer(name) if is_mistral3 else AutoTokenizer.from_pretrained(name)
+        )
+        if Path(name, "generation_config.json").exists():
+            # The model's own loading passes over a file that is not JSON.
+            GenerationConfig.from_pretrained(name)
     require_vocabulary(name, tokenizer)
 
     def read(dtype: str) -> Any:
         with explaining_load_errors(name, _KIND):
+            if is_mistral3:
+                return _mistral3_text_model(name, dtype)
             return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
     def probe(model: Any) -> Tensor:
@@ -51,17 +71,28 @@ def load_checkpoint(name: str, device: str, dtype: str) -> Checkpoint:
 
     model = load_model(name, device, dtype, read, probe).requires_grad_(False)
 
+    if overrides is not None:
+        override_settings(model.generation_config, overrides)
     ends = model.generation_config.eos_token_id
     if ends is None:
         ends = tokenizer.eos_token_id
     ends = [ends] if isinstance(ends, int) else ends or []
-    defaults = read_defaults(name, model.generation_config)
-    # Only the request decides how tokens are picked, on either path.
+    vocabulary, context = model.get_input_embeddings().num_embeddings, _context(model)
+    defaults = read_defaults(name, model.generation_config, ends, vocabulary, model.device)
+    # On either path, tokens are picked by our sampler alone.
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
-    vocabulary = model.get_input_embeddings().num_embeddings
+    template = ChatTemplate(tokenizer, lambda tokens: plain_logits(model, tokens[-context:])[-1])
     token_bytes = _token_bytes(name, tokenizer, vocabulary, ends)
     return Checkpoint(
-        name, model, tokenizer, vocabulary, _context(model), frozenset(ends), defaults, token_bytes
+        name,
+        model,
+        tokenizer,
+        vocabulary,
+        context,
+        frozenset(ends),
+        defaults,
+        template,
+        token_bytes,
     )
 
 
@@ -76,6 +107,21 @@ def plain_logits(model: Any, tokens: list[int]) -> Tensor:
     row = torch.tensor([tokens], device=model.device)
     logits: Tensor = model(input_ids=row, use_cache=False).logits[0]
     return logits
+
+
+def _mistral3_text_model(name: str, dtype: str) -> Any:
+    """Mistral 3 loads only as a model of images and text. Text needs no image encoder."""
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+    del model.model.vision_tower, model.model.multi_modal_projector
+    return model
+
+
+def _mistral3_tokenizer(name: str) -> Any:
+    # Without the flag, the files of the first releases split some words wrongly.
+    tokenizer: Any = AutoTokenizer.from_pretrained(name, fix_mistral_regex=True)
+    if not tokenizer.chat_template:  # Those releases keep it with the processor's files.
+        tokenizer.chat_template = ProcessorMixin.get_processor_dict(name)[0].get("chat_template")
+    return tokenizer
 
 
 def _token_bytes(name: str, tokenizer: Any, vocabulary: int, ends: list[int]) -> LLTokenizer | None:
@@ -94,7 +140,4 @@ def _context(model: Any) -> int:
         # Past this length the model changes its frequencies for the whole batch, so one
         # sequence would alter the others, and void what is cached.
         return int(rope["original_max_position_embeddings"])
-    for name in ("max_position_embeddings", "max_seq_len"):
-        if (length := getattr(config, name, None) or 0) > 0:
-            return int(length)
-    return _DEFAULT_CONTEXT
+    return position_limit(model) or getattr(config, "max_seq_len", None) or _DEFAULT_CONTEXT

@@ -16,6 +16,7 @@ from ...base.engine import Chunk, EngineTask
 from ...base.records import Failure
 from .checkpoint import Checkpoint
 from .logprobs import Scores, describe
+from .reasoning import Reasoning
 from .request import Request, invalid_input
 from .structured.constraint import Constraint
 from .text import TextDecoder
@@ -28,8 +29,8 @@ class _State(msgspec.Struct, array_like=True):
     """The tokens that were generated since the chunk before."""
     checksum: int
     """A checksum of all the published text, which shows if another tokeniser wrote the stream."""
-    model_version: str = ""
-    scores: list[Scores] = []
+    model_version: str
+    scores: list[Scores]
     """The scores of `tokens`, if the request asks for logprobs."""
 
 
@@ -67,7 +68,14 @@ class Completion:
         # own may lose its first space, which a grammar would have counted.
         before = [] if request.chat and not grammar else request.prompt
         self._decoder = TextDecoder(checkpoint.tokenizer, before, request.stop)
-        self._published_tokens = self._published_characters = self._checksum = 0
+        self._reasoning = None
+        if request.marks:
+            self._reasoning = Reasoning(
+                checkpoint.tokenizer, request.marks, request.opened, self._decoder, bool(grammar)
+            )
+        self._first_allowed = b""
+        self._published_tokens = self._published_characters = self._published_reasoning = 0
+        self._checksum = 0
 
     @property
     def ended(self) -> bool:
@@ -78,29 +86,46 @@ class Completion:
         return self._decoder.settled
 
     @property
+    def reasoning(self) -> str:
+        return self._reasoning.text if self._reasoning else ""
+
+    @property
     def usage(self) -> dict[str, int]:
-        return {
+        usage = {
             "prompt_tokens": len(self.request.prompt),
             "cached_tokens": self.cached_tokens,
             "output_tokens": len(self.output),
         }
+        if self._reasoning and self._reasoning.tokens:
+            usage["reasoning_tokens"] = self._reasoning.tokens
+        return usage
 
-    def logprobs(self, start: int = 0) -> dict[str, object]:
-        """The field that reports the tokens from `start` on, but for an end token, if asked for."""
-        token_bytes, ends = self._checkpoint.token_bytes, self._checkpoint.ends
-        if self.request.logprobs is None or token_bytes is None:
-            return {}
-        told = (scores for scores in self.scores[start:] if scores.tokens[0] not in ends)
-        return {"logprobs": [describe(scores, token_bytes) for scores in told]}
+    def result(self) -> dict[str, object]:
+        """The task's output."""
+        return self._fields(self.text, self.reasoning, 0) | {
+            "finish_reason": self.finish_reason,
+            **self.usage,
+        }
+
+    def allowed(self) -> bytes | None:
+        """The mask of the tokens that the grammar allows next, if the request has one."""
+        if self.constraint is None:
+            return None
+        if self._reasoning is None or self._reasoning.answering:
+            return self.constraint.allowed()
+        self._first_allowed = self._first_allowed or self.constraint.allowed()
+        return self._reasoning.allowed(self._first_allowed, self._checkpoint.ends)
 
     def push(self, token: int) -> None:
         self.output.append(token)
         self.seen.add(token)
         self.counts[token] += 1
-        at_end = token in self._checkpoint.ends
-        if not at_end:
+        at_end, is_answer = token in self._checkpoint.ends, True
+        if not at_end and self._reasoning:
+            is_answer = self._reasoning.push(token)
+        elif not at_end:
             self._decoder.push(token)
-        if self.constraint:
+        if self.constraint and is_answer:
             try:
                 self.constraint.push(token)
             except ValueError as error:
@@ -109,22 +134,26 @@ class Completion:
             at_end |= self.constraint.complete
         at_end |= self._decoder.stopped
         if at_end or len(self.output) == self.request.max_tokens:
+            if self._reasoning:
+                self._reasoning.finish()
             self._decoder.finish()
             self.finish_reason = "stop" if at_end or self._decoder.stopped else "length"
 
     def take_chunk(self) -> Chunk | None:
-        """The text that has settled since the last chunk, if any."""
-        text = self.text[self._published_characters :]
-        if not text:
+        """What has settled since the last chunk, if anything."""
+        reasoning, text = self._unpublished()
+        if not (reasoning or text):
             return None
         start = self._published_tokens
         self._mark_published()
         state = _State(
             self.output[start:], self._checksum, self._model_version, self.scores[start:]
         )
-        logprobs = self.logprobs(start)
-        data = codec.encode({"text": text, **logprobs} if logprobs else text, self.task.codec)
-        return Chunk(self.task.key, data, msgspec.msgpack.encode(state))
+        is_plain = self.request.logprobs is None and not self.request.stream_reasoning
+        data = text if is_plain else self._fields(text, reasoning, start)
+        return Chunk(
+            self.task.key, codec.encode(data, self.task.codec), msgspec.msgpack.encode(state)
+        )
 
     def resume(self) -> bool:
         """Catch up with the task's published chunks. False, and unusable, if they are not ours."""
@@ -132,7 +161,7 @@ class Completion:
             states = [msgspec.msgpack.decode(state, type=_State) for state in self.task.resume]
         except msgspec.DecodeError:
             return False
-        if states[-1].model_version not in ("", self._model_version):
+        if states[-1].model_version != self._model_version:
             return False
         for token in (token for state in states for token in state.tokens):
             if self.ended or not 0 <= token < self._checkpoint.vocabulary:
@@ -143,7 +172,26 @@ class Completion:
         self.started = True
         return self.failure is None and self._checksum == states[-1].checksum
 
+    def _fields(self, text: str, reasoning: str, start: int) -> dict[str, object]:
+        """An output or a chunk. Its logprobs are those of the answer's tokens from `start` on."""
+        fields: dict[str, object] = {"text": text}
+        if reasoning:
+            fields["reasoning"] = reasoning
+        token_bytes, ends = self._checkpoint.token_bytes, self._checkpoint.ends
+        if self.request.logprobs is not None and token_bytes is not None:
+            start = max(start, self._reasoning.tokens if self._reasoning else 0)
+            told = (scores for scores in self.scores[start:] if scores.tokens[0] not in ends)
+            fields["logprobs"] = [describe(scores, token_bytes) for scores in told]
+        return fields
+
+    def _unpublished(self) -> tuple[str, str]:
+        """The reasoning and the text that the stream has yet to carry."""
+        reasoning = self.reasoning if self.request.stream_reasoning else ""
+        return reasoning[self._published_reasoning :], self.text[self._published_characters :]
+
     def _mark_published(self) -> None:
-        text = self.text[self._published_characters :]
-        self._checksum = zlib.crc32(text.encode(), self._checksum)
-        self._published_tokens, self._published_characters = len(self.output), len(self.text)
+        reasoning, text = self._unpublished()
+        self._checksum = zlib.crc32((reasoning + text).encode(), self._checksum)
+        self._published_tokens = len(self.output)
+        self._published_reasoning += len(reasoning)
+        self._published_characters += len(text)

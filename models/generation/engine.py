@@ -170,13 +170,10 @@ class GenerationEngine(Resumes):
             report.usage[task.key] = completion.usage
 
     def _publish(self, completion: Completion, report: Report) -> None:
-        task, text = completion.task, completion.text
+        task, most = completion.task, self._max_output_bytes
         # A text that is already too long fails here, before more of it is made or streamed.
-        if completion.ended or len(text) > self._max_output_bytes:
-            output = {"text": text, "finish_reason": completion.finish_reason, **completion.usage}
-            report.outputs[task.key] = encode_output(
-                task, output | completion.logprobs(), self._max_output_bytes
-            )
+        if completion.ended or len(completion.reasoning) + len(completion.text) > most:
+            report.outputs[task.key] = encode_output(task, completion.result(), most)
         if task.stream and (chunk := completion.take_chunk()):
             report.chunks.append(chunk)
 

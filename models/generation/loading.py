@@ -34,20 +34,23 @@ from .request import RequestReader
 log = structlog.get_logger()
 
 DEFAULT_MODEL = BUILT_INS["generate"].default_model
-_OPTIONS = ("dtype", "cuda_graphs")
+_OPTIONS = ("dtype", "cuda_graphs", "generation_config")
+_INT8_WIDTH = 16
+"""`int8.for_few_rows` leaves a layer as it is unless its width is a multiple of this."""
 _NO_INT8 = "dtype int8 is for Llama, Mistral, Qwen2 and Qwen3 models; set it to float32 for {!r}"
 
 
 def load_engine(settings: QueueSettings, device: str) -> GenerationEngine:
     options = settings.built_in_options
     if unknown := sorted(options.keys() - set(_OPTIONS)):
-        raise ValueError(f"generate has no option {unknown[0]!r}, only {' and '.join(_OPTIONS)}")
+        raise ValueError(f"generate has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
     batched = speed_ups.is_accelerator(torch.device(device))
     # Most CPUs have no fast half precision.
     dtype = check_dtype(options.get("dtype", "auto" if batched else "float32"))
     cuda_graphs = check_cuda_graphs(options.get("cuda_graphs", True))
+    name = settings.model or DEFAULT_MODEL
     with quiet_libraries():
-        checkpoint = load_checkpoint(settings.model or DEFAULT_MODEL, device, dtype)
+        checkpoint = load_checkpoint(name, device, dtype, options.get("generation_config"))
         return build_engine(checkpoint, settings, batched, cuda_graphs, dtype == "int8")
 
 
@@ -91,6 +94,11 @@ def build_engine(
         if in_int8:
             if not fused:
                 raise ValueError(_NO_INT8.format(checkpoint.name))
+            if model.config.hidden_size % _INT8_WIDTH:
+                raise ValueError(
+                    "dtype int8 cannot round this model's layers, since their width is no "
+                    f"multiple of {_INT8_WIDTH}; set it to float32"
+                )
             probe.precision = torch.bfloat16  # That of the int8 products' inputs and outputs.
         if fused and not probe.still_right(layout):
             if in_int8:

@@ -19,10 +19,10 @@ _Amounts = dict[int, tuple[Collection[int], Iterable[float] | float]]
 
 
 def penalise(completions: Sequence[Completion], logits: Tensor) -> Tensor:
-    """The logits, a row for each completion, after biases, penalties and grammars, in that order.
+    """The logits, a row for each completion, after rules, biases, penalties and grammars.
 
     A completion that asks for logprobs is left its row as it came. One whose grammar cannot go on
-    is failed.
+    is failed. Every change is arithmetic, so that none can hide a logit that has overflowed.
     """
     biases: _Amounts = {}
     repetitions: _Amounts = {}
@@ -40,15 +40,28 @@ def penalise(completions: Sequence[Completion], logits: Tensor) -> Tensor:
             counts = np.fromiter(one.counts.values(), np.float32)
             amounts = counts * request.frequency_penalty + request.presence_penalty
             frequencies[row] = one.counts.keys(), amounts
-        if one.constraint:
-            try:
-                allowed[row] = one.constraint.allowed()
-            except ValueError as error:
-                one.failure = invalid_input(error)
+        try:
+            if bits := one.allowed():
+                allowed[row] = bits
+        except ValueError as error:
+            one.failure = invalid_input(error)
+    logits = _follow_rules(completions, logits)
     logits = _change(logits, biases, torch.add)
     logits = _change(logits, repetitions, lambda old, by: torch.where(old < 0, old * by, old / by))
     logits = _change(logits, frequencies, torch.sub)
     return _restrict(logits, allowed)
+
+
+def _follow_rules(completions: Sequence[Completion], logits: Tensor) -> Tensor:
+    """Apply the checkpoint's rules, a row at a time as transformers has them. Few have any."""
+    if not any(one.request.rules for one in completions):
+        return logits
+    changes = torch.zeros_like(logits, dtype=torch.float32)
+    for row, one in enumerate(completions):
+        tokens = upload(np.array([one.request.prompt + one.output]), logits.device)
+        for rule in one.request.rules:
+            changes[row] = rule(tokens, changes[row, None])[0]
+    return logits + changes
 
 
 def _change(logits: Tensor, amounts: _Amounts, rule: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -75,4 +88,4 @@ def _restrict(logits: Tensor, allowed: dict[int, bytes]) -> Tensor:
     for row, bits in allowed.items():
         packed[row] = np.frombuffer(bits, np.uint8, packed.shape[1])
     mask = upload(np.unpackbits(packed, 1, width, "little").view(np.bool_), logits.device)
-    return logits.where(mask, -torch.inf)
+    return logits.where(mask, logits - torch.inf)

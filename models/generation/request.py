@@ -1,5 +1,6 @@
 """From a task's input to a request that the model can run. Anything else is a ValueError."""
 
+import math
 import secrets
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -7,8 +8,11 @@ from typing import Any
 
 from ...base.records import Failure
 from ...config.built_ins import NO_TOKEN_LIMIT
+from .chat import Chat
 from .checkpoint import Checkpoint
+from .defaults import Processor
 from .logprobs import MAX_TOP
+from .reasoning import Marks
 from .structured.grammars import regex_grammar, schema_grammar
 
 DEFAULT_MAX_TOKENS = 256
@@ -18,7 +22,8 @@ _MAX_BIASES = 1024
 _KEYS = (
     *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"),
-    *("json_schema", "regex", "cache_salt"),
+    *("json_schema", "regex", "cache_salt", "min_p"),
+    *("chat_template_kwargs", "reasoning_effort", "stream_reasoning"),
 )
 
 
@@ -35,6 +40,10 @@ class Request:
     cache_salt: str = ""
     top_k: int = 0
     """0 means all tokens."""
+    min_p: float = 0.0
+    filters: tuple[Processor, ...] = ()
+    rules: tuple[Processor, ...] = ()
+    """These two come from the checkpoint's `Defaults`."""
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -45,8 +54,13 @@ class Request:
     """What the text must match, in llguidance's syntax."""
     chat: bool = False
     """Whether the prompt was made from messages."""
+    marks: Marks | None = None
+    """What sets reasoning apart from the answer, if the reply may have any."""
+    opened: bool = False
+    """Whether the prompt ends inside those marks."""
+    stream_reasoning: bool = False
     open_ended: bool = False
-    """Whether the caller set no limit, so that `max_tokens` is all that the context leaves."""
+    """Whether the caller set no limit, so that the output will seldom reach `max_tokens`."""
 
 
 class RequestReader:
@@ -59,6 +73,7 @@ class RequestReader:
         self._tokenizer = checkpoint.tokenizer
         self._vocabulary = checkpoint.vocabulary
         self._defaults = checkpoint.defaults
+        self._template = checkpoint.template
         self._knows_bytes = checkpoint.token_bytes is not None
         self._max_length = max_length
         self._limit = limit
@@ -68,20 +83,27 @@ class RequestReader:
         """The special tokens that the tokeniser puts before every text."""
 
     def __call__(self, value: object) -> Request:
-        fields = _fields(value)
+        fields, defaults = _fields(value), self._defaults
         max_tokens = fields.get("max_tokens", DEFAULT_MAX_TOKENS)
         if type(max_tokens) is not int or max_tokens < 1:
             raise _wrong("max_tokens", "a whole number of at least 1", max_tokens)
-        temperature = _number("temperature", fields.get("temperature", 0), 0, 100)
-        top_p = fields.get("top_p", 1)
-        if type(top_p) not in (int, float) or not 0 < top_p <= 1:
+        open_ended = max_tokens == NO_TOKEN_LIMIT
+        if defaults.max_tokens and (open_ended or "max_tokens" not in fields):
+            max_tokens = min(max_tokens, defaults.max_tokens)
+        temperature = defaults.temperature
+        if fields.get("temperature") != "auto":
+            temperature = _number(
+                "temperature", fields.get("temperature", 0), 0, 100, ', or "auto"'
+            )
+        top_p = fields.get("top_p", defaults.top_p)
+        if "top_p" in fields and (type(top_p) not in (int, float) or not 0 < top_p <= 1):
             raise _wrong("top_p", "a number above 0 and at most 1", top_p)
-        top_k = fields.get("top_k", 0)
+        top_k = fields.get("top_k", defaults.top_k)
         if type(top_k) is not int or top_k < -1:
             raise _wrong("top_k", "a whole number of at least 1, or 0 or -1 for all tokens", top_k)
-        repetition = self._defaults.repetition_penalty
-        if "repetition_penalty" in fields:
-            repetition = _number("repetition_penalty", fields["repetition_penalty"], 0.01, 100)
+        min_p = _number("min_p", fields.get("min_p", defaults.min_p), 0, 1)
+        repetition = fields.get("repetition_penalty", defaults.repetition_penalty)
+        repetition = _number("repetition_penalty", repetition, 0.01, 100)
         frequency, presence = (
             _number(name, fields.get(name, 0), -2, 2)
             for name in ("frequency_penalty", "presence_penalty")
@@ -98,8 +120,13 @@ class RequestReader:
         salt = fields.get("cache_salt", "")
         if not isinstance(salt, str):
             raise _wrong("cache_salt", "a string", salt)
-        stop = _stops(fields.get("stop", []))
-        prompt = self._prompt(fields)
+        stream_reasoning = fields.get("stream_reasoning", False)
+        if not isinstance(stream_reasoning, bool):
+            raise _wrong("stream_reasoning", "true or false", stream_reasoning)
+        stop = _stops(fields.get("stop", [])) + defaults.stop
+        biases = _biases(fields.get("logit_bias", {}), self._vocabulary)
+        chat = self._chat(fields)
+        prompt = self._prompt(chat.text if chat else fields["prompt"], chat)
         return Request(
             prompt,
             min(max_tokens, self._max_length - len(prompt)),
@@ -109,30 +136,45 @@ class RequestReader:
             stop,
             salt,
             top_k=max(top_k, 0),
+            min_p=min_p,
+            filters=defaults.filters,
+            rules=defaults.rules(len(prompt)),
             repetition_penalty=repetition,
             frequency_penalty=frequency,
             presence_penalty=presence,
-            logit_bias=_biases(fields.get("logit_bias", {}), self._vocabulary),
+            logit_bias=biases | dict.fromkeys(chat.forbidden if chat else (), -math.inf),
             logprobs=logprobs,
             grammar=grammar,
-            chat="messages" in fields,
-            open_ended=max_tokens == NO_TOKEN_LIMIT,
+            chat=chat is not None,
+            # Under a grammar, looking for reasoning also means allowing it.
+            marks=chat.marks if chat and (chat.may_reason or not grammar) else None,
+            opened=chat is not None and chat.opened,
+            stream_reasoning=stream_reasoning,
+            open_ended=open_ended,
         )
 
-    def _prompt(self, fields: dict[str, Any]) -> list[int]:
+    def _chat(self, fields: dict[str, Any]) -> Chat | None:
         if ("prompt" in fields) == ("messages" in fields):
             raise ValueError("the input must have either prompt or messages")
-        chat = "messages" in fields
-        text = self._render(fields["messages"]) if chat else fields["prompt"]
+        variables, effort = fields.get("chat_template_kwargs", {}), fields.get("reasoning_effort")
+        if "messages" in fields:
+            return self._template.render(fields["messages"], variables, effort)
+        is_met = effort is None or (effort == "none" and not self._template.reasons_by_default)
+        if variables or not is_met:
+            name = "chat_template_kwargs" if variables else "reasoning_effort"
+            raise ValueError(f"{name} works through the chat template; send messages, not prompt")
+        return None
+
+    def _prompt(self, text: object, chat: Chat | None) -> list[int]:
         if not isinstance(text, str):
             raise _wrong("prompt", "a string", text)
         # The gateway knows a prompt that is too long by the words of the next two errors.
         # Tokenising takes about a second a megabyte, during which no other sequence moves.
         if len(text) > self._max_characters:
             raise ValueError(f"the prompt has {len(text)} characters, but {self._limit}")
-        # A chat template writes its own special tokens, also when the caller has rendered it.
-        tokens = self._encode(text, add_special_tokens=not chat)
-        if self._start and tokens[: 2 * len(self._start)] == 2 * self._start:
+        tokens = chat.tokenize() if chat else self._encode(text, add_special_tokens=True)
+        # The caller may have rendered a chat template, which writes its own start token.
+        if not chat and self._start and tokens[: 2 * len(self._start)] == 2 * self._start:
             tokens = self._encode(text, add_special_tokens=False)
         if not text or not tokens:
             raise ValueError("the prompt is empty; it needs at least 1 token")
@@ -153,20 +195,6 @@ class RequestReader:
         tokens: list[int] = encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
-    def _render(self, messages: object) -> Any:
-        if not self._tokenizer.chat_template:
-            raise ValueError("the model has no chat template; send prompt instead of messages")
-        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
-            raise ValueError(
-                "messages must be a list of at least 1 object with the strings role and content"
-            )
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template can object in any way it likes
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
-
 
 def invalid_input(error: ValueError) -> Failure:
     return Failure("error", "invalid_input", str(error), "ValueError")
@@ -183,9 +211,9 @@ def _fields(value: object) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _number(name: str, value: Any, least: float, most: float) -> float:
+def _number(name: str, value: Any, least: float, most: float, or_else: str = "") -> float:
     if type(value) not in (int, float) or not least <= value <= most:
-        raise _wrong(name, f"a number from {least} to {most}", value)
+        raise _wrong(name, f"a number from {least} to {most}{or_else}", value)
     return float(value)
 
 
@@ -239,12 +267,6 @@ def _stops(value: object) -> tuple[str, ...]:
             f"each of 1 to {_MAX_STOP_LENGTH} characters"
         )
     return tuple(stops)
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
 
 
 def _wrong(name: str, wanted: str, value: object) -> ValueError:

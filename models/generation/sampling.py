@@ -18,6 +18,11 @@ from .request import Request
 
 # Below this, dividing by the temperature can overflow, and the outcome is greedy anyway.
 _MIN_TEMPERATURE = 1e-5
+OVERFLOW = "the model's logits are not finite for this input; set dtype to bfloat16 or float32"
+_NO_TOKEN = (
+    "no token can come next: the model's generation config forbids all that the json_schema "
+    "or regex allows, or else its logits have overflowed"
+)
 
 
 def advance(completions: Sequence[Completion], logits: Tensor) -> None:
@@ -35,7 +40,7 @@ def advance(completions: Sequence[Completion], logits: Tensor) -> None:
     for completion, peak, token in zip(completions, peaks.tolist(), tokens.tolist(), strict=True):
         try:
             if not math.isfinite(peak):
-                raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+                raise FloatingPointError(_NO_TOKEN if peak == -math.inf else OVERFLOW)
             if not completion.ended:
                 completion.push(token)
         except Exception as error:
@@ -74,11 +79,27 @@ def draw(logits: Tensor, request: Request, position: int) -> Tensor:
         logits = logits.masked_fill(logits < logits.topk(request.top_k).values[-1], -torch.inf)
     weights = torch.softmax(logits.float() / request.temperature, dim=0)
     if request.top_p < 1:
-        ranked, order = weights.sort(descending=True, stable=True)
-        beyond = ranked.cumsum(0) - ranked >= request.top_p
-        beyond[0] = False
-        weights = weights.scatter(0, order, ranked.masked_fill(beyond, 0))
+        weights = _nucleus(weights, request.top_p)
+    if request.min_p:
+        weights = weights.masked_fill(weights < request.min_p * weights.max(), 0)
+    for narrow in request.filters:
+        weights = narrow(None, weights.log()[None])[0].softmax(dim=0)
     digest = sha256(f"{request.seed} {position}".encode()).digest()
     generator = torch.Generator(logits.device).manual_seed(int.from_bytes(digest[:8]))
     times = torch.empty_like(weights).exponential_(generator=generator)
     return (weights / times.clamp_(min=1e-30)).argmax()
+
+
+def _nucleus(weights: Tensor, top_p: float) -> Tensor:
+    """The weights of the likeliest tokens that together reach `top_p`, and 0 for the others."""
+    if weights.is_cpu:
+        # Sorting a vocabulary is slow here. All the tokens below this weight fall short of
+        # 1 - top_p together, so none of them counts. A GPU would have to stop to list the rest.
+        [candidates] = (~(weights < 0.5 * (1 - top_p) / len(weights))).nonzero(as_tuple=True)
+        ranked, order = weights[candidates].sort(descending=True, stable=True)
+        order = candidates[order]
+    else:
+        ranked, order = weights.sort(descending=True, stable=True)
+    beyond = ranked.cumsum(0) - ranked >= top_p
+    beyond[0] = False
+    return torch.zeros_like(weights).scatter_(0, order, ranked.masked_fill(beyond, 0))

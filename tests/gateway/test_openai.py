@@ -25,7 +25,7 @@ def stock(gateway):
 
 @pytest.mark.parametrize(
     "extra",
-    [{"n": 2}, {"best_of": 2}, {"reasoning_effort": "high"}, {"echo": True}, {"min_p": 0.1}],
+    [{"n": 2}, {"best_of": 2}, {"reasoning_effort": "high"}, {"echo": True}, {"top_a": 0.1}],
     ids=lambda extra: next(iter(extra)),
 )
 def test_a_parameter_that_would_change_the_answer_is_refused(stock, extra):
@@ -47,7 +47,7 @@ def test_a_users_own_handlers_serve_openais_routes(shared, stock):
     ("limits", "sent"),
     [({}, 2**31), ({"max_tokens": 9}, 9), ({"max_tokens": 9, "max_completion_tokens": 5}, 5)],
 )
-def test_a_chat_without_a_limit_is_sent_as_every_release_of_the_worker_takes_it(limits, sent):
+def test_a_chat_without_a_limit_is_sent_with_the_number_that_means_none(limits, sent):
     messages = [{"role": "user", "content": "Hi"}]
     [value] = ChatRequest(model="generate", messages=messages, **limits).inputs()
     assert {key: item for key, item in value.items() if item} == {
@@ -66,7 +66,7 @@ CALLS = [{"id": "1", "type": "function", "function": {"name": "look_up", "argume
 def test_what_frameworks_send_is_accepted_and_adds_no_key_to_the_task():
     silent = {"role": "assistant", "content": None, "tool_calls": [], "parsed": {"a": 1}}
     fields = {"model": "generate", "messages": [USER | {"name": "asker"}, silent]}
-    idle = {"functions": [], "reasoning_effort": "none", "tools": TOOLS, "tool_choice": "none"}
+    idle = {"functions": [], "chat_template_kwargs": {}, "tools": TOOLS, "tool_choice": "none"}
     idle |= {"logprobs": False, "presence_penalty": 0, "response_format": {"type": "text"}}
     [value] = ChatRequest.read(fields | idle).inputs()
     assert value["messages"] == [USER | {"name": "asker"}, {"role": "assistant", "content": ""}]

@@ -22,7 +22,7 @@ from ....scheduler.generation import (
 from ..checkpoint import Checkpoint
 from ..completion import Completion
 from ..penalties import penalise
-from ..sampling import advance
+from ..sampling import OVERFLOW, advance
 
 
 class PagedRunner:
@@ -89,7 +89,7 @@ class PagedRunner:
             logits = penalise(sampling, self._forward(pieces))
             # NaN passes through a mask, so only a pass of its own shows whose it is.
             if len(pieces) > 1 and logits.amax(dim=1).isnan().any():
-                raise FloatingPointError("the model's logits are not finite")
+                raise FloatingPointError(OVERFLOW)
         except Exception as error:
             return failure_of(error, self._device)
         advance(sampling, logits)

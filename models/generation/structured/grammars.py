@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from ....base import codec
 from .constraint import check
+from .schemas import check_schema
 from .trial import CPU_SECONDS, build_matcher, compiles_quickly
 
 _MAX_BYTES = 256 * 2**10
@@ -26,6 +27,7 @@ def schema_grammar(schema: dict[str, object]) -> str:
     except codec.CodecError as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
     _check_size("json_schema", len(text), "bytes", _MAX_BYTES)
+    check_schema(schema)
     length = sum(map(len, set(_patterns(schema))))
     _check_size("json_schema", length, "characters of patterns", _MAX_PATTERN_CHARACTERS)
     return f"{_HEAD}%json {text.decode()}"

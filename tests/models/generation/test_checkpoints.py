@@ -134,35 +134,21 @@ def test_the_repetition_penalty_on_cuda(copy, serve, greedy):
 
 
 def test_a_repetition_penalty_that_cannot_be_applied_stops_the_load(copy, serve):
-    with pytest.raises(ValueError, match="has repetition_penalty 0; make it a number above 0"):
+    with pytest.raises(ValueError, match="has repetition_penalty 0, but it must be a number from"):
         serve(configure(copy("llama"), repetition_penalty=0))
 
 
-def ignored(logs):
-    return [one["settings"] for one in logs if one["event"] == "generation_settings_ignored"]
-
-
-@PATHS
-def test_other_settings_that_change_greedy_output_are_warned_of(copy, serve, family):
-    settings = {
-        "bad_words_ids": [[5]],
-        "min_new_tokens": 3,
-        "no_repeat_ngram_size": 2,
-        "num_beams": 4,
-        "stop_strings": ["x"],
-        "suppress_tokens": [7],
-    }
+def test_a_checkpoint_in_float16_runs_in_float32_on_a_cpu(copy, serve):
+    folder = copy("llama")
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16).save_pretrained(folder)
     with capture_logs() as logs:
-        serve(configure(copy(family), **settings))
-    assert ignored(logs) == [list(settings)]
+        serve(folder)
+    assert logs[-1]["dtype"] == "float32"
 
 
-def test_settings_that_leave_greedy_output_alone_are_not_warned_of(copy, serve):
-    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9}
-    neutral = {"num_beams": 1, "min_length": 0, "suppress_tokens": [], "repetition_penalty": 1.1}
-    with capture_logs() as logs:
-        serve(configure(copy("llama"), **sampling, **neutral))
-    assert ignored(logs) == []
+def test_the_context_of_a_roberta_decoder_leaves_out_the_positions_that_it_skips(copy, serve):
+    driver = serve(copy("roberta", is_decoder=True, pad_token_id=1))
+    assert driver.run(["x" * 124])[0]["output_tokens"] == 2
 
 
 @PATHS

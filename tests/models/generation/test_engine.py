@@ -66,7 +66,9 @@ BAD_INPUTS = [
     ({"prompt": "x", "messages": []}, "either prompt or messages"),
     ({"prompt": ["x"]}, "prompt must be a string"),
     ({"messages": [{"role": "user", "content": "x"}]}, "no chat template"),
-    (SHORT | {"min_p": 1}, "'min_p' is unknown"),
+    (SHORT | {"top_a": 1}, "'top_a' is unknown"),
+    *[(SHORT | {"min_p": value}, "from 0 to 1") for value in (-0.1, 1.1, True)],
+    (SHORT | {"stream_reasoning": 1}, "true or false"),
     *[(SHORT | {"top_k": value}, "top_k must be a whole") for value in (-2, 1.5, True)],
     *[(SHORT | {"repetition_penalty": value}, "0.01 to 100") for value in (0, float("inf"))],
     *[(SHORT | {name: 2.5}, "-2 to 2") for name in ("frequency_penalty", "presence_penalty")],
@@ -182,7 +184,7 @@ def test_abort_frees_blocks_for_the_next_step(tiny, serve):
 def test_requests_without_a_limit_run_together_and_give_the_same_text(
     tiny, serve, max_tokens, together
 ):
-    # Each can fill half of the cache. Every release of the gateway sends 2**31 for "no limit".
+    # Each can fill half of the cache. The gateway sends 2**31 for "no limit".
     model = tiny("llama", eos_token_id=[])
     requests = [SEEDED | {"seed": n, "max_tokens": max_tokens} for n in range(6)]
     driver = serve(model, max_cache_tokens=256)
@@ -257,7 +259,9 @@ def test_an_unseeded_stream_survives_an_interruption_at_every_chunk(driver):
     assert (driver.results[key]["text"], driver.results[key]["output_tokens"]) == (text, 70)
 
 
-@pytest.mark.parametrize("state", [b"", codec.encode([[999], 0]), codec.encode([[40], 1])])
+@pytest.mark.parametrize(
+    "state", [b"", codec.encode([[999], 0, "", []]), codec.encode([[40], 1, "", []])]
+)
 def test_a_stream_of_another_model_starts_over(driver, state):
     key = driver.add(SHORT, stream=True, resume=[state])
     assert driver.step().restarts == [key]
@@ -321,6 +325,22 @@ def test_nan_fails_its_task_alone_even_among_those_that_share_its_prefix(tiny, s
     failed = [not isinstance(result, dict) for result in driver.run(requests)]
     assert failed == [fatal in tokens[:-1] for tokens in expected]
     assert not all(failed)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("extra", [{}, {"regex": "[a-z]+"}], ids=["free", "masked_by_a_regex"])
+def test_a_logit_that_overflows_fails_its_task_alone(driver, byte_tokenizer, value, extra):
+    [fatal] = byte_tokenizer.encode("!")
+
+    def overflow(_, arguments, keywords, output):
+        last = keywords["input_ids"][:, keywords["logits_to_keep"] if "pack" in keywords else [-1]]
+        output.logits[..., fatal][last == fatal] = value
+
+    driver.engine._checkpoint.model.register_forward_hook(overflow, with_kwargs=True)
+    request = {"max_tokens": 1, "logprobs": 2} | extra
+    good, bad = driver.run([request | {"prompt": prompt} for prompt in ("Hello", "Hello!")])
+    assert -100 < good["logprobs"][0]["logprob"] < 0
+    assert "logits are not finite for this input; set dtype" in bad.error
 
 
 def test_a_fault_in_decoding_fails_its_task_alone(driver, monkeypatch):

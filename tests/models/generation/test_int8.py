@@ -25,6 +25,11 @@ def test_int8_is_refused_for_a_family_whose_layers_are_not_known(tiny, serve, fa
         serve(tiny(family), dtype="int8")
 
 
+def test_int8_is_refused_for_a_model_whose_layers_it_cannot_round(tiny, serve):
+    with pytest.raises(ValueError, match="int8 cannot round this model's layers"):
+        serve(tiny("llama", hidden_size=40, intermediate_size=40), dtype="int8")
+
+
 def test_a_model_that_int8_spoils_stops_the_load(tiny, serve, monkeypatch):
     rounded = int8._rounded
     monkeypatch.setattr(int8, "_rounded", lambda weight: rounded(weight.sign()))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
@@ -48,6 +49,15 @@ def test_top_k_comes_after_temperature_and_before_top_p_as_in_transformers(top_k
     frequencies = tokens.bincount(minlength=6) / len(tokens)
     torch.testing.assert_close(frequencies, weights, atol=0.035, rtol=0)
     assert torch.equal(frequencies > 0, weights > 0)
+
+
+@pytest.mark.parametrize(("top_p", "min_p"), [(1, 0.3), (0.9, 0.1), (0.6, 0.01), (1, 1)])
+def test_min_p_comes_after_top_p_as_in_transformers(top_p, min_p):
+    logits = torch.cat([CHANCES.log(), torch.full([50], -9.0)])
+    kept = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, logits[None]))[0].isfinite()
+    request = Request([0], 1, 1, top_p, min_p=min_p)
+    tokens = torch.stack([draw(logits, request, position) for position in range(200)])
+    assert torch.equal(tokens.bincount(minlength=len(logits)) > 0, kept)
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"], ids=["paged", "fallback"])

@@ -116,7 +116,12 @@ def test_a_constrained_stream_resumes_from_any_chunk(driver):
 
 REFUSED = [
     ({"json_schema": {"type": "colour"}}, "Invalid type: colour"),
-    ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+    ({"json_schema": {"uniqueItems": True}}, "uniqueItems"),
+    ({"json_schema": {"type": "array", "x-guidance": {"lenient": True}}}, "x-guidance"),
+    ({"json_schema": record(a={"type": "string", "max_length": 1})}, "write maxLength"),
+    ({"json_schema": {"name": "city", "schema": record()}}, "'name' but no type"),
+    ({"json_schema": {"properties": {"a": {"required": True}}}}, "required: true"),
+    ({"json_schema": {"enum": [1, 2**53 + 1]}}, "would be rounded"),
     ({"json_schema": {"$ref": "other.json"}}, "other.json"),
     ({"json_schema": {"$ref": "#"}}, "no text matches it"),
     ({"regex": "(?=a)b"}, "look-ahead"),
@@ -137,6 +142,11 @@ def test_a_grammar_that_is_refused_fails_alone(paged):
     for failure, (_, cause) in zip(failures, REFUSED, strict=True):
         assert (failure.code, cause in failure.error) == ("invalid_input", True), failure.error
         assert len(failure.error) < 500
+
+
+def test_remarks_and_properties_that_are_named_like_keywords_are_accepted(paged):
+    schema = record(max_length={"const": {"Type": 1}, "example": 2, "x-order": 1})
+    assert paged.run([FREE | {"json_schema": schema}])[0]["text"] == '{"max_length":{"Type":1}}'
 
 
 def test_a_grammar_that_grows_too_costly_midway_fails_alone(driver):

@@ -1,0 +1,227 @@
+"""From a conversation to a prompt, through the model's chat template.
+
+A template passes over whatever it does not know, and says nothing. So what a request gives it is
+checked: it reaches the prompt, or the request is refused with a ValueError.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jinja2
+from torch import Tensor
+
+from .reasoning import Marks, find_marks
+
+Message = dict[str, Any]
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn reasoning on and off."""
+_KNOWN_KEYS = ("role", "content", "name", "reasoning", "reasoning_content")
+"""Reasoning is among them though most templates leave out that of earlier turns, by design."""
+_QUESTION = [{"role": "user", "content": "How many seats are left if 9 of 14 are taken?"}]
+_LIKELY = 0.1
+_TRACE = re.compile(r"jitney(content|name)(\d+)x", re.IGNORECASE)
+
+
+class Chat(NamedTuple):
+    """A conversation as the model is to read it."""
+
+    text: str
+    tokenize: Callable[[], list[int]]
+    marks: Marks | None
+    """What sets reasoning apart in the reply, if the model has such marks."""
+    opened: bool
+    """Whether the prompt ends inside those marks."""
+    may_reason: bool
+    forbidden: list[int]
+    """The tokens that would start reasoning, if the request has turned that off."""
+
+
+class ChatTemplate:
+    """A tokeniser's chat template, and what it and its model do about reasoning.
+
+    `logits_after` runs the model on a text's tokens. It is used only here, at load.
+    """
+
+    def __init__(self, tokenizer: Any, logits_after: Callable[[list[int]], Tensor]) -> None:
+        self._tokenizer = tokenizer
+        source, self._names = "", set[str]()
+        self._switches: list[str] = []
+        usual = None
+        # A template that is missing or broken, or wants another conversation, fails only chats.
+        with suppress(ValueError, jinja2.TemplateError):
+            source = tokenizer.get_chat_template()
+            self._names = _variable_names(source)
+            usual = self._apply(_QUESTION, {})
+            self._switches = [name for name in _SWITCHES if self._is_switch(name)]
+        self._words = set(re.findall(r"\w+", source))
+        # These would be taken as arguments, with which a request could bring a template of its own.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+        self._names -= {*arguments, "messages"} - {"documents"}
+        self._marks = find_marks(tokenizer, source)
+        self.reasons_by_default = False
+        if self._marks and usual:
+            chances = logits_after(self._encode(usual)).float().softmax(0)
+            opens = float(chances[self._marks.open_tokens[:1]].sum()) > _LIKELY
+            self.reasons_by_default = opens or usual.rstrip().endswith(self._marks.open)
+
+    def render(self, messages: object, variables: object, effort: object) -> Chat:
+        """Takes a request's `messages`, `chat_template_kwargs` and `reasoning_effort`."""
+        if not self._tokenizer.chat_template:
+            raise ValueError("the model has no chat template; send prompt instead of messages")
+        given, wanted = self._variables(variables, effort)
+        shown = self._all_shown(self._checked(messages), given)
+        text = self._apply(shown, given)
+        marks, end = self._marks, text[-256:].rstrip()
+        opened = bool(marks and end.endswith(marks.open))
+        closed = bool(marks and end.endswith(marks.close))
+        is_stuck = self.reasons_by_default and not (closed or self._switches)
+        if wanted is False and (opened or is_stuck):
+            raise ValueError(
+                "this model always reasons, and its chat template cannot turn that off; "
+                "leave out reasoning_effort and enable_thinking, or serve another model"
+            )
+        can_reason = bool(wanted or self.reasons_by_default or self._switches)
+        may_reason = opened or (can_reason and wanted is not False and not closed)
+        is_one_token = marks is not None and len(marks.open_tokens) == 1
+        forbidden = marks.open_tokens if marks and is_one_token and wanted is False else []
+
+        def tokenize() -> list[int]:
+            # With this setting, a control token that a user typed stays text.
+            if getattr(self._tokenizer, "sanitize_control_tokens", False):
+                return list(self._apply(shown, given, tokenize=True))
+            return self._encode(text)
+
+        return Chat(text, tokenize, marks, opened, may_reason, forbidden)
+
+    def _variables(self, variables: object, effort: object) -> tuple[dict[str, Any], bool | None]:
+        """The template's variables, and whether the request wants reasoning, if it says."""
+        if not isinstance(variables, dict):
+            raise ValueError("chat_template_kwargs must be an object")
+        given = {name: value for name, value in variables.items() if value is not None}
+        efforts = [one for one in (effort, given.pop("reasoning_effort", None)) if one is not None]
+        if any(one not in EFFORTS for one in efforts):
+            raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
+        wishes = [given.pop(name) for name in _SWITCHES if name in given]
+        if not all(isinstance(wish, bool) for wish in wishes):
+            raise ValueError("in chat_template_kwargs, enable_thinking and thinking are booleans")
+        wishes += [one != "none" for one in efforts]
+        if len(set(wishes)) > 1 or len(set(efforts)) > 1:
+            raise ValueError("reasoning_effort and chat_template_kwargs disagree; keep one of them")
+        for name in given:
+            if name not in self._names:
+                raise ValueError(
+                    f"chat_template_kwargs has {name!r:.50}, which is not a variable of "
+                    "the model's chat template that a request can set; leave it out"
+                )
+        if not wishes:
+            return given, None
+        return given | self._reasoning_variables(wishes[0], *efforts[:1]), wishes[0]
+
+    def _reasoning_variables(self, wanted: bool, effort: object = None) -> dict[str, object]:
+        variables: dict[str, object] = dict.fromkeys(self._switches, wanted)
+        if effort and "reasoning_effort" in self._names:
+            return variables | {"reasoning_effort": effort}
+        if wanted and effort:
+            other = f", or set {self._switches[0]} in chat_template_kwargs" if variables else ""
+            raise ValueError(
+                f"reasoning_effort {effort!r} cannot be applied, since the model's chat template "
+                f"has no levels of effort; leave it out{other}"
+            )
+        if wanted and not (variables or self.reasons_by_default):
+            raise ValueError(
+                "chat_template_kwargs turns thinking on, but the model's chat template has no "
+                "switch for that; leave out enable_thinking and thinking"
+            )
+        return variables
+
+    def _checked(self, messages: object) -> list[Message]:
+        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+            raise ValueError(
+                "messages must be a list of at least 1 object with the strings role and content"
+            )
+        for index, message in enumerate(messages):
+            for key, value in message.items():
+                if value and key not in _KNOWN_KEYS and key not in self._words:
+                    raise ValueError(
+                        f"message {index} has the key {key!r:.50}, "
+                        "which the model's chat template does not read; leave it out"
+                    )
+                if key in _KNOWN_KEYS and not isinstance(value, str | None):
+                    raise ValueError(f"the {key} of message {index} must be a string")
+        return messages
+
+    def _all_shown(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+        """The messages, each with its speaker's name before its text if the template has no place.
+
+        Templates trim and escape texts, so tracers in their place show what reaches the prompt.
+        """
+        tracers = [
+            message
+            | {key: f"jitney{key}{index}x" for key in ("content", "name") if message.get(key)}
+            for index, message in enumerate(messages)
+        ]
+        try:
+            traced = self._apply(tracers, variables)
+        except ValueError:  # The template judges the texts, and may well accept the real ones.
+            return messages
+        shown = {(key.lower(), int(index)) for key, index in _TRACE.findall(traced)}
+        # A lone assistant is the model itself, which would copy its name into the reply.
+        assistants = {message.get("name") for message in messages if message["role"] == "assistant"}
+        is_alone = len(assistants - {None, ""}) < 2
+        complete = []
+        for index, message in enumerate(messages):
+            role, content, name = message["role"], message["content"], message.get("name")
+            if content and ("content", index) not in shown:
+                raise ValueError(
+                    f"the model's chat template would leave out message {index}, whose role is "
+                    f"{role!r:.50}; give it another role, or move its text to another message"
+                )
+            if name and ("name", index) not in shown and not (role == "assistant" and is_alone):
+                message = message | {"content": f"{name}: {content}"}
+            complete.append(message)
+        return complete
+
+    def _is_switch(self, name: str) -> bool:
+        return name in self._names and (
+            self._apply(_QUESTION, {name: True}) != self._apply(_QUESTION, {name: False})
+        )
+
+    def _apply(self, messages: list[Message], variables: Message, tokenize: bool = False) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=tokenize,
+                return_dict=False,
+                add_generation_prompt=True,
+                **variables,
+            )
+        except Exception as error:  # a template can object in any way it likes
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def _encode(self, text: str) -> list[int]:
+        # A chat template writes its own special tokens.
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens
+
+
+def _variable_names(source: str) -> set[str]:
+    """The names in a template's expressions, but for attributes and filters."""
+    lexed = jinja2.Environment().lex(source)
+    tokens = [(kind, text) for _, kind, text in lexed if kind != "whitespace"]
+    return {
+        text
+        for (_, before), (kind, text) in pairwise(tokens)
+        if kind == "name" and before not in (".", "|")
+    }
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(key), str) for key in ("role", "content")
+    )

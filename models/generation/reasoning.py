@@ -1,0 +1,144 @@
+"""Parts a model's reasoning from its answer, token by token, as the reply is written.
+
+transformers' own response parser needs a template that most checkpoints lack, and does not tell at
+which token the answer begins, which stop strings, grammars and logprobs all need to know.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from .text import TextDecoder
+
+_KNOWN_MARKS = (
+    ("<think>", "</think>"),  # Qwen3, DeepSeek-R1, SmolLM3, GLM and most others.
+    ("[THINK]", "[/THINK]"),  # Mistral.
+    ("<seed:think>", "</seed:think>"),
+    ("<|channel>thought", "<channel|>"),  # Gemma 4.
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+)
+_MAX_HELD_TOKENS = 32
+"""A reply that has not opened its reasoning within so many tokens of space has none."""
+
+
+class Marks(NamedTuple):
+    """What a model writes before and after its reasoning."""
+
+    open: str
+    close: str
+    open_tokens: list[int]
+
+
+def find_marks(tokenizer: Any, template: str) -> Marks | None:
+    """The marks that the tokeniser declares, or else known ones that it or its template has."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    declared = [
+        (field["open"].strip(), field["close"].strip())
+        for name in ("reasoning_content", "thinking")
+        if isinstance((field := fields.get(name, {})).get("open"), str)
+        and isinstance(field.get("close"), str)
+    ]
+    added = tokenizer.get_added_vocab()
+    known = [pair for pair in _KNOWN_MARKS if any(one in template or one in added for one in pair)]
+    for opening, closing in declared + known:
+        return Marks(opening, closing, tokenizer.encode(opening, add_special_tokens=False))
+    return None
+
+
+class Reasoning:
+    """Takes the tokens of a reply, keeps its reasoning, and gives the rest to `answer`.
+
+    `opened` says that the prompt ends inside the marks. Otherwise a reply has reasoning only if
+    it begins with the opening mark. If it is `constrained`, a grammar holds the answer alone.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        marks: Marks,
+        opened: bool,
+        answer: TextDecoder,
+        constrained: bool,
+    ) -> None:
+        self.tokens = 0
+        """How many tokens came before the answer, the marks and the space around them included."""
+        self._marks = marks
+        self._opened = opened
+        self._answer = answer
+        self._constrained = constrained
+        # Some models' marks are special tokens.
+        self._decoder = TextDecoder(tokenizer, [], (marks.close,), keep_special_tokens=True)
+        self._held: list[int] | None = []
+        """The first tokens, for as long as they may be the opening mark."""
+        self._mark_end = 0
+        self._inside = False
+
+    @property
+    def text(self) -> str:
+        """The reasoning so far. Like the answer, it only grows."""
+        return self._decoder.settled[self._mark_end :].strip()
+
+    @property
+    def answering(self) -> bool:
+        return self._held is None and not self._inside
+
+    def allowed(self, first: bytes, ends: Collection[int]) -> bytes:
+        """Which tokens may come next before an answer that must start with one of `first`.
+
+        Both are masks as `Constraint.allowed` makes them. The reply may not end before its answer.
+        """
+        if self._inside or self._opened:
+            bits = bytearray(b"\xff" * len(first))
+            for end in ends:
+                if end < 8 * len(bits):
+                    bits[end // 8] &= ~(1 << end % 8)
+        else:
+            bits = bytearray(len(first) if self._held else first)
+            token = self._marks.open_tokens[len(self._held or ())]
+            bits[token // 8] |= 1 << token % 8
+        return bytes(bits)
+
+    def push(self, token: int) -> bool:
+        """Take the next token, and say whether it is past the reasoning and its marks."""
+        if self._held is not None:
+            self._hold(self._held, token)
+            return self.answering and not self.tokens
+        was_inside = self._inside
+        self._route(token)
+        return not was_inside
+
+    def finish(self) -> None:
+        if self._held:
+            self._release(self._held, inside=self._opened or self._constrained)
+        self._decoder.finish()
+
+    def _hold(self, held: list[int], token: int) -> None:
+        held.append(token)
+        mark, text = self._marks, self._decoder.decode(held)
+        if self._constrained and not self._opened:  # `allowed` spells the mark out, once begun.
+            may_open = held == mark.open_tokens[: len(held)]
+            opens = held == mark.open_tokens
+        else:
+            may_open = mark.open.startswith(text.lstrip()) and len(held) < _MAX_HELD_TOKENS
+            opens = text.lstrip().startswith(mark.open)
+        if opens:
+            self._mark_end = text.find(mark.open) + len(mark.open)
+        if opens or not may_open:
+            self._release(held, inside=opens or self._opened)
+
+    def _release(self, held: list[int], inside: bool) -> None:
+        self._held, self._inside = None, inside
+        for token in held:
+            if not self._answer.stopped:
+                self._route(token)
+
+    def _route(self, token: int) -> None:
+        if self._inside:
+            self.tokens += 1
+            self._decoder.push(token)
+            self._inside = not self._decoder.stopped
+            if not (self._inside or self._constrained):
+                self._answer.start_after_mark(token, self._decoder.after_stop)
+        else:
+            self._answer.push(token)
+            if self._answer.is_blank:
+                self.tokens += 1
