@@ -45,8 +45,7 @@ def load_engine(settings: QueueSettings, device: str) -> GenerationEngine:
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise ValueError(f"generate has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
     batched = speed_ups.is_accelerator(torch.device(device))
-    # Most CPUs have no fast half precision.
-    dtype = check_dtype(options.get("dtype", "auto" if batched else "float32"))
+    dtype = check_dtype(options.get("dtype", "auto"))
     cuda_graphs = check_cuda_graphs(options.get("cuda_graphs", True))
     name = settings.model or DEFAULT_MODEL
     with quiet_libraries():
