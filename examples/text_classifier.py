@@ -19,12 +19,17 @@ class Sentiment:
         self.model = AutoModelForSequenceClassification.from_pretrained(MODEL)
         self.model.to(device).requires_grad_(False)
 
-    def __call__(self, texts: list[str]) -> list[dict[str, str | float]]:
+    def __call__(self, texts: list[str]) -> list[dict[str, str | float] | ValueError]:
+        limit = self.tokenizer.model_max_length
+        counts = [len(ids) for ids in self.tokenizer(texts, verbose=False).input_ids]
         batch = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
         scores, classes = self.model(**batch.to(self.device)).logits.softmax(dim=1).max(dim=1)
+        # The label of a text's start may not be that of the text. An exception fails it alone.
         return [
             {"label": self.model.config.id2label[index], "score": score}
-            for index, score in zip(classes.tolist(), scores.tolist(), strict=True)
+            if count <= limit
+            else ValueError(f"the text has {count} tokens, and the limit is {limit}; shorten it")
+            for count, index, score in zip(counts, classes.tolist(), scores.tolist(), strict=True)
         ]
 
 

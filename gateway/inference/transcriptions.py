@@ -1,6 +1,7 @@
 """OpenAI's route for speech recognition, where a model is a queue and a request is one task."""
 
 import asyncio
+import html
 from collections.abc import AsyncGenerator
 from typing import Literal
 
@@ -12,7 +13,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ...client.gateway import output
-from ..errors import ApiError
+from ..errors import ApiError, shorten
 from ..responses import json_response
 from ..shapes import Shape
 from ..uploads import Upload, UploadRoute
@@ -109,11 +110,19 @@ async def _read_form(request: Upload) -> dict[str, object]:
         raise ApiError(400, "invalid_request", f"the form cannot be read: {error}") from None
     fields: dict[str, object] = {}
     for name, value in form.multi_items():
+        if name in fields and not name.endswith("[]"):
+            raise ApiError(400, "invalid_request", f"{shorten(name)} is given twice", shorten(name))
         if name != _GRANULARITIES or fields.get(name, "segment") == "segment":
             fields[name] = await value.read() if isinstance(value, UploadFile) else value
     await form.close()
     if isinstance(fields.get("file"), str):
         raise ApiError(400, "invalid_request", "file: send the file itself, not a text", "file")
+    if fields.get(_GRANULARITIES) == "segment" and (fields.get("response_format") or "json") in (
+        "json",
+        "text",
+    ):
+        message = "timestamp_granularities has no effect here; set response_format to verbose_json"
+        raise ApiError(400, "invalid_request", message, "timestamp_granularities")
     return fields
 
 
@@ -137,13 +146,15 @@ def _read_transcript(model: str, value: object) -> tuple[str, list[_Chunk]]:
         whole = msgspec.convert(value, _Transcript)
     except msgspec.ValidationError as error:
         raise wrong_kind(model, f"transcriptions: {error}") from None
-    return whole.text.strip(), [_Chunk(whole.text)] if whole.chunks is None else whole.chunks
+    chunks = [_Chunk(whole.text)] if whole.chunks is None else whole.chunks
+    return whole.text.strip(), [chunk for chunk in chunks if chunk.text.strip()]
 
 
 def _segment(number: int, chunk: _Chunk, seconds: float) -> Json:
-    start, end = chunk.timestamp  # Whisper gives no end to words that the sound cuts off.
+    start, end = chunk.timestamp  # A handler may give no end to words that the sound cuts off.
     text = " ".join(chunk.text.split())  # An empty line would end a subtitle.
-    return {"id": number, "start": start or 0.0, "end": end or seconds, "text": text}
+    end = seconds if end is None else end
+    return {"id": number, "start": start or 0.0, "end": end, "text": text}
 
 
 def _subtitles(segments: list[Json], kind: str) -> str:
@@ -152,8 +163,12 @@ def _subtitles(segments: list[Json], kind: str) -> str:
         mark = "," if kind == "srt" else "."
         return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{mark}{ms % 1000:03}"
 
+    def escape(text: str) -> str:
+        """WebVTT reads `<` and `&` as markup, and `-->` as the times of another cue."""
+        return html.escape(text, quote=False) if kind == "vtt" else text
+
     cues = [
-        f"{number}\n{clock(one['start'])} --> {clock(one['end'])}\n{one['text']}\n\n"
+        f"{number}\n{clock(one['start'])} --> {clock(one['end'])}\n{escape(one['text'])}\n\n"
         for number, one in enumerate(segments, 1)
     ]
     return ("WEBVTT\n\n" if kind == "vtt" else "") + "".join(cues)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ...base.devices import raise_if_poisoned
 from ..loading import explaining_load_errors, load_model, require_vocabulary
-from .tasks import SPEECH
+from .entities import WholeTextEntities
+from .tasks import ENTITIES, SPEECH
 
 _EPSILONS = 16
 """How far rounding may move the logits, in the gaps between neighbouring numbers."""
@@ -37,18 +38,31 @@ def read_architectures(name: str) -> list[str]:
         )
 
 
-def load(name: str, task: Any, device: str, dtype: str, run_sample: Callable[[Any], object]) -> Any:
-    """`run_sample` calls a pipeline with one item."""
+def load(
+    name: str,
+    task: Any,
+    device: str,
+    dtype: str,
+    configure: Callable[[Any], None],
+    run_sample: Callable[[Any], object],
+) -> Any:
+    """`configure` applies the options to a new pipeline. `run_sample` calls it with one item."""
     if dtype == "int8":
         raise ValueError("dtype int8 is for embed, rerank and generate; set it to float32")
 
     def read(dtype: str) -> _Loaded:
         with explaining_load_errors(name, "a model"):
             pipe = transformers.pipeline(
-                task, name, device="cpu", dtype=dtype, trust_remote_code=False
+                task,
+                name,
+                device="cpu",
+                dtype=dtype,
+                trust_remote_code=False,
+                pipeline_class=WholeTextEntities if task == ENTITIES else None,
             )
         if pipe.tokenizer is not None:
             require_vocabulary(name, pipe.tokenizer)
+        configure(pipe)
         return _Loaded(pipe)
 
     def probe(loaded: _Loaded) -> Tensor:

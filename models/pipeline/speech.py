@@ -2,45 +2,70 @@
 
 from typing import Any
 
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from .pauses import split_at_pauses
+from .sounds import Sound
+from .texts import is_too_long
+from .whisper import Transcription, language_code
 
-from .media import Sound
-
-_CHUNK_S = 30
-_MOST_PROMPT_TOKENS = 160
-"""Whisper's decoder has room for 448 tokens, of which the pipeline lets it write 256."""
-
-
-def fits_one_window(pipe: Any, sound: Sound) -> bool:
-    """Whisper pads every sound to its window of 30 seconds, so all that fit can share a pass."""
-    return bool(pipe.type == "seq2seq_whisper" and len(sound) <= pipe.feature_extractor.n_samples)
+_WINDOW_S = 30
+_HINTS = ("language", "prompt", "temperature")
 
 
-def speech_parameters(pipe: Any, sound: Sound, given: dict[str, Any]) -> dict[str, Any]:
-    """The pipeline's own parameters for one sound. Only Whisper has a use for the hints."""
-    hints = {name: given.get(name) for name in ("language", "prompt", "temperature")}
-    own = {name: value for name, value in given.items() if name not in hints}
-    if pipe.type != "seq2seq_whisper":
-        own.pop("return_language", None)
+def is_whisper(pipe: Any) -> bool:
+    return bool(pipe.type == "seq2seq_whisper")
+
+
+def is_ctc(pipe: Any) -> bool:
+    return bool(pipe.type.startswith("ctc"))
+
+
+def speech_parameters(
+    pipe: Any, sound: Sound, given: dict[str, Any], truncates: bool
+) -> tuple[dict[str, Any], bool]:
+    """The parameters for `transcribe`, and whether the prompt was truncated."""
+    own = {name: value for name, value in given.items() if name not in _HINTS or value}
+    if not is_whisper(pipe):
+        for name in _HINTS if is_ctc(pipe) else (*_HINTS, "return_timestamps"):
+            if own.get(name):
+                raise ValueError(
+                    f"this model cannot use {name}, which is for Whisper; leave it out"
+                )
         if timestamps := own.pop("return_timestamps", None):
             own["return_timestamps"] = "word" if timestamps is True else timestamps
-        # Attention over a long sound in one piece would take all memory.
-        return {"chunk_length_s": _CHUNK_S} | own if pipe.type == "ctc" else own
-    if not fits_one_window(pipe, sound):  # It finds where to go on by its timestamps.
+        return own, False
+    if len(sound) > pipe.feature_extractor.n_samples:
         own["return_timestamps"] = own.get("return_timestamps") or True
-    if hints["language"] and getattr(pipe.model.generation_config, "is_multilingual", True):
-        own["language"] = _language(hints["language"], pipe.model.generation_config.lang_to_id)
-    if hints["prompt"]:
-        ids = pipe.tokenizer.get_prompt_ids(hints["prompt"], return_tensors="pt")
-        kept = [0, *range(1, len(ids))[-_MOST_PROMPT_TOKENS:]]
-        own["prompt_ids"] = ids[kept].to(pipe.device)
-    if hints["temperature"]:
-        own["temperature"] = hints["temperature"]
-    return own
+    if own.get("return_timestamps") == "word" and not getattr(
+        pipe.model.generation_config, "alignment_heads", None
+    ):
+        raise ValueError("this model cannot time words, so return_timestamps cannot be 'word'")
+    if "language" in own:
+        own["language"] = language_code(pipe, own["language"])
+    if "prompt" not in own:
+        return own, False
+    start, *ids = pipe.tokenizer.get_prompt_ids(own.pop("prompt")).tolist()
+    limit = pipe.model.config.max_target_positions // 2 - 1  # The rest is for the transcript.
+    own["prompt_ids"] = [start, *ids[-limit:]]
+    return own, is_too_long("the prompt", len(ids), limit, truncates)
 
 
-def _language(name: str, known: dict[str, int]) -> str:
-    code = TO_LANGUAGE_CODE.get(name.lower(), name.lower())
-    if f"<|{code}|>" not in known:
-        raise ValueError(f"the model knows no language {name[:100]!r}; give a code such as 'en'")
-    return code
+def transcribe(pipe: Any, sounds: list[Sound], parameters: dict[str, Any]) -> list[Any]:
+    """For each sound its transcript, or the `ValueError` that says why it has none."""
+    if is_whisper(pipe):
+        return Transcription(pipe, sounds, parameters).run()
+    own = {name: value for name, value in parameters.items() if name != "return_language"}
+    if not is_ctc(pipe):
+        return [_read_in_windows(pipe, sound, own) for sound in sounds]
+    # Attention over a long sound in one piece would take all memory.
+    outputs: list[Any] = pipe(sounds, **{"chunk_length_s": _WINDOW_S} | own)
+    if parameters.get("return_language"):  # Only Whisper can tell it.
+        for chunk in (chunk for output in outputs for chunk in output.get("chunks", ())):
+            chunk["language"] = None
+    return outputs
+
+
+def _read_in_windows(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> dict[str, str]:
+    """A model that generates its transcript would stop at its limit in tokens."""
+    windows = split_at_pauses(sound, pipe.feature_extractor.sampling_rate, _WINDOW_S)
+    texts = (pipe(sound[window], **parameters)["text"].strip() for window in windows)
+    return {"text": " ".join(filter(None, texts))}

@@ -20,29 +20,72 @@ class PipelineTask(NamedTuple):
     """The name in transformers' table of its model classes, if those imply this task."""
     mixes_sizes: bool = True
     """Whether items of different sizes can share a pass, with no change to their outputs."""
+    options: tuple[str, ...] = ()
+    """The pipeline's further parameters, which only the queue's options may set."""
     defaults: dict[str, Any] = {}  # noqa: RUF012  # A field of a tuple, which nothing changes.
 
 
+ENTITIES = "token-classification"
+GENERATION = "text-generation"
 SPEECH = "automatic-speech-recognition"
+# The defaults that truncate take effect only for a text that `long_text` has let through.
 TASKS = {
     "text-classification": PipelineTask(
-        "text", ("top_k",), "SEQUENCE_CLASSIFICATION", defaults={"truncation": True}
+        "text",
+        ("top_k",),
+        "SEQUENCE_CLASSIFICATION",
+        options=("function_to_apply",),
+        defaults={"truncation": True},
     ),
-    "token-classification": PipelineTask("text", ("aggregation_strategy",), "TOKEN_CLASSIFICATION"),
-    "zero-shot-classification": PipelineTask("text", ("candidate_labels", "multi_label")),
+    ENTITIES: PipelineTask(
+        "text",
+        ("aggregation_strategy",),
+        "TOKEN_CLASSIFICATION",
+        options=("ignore_labels", "stride"),
+    ),
+    "zero-shot-classification": PipelineTask(
+        "text",
+        ("candidate_labels", "multi_label"),
+        options=("hypothesis_template",),
+        defaults={"hypothesis_template": "This example is {}."},
+    ),
     "fill-mask": PipelineTask(
-        "text", ("top_k",), "MASKED_LM", defaults={"tokenizer_kwargs": {"truncation": True}}
+        "text",
+        ("top_k",),
+        "MASKED_LM",
+        options=("targets",),
+        defaults={"tokenizer_kwargs": {"truncation": True}},
     ),
-    "feature-extraction": PipelineTask("text", mixes_sizes=False, defaults={"truncation": True}),
-    "text-generation": PipelineTask("text", models="CAUSAL_LM", mixes_sizes=False),
-    "image-classification": PipelineTask("image", ("top_k",), "IMAGE_CLASSIFICATION"),
-    "image-feature-extraction": PipelineTask("image", mixes_sizes=False),
+    "feature-extraction": PipelineTask(
+        "text", mixes_sizes=False, options=("return_tensors",), defaults={"truncation": True}
+    ),
+    GENERATION: PipelineTask(
+        "text", models="CAUSAL_LM", mixes_sizes=False, defaults={"handle_long_generation": "hole"}
+    ),
+    "image-classification": PipelineTask(
+        "image", ("top_k",), "IMAGE_CLASSIFICATION", options=("function_to_apply",)
+    ),
+    "image-feature-extraction": PipelineTask(
+        "image", mixes_sizes=False, options=("pool", "image_processor_kwargs", "return_tensors")
+    ),
     "zero-shot-image-classification": PipelineTask(
-        "image", ("candidate_labels",), "ZERO_SHOT_IMAGE_CLASSIFICATION"
+        "image",
+        ("candidate_labels",),
+        "ZERO_SHOT_IMAGE_CLASSIFICATION",
+        options=("hypothesis_template",),
+        defaults={"hypothesis_template": "This is a photo of {}."},
     ),
     "object-detection": PipelineTask("image", ("threshold",), "OBJECT_DETECTION", False),
-    "image-segmentation": PipelineTask("image", ("threshold",), "SEMANTIC_SEGMENTATION", False),
-    "audio-classification": PipelineTask("sound", ("top_k",), "AUDIO_CLASSIFICATION", False),
+    "image-segmentation": PipelineTask(
+        "image",
+        ("threshold",),
+        "SEMANTIC_SEGMENTATION",
+        mixes_sizes=False,
+        options=("subtask", "mask_threshold", "overlap_mask_area_threshold"),
+    ),
+    "audio-classification": PipelineTask(
+        "sound", ("top_k",), "AUDIO_CLASSIFICATION", False, options=("function_to_apply",)
+    ),
     SPEECH: PipelineTask(
         "sound",
         ("language", "prompt", "temperature", "return_timestamps", "return_language"),

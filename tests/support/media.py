@@ -8,10 +8,22 @@ import numpy as np
 from PIL import Image
 
 
-def speak(words):
+def speak(words, voice="en-us"):
     """A WAV file. It needs espeak-ng."""
-    command = ["espeak-ng", "--stdout", "-v", "en-us", "-s", "140", words]
+    command = ["espeak-ng", "--stdout", "-v", voice, "-s", "140", words]
     return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def spoken(words, voice="en-us"):
+    """Samples at 16 kHz. It needs espeak-ng."""
+    resampler = av.AudioResampler("flt", "mono", 16000)
+    with av.open(io.BytesIO(speak(words, voice))) as file:
+        frames = [one for frame in file.decode(audio=0) for one in resampler.resample(frame)]
+    return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+
+def hiss(seconds, level):
+    return np.random.default_rng(0).normal(0, level, int(seconds * 16000)).astype("f4")
 
 
 def tone(seconds, rate=16000, hertz=440):

@@ -2,55 +2,26 @@
 
 import base64
 import io
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import transformers as hf
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
 from jitney import testing
 from jitney.models.pipeline import Pipeline, handler
-from jitney.models.pipeline.media import read_sound, with_images_as_png
-from jitney.models.pipeline.requests import Request
+from jitney.models.pipeline.outputs import with_images_as_png
+from jitney.models.pipeline.sounds import read_sound
 from jitney.worker.messages import Load
 from jitney.worker.runtime.description import model_version
 from support.media import image_file, speak, stripes, tone
+from support.pipelines import assert_same, drop_weights, run, save_vision_model, save_wav2vec2
 from support.programs import needs
 from support.tiny_models import save_encoder
 
 TEXTS = ["What a wonderful day in Paris.", "This is dreadful, said Angela Merkel of Siemens.", ""]
 IMAGES = [stripes(), stripes(64, 40, 3), 255 - stripes()]
-SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2}
-SMALL = {"height": 32, "width": 32}
-
-
-def run(served, inputs):
-    """The outputs, and the number of forward passes."""
-    passes = []
-    with served._pipe.model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        return served([Request.model_validate(one) for one in inputs]), len(passes)
-
-
-def assert_same(output, expected):
-    if isinstance(expected, dict):
-        assert output.keys() == expected.keys()
-        output, expected = [output[key] for key in expected], list(expected.values())
-    if isinstance(expected, list):
-        for pair in zip(output, expected, strict=True):
-            assert_same(*pair)
-    else:
-        assert output == pytest.approx(expected, abs=1e-4)
-
-
-def drop_weights(folder, part):
-    file = Path(folder, "model.safetensors")
-    weights = {name: one.clone() for name, one in load_file(file).items() if part not in name}
-    save_file(weights, file, {"format": "pt"})
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +60,7 @@ def test_real_image_classification():
 def test_real_speech_of_any_length():
     served = Pipeline(model="openai/whisper-tiny", num_beams=1, language="en")
     first, second = speak("Good morning, how are you?"), speak("Thank you very much.")
-    parts = [read_sound(file, 16000, 9) for file in (first, second)]
+    parts = [read_sound(file, 16000, 9).samples for file in (first, second)]
     long = np.concatenate([parts[0], np.zeros(28 * 16000, "f4"), parts[1]])
     batches = []
     with served._pipe.model.get_encoder().register_forward_hook(
@@ -142,24 +113,6 @@ def test_texts_share_no_pass_where_the_model_would_read_the_padding(
     assert_same(run(served, texts)[0], [run(served, [text])[0][0] for text in texts])
 
 
-def vision_model(task, folder):
-    sizes = SIZES | {"image_size": 32, "patch_size": 8}
-    if task == "image-feature-extraction":
-        return hf.ViTModel(hf.ViTConfig(**sizes)), hf.ViTImageProcessorPil(size=SMALL)
-    if task == "object-detection":
-        config = hf.YolosConfig(**sizes | {"image_size": [32, 32]}, num_detection_tokens=3)
-        size = {"shortest_edge": 32, "longest_edge": 64}
-        return hf.YolosForObjectDetection(config), hf.YolosImageProcessorPil(size=size)
-    if task == "image-segmentation":
-        config = hf.SegformerConfig(depths=[1] * 4, hidden_sizes=[40] * 4, decoder_hidden_size=8)
-        return hf.SegformerForSemanticSegmentation(config), hf.SegformerImageProcessorPil(
-            size=SMALL
-        )
-    save_encoder(folder, "bert", hf.AutoModel)
-    config = hf.CLIPConfig(text_config=SIZES | {"eos_token_id": 3}, vision_config=SIZES)
-    return hf.CLIPModel(config), hf.CLIPImageProcessorPil()
-
-
 @pytest.mark.parametrize(
     ("task", "parameters"),
     [
@@ -170,9 +123,7 @@ def vision_model(task, folder):
     ],
 )
 def test_other_tasks_on_images(tmp_path, task, parameters):
-    torch.manual_seed(0)
-    for part in vision_model(task, tmp_path):
-        part.save_pretrained(tmp_path)
+    save_vision_model(task, tmp_path)
     served = Pipeline(model=str(tmp_path), task=task if "feature" in task else None)
     outputs, passes = run(served, [{"inputs": one, "parameters": parameters} for one in IMAGES])
     alone = [served._pipe(Image.fromarray(one), **parameters) for one in IMAGES]
@@ -184,16 +135,11 @@ def test_other_tasks_on_images(tmp_path, task, parameters):
 
 @pytest.mark.parametrize("head", ["ForCTC", "ForSequenceClassification"])
 def test_sounds_of_unequal_length_share_no_pass_where_padding_would_be_heard(tmp_path, head):
-    sizes = {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2, "vocab_size": 6}
-    getattr(hf, f"Wav2Vec2{head}")(hf.Wav2Vec2Config(**SIZES | sizes)).save_pretrained(tmp_path)
-    hf.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
-    pieces = ["<pad>", "<s>", "</s>", "<unk>", "|", "a"]
-    Path("vocab.json").write_text(json.dumps({piece: n for n, piece in enumerate(pieces)}))
-    hf.Wav2Vec2CTCTokenizer("vocab.json").save_pretrained(tmp_path)
+    save_wav2vec2(tmp_path, head)
     served, sounds = Pipeline(model=str(tmp_path)), [tone(1), tone(0.3, hertz=90)]
     assert_same(list(run(served, sounds)), [[served._pipe(one) for one in sounds], 2])
     if head == "ForCTC":
-        asked = {"return_timestamps": True, "return_language": True, "language": "en"}
+        asked = {"return_timestamps": True, "return_language": True}
         [output], passes = run(served, [{"inputs": tone(31), "parameters": asked}])
         assert (output.keys(), passes) == ({"text", "chunks"}, 2)
 
@@ -209,7 +155,7 @@ def test_parameters_belong_to_one_task_and_a_bad_input_fails_alone(classifier, m
         },
         "generate_kwargs: Extra inputs": {"inputs": "a", "parameters": {"generate_kwargs": {}}},
     }
-    inputs = ["late " * 900, {"inputs": b"a", "parameters": {"top_k": None}}, *faults.values()]
+    inputs = ["late", {"inputs": b"a", "parameters": {"top_k": None}}, *faults.values()]
     best, both, *failed = testing.run("pipeline", inputs, model=classifier, dtype="bfloat16")
     assert (best.keys(), len(both)) == ({"label", "score"}, 2)
     for message, error in zip(faults, failed, strict=True):
@@ -217,7 +163,7 @@ def test_parameters_belong_to_one_task_and_a_bad_input_fails_alone(classifier, m
 
 
 def test_a_batch_runs_before_all_of_it_is_decoded_if_it_is_large(classifier, monkeypatch):
-    monkeypatch.setattr(handler, "_MOST_DECODED", 10)
+    monkeypatch.setattr(handler, "MAX_DECODED", 10)
     served, texts = Pipeline(model=classifier), ["the bus", "is late", "again"]
     assert_same(list(run(served, texts)), [served._pipe(texts), 2])
 
