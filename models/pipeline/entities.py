@@ -83,7 +83,7 @@ class WholeTextEntities(TokenClassificationPipeline):
 
         That is the token nearest to the middle that both put outside any entity.
         """
-        outside = (self.model.config.label2id or {}).get("O", -1)
+        outside = int((self.model.config.label2id or {}).get("O", -1))
         middle = len(left) // 2
         free = ((left.argmax(-1) == outside) & (right.argmax(-1) == outside)).nonzero()[:, 0]
         return int(min(free.tolist(), key=lambda place: abs(place - middle), default=middle))

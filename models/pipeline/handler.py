@@ -12,12 +12,12 @@ import structlog
 from ...base.engine import Failing, Metered
 from ..lengths import LongText
 from ..options import check_count
-from ..precision import check_dtype
+from ..precision import Overflow, check_dtype
 from ..quiet import quiet_libraries
 from .items import MAX_DECODED, Item, Limits, read_item, sample_input
 from .loading import ignores_padding, load, read_architectures
 from .options import check_long_text, prepare
-from .outputs import NotFinite, is_finite, require_finite_logits, with_images_as_png
+from .outputs import is_finite, overflow, require_finite_logits, with_images_as_png
 from .requests import Request
 from .speech import transcribe
 from .tasks import GENERATION, SPEECH, TASKS, choose_task
@@ -101,9 +101,9 @@ class Pipeline(Metered):
         """An item whose numbers are not finite fails alone. Its pass is halved to find it."""
         try:
             return list(map(_as_sent, self._run(self._pipe, items)))
-        except NotFinite as error:
+        except Overflow:
             if not (half := len(items) // 2):
-                return [error.with_traceback(None)]
+                return [overflow()]
         return self._run_checked(items[:half]) + self._run_checked(items[half:])
 
     def _run(self, pipe: Any, items: list[Item]) -> list[Any]:
@@ -151,4 +151,4 @@ class Pipeline(Metered):
 def _as_sent(output: Any) -> Any:
     if isinstance(output, ValueError):
         return Failing.for_input(output)
-    return with_images_as_png(output) if is_finite(output) else NotFinite()
+    return with_images_as_png(output) if is_finite(output) else overflow()

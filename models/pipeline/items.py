@@ -9,8 +9,8 @@ from .options import parameter_names
 from .requests import Request, read_media, read_text
 from .sounds import read_sound
 from .speech import is_whisper, speech_parameters
-from .tasks import SPEECH, TASKS
-from .texts import check_labels, check_text
+from .tasks import GENERATION, SPEECH, TASKS
+from .texts import check_labels, check_text, tokens_left
 
 MAX_DECODED = 2**26
 """Once items have so many characters, pixels or samples, they run before more are read."""
@@ -80,6 +80,9 @@ def _read_text(
 ) -> Item:
     value = read_text(inputs, task == "text-classification")
     size = len(str(value))
+    if task == GENERATION and parameters["max_new_tokens"] is None:
+        text = f"{parameters.get('prefix', '')}{value}"
+        parameters["max_new_tokens"] = tokens_left(pipe.tokenizer, text)
     truncated = check_text(pipe.tokenizer, task, value, parameters, limits.truncates)
     if (repeated := size * len(parameters.get("candidate_labels", ()))) > MAX_DECODED:
         raise ValueError(

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ..options import check_count
 from .speech import is_ctc, is_whisper
 from .tasks import ENTITIES, GENERATION, SPEECH, TASKS
-from .texts import set_limit
+from .texts import default_new_tokens, set_limit
 
 _REPLACED = {
     "batch_size": "set max_batch_size",
@@ -30,7 +30,6 @@ _NOT_FOR_WHISPER = (
 )
 _FOR_CTC = ("chunk_length_s", "stride_length_s", "decoder_kwargs")
 _FOR_INSTANCES = ("threshold", "mask_threshold", "overlap_mask_area_threshold")
-_DEFAULT_NEW_TOKENS = 256
 
 
 def check_long_text(long_text: object, task: str) -> bool:
@@ -51,15 +50,17 @@ def prepare(pipe: Any, task: str, options: dict[str, Any]) -> dict[str, Any]:
     options = dict(options)
     if task in (GENERATION, SPEECH):
         options |= options.pop("generate_kwargs", {})
-    if _reads_text(task):
-        given = options.pop("max_length", None)
-        set_limit(pipe, task, None if given is None else check_count("max_length", given))
+    max_length = options.pop("max_length", None) if _reads_text(task) else None
+    if max_length is not None:
+        check_count("max_length", max_length)
+    if task == GENERATION:
+        options["max_new_tokens"] = _new_tokens(pipe, options.get("max_new_tokens"), max_length)
+    elif _reads_text(task):
+        set_limit(pipe, task, max_length)
     for name in options:
         _check_option(pipe, task, name)
     if isinstance(labels := options.get("candidate_labels"), str):
         options["candidate_labels"] = list(filter(None, map(str.strip, labels.split(","))))
-    if task == GENERATION:
-        options["max_new_tokens"] = _new_tokens(pipe, options.get("max_new_tokens"))
     if task == "zero-shot-image-classification":  # A call's own tokenizer_kwargs are dropped.
         pipe._preprocess_params["tokenizer_kwargs"] = {"truncation": True}
     if task == "image-feature-extraction":
@@ -100,13 +101,20 @@ def _check_option(pipe: Any, task: str, name: str) -> None:
         )
 
 
-def _new_tokens(pipe: Any, given: object) -> int:
-    limit = pipe.tokenizer.model_max_length
+def _new_tokens(pipe: Any, given: object, max_length: int | None) -> int | None:
+    """Set the limit, and return the tokens to generate. None means as many as reach the limit."""
+    saved = pipe.model.generation_config.to_diff_dict()
+    if given is None and max_length is None:
+        given = saved.get("max_new_tokens")
+        max_length = None if given else saved.get("max_length")
+    set_limit(pipe, GENERATION, max_length)
     if given is None:
-        saved = pipe.model.generation_config.max_new_tokens or limit
-        return int(saved if saved < limit else min(_DEFAULT_NEW_TOKENS, limit // 2))
+        return None if max_length else default_new_tokens(pipe.tokenizer)
+    limit = pipe.tokenizer.model_max_length
     if (count := check_count("max_new_tokens", given)) >= limit:
-        raise ValueError(f"max_new_tokens is {count}, which leaves no room in the model's {limit}")
+        raise ValueError(
+            f"max_new_tokens is {count}, and the model reads {limit} tokens in all; set it lower"
+        )
     return count
 
 

@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from ..precision import Overflow
 
-class NotFinite(FloatingPointError):
-    """The model gave NaN or infinity for an input."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "the model's output for this input is not finite; if the model runs in float16, "
-            "set dtype to bfloat16 or float32"
-        )
+def overflow() -> Overflow:
+    """The error for an input that the model gave NaN or infinity for."""
+    return Overflow(
+        "the model's output for this input is not finite; if the model runs in float16, "
+        "set dtype to bfloat16 or float32"
+    )
 
 
 def require_finite_logits(_: nn.Module, __: Any, output: Any) -> None:
@@ -25,7 +25,7 @@ def require_finite_logits(_: nn.Module, __: Any, output: Any) -> None:
     Minus infinity is let through, since models use it for what they rule out.
     """
     if output[0].numel() and not output[0].max().isfinite():
-        raise NotFinite
+        raise overflow()
 
 
 def is_finite(output: Any) -> bool:

@@ -163,7 +163,7 @@ class _Mixer:
         if not np.isfinite(self._products).all():
             raise ValueError("the sound has samples that are not finite numbers")
         samples = np.frombuffer(self._samples, np.float32)
-        samples /= np.sqrt(max(1, np.count_nonzero(self._products.diagonal())))
+        samples /= (np.count_nonzero(self._products.diagonal()) or 1) ** 0.5
         return Recording(samples, round(1000 * missing))
 
     def signs(self) -> Sound:

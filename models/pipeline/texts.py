@@ -9,6 +9,7 @@ _MAX_WINDOW = 8192
 """The most tokens in a window of token classification, and in the probe at load."""
 MAX_WINDOWED_CHARACTERS = 1_000_000
 """Token classification keeps the scores of all of a text's tokens until its last window."""
+_DEFAULT_NEW_TOKENS = 256
 _FIRST_COUNTED = 2**16
 _SIGLIP_TOKENS = 64
 """The pipeline cuts SigLIP's labels at this length, whatever the model says."""
@@ -19,8 +20,6 @@ def set_limit(pipe: Any, task: str, max_length: int | None) -> None:
     limits = [pipe.tokenizer.model_max_length, position_limit(pipe.model), max_length]
     if task == ENTITIES:
         limits.append(_MAX_WINDOW)
-    elif task == GENERATION:
-        limits.append(pipe.model.generation_config.to_diff_dict().get("max_length"))
     elif "siglip" in pipe.model.config.model_type:
         limits.append(_SIGLIP_TOKENS)
     pipe.tokenizer.model_max_length = min(filter(None, limits))
@@ -75,6 +74,16 @@ def check_text(
     if task == "fill-mask":
         _check_masks(tokenizer, value, truncated)
     return truncated
+
+
+def default_new_tokens(tokenizer: Any) -> int:
+    return int(min(_DEFAULT_NEW_TOKENS, tokenizer.model_max_length // 2))
+
+
+def tokens_left(tokenizer: Any, text: str) -> int:
+    """How many tokens can be generated after a text. For one that leaves none, the default."""
+    limit = tokenizer.model_max_length - tokenizer.num_special_tokens_to_add()
+    return max(0, limit - _count(tokenizer, text, limit)[0]) or default_new_tokens(tokenizer)
 
 
 def check_labels(tokenizer: Any, parameters: dict[str, Any], truncates: bool) -> bool:

@@ -101,7 +101,8 @@ class Transcription:
                 torch.tensor(prompt, device=pipe.device),
                 room - len(prompt),
             )
-        self._max_tokens = min(room, options.get("max_new_tokens") or room)
+        self._max_new_tokens = options.get("max_new_tokens") or self._config.max_new_tokens
+        self._max_tokens = min(room, self._max_new_tokens or room)
 
     @torch.no_grad()
     def run(self) -> list[dict[str, Any] | ValueError]:
@@ -170,7 +171,7 @@ class Transcription:
         }
         if _languages(self._pipe):
             options["language"] = code
-        if "max_new_tokens" in options:
+        if self._max_new_tokens:
             options["max_new_tokens"] = self._max_tokens
         else:  # This counts the prompt too. It replaces the pipeline's limit of 256 new tokens.
             options["max_length"] = self._pipe.model.config.max_target_positions

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from jitney.models.pipeline import Pipeline
 from jitney.models.pipeline.images import read_image
 from support.media import image_file, stripes
+from support.pipelines import ask
 from support.rig import ROOT
 
 INK = stripes()[..., 0] > 0
@@ -98,6 +100,11 @@ def test_the_example_reads_ink_on_white_too(kind, mode):
     file = image_file(ink(mode), kind, lossless=True)
     prepare = runpy.run_path(ROOT / "examples/image_classifier.py")["Images"].prepare
     np.testing.assert_array_equal(prepare(None, file), prepare(None, ON_WHITE))
+
+
+def test_a_real_model_labels_ink_on_a_clear_ground_as_ink_on_white():
+    served = Pipeline(model="microsoft/resnet-50")
+    assert ask(served, image_file(ink("RGBA"))) == ask(served, ON_WHITE)
 
 
 def test_a_half_clear_pixel_of_an_array_is_blended_with_white():

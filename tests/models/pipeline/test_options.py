@@ -7,7 +7,7 @@ import transformers as hf
 from PIL import Image
 
 from jitney.models.pipeline import Pipeline
-from support.media import stripes, tone
+from support.media import hiss, stripes, tone
 from support.pipelines import SIZES, ask, drop_weights, refusal, save_vision_model, save_wav2vec2
 from support.tiny_models import save_encoder
 
@@ -115,5 +115,5 @@ def test_a_model_that_generates_its_transcript_reads_a_long_sound_in_windows(tmp
     with served._pipe.model.get_encoder().conv1.register_forward_pre_hook(
         lambda _, given: lengths.append(given[0].shape[-1])
     ):
-        output = ask(served, tone(40) * (tone(40, hertz=1) > 0))
+        output = ask(served, tone(40) * (tone(40, hertz=1) > 0) + hiss(40, 1e-3))
     assert (output.keys(), len(lengths), sum(lengths)) == ({"text"}, 2, 40 * 16000)

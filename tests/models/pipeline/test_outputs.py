@@ -7,7 +7,8 @@ import pytest
 import transformers as hf
 
 from jitney.models.pipeline import Pipeline
-from jitney.models.pipeline.outputs import NotFinite, is_finite
+from jitney.models.pipeline.outputs import is_finite
+from jitney.models.precision import Overflow
 from support.pipelines import assert_same, run
 from support.tiny_models import save_encoder
 
@@ -30,7 +31,7 @@ def test_an_input_that_overflows_fails_alone(tmp_path, task, head, options):
     model.save_pretrained(tmp_path)
     served = Pipeline(model=str(tmp_path), task=task, dtype="float16", **options)
     (first, bad, last), _ = run(served, ["a [MASK]", "7 [MASK]", "b [MASK]"])
-    assert isinstance(bad, NotFinite)
+    assert isinstance(bad, Overflow)
     assert_same([first, last], [run(served, [text])[0][0] for text in ("a [MASK]", "b [MASK]")])
 
 

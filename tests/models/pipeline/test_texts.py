@@ -94,6 +94,12 @@ def test_max_length_lowers_the_limit(tmp_path):
     assert "21 tokens, and the limit is 20" in refusal(ask(served, words(19)))
 
 
+def test_with_max_length_alone_a_text_is_continued_up_to_it(tmp_path):
+    options = {"max_new_tokens": None, "max_length": 20, "return_tensors": True}
+    [output] = ask(tiny(tmp_path, "text-generation", **options), words(4))
+    assert len(output["generated_token_ids"]) == 20
+
+
 def test_a_label_that_leaves_no_room_for_the_text_is_refused(tmp_path):
     served = tiny(tmp_path, "zero-shot-classification", long_text="truncate")
     assert "shorten the label" in refusal(ask(served, "a", candidate_labels=["x", "y " * 97]))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jitney.models.pipeline import Pipeline
+from jitney.models.precision import Overflow
 from support.media import hiss, sound_file, spoken, tone
 from support.pipelines import ask, refusal, run
 from support.programs import needs
@@ -162,4 +163,4 @@ def test_an_overflow_in_the_encoder_is_not_taken_for_silence(greedy):
     with greedy._pipe.model.get_encoder().conv1.register_forward_hook(
         lambda *call: call[2] * torch.inf
     ):
-        assert isinstance(ask(greedy, spoken(THANKS)), FloatingPointError)
+        assert isinstance(ask(greedy, spoken(THANKS)), Overflow)
