@@ -30,7 +30,9 @@ class EngineTask(Struct, array_like=True, gc=False):
     resume: list[bytes] = []
     """The private states of the chunks that an earlier attempt published, in order."""
     id: bytes = b""
-    """Given only to a handler whose work a server does."""
+    """This and the fields below are given only to a handler whose work a server does."""
+    traceparent: str = ""
+    wants_canary: bool = False
 
 
 class Chunk(Struct, array_like=True, gc=False):
@@ -111,15 +113,16 @@ class Remote(ABC):
         """It is entered around all calls. `tell` gets why it is unavailable, or "" if it is not.
 
         That must happen once at the start, and at each change. An unavailable instance is not
-        ready and gets no tasks. It gives back those that it has by failing them as UNAVAILABLE.
+        ready and gets no tasks. A request that fails says whose fault that may be, in the
+        `refusal` of its Failure, and the worker decides whether the task is charged for it.
         """
 
 
 wants_chunks = ContextVar("wants_chunks", default=False)
 """In a call of an async handler, whether any of its tasks streams."""
 
-task_id = ContextVar("task_id", default=b"")
-"""In a call of a `Remote` handler, the id of its one task. Empty if it came from no queue."""
+current_task: ContextVar[EngineTask] = ContextVar("current_task")
+"""In a call of a `Remote` handler, its one task."""
 
 
 class Preparing(ABC):

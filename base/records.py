@@ -5,8 +5,11 @@ import traceback
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 _TEXT_LIMIT = 16_000
+LONG_WAIT_S = 30.0
+"""A caller is told of a longer wait for another server, and is not kept waiting."""
 
 
 class Progress(Struct, gc=False):
@@ -57,6 +60,8 @@ class HeldTask(Struct, eq=False, gc=False):
     """Set where tasks start one by one, and not with their batch."""
     lost: bool = False
     """It was cancelled or reclaimed, so this worker may no longer publish anything of it."""
+    wants_canary: bool = False
+    """Its server keeps refusing it. A trivial request would show whether it refuses everything."""
 
 
 class Demand(Struct, frozen=True):
@@ -84,6 +89,52 @@ class InstanceCount(Struct, frozen=True):
     model_version: str = ""
 
 
+RefusalKind = Literal["bad_request", "failed", "cut_off", "unavailable", "limited", "denied"]
+
+
+class Refusal(Struct, frozen=True, array_like=True):
+    """How the server behind `proxy` or `webhook` has turned a request down.
+
+    | kind | the server | at fault |
+    |---|---|---|
+    | bad_request | works, and will never take this request | the task |
+    | failed | answered with a plain error, hung up, or took too long | either |
+    | cut_off | died while it had the request | the server, unless the task has killed it |
+    | unavailable | is loading, overloaded or away | the server |
+    | limited | wants fewer requests | the server |
+    | denied | refuses the operator's credentials or account | the server |
+    """
+
+    kind: RefusalKind
+    reason: str
+    """It quotes nothing that the server said, so it may be logged."""
+    canary_passed: bool | None = None
+    """Whether the server then took a trivial request of the handler's own, if it was sent one."""
+
+
+class Hold(Struct, frozen=True):
+    """Why a worker keeps tasks from their server. It publishes the times on Redis's clock."""
+
+    kind: RefusalKind
+    reason: str
+    since: float
+    refused_at: float
+    """When the server last refused a request."""
+    next_try_at: float | None
+    """When a task may next be sent as a probe. None while the server does not answer at all."""
+    until: float = 0.0
+    """When the server has told us to come back, if it has."""
+    is_certain: bool = True
+    """False while only one input has been refused, which may be that input's own fault."""
+
+    def shifted(self, seconds: float) -> "Hold":
+        """The same on a clock that is so far ahead."""
+        times = {
+            name: getattr(self, name) for name in ("since", "refused_at", "next_try_at", "until")
+        }
+        return replace(self, **{name: moment + seconds for name, moment in times.items() if moment})
+
+
 class WorkerCounts(Struct, frozen=True):
     """What a worker publishes about itself with each pull."""
 
@@ -102,6 +153,12 @@ class WorkerCounts(Struct, frozen=True):
     unloaded: int = 0
     error: str = ""
     """Why an instance cannot load or serve."""
+    hold: Hold | None = None
+    """Set while the queue's server takes no requests."""
+    task_holds: dict[str, Hold] = {}
+    """The tasks that the server has just refused, by their ids in hexadecimal."""
+    pace: float = 0.0
+    """The requests a second to which the server's rate limit has slowed this worker, if it has."""
 
     @property
     def is_ready(self) -> bool:
@@ -171,6 +228,8 @@ class Failure(Struct, frozen=True, array_like=True):
     delay_s: float | None = None
     exception: str = ""
     """Its class and arguments as JSON, from which Celery's caller raises it again."""
+    refusal: Refusal | None = None
+    """Set if the failure comes from another server. `delay_s` is then that server's Retry-After."""
 
     @classmethod
     def of(cls, error: BaseException, code: str = "handler_error") -> Self:
@@ -205,8 +264,6 @@ class Ending(Struct, gc=False):
 
 EXPIRED = Failure("expired", "expired", "the task's ttl ran out before it started")
 ABORTED = Failure("cancelled", "cancelled", "the task was cancelled")
-UNAVAILABLE = Failure("error", "unavailable", "the handler's server does not answer", retry=True)
-"""A worker does not publish it: the task returns to the front, and spends no attempt."""
 
 
 def _fit(text: str) -> str:

@@ -56,6 +56,7 @@ BENCHMARKS = {
     "task-footprint": footprint.after_tasks,
     "gateway": gateway.worst_cases,
     "proxy": proxy.throughput,
+    "proxy-limit": proxy.under_a_rate_limit,
     "flood": fairness.flood,
     "hand-back": recovery.hand_back,
     "kill": recovery.after_kill,

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +28,7 @@ _BODY = {"model": "q", "messages": [{"role": "user", "content": "word " * 200}]}
 _SHORT = [_BODY | {"max_tokens": 5, "stream": False}] * 30 * _SLOTS
 _STREAMS = [_BODY | {"max_tokens": 8 + 7 * n % 17, "stream": True} for n in range(12 * _SLOTS)]
 _PATH = "/chat/completions"
+_ALLOWED_PER_S, _LIMITED_ROWS = 20, 1000
 
 
 def throughput(url: str) -> Iterator[Row]:
@@ -46,6 +49,25 @@ def throughput(url: str) -> Iterator[Row]:
                 ways = {"ours": partial(ours, bodies), "direct": partial(_ask, direct, bodies)}
                 seconds = interleave(ways, _ROUNDS).values()
                 yield compare(f"proxy: requests {what}", len(bodies), "a second", *seconds, 0.95)
+
+
+def under_a_rate_limit(url: str) -> Iterator[Row]:
+    """The server takes 20 requests in each second of its clock, and answers the others with 429."""
+    with (
+        _started("-m", "benchmarks.proxy") as direct,
+        worker(url, "q", "proxy", "--option", f"url={direct}/v1"),
+        Queue("q", url) as queue,
+    ):
+        began = time.perf_counter()
+        outputs = list(
+            queue.submit_job([{"path": "/embeddings", "body": {}}] * _LIMITED_ROWS).results()
+        )
+        seconds = [time.perf_counter() - began], [_LIMITED_ROWS / _ALLOWED_PER_S]
+    yield compare(
+        "proxy: a job, against the server's limit", _LIMITED_ROWS, "a second", *seconds, 0.9
+    )
+    refused = 1 - _LIMITED_ROWS / max(output["requests"] for output in outputs)
+    yield Row("its requests that are refused", f"{refused:.0%}", target="20%", met=refused < 0.2)
 
 
 @contextmanager
@@ -78,7 +100,7 @@ async def _ask_all(base: str, bodies: list[Body]) -> None:
 
 
 def _serve() -> None:
-    slots = asyncio.Semaphore(_SLOTS)
+    slots, by_second = asyncio.Semaphore(_SLOTS), Counter[int]()
 
     async def chat(request: web.Request) -> web.StreamResponse:
         body, loop = await request.json(), asyncio.get_running_loop()
@@ -96,7 +118,14 @@ def _serve() -> None:
             await response.write_eof(b"data: [DONE]\n\n")
             return response
 
+    async def limited(_: web.Request) -> web.Response:
+        by_second[second := int(time.time())] += 1
+        if by_second[second] > _ALLOWED_PER_S:
+            return web.Response(status=429, headers={"Retry-After": "1"})
+        return web.json_response({"requests": by_second.total()})
+
     app = web.Application()
+    app.router.add_post("/v1/embeddings", limited)
     app.router.add_post(f"/v1{_PATH}", chat)
     listener = socket.create_server(("127.0.0.1", 0))
     print(json.dumps({"url": f"http://127.0.0.1:{listener.getsockname()[1]}"}), file=sys.stderr)

@@ -1,8 +1,10 @@
 """Which queues a Redis has. Nothing here writes to it."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 
+from ..base.records import WorkerCounts
+from . import producer
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .redis.calls import Call, T, command, scan_all
 from .redis.link import Link
@@ -42,14 +44,25 @@ class QueueFinder:
         """The queue's built-in handler. Empty for a user's own, or beside a worker of 0.1.0."""
         return self._ask(queue, script("producer/built_in", Keys(queue), parse=bytes.decode))
 
+    def workers(self, queue: str) -> tuple[list[WorkerCounts], float]:
+        """The queue's live workers, and the time on Redis's clock."""
+        with self._link_to(queue) as link:
+            (workers, _), (seconds, microseconds) = link.trip(
+                [producer.workers(Keys(queue)), command("TIME")]
+            )
+        return workers, int(seconds) + int(microseconds) / 1e6
+
     def find_served(self) -> list[str]:
         return list(filter(self.was_served, find_queues(self._url)))
 
     def _ask(self, queue: str, ask: Call[T]) -> T:
-        if self._link.topology.kind != "cluster":
-            return self._link.call(ask, self._retry_s)
-        with closing(Link(self._url, queue)) as link:  # The name decides the node.
+        with self._link_to(queue) as link:
             return link.call(ask, self._retry_s)
+
+    def _link_to(self, queue: str) -> AbstractContextManager[Link]:
+        if self._link.topology.kind != "cluster":
+            return nullcontext(self._link)
+        return closing(Link(self._url, queue))  # The name decides the node.
 
     def close(self) -> None:
         self._link.close()

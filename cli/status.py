@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ..base.errors import BrokerUnavailable
+from ..base.records import Hold
 from ..base.version import UNVERSIONED
 from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
@@ -106,6 +107,7 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "workers": [
             {"name": worker.name, "version": worker.version or UNVERSIONED, "paused": worker.paused}
             | {"unloaded": worker.unloaded, "error": worker.error or None}
+            | {"hold": _hold(worker.hold, figures.now), "requests_per_s": worker.pace or None}
             for worker in workers
         ],
         "unloaded": figures.is_unloaded,
@@ -117,6 +119,14 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "done_per_s": _rounded(figures.done_per_s),
         "drain_s": _rounded(figures.drain_s),
     }
+
+
+def _hold(hold: Hold | None, now: float) -> State | None:
+    if not hold:
+        return None
+    retry_after_s = hold.until - now if hold.until > now else None
+    times = {"for_s": _rounded(max(0, now - hold.since)), "retry_after_s": _rounded(retry_after_s)}
+    return {"kind": hold.kind, "reason": hold.reason} | times
 
 
 def _reload(progress: ReloadProgress | None) -> State | None:

@@ -60,8 +60,11 @@ def _condition(state: State) -> str:
         return "no worker"
     if all(worker["paused"] for worker in state["workers"]):
         return "workers paused"
+    if state["instances"] and all(worker["hold"] for worker in state["workers"]):
+        return "held"
     if state["instances"]:
-        return "serving"
+        is_paced = any(worker["requests_per_s"] for worker in state["workers"])
+        return "rate limited" if is_paced else "serving"
     if any(worker["error"] for worker in state["workers"]):
         return "cannot serve"
     return "unloaded" if state["unloaded"] else "loading" if state["loading"] else "no instance"
@@ -78,6 +81,7 @@ def _details(state: State) -> Table:
         "workers": list(map(_worker, state["workers"])),
         "instances": [*map(_instance, state["instances"]), *loading],
         "errors": [f"{one['name']}: {one['error']}" for one in state["workers"] if one["error"]],
+        "server": [line for worker in state["workers"] for line in _server(worker)],
         "reload": list(_reload(state["reload"])),
         "limits": list(_limits(state["limits"])),
     }
@@ -107,6 +111,16 @@ def _tenants(tenants: Mapping[str, State]) -> Iterator[str]:
 
 def _worker(worker: State) -> str:
     return f"{worker['name']} {worker['version']}" + (", paused" if worker["paused"] else "")
+
+
+def _server(worker: State) -> Iterator[str]:
+    """What keeps the worker from sending tasks to another server, unless its error tells that."""
+    if (hold := worker["hold"]) and hold["reason"] != worker["error"]:
+        asked = hold["retry_after_s"]
+        line = f"{worker['name']}: held for {_duration(hold['for_s'])}, since {hold['reason']}"
+        yield f"{line}; it asks to wait {_duration(asked)} more" if asked else line
+    elif pace := worker["requests_per_s"]:
+        yield f"{worker['name']}: slowed to {_number(pace)} requests/s, since it answers 429"
 
 
 def _instance(instance: State) -> str:

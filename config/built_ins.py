@@ -25,6 +25,10 @@ class BuiltIn(NamedTuple):
     """The options that change its outputs, and so its version. None is all but the limits."""
     outputs_mix: bool = True
     """False if the outputs of two models must never meet, as with vectors or scores."""
+    max_attempts: int = 3
+    """What holds unless the queue sets its own."""
+    max_backoff_s: float = 300
+    """The longest wait between two attempts."""
 
 
 BUILT_INS = {
@@ -46,7 +50,14 @@ BUILT_INS = {
         default_model="HuggingFaceTB/SmolLM2-135M-Instruct",
     ),
     "proxy": BuiltIn("jitney.models.proxy:Proxy", unbatched=True, remote=True, extra="proxy"),
-    "webhook": BuiltIn("jitney.models.webhook:Webhook", unbatched=True, remote=True, extra="proxy"),
+    "webhook": BuiltIn(
+        "jitney.models.webhook:Webhook",
+        unbatched=True,
+        remote=True,
+        extra="proxy",
+        max_attempts=118,  # With the backoff and its jitter, these last just over three days.
+        max_backoff_s=3600,
+    ),
 }
 
 _USERS_OWN = BuiltIn(target="")

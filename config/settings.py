@@ -148,8 +148,8 @@ class QueueSettings(_Group):
     """This queue's share of the turns, when queues wait for the same resources."""
     celery_tasks: Annotated[tuple[str, ...], BeforeValidator(items)] = ()
     """With celery: the task names that this queue's handler stands for, separated by commas."""
-    max_attempts: Count = 3
-    """Attempts that a task gets before it becomes a dead letter."""
+    max_attempts: Count = Field(default_factory=lambda own: traits_of(own["handler"]).max_attempts)
+    """Attempts before a task becomes a dead letter. Default: 3; for webhook, 3 days' worth."""
     retry_backoff_s: Amount = 1
     """The longest wait before a second attempt; it doubles with each further one."""
     batch_timeout_s: Positive = 600

@@ -12,9 +12,11 @@ from fastapi import Depends, Request
 from ..broker.discovery import QueueFinder
 from ..client.gateway import GatewayClient
 from ..config import GatewaySettings, check_name
+from ..config.built_ins import traits_of
 from .access.record import current_request
 from .callers import Caller
 from .errors import ApiError, shorten
+from .holds import HoldWatch
 
 _TOO_LONG = 210
 """A name that is cut to this length is still refused, and cheap to quote."""
@@ -34,6 +36,7 @@ class Queues:
         self._unserved = weakref.WeakValueDictionary[str, GatewayClient]()
         self._built_ins: dict[str, tuple[str, float]] = {}
         """Each served queue's built-in handler, and when to ask Redis again."""
+        self._hold_watches: dict[str, HoldWatch] = {}
         self._scanning = asyncio.Lock()
         self._scanned: list[str] = []
         self._scanned_at = -math.inf
@@ -73,6 +76,14 @@ class Queues:
         except ApiError:
             return ""
         return await self._built_in_of(name)
+
+    async def hold_watch(self, name: str) -> HoldWatch | None:
+        """None unless another server does the queue's work, since only that can hold it."""
+        if name not in self._clients or not traits_of(await self._built_in_of(name)).remote:
+            return None
+        if name not in self._hold_watches:
+            self._hold_watches[name] = HoldWatch(name, self._finder)
+        return self._hold_watches[name]
 
     async def names(self) -> list[str]:
         """The models. A scan visits every key, so all requests share one for a while."""

@@ -45,16 +45,20 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T], stop: 
             pass
 
     working = asyncio.create_task(work)
-    rivals = (working, asyncio.create_task(watch()), asyncio.create_task(stop.wait()))
+    await first_to_end(working, asyncio.create_task(watch()), asyncio.create_task(stop.wait()))
+    if working.cancelled():
+        raise CutShort
+    return working.result()
+
+
+async def first_to_end(*rivals: asyncio.Task[Any]) -> None:
+    """Wait until one has ended, and cancel the others."""
     try:
         await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for rival in rivals:
             rival.cancel()
         await asyncio.gather(*rivals, return_exceptions=True)
-    if working.cancelled():
-        raise CutShort
-    return working.result()
 
 
 def event(data: bytes, name: str = "", event_id: str = "") -> bytes:

@@ -111,6 +111,8 @@ class TaskState(Shape):
     """In a GET of a waiting or delayed task: about how many tasks will start first."""
     wait_s: float | None = None
     """Likewise, the seconds until it starts. Null while that is unknown."""
+    hold: str | None = None
+    """Why a wait has ended early: the server behind the queue takes no requests for now."""
     output: Any = None
     error: str | None = None
     code: str | None = None

@@ -4,7 +4,7 @@ Once a task is admitted, the answer always carries its id, whatever fails after 
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Annotated, Any
 from urllib.parse import quote, unquote
@@ -21,6 +21,7 @@ from ..client.streaming import START, NotStreaming, Place
 from . import limits
 from .callers import Caller, Calling
 from .errors import RETRY_LATER, ApiError, explain, shorten
+from .holds import Held
 from .queues import Known
 from .responses import CutShort, EventStream, build, event, json_response, while_connected
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
@@ -109,9 +110,9 @@ async def _submit(
             raise outcome
         task = outcome
     request.release(body)
-    (state,) = await _admitted_states(request, client, caller, [task], wait)
+    (state,), headers = await _admitted_states(request, client, caller, [task], wait)
     location = f"{request.scope['path']}/{quote(state['id'], safe='')}"
-    return json_response(state, _status([state]), {"Location": location})
+    return json_response(state, _status([state]), {"Location": location, **headers})
 
 
 @router.post("/batches", responses=_MANY)
@@ -127,11 +128,12 @@ async def submit_many(
     refusals = [outcome for outcome in outcomes if not isinstance(outcome, AsyncTask)]
     if not tasks:
         raise refusals[0]
-    admitted = iter(await _admitted_states(request, client, caller, tasks, wait))
+    admitted_states, headers = await _admitted_states(request, client, caller, tasks, wait)
+    admitted = iter(admitted_states)
     states = [next(admitted) if isinstance(got, AsyncTask) else _refused(got) for got in outcomes]
     full = any(isinstance(refusal, errors.QueueFull) for refusal in refusals)
     status = 207 if refusals else _status(states)
-    return json_response({"tasks": states}, status, RETRY_LATER if full else None)
+    return json_response({"tasks": states}, status, headers or (RETRY_LATER if full else None))
 
 
 @router.get("/tasks/{id}", responses=_ONE)
@@ -140,11 +142,11 @@ async def fetch(
 ) -> Response:
     """Fetch a task's status, its place while it waits, and its result once it has one."""
     _refuse_query(request, "wait")
-    await _wait(request, client, [task], wait)
+    held = await _wait(request, client, [task], wait)
     state = await _current_state(caller, task)
     if state["status"] in UNSTARTED:  # It may have started since, and then nothing is ahead.
         state |= await client.estimate(task) or {"ahead": 0, "wait_s": 0.0}
-    return json_response(state, _status([state]))
+    return json_response(state, _status([state]), _tell_of(held, [state]))
 
 
 @router.delete("/tasks/{id}", responses={200: _ONE[200]})
@@ -201,15 +203,33 @@ async def _events(
 
 async def _wait(
     request: Request, client: GatewayClient, tasks: Sequence[AsyncTask], seconds: float
-) -> None:
+) -> Held | None:
+    """It ends early, and says why, if the queue's server will not take the tasks in that time."""
+
     async def wait() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await client.wait(tasks, limits.MOST_ANSWER_BYTES)
 
     if seconds:
-        with suppress(CutShort):  # The answer tells how far the tasks have got.
-            await while_connected(request.receive, wait(), request.app.state.draining)
+        holds = await request.app.state.queues.hold_watch(unquote(request.path_params["queue"]))
+        work = holds.unless_held(wait(), tasks[-1], seconds) if holds else wait()
+        try:
+            with suppress(CutShort):  # The answer tells how far the tasks have got.
+                await while_connected(request.receive, work, request.app.state.draining)
+        except Held as held:
+            return held
+    return None
+
+
+def _tell_of(held: Held | None, states: Sequence[dict[str, Any]]) -> Mapping[str, str]:
+    """Add the reason for a hold to the states of its tasks. Returns the headers for the answer."""
+    if not held:
+        return {}
+    for state in states:
+        if state["status"] in UNSTARTED:
+            state["hold"] = held.detail
+    return held.headers or {}
 
 
 async def _admitted_states(
@@ -218,16 +238,19 @@ async def _admitted_states(
     caller: Caller,
     tasks: Sequence[AsyncTask],
     wait_s: float,
-) -> list[dict[str, Any]]:
+) -> tuple[list[dict[str, Any]], Mapping[str, str]]:
+    """Each task's state, and the headers for the answer."""
     statuses: Sequence[str | None] = [None] * len(tasks)
+    held = None
     with suppress(errors.BrokerUnavailable):
         with suppress(errors.TaskNotFound):
-            await _wait(request, client, tasks, wait_s)
+            held = await _wait(request, client, tasks, wait_s)
         statuses = await client.statuses(tasks, limits.MOST_ANSWER_BYTES)
     pairs = zip(tasks, statuses, strict=True)
-    return await build(
+    states = await build(
         output_bytes(tasks), lambda: [_state(caller, task, got or "unknown") for task, got in pairs]
     )
+    return states, _tell_of(held, states)
 
 
 async def _current_state(caller: Caller, task: AsyncTask) -> dict[str, Any]:

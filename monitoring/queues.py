@@ -39,6 +39,10 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
         lambda figures: sum(worker.paused for worker in figures.workers.values()),
         "Live workers that were paused one by one, as Flower does.",
     ),
+    "held_workers": (
+        lambda figures: sum(bool(worker.hold) for worker in figures.workers.values()),
+        "Live workers whose server, behind proxy or webhook, takes no requests.",
+    ),
     "arrivals_per_second": (attrgetter("arrivals_per_s"), "The recent rate of new tasks."),
     "done_per_second": (attrgetter("done_per_s"), "The recent rate at which workers end tasks."),
     "drain_seconds": (attrgetter("drain_s"), "The time until no task waits, at these rates."),

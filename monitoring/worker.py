@@ -122,6 +122,9 @@ class Monitor(Observer):
         for queue, served in self._worker.queues.items():
             if not served.connected:
                 return f"Redis cannot be reached for the queue {queue}"
-            if not served.counts().is_ready:
+            counts = served.counts()
+            if counts.hold:
+                return f"the queue {queue} is held, since {counts.hold.reason}"
+            if not counts.is_ready:
                 return f"no instance of the queue {queue} has loaded its handler and is available"
         return ""

@@ -12,7 +12,7 @@ from .interface import Batch, BatchPlan, Scheduler
 from .local_queue import SHARED
 from .pull_ahead import PullAhead
 
-_MOST_SIZE_AHEAD, _MOST_BYTES_AHEAD = 4096, 2**26
+_MAX_SIZE_AHEAD, MAX_BYTES_AHEAD = 4096, 2**26
 """A worker that holds so much pulls no further, so that its memory and heartbeats stay small."""
 _DEADLINE = attrgetter("deadline")
 
@@ -117,8 +117,8 @@ class BatchScheduler(Scheduler):
         began_at = max((one.began_at for one in self._open() if one.batches), default=now)
         batch_each = self._policy.usual_size * len(self._open())
         needed = self._pull_ahead.batches(now - began_at) * batch_each
-        needed = min(needed, max(_MOST_SIZE_AHEAD, batch_each))
-        is_heavy = needed and sum(len(task.input) for task in self._waiting) > _MOST_BYTES_AHEAD
+        needed = min(needed, max(_MAX_SIZE_AHEAD, batch_each))
+        is_heavy = needed and sum(len(task.input) for task in self._waiting) > MAX_BYTES_AHEAD
         self._ahead, self._most_ahead = 0 if is_heavy else needed, max(self._most_ahead, needed)
         if 2 * needed >= self._most_ahead:
             return []

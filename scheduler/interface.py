@@ -33,6 +33,8 @@ class BatchPlan:
     send: list[Batch] = field(default_factory=list)
     started: list[Batch] = field(default_factory=list)
     expired: list[HeldTask] = field(default_factory=list)
+    returned: list[HeldTask] = field(default_factory=list)
+    """Tasks to hand back to Redis, since they cannot start here soon."""
     wake_at: float = math.inf
 
 

@@ -35,8 +35,10 @@ from ..scheduler import (
     SequenceScheduler,
 )
 from ..scheduler.crash_policy import Trials, blame
+from ..scheduler.remote import RequestScheduler, Throttle
 from ..scheduler.sync_plan import Offer, WorkerState
 from .failure_log import FailureLog
+from .holds import HoldReport
 from .instances.backpressure import Backpressure
 from .instances.supervisor import Instance
 from .messages import Abort
@@ -74,7 +76,7 @@ class Dispatcher:
     def __init__(self, queue: str, shared: Shared) -> None:
         settings, own = shared.config.settings, shared.config.queues[queue]
         self.queue = queue
-        self.outbox = Outbox(Holder(queue, settings, own), own.retry_backoff_s)
+        self.outbox = Outbox(Holder(queue, settings, own), own)
         self.placements = Placements(
             queue, shared.config, shared.swapper, self, shared.observers, shared.background
         )
@@ -99,7 +101,9 @@ class Dispatcher:
         """Why the last pull left tasks in Redis, as `Pulled.stopped` gives it."""
 
         acquire = self._acquire if self._takes_turns else None
-        self._scheduler = _scheduler_for(own, self._revoke, acquire)
+        self._throttle = Throttle() if own.is_remote else None
+        self._holds = self._throttle and HoldReport(queue, self._throttle, self._instances.values())
+        self._scheduler = _scheduler_for(own, self._revoke, acquire, self._throttle)
         if self._takes_turns:
             shared.taking_turns.append(self)
 
@@ -123,6 +127,9 @@ class Dispatcher:
             for observer in self._observers:
                 observer.started(self.queue, batch)
         self.outbox.end(Ending(task, EXPIRED) for task in plan.expired)
+        if self._holds:
+            self.outbox.hand_back(plan.returned)
+            self._holds.update()
         self._release_devices()
         if self._timer:
             self._timer.cancel()
@@ -198,7 +205,7 @@ class Dispatcher:
 
     def counts(self) -> WorkerCounts:
         placements = self.placements
-        return WorkerCounts(
+        counts = WorkerCounts(
             self._shared.config.settings.name,
             [self._count(one) for one in self._instances.values() if one.serves],
             placements.loading(),
@@ -209,6 +216,9 @@ class Dispatcher:
             placements.on_demand and placements.has_started,
             placements.unloaded(),
             placements.error(),
+        )
+        return (
+            self._holds.add_to(counts, self.outbox.holder.clock_offset) if self._holds else counts
         )
 
     def devices(self) -> dict[str, str]:
@@ -262,7 +272,12 @@ class Dispatcher:
             if task.keeps_times and isinstance(ending.outcome, bytes):
                 ending.outcome, ending.exact_output = codec.split(ending.outcome)
             endings.append(ending)
-        self.outbox.end(endings)
+        if self._throttle:
+            charged, excused = self._throttle.judge(endings, now)
+            self.outbox.end(charged)
+            self.outbox.hand_back(excused)
+        else:
+            self.outbox.end(endings)
         if report.released:
             self._scheduler.release(instance.id, report.batch, now)
         running = self._scheduler.is_stepping(instance.id, report.batch)
@@ -381,7 +396,10 @@ class Dispatcher:
 
 
 def _scheduler_for(
-    queue: QueueSettings, revoke: Callable[[Batch], bool], acquire: Callable[[str], bool] | None
+    queue: QueueSettings,
+    revoke: Callable[[Batch], bool],
+    acquire: Callable[[str], bool] | None,
+    throttle: Throttle | None,
 ) -> Scheduler:
     policy = BatchPolicy(
         max_size=queue.max_batch_size,
@@ -394,6 +412,8 @@ def _scheduler_for(
     if queue.generates:
         prefix_aware = queue.enable_prefix_aware_scheduling and queue.enable_block_reuse
         return SequenceScheduler(policy, prefix_aware)
+    if throttle:
+        return RequestScheduler(policy, revoke, acquire, throttle)
     return BatchScheduler(policy, revoke, acquire)
 
 

@@ -6,6 +6,7 @@ it. The kernel gives the bytes to exactly one of them, whatever the handler does
 """
 
 import io
+import math
 import struct
 from collections import deque
 from collections.abc import Iterator
@@ -44,6 +45,9 @@ class Load(_Message):
     postprocess: str | None = None
     hook_threads: int = 0
     model_version: str = ""
+    batch_timeout_s: float = math.inf
+    queue: str = ""
+    """The queue's name, or "" if the handler runs with no worker."""
 
     @classmethod
     def of(cls, queue: "QueueSettings", device: str, log_level: str, log_format: str) -> Self:
@@ -61,6 +65,7 @@ class Load(_Message):
             queue.postprocess,
             queue.hook_threads,
             queue.model_version or "",
+            queue.batch_timeout_s,
         )
 
 
@@ -92,6 +97,7 @@ class Ready(_Message):
     source_folders: list[str] = []
     unavailable: str = ""
     """Why it can run no task for now, such as that its server is down."""
+    is_async: bool = False
 
 
 class LoadFailed(_Message):

@@ -4,13 +4,14 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
+from ..base.backoff import backoff
 from ..base.engine import Chunk
-from ..base.records import UNAVAILABLE, Ending, Failure, HeldTask, Progress
+from ..base.records import Ending, Failure, HeldTask, Progress
 from ..broker.holder import Holder, PlacedChunk
 from ..broker.redis.calls import Call
+from ..config import QueueSettings
+from ..config.built_ins import traits_of
 from ..scheduler import Batch
-
-_MOST_BACKOFF_S = 300.0
 
 
 class Outbox:
@@ -19,9 +20,9 @@ class Outbox:
     It ignores the tasks that are lost, which this worker may no longer publish.
     """
 
-    def __init__(self, holder: Holder, retry_backoff_s: float) -> None:
+    def __init__(self, holder: Holder, settings: QueueSettings) -> None:
         self.holder = holder
-        self._retry_backoff_s = retry_backoff_s
+        self._backoff_range_s = settings.retry_backoff_s, traits_of(settings.handler).max_backoff_s
         self._just_started: list[Batch] = []
         self._started: list[Batch] = []
         self._chunks: list[PlacedChunk] = []
@@ -59,7 +60,7 @@ class Outbox:
             self._chunks.append(PlacedChunk(task, progress.epoch + 1, -1))
 
     def end(self, endings: Iterable[Ending], crashed: bool = False) -> None:
-        """A crash or a Retry spends an attempt. UNAVAILABLE is free, and the rest are results."""
+        """A crash or a Retry spends an attempt. All other endings are results."""
         for ending in endings:
             if ending.task.lost:
                 continue
@@ -67,8 +68,6 @@ class Outbox:
             outcome = ending.outcome
             if crashed:
                 self._retries.append((ending, None))
-            elif isinstance(outcome, Failure) and outcome == UNAVAILABLE:
-                self.hand_back([ending.task])
             elif isinstance(outcome, Failure) and outcome.retry:
                 delay_s = self._backoff(ending.task) if outcome.delay_s is None else outcome.delay_s
                 self._retries.append((ending, delay_s))
@@ -102,5 +101,5 @@ class Outbox:
 
     def _backoff(self, task: HeldTask) -> float:
         """Doubling, with jitter so that tasks which failed together do not return together."""
-        longest = min(self._retry_backoff_s * 2.0 ** min(task.attempts, 30), _MOST_BACKOFF_S)
+        longest = backoff(task.attempts, *self._backoff_range_s)
         return random.uniform(longest / 2, longest)

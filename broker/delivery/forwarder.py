@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ...base.backoff import backoff
 from ...base.errors import BrokerUnavailable, JitneyError
 from ...config import ClientSettings
 from .. import jobs, producer
@@ -11,7 +12,7 @@ from . import routes
 from .collector import Collector, Page, Reply
 from .routes import Destination
 
-_LEAST_PAUSE_S, _MOST_PAUSE_S = 0.005, 0.25
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.005, 0.25
 _MOST_REMEMBERED, _MOST_JOB_CALLS = 10_000, 8
 
 
@@ -24,8 +25,8 @@ class Forwarder:
     def __init__(self, settings: ClientSettings, name: str, lease_s: float = 10) -> None:
         self._links = Links(settings.redis_url)
         self._name, self._lease_s, self._min_replicas = name, lease_s, settings.min_replicas
-        self._pauses: dict[bytes, float] = {}
-        """How long each stream that is held up was left alone after its last try."""
+        self._pauses: dict[bytes, int] = {}
+        """For each stream that is held up, how many tries in a row have moved nothing."""
         self.trouble = ""
         """The last error of a destination. Whoever reports it empties it."""
 
@@ -80,10 +81,10 @@ class Forwarder:
 
     def _pause_for(self, stream: bytes, has_moved: bool, is_held_up: bool) -> float:
         """It doubles with each try that moves nothing."""
-        last_s = self._pauses.pop(stream, 0.0)
+        earlier = self._pauses.pop(stream, 0)
         if not is_held_up:
             return 0.0
         if len(self._pauses) > _MOST_REMEMBERED:  # Other forwarders have emptied those streams.
             self._pauses.clear()
-        pause_s = _LEAST_PAUSE_S if has_moved else 2 * last_s + _LEAST_PAUSE_S
-        return self._pauses.setdefault(stream, min(pause_s, _MOST_PAUSE_S))
+        self._pauses[stream] = 0 if has_moved else earlier + 1
+        return backoff(self._pauses[stream], _FIRST_PAUSE_S, _MAX_PAUSE_S)

@@ -78,12 +78,12 @@ def survey(keys: Keys) -> Call[list[str]]:
 def _notices(destination: Destination, reply: Reply) -> tuple[bytes, bytes]:
     """A notice, and the same without its output. That is put in as it is, and never decoded."""
     fields = reply.fields
-    if "job" in fields:
-        return reply.output, b""
-    notice: dict[str, Any] = {"queue": destination.home, "id": reply.id.decode(errors="replace")}
-    notice["status"] = fields["status"]
+    notice: dict[str, Any] = {"queue": destination.home}
     if destination.tenant:
         notice["tenant"] = destination.tenant
+    if "job" in fields:  # The output is the job's final status.
+        return codec.encode(notice | codec.decode(reply.output, "json"), "json"), b""
+    notice |= {"id": reply.id.decode(errors="replace"), "status": fields["status"]}
     if fields["status"] != "ok":
         return codec.encode(notice | {"error": fields["error"], "code": fields["code"]}), b""
     whole = notice | {"output": msgspec.Raw(reply.output)}

@@ -11,6 +11,7 @@ from ...client.gateway import GatewayClient, output, output_bytes
 from .. import limits
 from ..callers import Calling
 from ..errors import ApiError
+from ..holds import HoldWatch
 from ..queues import Known
 from ..responses import build, json_response, while_connected
 from ..uploads import Upload
@@ -32,6 +33,7 @@ class Submission:
         self.tasks: list[AsyncTask] = []
         self._queues = queues
         self._caller = caller
+        self._holds: HoldWatch | None = None
 
     async def is_for_proxy(self, fields: object) -> bool:
         model = fields.get("model") if isinstance(fields, dict) else None
@@ -43,6 +45,7 @@ class Submission:
         stream: bool = False,
     ) -> None:
         self.client = await self._queues.get(body.model, "model")
+        self._holds = await self._queues.hold_watch(body.model)
         options = self._caller.confine({"stream": stream})
         outcomes = await self.client.submit_all(
             body.inputs(), options, self._caller.prefix, as_rows=True
@@ -65,7 +68,12 @@ class Submission:
         )
 
     async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        """Raises CutShort if the caller leaves first, or the gateway stops."""
+        """Raises CutShort if the caller leaves first, or the gateway stops.
+
+        It raises Held if the queue's server will not take the request soon.
+        """
+        if self._holds:
+            work = self._holds.unless_held(work, self.tasks[0])
         return await while_connected(self._request.receive, work, self.stop)
 
 

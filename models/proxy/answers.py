@@ -4,9 +4,31 @@ from typing import Any
 
 from ...base.engine import Failing
 from ...base.records import Failure
+from .tool_calls import ToolCallNumbers
 
 _REPEATED = ("id", "type", "role", "name", "finish_reason", "stop_reason")
 """Texts in a choice that an event gives whole. All others come piece by piece."""
+_BROKEN_OFF = ("error", "abort")
+"""The finish reasons with which a server ends an answer that it could not complete."""
+
+
+class Choices:
+    """Follows the choices of one streamed answer."""
+
+    def __init__(self) -> None:
+        self._has_ended: dict[str, bool] = {}
+        self._tool_calls = ToolCallNumbers()
+
+    @property
+    def have_ended(self) -> bool:
+        return bool(self._has_ended) and all(self._has_ended.values())
+
+    def follow(self, event: dict[str, Any]) -> None:
+        """Take note of an event, and correct the indexes of its tool calls."""
+        for choice in _choices(event):
+            index = str(choice.get("index"))
+            self._has_ended[index] = self._has_ended.get(index) or bool(choice.get("finish_reason"))
+            self._tool_calls.correct(index, _at(choice, "delta", "tool_calls"))
 
 
 def bad_answer(message: str) -> Failing:
@@ -67,12 +89,26 @@ def as_generated(answer: object) -> dict[str, object]:
     if not isinstance(choice := _at(answer, "choices", 0), dict):
         raise bad_answer("the server's answer has no choices")
     ending = {"text": text_of(answer), "finish_reason": choice.get("finish_reason") or "stop"}
+    if reasoning := _at(choice, "message", "reasoning") or _at(
+        choice, "message", "reasoning_content"
+    ):
+        ending["reasoning"] = reasoning
     return ending | {"prompt_tokens": 0, "cached_tokens": 0, "output_tokens": 0} | usage_of(answer)
 
 
-def is_last(event: object) -> bool:
-    """Whether the event ends a choice."""
-    return bool(_at(event, "choices", 0, "finish_reason"))
+def error_status(part: object, is_error: bool) -> int:
+    """The status of the error that an answer or an event reports, or 0 if it reports none."""
+    error = _at(part, "error")
+    is_broken_off = any(choice.get("finish_reason") in _BROKEN_OFF for choice in _choices(part))
+    if not (is_error or error or is_broken_off or _at(part, "object") == "error"):
+        return 0
+    code = _at(error or part, "code")
+    return code if type(code) is int and 400 <= code < 600 else 500
+
+
+def _choices(part: object) -> list[dict[str, Any]]:
+    choices = _at(part, "choices")
+    return [one for one in choices if isinstance(one, dict)] if isinstance(choices, list) else []
 
 
 def _at(value: Any, *path: str | int) -> Any:

@@ -5,7 +5,7 @@ import json
 from yarl import URL
 
 from ...base.errors import StartError
-from ..remote import read_secret, read_url
+from ..remote.connections import read_secret, read_url
 
 _HIDDEN = b"[key]"
 _SHORTEST_REAL_KEY = 16

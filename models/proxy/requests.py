@@ -1,20 +1,34 @@
 """From a task's input to a request for the server. Anything else is a ValueError."""
 
-from typing import Any, NamedTuple
+import hashlib
+from typing import Any, NamedTuple, Self
 
 from ...base import codec
 from ...config.built_ins import NO_TOKEN_LIMIT
 from .media import refuse_media_urls
 
-_PATHS = ("/chat/completions", "/completions", "/embeddings")
+_CANARIES: dict[str, dict[str, object]] = {
+    "/chat/completions": {
+        "messages": [{"role": "user", "content": "Say OK."}],
+        "max_completion_tokens": 16,
+    },
+    "/completions": {"prompt": "OK", "max_tokens": 1},
+    "/embeddings": {"input": "OK"},
+}
+"""Each path that a task may ask for, with the least request that any working server takes there."""
 _DEFAULTS = {"max_tokens": 256, "temperature": 0}
 """The defaults of `generate`, which are sent because a server has others."""
 _GENERATE_KEYS = (
-    *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop"),
+    *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("json_schema", "cache_salt"),
+    *("json_schema", "cache_salt", "chat_template_kwargs"),
 )
 _NO_COMMON_SHAPE = ("regex", "logprobs")
+_OPERATORS_FIELDS = (
+    *("models", "fallbacks", "lora", "lora_path", "api_base", "api_key"),
+    *("kv_transfer_params", "id_slot"),
+)
+"""With these, some servers let a request choose another model or host, or another's cache."""
 
 
 class Request(NamedTuple):
@@ -25,31 +39,70 @@ class Request(NamedTuple):
     streams: bool
     is_whole: bool
     """The task gave the body, and gets the server's JSON. Else it speaks as to `generate`."""
+    salt: str = ""
+    """What keeps a tenant's prompts apart in the server's cache. `body` does not hold it."""
+
+    def canary(self) -> "Request":
+        """A trivial request for the same path and model, which holds nothing of the task's."""
+        model = {
+            name: one for name, one in codec.decode(self.body, "json").items() if name == "model"
+        }
+        return Request(self.path, codec.encode(_CANARIES[self.path] | model, "json"), False, True)
+
+    def salted(self) -> Self:
+        comma = b"," if self.body != b"{}" else b""
+        field = b'%s"cache_salt":"%s"}' % (comma, self.salt.encode())
+        return self._replace(body=self.body[:-1] + field)
 
 
-def read_request(
-    value: object, model: str | None, streams: bool, allow_media_urls: bool
-) -> Request:
-    fields = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(fields, dict):
-        raise ValueError(
-            "the input must be a string, or an object with path and body, prompt or messages; "
-            f"not {type(value).__name__}"
-        )
-    is_whole = "path" in fields or "body" in fields
-    path, body = _whole(fields) if is_whole else _as_for_generate(fields, streams)
-    if not allow_media_urls:
-        refuse_media_urls(body)
-    if model is not None:  # A server written in Go would also read "Model".
-        body = {name: one for name, one in body.items() if str(name).lower() != "model"}
-        body["model"] = model
-    return Request(path, codec.encode(body, "json"), bool(body.get("stream")), is_whole)
+class RequestReader(NamedTuple):
+    """Makes the requests of one queue, under its operator's settings."""
+
+    queue: str
+    model: str | None
+    allow_media_urls: bool
+
+    def read(self, value: object, tenant: bytes, streams: bool) -> Request:
+        fields = {"prompt": value} if isinstance(value, str) else value
+        if not isinstance(fields, dict):
+            raise ValueError(
+                "the input must be a string, or an object with path and body, prompt or messages; "
+                f"not {type(value).__name__}"
+            )
+        is_whole = "path" in fields or "body" in fields
+        path, body = _whole(fields) if is_whole else _as_for_generate(fields, streams)
+        if not self.allow_media_urls:
+            refuse_media_urls(body)
+        if self.model is not None:
+            body = _without(body, "model") | {"model": self.model}
+        salt = ""
+        if tenant:
+            self._refuse_operators_choices(body)
+            salt = hashlib.sha256(codec.encode([tenant, body.get("cache_salt")])).hexdigest()
+            body = _without(body, "cache_salt")
+        return Request(path, codec.encode(body, "json"), bool(body.get("stream")), is_whole, salt)
+
+    def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:
+        for key, value in body.items():
+            name = str(key).casefold()
+            if name == "model" and value not in (self.model, self.queue):
+                raise ValueError(
+                    f"only the operator picks the model, so {key} must be the queue's name, "
+                    f"{self.queue!r}, and not {value!r:.50}"
+                )
+            if name in _OPERATORS_FIELDS and value is not None:
+                raise ValueError(f"a tenant's request may not have {key}; only the operator's may")
+
+
+def _without(body: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """A server that is written in Go reads a name in any case, so "Model" must go too."""
+    return {key: value for key, value in body.items() if str(key).casefold() != name}
 
 
 def _whole(fields: dict[Any, Any]) -> tuple[str, dict[Any, Any]]:
     path, body = fields.get("path"), fields.get("body")
-    if not isinstance(path, str) or path not in _PATHS:
-        raise ValueError(f"path must be exactly one of {', '.join(_PATHS)}")
+    if not isinstance(path, str) or path not in _CANARIES:
+        raise ValueError(f"path must be exactly one of {', '.join(_CANARIES)}")
     if not isinstance(body, dict):
         raise ValueError(f"body must be an object, not {type(body).__name__}")
     _refuse_unknown_keys(fields, ("path", "body"))

@@ -1,7 +1,8 @@
 """Requests to the server, and what each way of failing means for a task."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
@@ -9,16 +10,23 @@ import aiohttp
 
 from ...base import codec
 from ...base.engine import Failing
-from ...base.records import UNAVAILABLE, Failure
-from ..remote import CONNECT_S, KEEP_ALIVE_S, LOST, new_session, retry
-from .answers import bad_answer, is_last
+from ...base.records import Failure, Refusal
+from ..remote.connections import (
+    CONNECT_S,
+    KEEP_ALIVE_S,
+    LOST,
+    NOT_SENT,
+    new_session,
+    task_headers,
+)
+from ..remote.refusals import kind_of, refused, retry_after_s
+from .answers import Choices, bad_answer, error_status
 from .endpoint import Endpoint
 from .events import EventReader
-from .outages import Outages
 from .requests import Request
+from .watch import ServerWatch
 
-_MOST_ERROR_BYTES = 2**16
-_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_MAX_ERROR_BYTES = 2**16
 
 
 class Server:
@@ -26,21 +34,20 @@ class Server:
 
     _pooled: aiohttp.ClientSession
     _unpooled: aiohttp.ClientSession
-    """Probes use this, since a pooled connection may be dead. So do streams, since llama.cpp
+    """The watch uses this, since a pooled connection may be dead. So do streams, since llama.cpp
     closes their connections without saying so."""
-    _outages: Outages
+    _watch: ServerWatch
 
-    def __init__(self, endpoint: Endpoint, silence_s: float, most_bytes: int) -> None:
+    def __init__(self, endpoint: Endpoint, max_bytes: int) -> None:
         self._endpoint = endpoint
-        self._silence_s = silence_s
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
 
     @asynccontextmanager
     async def connect(self, tell: Callable[[str], None]) -> AsyncIterator[None]:
-        self._outages = Outages(self._probe, tell)
-        self._pooled = self._new_session(keepalive_timeout=KEEP_ALIVE_S)
-        self._unpooled = self._new_session(force_close=True)
-        watching = asyncio.create_task(self._outages.watch())
+        self._watch = ServerWatch(self._why_down, tell)
+        self._pooled = new_session(self._endpoint.headers, keepalive_timeout=KEEP_ALIVE_S)
+        self._unpooled = new_session(self._endpoint.headers, force_close=True)
+        watching = asyncio.create_task(self._watch.run())
         async with self._pooled, self._unpooled:
             try:
                 yield
@@ -50,92 +57,103 @@ class Server:
 
     async def post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
         """Each event with True, or else the whole answer with False. It raises only Failing."""
-        session, body = self._unpooled if request.streams else self._pooled, request.body
-        url, as_json = self._endpoint.url(request.path), {"Content-Type": "application/json"}
+        session = self._unpooled if request.streams else self._pooled
+        url = self._endpoint.url(request.path)
         try:
-            posting = session.post(url, data=body, headers=as_json, allow_redirects=False)
-            async with posting as response:
-                self._outages.record("")
+            async with session.post(
+                url, data=request.body, headers=task_headers(), allow_redirects=False
+            ) as response:
+                self._watch.record("")
                 if not 200 <= response.status < 300:
-                    said = await _read(response, _MOST_ERROR_BYTES)
-                    raise self._refusal(response.status, said, response.headers.get("Retry-After"))
+                    said = await _read(response, _MAX_ERROR_BYTES)
+                    raise self._refusal(response.status, said, response.headers)
                 if response.content_type == "text/event-stream":
                     async with aclosing(self._events(response)) as events:
                         async for event in events:
                             yield True, event
                 else:
-                    said = await _read(response, self._most_bytes)
+                    said = await _read(response, self._max_bytes)
                     self._check_size(len(said))
                     yield False, self._parse(said)
-        except _NOT_SENT as error:
-            self._outages.record(_why_down(error))
-            raise Failing(UNAVAILABLE) from None
+        except NOT_SENT as error:
+            self._watch.record(_why_down(error))
+            raise refused("unavailable", "the server does not answer") from None
         except LOST as error:
-            if not await self._outages.is_up() and self._outages.excuses(body):
-                raise Failing(UNAVAILABLE) from None
             # The error's own text may quote the server, or name its address.
-            raise retry(f"the connection to the server was lost: {type(error).__name__}") from None
-        self._outages.answered(body)
+            reason = f"the connection to the server was lost: {type(error).__name__}"
+            raise refused("failed" if await self._watch.is_up() else "cut_off", reason) from None
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any]]:
-        reader, size, has_finished = EventReader(), 0, False
+        reader, size, choices = EventReader(), 0, Choices()
         while piece := await response.content.readany():
             self._check_size(size := size + len(piece))
-            for data in reader.feed(piece):
+            for data, is_error in reader.feed(piece):
                 if data == b"[DONE]":
                     return
-                if data:
-                    event = self._parse(data)
-                    has_finished |= is_last(event)
-                    yield event
-        if not has_finished:
+                event = self._parse(data, is_error)
+                choices.follow(event)
+                yield event
+        if not choices.have_ended:
             raise aiohttp.ServerDisconnectedError
 
-    def _parse(self, said: bytes) -> dict[str, Any]:
+    def _parse(self, said: bytes, is_error: bool = False) -> dict[str, Any]:
         answer = None
         with suppress(codec.CodecError):
             answer = codec.decode(self._endpoint.hide_key(said, is_error=False), "json")
+        if status := error_status(answer, is_error):  # It failed after it had sent its 200.
+            raise self._refusal(status, said, {})
         if not isinstance(answer, dict):
-            raise bad_answer("the server's answer is not a JSON object; is url its base URL?")
-        if error := answer.get("error"):  # The status had been sent by the time that it failed.
-            code = error.get("code") if isinstance(error, dict) else None
-            raise self._refusal(code if code in range(400, 600) else 500, said)
+            raise bad_answer(_why_unreadable(said))
         return answer
 
     def _check_size(self, size: int) -> None:
-        if size > self._most_bytes:
-            message = f"the server's answer is over max_output_bytes, which is {self._most_bytes}"
+        if size > self._max_bytes:
+            message = f"the server's answer is over max_output_bytes, which is {self._max_bytes}"
             raise Failing(Failure("error", "invalid_output", message))
 
-    def _refusal(self, status: Any, said: bytes, retry_after: str | None = None) -> Failing:
-        said = self._endpoint.hide_key(said, is_error=True)[:_MOST_ERROR_BYTES]
-        text = said.decode(errors="replace")
-        if status == 429 or status >= 500:
-            return retry(f"the server answered {status}: {text[:1000]}", retry_after)
-        if status >= 400:
-            return Failing(Failure("error", f"http_{status:.0f}", text))
-        return bad_answer(f"the server answered {status}, and proxy follows no redirect")
+    def _refusal(self, status: int, said: bytes, headers: Mapping[str, str]) -> Failing:
+        reason = f"the server answered {status}"
+        if status < 400:
+            return bad_answer(f"{reason}, and proxy follows no redirect")
+        said = self._endpoint.hide_key(said, is_error=True)[:_MAX_ERROR_BYTES]
+        text, kind = said.decode(errors="replace"), kind_of(status)
+        should_retry = headers.get("x-should-retry")
+        if kind == "limited" and "insufficient_quota" in text:
+            kind, reason = "denied", f"{reason}, since the account's quota is spent"
+        elif kind == "bad_request" and should_retry == "true":
+            kind = "failed"
+        elif (kind == "failed" or status == 502) and should_retry == "false":
+            kind = "bad_request"
+        if kind == "bad_request":
+            return Failing(Failure("error", f"http_{status}", text, refusal=Refusal(kind, reason)))
+        return refused(kind, reason, text[:1000], retry_after_s(headers))
 
-    async def _probe(self) -> str:
+    async def _why_down(self) -> str:
         """Any HTTP answer will do."""
         url, limit = self._endpoint.url("/models"), aiohttp.ClientTimeout(total=CONNECT_S)
         try:
             async with self._unpooled.get(url, allow_redirects=False, timeout=limit):
                 return ""
-        except Exception as error:  # Whatever it is, the probes must go on.
+        except Exception as error:  # Whatever it is, the watch must go on.
             return _why_down(error)
-
-    def _new_session(self, **pooling: Any) -> aiohttp.ClientSession:
-        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_S, sock_read=self._silence_s)
-        return new_session(self._endpoint.headers, timeout, **pooling)
 
 
 async def _read(response: aiohttp.ClientResponse, most: int) -> bytes:
     """The body, or if it is longer than `most`, enough of it to hold any key that begins within."""
     try:
-        return await response.content.readexactly(most + _MOST_ERROR_BYTES)
+        return await response.content.readexactly(most + _MAX_ERROR_BYTES)
     except asyncio.IncompleteReadError as ended:
         return ended.partial
+
+
+def _why_unreadable(said: bytes) -> str:
+    """Python's parser reads the numbers that JSON lacks, and so can tell of them."""
+    numbers: list[str] = []
+    with suppress(ValueError, RecursionError):
+        json.loads(said, parse_constant=numbers.append)
+    if numbers:
+        return f"the server's answer holds {numbers[0]}, which is no JSON; its model may overflow"
+    return "the server's answer is not a JSON object; is url its base URL?"
 
 
 def _why_down(error: Exception) -> str:

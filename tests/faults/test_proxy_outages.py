@@ -72,6 +72,38 @@ def test_a_request_that_keeps_crashing_the_server_fails_alone(rig, server):
     assert not worker.events("instance_lost")
 
 
+def test_the_mates_of_a_request_that_keeps_crashing_the_server_spend_no_attempt(rig, server):
+    def restart_until(condition):
+        if server.has_exited():
+            until(lambda: not rig.consumers())
+            server.start()
+        return condition()
+
+    queue = rig.queue()
+    start_worker(rig, server)
+    server.start()
+    mates = queue.submit_many([f"gate mates {number}" for number in range(3)])
+    until(lambda: len(server.requests()) == 3)
+    poison = queue.submit("crash")
+    until(lambda: restart_until(lambda: len(server.requests("crash")) == 2))
+    rig.open("mates")
+    until(lambda: restart_until(lambda: poison.status() == "error"))
+    until(lambda: restart_until(lambda: all(mate.status() == "ok" for mate in mates)))
+
+
+def test_a_request_that_gets_only_keep_alives_times_out_alone(rig, server):
+    server.start()
+    settings = {"option": f"url={server.url}", "batch_timeout_s": 1, "max_attempts": 1}
+    worker, queue = rig.worker("q=proxy", **settings), rig.queue()
+    hung, sent = queue.submit("ping", stream=True), []
+    until(lambda: sent.append(queue.submit(f"fine {len(sent)}")) or hung.status() == "error")
+    with pytest.raises(TaskFailed, match="timed out: the server sent no answer"):
+        hung.result()
+    assert all(task.result(60) for task in sent)
+    assert len(server.requests()) == len(sent) + 1
+    assert not worker.events("instance_lost")
+
+
 def test_with_no_worker_a_server_that_is_down_or_silent_fails_the_task(server):
     def run(prompt, **settings):
         return testing.run("proxy", [prompt], options={"url": server.url}, **settings)[0]
@@ -79,4 +111,4 @@ def test_with_no_worker_a_server_that_is_down_or_silent_fails_the_task(server):
     assert run("hello").code == "unavailable"
     server.start()
     assert run("hello")["text"] == "hello"
-    assert "lost: SocketTimeoutError" in run("gate never", batch_timeout_s=0.2).message
+    assert "timed out" in run("gate never", batch_timeout_s=0.2).message

@@ -87,6 +87,12 @@ def client(gateway):
         yield ai
 
 
+@pytest.fixture(autouse=True)
+def _after_a_success(queue):
+    """Different inputs that fail with no success between would hold the queue."""
+    queue.submit("fine").result(timeout=60)
+
+
 def whole(prompt, **fields):
     return {"path": "/completions", "body": {"prompt": prompt, **fields}}
 
@@ -179,7 +185,7 @@ def test_max_batch_size_requests_are_in_flight_and_each_ends_on_its_own(shared, 
     assert [task.result(timeout=60)["text"][-1] for task in slow] == list("012345")
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 422])
+@pytest.mark.parametrize("status", [400, 404, 422])
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_servers_4xx_reaches_the_caller_as_it_is(web, status, stream):
     answer = complete(web, f"status {status}", stream=stream)
@@ -188,9 +194,9 @@ def test_the_servers_4xx_reaches_the_caller_as_it_is(web, status, stream):
 
 
 def test_a_4xx_is_not_retried_wherever_it_comes(server, queue, web):
-    refused = failure(queue.submit("status 409"))
-    assert (refused.code, refused.message) == ("http_409", REFUSAL)
-    assert len(server.requests("status 409")) == 1
+    refused = failure(queue.submit("status 410"))
+    assert (refused.code, refused.message) == ("http_410", REFUSAL)
+    assert len(server.requests("status 410")) == 1
     page = complete(web, "html 413")
     assert (page.status_code, page.text) == (413, "<p>no</p>")
     assert page.headers.get_list("content-type") == ["text/plain; charset=utf-8"]
@@ -198,16 +204,76 @@ def test_a_4xx_is_not_retried_wherever_it_comes(server, queue, web):
     assert json.loads(late) == {"error": {"message": "late", "code": 400}}
 
 
-@pytest.mark.parametrize("script", ["status 429", "status 500", "status 503 soon", "drop"])
-def test_429_5xx_and_a_lost_connection_are_retried_until_the_attempts_are_spent(
-    server, queue, web, script
-):
+@pytest.mark.parametrize(
+    "script", ["status 408", "status 409", "status 500", "drop", "header 400 x-should-retry true"]
+)
+def test_a_plain_failure_is_retried_until_the_attempts_are_spent(server, queue, web, script):
     task = queue.submit(f"once {script}")
     assert (task.result(timeout=60)["finish_reason"], task.details["attempts"]) == ("length", 2)
     answer = complete(web, script)
     assert (answer.status_code, answer.json()["error"]["code"]) == (502, "retries_exhausted")
     assert len(server.requests(script)) == 3
     assert not any("Cookie" in one for one in server.requests())
+
+
+@pytest.mark.parametrize("status", ["401", "402", "403", "429", "502", "503 soon", "529"])
+def test_a_fault_of_the_server_spends_no_attempt(queue, status):
+    task = queue.submit(f"once status {status}")
+    assert (task.result(timeout=60)["finish_reason"], task.details["attempts"]) == ("length", 1)
+
+
+def test_bad_inputs_that_no_sound_one_follows_end_once_a_canary_has_passed(server, queue):
+    tasks = queue.submit_many(["status 500", "status 504"])
+    assert [failure(task).code for task in tasks] == ["retries_exhausted"] * 2
+    assert server.requests("OK")[-1]["body"] == {"prompt": "OK", "max_tokens": 1, "model": "theirs"}
+
+
+def test_a_failure_that_the_server_calls_final_is_not_retried(server, queue):
+    assert failure(queue.submit(script := "header 502 x-should-retry false")).code == "http_502"
+    assert len(server.requests(script)) == 1
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        'error:{"code":500,"message":"late"}',
+        "error:late",
+        'event:error data:{"message":"late"}',
+        'data:{"object":"error","message":"late"}',
+        'data:{"choices":[{"finish_reason":"error","text":"late"}]}',
+    ],
+)
+def test_an_error_in_a_stream_is_one_though_done_follows(queue, ending):
+    assert "late" in failure(queue.submit(f"end-with {ending}", stream=True)).message
+
+
+def test_nan_in_an_answer_is_named(queue):
+    assert "holds NaN" in failure(queue.submit(whole("nan"))).message
+
+
+def test_the_traceparent_reaches_the_server(server, queue):
+    traceparent = f"00-{'1' * 32}-{'2' * 16}-01"
+    queue.submit("traced", traceparent=traceparent).result(timeout=60)
+    assert server.requests("traced")[0]["traceparent"] == traceparent
+
+
+def test_each_tenants_request_has_its_own_salt(queue):
+    tasks = [queue.submit(whole("salted"), tenant=tenant) for tenant in ("acme", "globex")]
+    assert len({task.result(timeout=60)["got"]["cache_salt"] for task in tasks}) == 2
+
+
+def test_a_tenant_cannot_switch_salts_off_with_a_bad_request(queue):
+    assert failure(queue.submit(whole("echo 400"), tenant="acme")).code == "http_400"
+    assert "cache_salt" in queue.submit(whole("next"), tenant="globex").result(timeout=60)["got"]
+
+
+def test_a_server_that_refuses_salts_gets_only_one(shared):
+    with closing(OpenAIServer(shared, "strict")) as strict:
+        strict.start("strict")
+        shared.worker("strict=proxy", option=f"url={strict.url}")
+        for _ in range(3):
+            shared.queue("strict").submit("fine", tenant="acme").result(timeout=60)
+        assert [one["refused"] for one in strict.requests()] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("script", ["cut", "fail 500"])
@@ -228,6 +294,12 @@ def test_retry_after_sets_the_wait_in_seconds_or_as_a_date(server, queue):
     in_seconds, by_date = ([one["at"] for one in server.requests(script)] for script in scripts)
     assert in_seconds[1] - in_seconds[0] >= 0.99
     assert by_date[1] >= due_at - 0.01
+
+
+def test_retry_after_ms_sets_the_wait(server, queue):
+    queue.submit(script := "once header 409 retry-after-ms 700").result(timeout=60)
+    first, second = (one["at"] for one in server.requests(script))
+    assert second - first >= 0.69
 
 
 def test_cancel_closes_the_request_and_so_does_a_caller_who_leaves(server, queue, web):
@@ -264,7 +336,7 @@ def test_a_task_chooses_no_path_and_no_media_url(server, queue, web):
 def test_the_key_reaches_no_result_log_or_redis_though_the_server_quotes_it(shared, gateway, queue):
     with shared.redis.monitor() as monitor:
         assert queue.submit("quote 200").result(timeout=60)["text"] == "Bearer [key]"
-        told = [failure(queue.submit(script)) for script in ("quote 401", "quote 500", "garble")]
+        told = [failure(queue.submit(script)) for script in ("quote 500", "quote 400", "garble")]
         shared.redis.echo("the end")
         commands = iter(lambda: monitor.next_command()["command"], "ECHO the end")
         everything = [*commands, gateway.output, shared.workers[0].output]

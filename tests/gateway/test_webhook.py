@@ -2,16 +2,20 @@
 
 import base64
 import json
+import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 from standardwebhooks import Webhook as Verifier
 
 from jitney import TaskFailed
 from jitney.base.errors import StartError
+from jitney.base.records import Ending, Failure, HeldTask
 from jitney.config import QueueSettings
 from jitney.models.webhook import Webhook
+from jitney.worker.outbox import Outbox
 from support.waiting import until
 
 SECRET = "whsec_" + base64.b64encode(b"\xfb\xff" * 16).decode()
@@ -43,8 +47,9 @@ def posts(shared, gateway):
         url = f"url=http://127.0.0.1:{server.server_port}/hook"
         environment = shared.environment | {"HOOK_SECRET": SECRET}
         options = "--option", url, "--option", "secret_env=HOOK_SECRET"
+        settings = {"retry_backoff_s": 0.01, "max_attempts": 3}
         worker = shared.worker(
-            "hook=webhook", *options, environment=environment, wait=False, retry_backoff_s=0.01
+            "hook=webhook", *options, environment=environment, wait=False, **settings
         )
         worker.await_serving()
         until(lambda: shared.consumers("hook"))
@@ -67,7 +72,7 @@ def test_any_json_is_posted_signed_and_under_one_id_through_its_retries(shared, 
 
 def test_one_that_is_never_taken_becomes_a_dead_letter(shared, posts):
     with pytest.raises(TaskFailed, match="the receiver answered 404"):
-        shared.queue("hook").submit({"answers": [302, 429, 404]}, id="refused").result(60)
+        shared.queue("hook").submit({"answers": [302, 429, 500, 404]}, id="refused").result(60)
     assert [letter.id for letter in shared.admin("hook").dead_letters()] == ["refused"]
 
 
@@ -77,6 +82,23 @@ def test_a_tenants_chain_runs_and_its_end_is_posted(acme, posts):
     assert (state["id"], state["output"], state["queue"]) == ("mine", [2, 0.5], "a/b")
     notice = {"queue": "q", "id": "@acme/mine", "status": "ok", "tenant": "acme"}
     until(lambda: notice | {"output": [2, 0.5]} in [posted for _, posted in posts])
+
+
+def test_a_jobs_notice_names_its_queue_and_tenant(shared, posts):
+    job = shared.queue("q").submit_job(["a"], tenant="acme", notify="hook")
+    notice = until(lambda: next((one for _, one in posts if one.get("id") == job.id), None))
+    assert (notice["queue"], notice["tenant"], notice["state"]) == ("q", "acme", "done")
+
+
+def test_by_default_a_refused_notice_is_tried_for_three_days(monkeypatch):
+    settings, holder = QueueSettings(handler="webhook"), Mock()
+    outbox, refused = Outbox(holder, settings), Failure("error", "x", "x", retry=True)
+    monkeypatch.setattr(random, "uniform", random.Random(0).uniform)
+    tasks = (HeldTask(0, 0, attempts=spent) for spent in range(settings.max_attempts - 1))
+    outbox.end(Ending(task, refused) for task in tasks)
+    holder.publish_chunks = holder.finish = holder.start = lambda *_: []
+    outbox.seal()
+    assert 72 < sum(call.args[1] for call in holder.retry.call_args_list) / 3600 < 84
 
 
 def test_a_tenant_cannot_have_a_notice_of_its_own_signed(shared, acme, web, posts):
@@ -120,10 +142,11 @@ def test_a_raw_body_names_its_stages_in_the_query(web, then):
         ("file:///tmp/x", SECRET, "needs the receiver's URL"),
         ("http://127.0.0.1/hook", "", "HOOK_SECRET is not set"),
         ("http://127.0.0.1/hook", "whsec_hunter-2!", "must be base64"),
+        ("http://127.0.0.1/hook", "whsec_" + "hunter22" * 3, "has 18 bytes, and needs at least 24"),
     ],
 )
 def test_a_bad_option_stops_the_start_and_is_not_quoted(monkeypatch, url, secret, cause):
     monkeypatch.setenv("HOOK_SECRET", secret)
     with pytest.raises(StartError, match=cause) as caught:
-        Webhook(QueueSettings(), url, "HOOK_SECRET")
+        Webhook("hook", QueueSettings(), url, "HOOK_SECRET")
     assert "hunter" not in str(caught.value)

@@ -6,13 +6,13 @@ import pytest
 
 from jitney.base.errors import StartError
 from jitney.models.proxy.endpoint import Endpoint
-from jitney.models.proxy.requests import read_request
+from jitney.models.proxy.requests import RequestReader
 
 URL, DATA = "http://pictures.test/cat.png", "data:image/png;base64,AAAA"
 
 
-def read(value, allow_media_urls=False):
-    return read_request(value, None, False, allow_media_urls)
+def read(value, allow_media_urls=False, tenant=b"", model=None):
+    return RequestReader("q", model, allow_media_urls).read(value, tenant, False)
 
 
 def chat(part, **fields):
@@ -65,13 +65,16 @@ def test_generates_sampling_keys_and_schema_are_passed_on():
         chat({"audio_url": {"url": "/cat"}}),
         chat({"input_audio": {"data": URL}}),
         chat({"file": {"file_data": URL}}),
+        chat({"input_audio": {"data": "/etc/passwd"}}),
+        chat({"image": "secrets/key"}),
+        chat({"audio": "/" * 5000 + "etc/passwd"}),
         chat({"video": [DATA, "cat.png"]}),
         chat({"image": {"source": {"url": URL}}}),
         chat("hello", image_data=[URL]),
         {"path": "/embeddings", "body": {"input": [{"image": URL}]}},
         {"messages": chat({"image_url": {"url": URL}})["body"]["messages"]},
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_media_url_is_refused_unless_the_operator_allows_it(value):
     with pytest.raises(ValueError, match="must hold a data: URL"):
@@ -84,13 +87,53 @@ def test_a_media_url_is_refused_unless_the_operator_allows_it(value):
     [
         chat({"image_url": {"url": DATA, "detail": "low"}}),
         chat({"input_audio": {"data": "/9j/AA==", "format": "wav"}}),
+        chat({"input_audio": {"data": "//uQ" * 2000, "format": "mp3"}}),
         chat({"file": {"filename": "cat.pdf", "file_data": DATA}}),
         chat({"text": URL}, metadata={"url": URL}, tools=[{"url": {"default": URL}, "uri": URL}]),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_data_urls_and_urls_that_nothing_fetches_pass(value):
     assert json.loads(read(value).body) == value["body"]
+
+
+@pytest.mark.parametrize(
+    "part", [{"file": {"file_id": "file-1"}}, {"image_url": DATA, "uuid": "a"}]
+)
+def test_what_the_server_has_stored_cannot_be_named(part):
+    with pytest.raises(ValueError, match="names something that the server has stored"):
+        read(chat(part))
+
+
+@pytest.mark.parametrize("fields", [{"model": "dear"}, {"model": "q", "Model": "dear"}])
+def test_a_tenant_cannot_pick_the_model(fields):
+    with pytest.raises(ValueError, match="only the operator picks the model"):
+        read(chat("hello", **fields), tenant=b"acme")
+
+
+@pytest.mark.parametrize("field", ["models", "fallbacks", "lora_path", "api_base"])
+def test_a_tenant_cannot_pick_one_in_a_servers_own_words(field):
+    with pytest.raises(ValueError, match=f"may not have {field}"):
+        read(chat("hello", **{field: "dear"}), tenant=b"acme", model="cheap")
+
+
+@pytest.mark.parametrize(
+    ("tenant", "setting", "asked", "sent"),
+    [(b"acme", None, "q", "q"), (b"acme", "cheap", "dear", "cheap"), (b"", None, "dear", "dear")],
+)
+def test_the_model_that_is_sent(tenant, setting, asked, sent):
+    request = read(chat("hello", model=asked), tenant=tenant, model=setting)
+    assert json.loads(request.body)["model"] == sent
+
+
+def test_no_two_tenants_or_salts_share_the_servers_cache():
+    def salt(tenant, **fields):
+        return json.loads(read(chat("a", **fields), tenant=tenant).salted().body)["cache_salt"]
+
+    salts = [salt(b"acme"), salt(b"globex"), salt(b"acme", cache_salt="mine")]
+    salts.append(salt(b"globex", cache_salt=salts[0]))
+    assert len(set(salts)) == 4
+    assert salt(b"acme") == salts[0]
 
 
 @pytest.mark.parametrize(

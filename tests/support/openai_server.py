@@ -1,7 +1,7 @@
 """A small OpenAI-compatible server, in a process of its own. A request's `prompt` is its script.
 
 Each request is noted in the file `NAME` as it arrives, and one that is closed early in
-`NAME-closed`.
+`NAME-closed`. The file `NAME-state` tells how the whole server behaves.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 from aiohttp import web
 
@@ -34,7 +35,8 @@ class OpenAIServer:
         self._port = self._reserved.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}/v1"
 
-    def start(self):
+    def start(self, state=""):
+        self.behave(state)
         command = [sys.executable, __file__, str(self._port), self._name]
         self._process = subprocess.Popen(command, cwd=self._rig.folder, stdout=subprocess.PIPE)
         with self._process.stdout as said:
@@ -44,6 +46,11 @@ class OpenAIServer:
         if self._process:
             self._process.kill()
             self._process.wait()
+
+    def behave(self, state):
+        """ "status N [RETRY-AFTER]" for every request, "limit N" each second, "strict", or ""."""
+        (new := self._rig.folder / f"{self._name}-new").write_text(state)
+        new.replace(self._rig.folder / f"{self._name}-state")
 
     def has_exited(self):
         return self._process.poll() is not None
@@ -80,12 +87,27 @@ async def _gate(name):
 _seen = Counter()
 
 
+def _refusal_of_all(body):
+    """The script of the server's own state, if that refuses this request."""
+    match state := Path(f"{sys.argv[2]}-state").read_text().split():
+        case ["status", *_]:
+            return state
+        case ["limit", each_second]:
+            _seen[second := int(time.time())] += 1
+            return ["status", "429", "1"] if _seen[second] > int(each_second) else None
+        case ["strict"] if "cache_salt" in body:
+            return ["echo", "400"]
+    return None
+
+
 async def _answer(request):
     body = await request.json()
-    _note("", {"path": request.path_qs, "body": body, "at": time.time(), **request.headers})
+    refusal = _refusal_of_all(body)
+    noted = {"path": request.path_qs, "body": body, "at": time.time(), "refused": bool(refusal)}
+    _note("", noted | dict(request.headers))
     _seen[prompt := str(body.get("prompt"))] += 1
     try:
-        return await _act(request, body, prompt.split(), _seen[prompt] == 1)
+        return await _act(request, body, refusal or prompt.split(), _seen[prompt] == 1)
     except asyncio.CancelledError:
         _note("-closed", prompt)
         raise
@@ -102,6 +124,12 @@ async def _act(request, body, script, is_first):
             headers = {"Retry-After": " ".join(retry_after)} if retry_after else {}
             headers |= {"Location": "/v1/completions?moved", "Set-Cookie": "who=me"}
             return web.json_response(text=REFUSAL, status=int(status), headers=headers)
+        case ["header", status, name, value]:
+            return web.json_response(text=REFUSAL, status=int(status), headers={name: value})
+        case ["echo", status]:
+            return web.json_response({"error": {"message": repr(body)}}, status=int(status))
+        case ["nan"]:
+            return web.json_response({"data": [{"embedding": [float("nan")]}]})
         case ["quote", status]:
             return web.json_response({"choices": [{"text": key}]}, status=int(status))
         case ["garble"]:
@@ -136,6 +164,13 @@ async def _stream(request, script):
         match script:
             case ["gate", name]:
                 await _gate(name)
+            case ["ping"]:
+                while True:
+                    await response.write(b": still here\n\n")
+                    await asyncio.sleep(0.05)
+            case ["end-with", *lines]:
+                await response.write("\n".join([*lines, "", "data: [DONE]\n\n"]).encode())
+                return response
             case ["cut"]:
                 return response
             case ["fail", code]:

@@ -85,14 +85,38 @@ def test_only_the_input_that_crashes_spends_attempts(rig):
     assert [task.details["attempts"] for task in mates] == [1, 1]
 
 
-def test_a_batch_times_out_although_others_keep_ending(rig):
-    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=1, max_attempts=99)
+def test_a_hung_call_times_out_alone_and_its_instance_lives_on(rig):
+    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=1, max_attempts=2)
     queue = rig.queue()
-    (hung,) = start(rig, queue, "wait:a")
-    until(lambda: queue.submit("busy") and worker.events("instance_lost"))
-    assert worker.events("instance_lost")[0]["timed_out"]
+    (hung,) = start(rig, queue, "wait:never")
+    until(lambda: queue.submit("busy").result(30) and hung.status() == "error")
+    with pytest.raises(TaskFailed, match="did not return within batch_timeout_s = 1"):
+        hung.result()
+    assert rig.journal("cancelled") == ["wait:never"] * 2
+    assert not worker.events("instance_lost")
+
+
+def test_the_mates_of_a_hung_input_run_again_at_no_cost(rig):
+    queue = rig.queue()
+    mate, _ = queue.submit_many(["mate", "wait:never"])
+    rig.worker(SCRIPTED, batch_timeout_s=1, max_attempts=1)
+    assert (mate.result(30), mate.details["attempts"]) == ("MATE", 1)
+
+
+def test_an_instance_in_which_every_call_hangs_is_replaced(rig):
+    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=0.5, max_attempts=99)
+    (hung,) = start(rig, rig.queue(), "wait:a")
+    assert until(lambda: worker.events("instance_lost"))[0]["timed_out"]
     rig.open("a")
     assert hung.result(30) == "WAIT:A"
+
+
+def test_an_instance_whose_event_loop_is_blocked_is_replaced(rig):
+    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=0.5, max_attempts=99)
+    blocked = rig.block(rig.queue())
+    assert until(lambda: worker.events("instance_lost"))[0]["timed_out"]
+    rig.open()
+    assert blocked.result(30) == "GATE:A"
 
 
 def test_a_blocked_event_loop_never_blocks_the_worker(rig):

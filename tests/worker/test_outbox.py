@@ -1,6 +1,7 @@
 import pytest
 
 from jitney.base.engine import Chunk
+from jitney.config import QueueSettings
 from jitney.scheduler import Batch
 from jitney.worker.outbox import Outbox
 from support.hand import Hand
@@ -11,7 +12,10 @@ def test_a_start_goes_with_the_second_trip_or_with_the_first_chunk(rig, streams,
     hand = Hand(rig.url)
     rig.queue().submit_many("ab", stream=True)
     first, brief = tasks = hand.pull()
-    outbox, batch = Outbox(hand.holder, 1), Batch(1, "w/0", {t.key: t for t in tasks}, "full")
+    outbox, batch = (
+        Outbox(hand.holder, QueueSettings()),
+        Batch(1, "w/0", {t.key: t for t in tasks}, "full"),
+    )
     outbox.start(batch)
     if streams:
         outbox.chunk(first, Chunk(first.key, b"\x01"))

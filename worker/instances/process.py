@@ -26,7 +26,7 @@ class InstanceProcess(asyncio.Protocol):
     """A child process, the sockets to it, and the timer that kills it if a step takes too long."""
 
     def __init__(self, step_timeout_s: float, on_message: Callable[[FromInstance], None]) -> None:
-        self._step_timeout_s = step_timeout_s
+        self.step_timeout_s = step_timeout_s
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._reader = messages.Reader()
@@ -84,7 +84,9 @@ class InstanceProcess(asyncio.Protocol):
     def send_batch(self, batch: Batch) -> None:
         tasks = list(map(_for_engine, batch.tasks.values()))
         for task in tasks if self._needs_ids else ():
-            task.id = batch.tasks[task.key].id
+            held = batch.tasks[task.key]
+            task.id, task.traceparent = held.id, held.traceparent
+            task.wants_canary = held.wants_canary
         self.send(Add(batch.number, tasks))
         try:
             self._numbers.send(CLAIM.pack(batch.number), socket.MSG_DONTWAIT)
@@ -118,7 +120,7 @@ class InstanceProcess(asyncio.Protocol):
         """Work has been added: start the clock, unless its step is already being timed."""
         self._steps.setdefault(batch, time.monotonic())
         if self._watchdog is None:
-            self._watchdog = self._loop.call_later(self._step_timeout_s, self._check_step)
+            self._watchdog = self._loop.call_later(self.step_timeout_s, self._check_step)
 
     def hold(self, held: bool) -> None:
         """Stop reading what it reports, or go on. The wait does not count against its step."""
@@ -180,7 +182,7 @@ class InstanceProcess(asyncio.Protocol):
         self._watchdog = None
         if (began := self.step_began) is None:
             return
-        left = began + self._step_timeout_s - time.monotonic()
+        left = began + self.step_timeout_s - time.monotonic()
         if left > 0:
             self._watchdog = self._loop.call_later(left, self._check_step)
         else:

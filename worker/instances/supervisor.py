@@ -21,6 +21,9 @@ from ..messages import FromInstance, Load, LoadFailed, Poisoned, Ready
 from .leak_watch import LeakWatch
 from .process import InstanceProcess
 
+_CANCEL_GRACE_S = 2.0
+"""An async instance ends a hung call itself. It is killed if that has not worked in this time."""
+
 
 class LoadError(NamedTuple):
     """Why an instance could not load its handler."""
@@ -84,6 +87,7 @@ class Supervisor:
         on_loaded: Callable[[Instance], None],
         on_gone: Callable[[Instance, LoadError | None], None],
     ) -> None:
+        self._queue = queue
         self._settings = settings
         self._events = events
         self._background = background
@@ -167,6 +171,7 @@ class Supervisor:
 
         logs = self._settings.log_level, self._settings.log_format
         load = Load.of(instance.settings, instance.device, *logs)
+        load.queue = self._queue
         timer = asyncio.get_running_loop().call_later(instance.settings.load_timeout_s, check_load)
         try:
             return await instance.process.run(load, _environment(instance))
@@ -191,6 +196,8 @@ class Supervisor:
             for warning in message.warnings:
                 self._log.warning("handler_warning", instance=instance.id, warning=warning)
             instance.loaded, instance.version = message, message.model_version
+            if message.is_async:
+                instance.process.step_timeout_s += _CANCEL_GRACE_S
             instance.load_s = time.monotonic() - began
             self._on_loaded(instance)
 

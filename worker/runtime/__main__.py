@@ -46,7 +46,7 @@ def main() -> None:
     ready = partial(Ready, warnings, version, source_folders(channel.load))
     try:
         if isinstance(engine, AsyncEngine):
-            serve_async(engine, channel, lambda why_not: channel.send(ready(why_not)))
+            serve_async(engine, channel, lambda why_not: channel.send(ready(why_not, True)))
         else:
             channel.send(ready())
             serve(engine, channel)

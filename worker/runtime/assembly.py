@@ -13,6 +13,7 @@ from ..messages import Load
 from .batches.async_engine import AsyncEngine
 from .batches.batch_calls import Stages
 from .batches.batch_engine import BatchEngine
+from .batches.call_timeouts import CallTimeouts
 from .batches.hook_pool import HookPool
 from .batches.hooks import Hook, Postprocessor, Preprocessor
 from .batches.look_ahead import InputStage
@@ -59,7 +60,8 @@ def assemble(
     postprocessor = Postprocessor(loaded.postprocess, pool, outputs) if loaded.postprocess else None
     stages = Stages(inputs, MemoryLimit(load.max_batch_size), handler, postprocessor, outputs)
     if is_async(handler):
-        return AsyncEngine(stages, load.concurrency, loaded.runner or asyncio.Runner())
+        timeouts = CallTimeouts(load.batch_timeout_s)
+        return AsyncEngine(stages, load.concurrency, timeouts, loaded.runner or asyncio.Runner())
     return BatchEngine(stages)
 
 

@@ -45,7 +45,7 @@ class _Server:
     """Claims a batch whenever fewer than `concurrency` are running, and passes aborts on."""
 
     def __init__(self, engine: AsyncEngine, source: AsyncSource) -> None:
-        self._stages = engine.stages
+        self._engine = engine
         self._source = source
         self._slots = asyncio.Semaphore(engine.concurrency)
         self._running: dict[int, AsyncBatch] = {}
@@ -59,7 +59,7 @@ class _Server:
         async with asyncio.TaskGroup() as batches:
             while await self._slots.acquire() and (claimed := await self._source.claim_async()):
                 self._last_claimed = number = claimed.number
-                self._running[number] = AsyncBatch(self._stages)
+                self._running[number] = AsyncBatch(self._engine)
                 self._running[number].add(claimed.tasks)
                 self._abort()
                 batches.create_task(self._run_batch(number))

@@ -40,8 +40,8 @@ def load_engine(
             with _building(load):
                 engine: Engine = handler(settings, load.device)
             return engine
-        own = {"settings": settings} if settings.is_remote else settings.built_in_options
-        arguments = own | arguments
+        remote = {"queue": load.queue, "settings": settings}
+        arguments = (remote if settings.is_remote else settings.built_in_options) | arguments
 
     # A hook in a module is imported first, so that a wrong name does not wait for the model.
     names = {"preprocess": load.preprocess, "postprocess": load.postprocess}

@@ -4,10 +4,11 @@ import asyncio
 from typing import NamedTuple
 
 from ....base import devices
-from ....base.engine import EngineTask, Report, task_id, wants_chunks
+from ....base.engine import EngineTask, Report, current_task, wants_chunks
 from .async_invocation import AsyncInvocation
 from .batch_calls import BatchCalls, Stages
 from .batch_part import BatchPart
+from .call_timeouts import CallTimeouts
 
 
 class AsyncEngine(NamedTuple):
@@ -15,6 +16,7 @@ class AsyncEngine(NamedTuple):
 
     stages: Stages
     concurrency: int
+    timeouts: CallTimeouts
     runner: asyncio.Runner
     """It has the event loop on which the handler was built."""
 
@@ -25,8 +27,9 @@ class AsyncEngine(NamedTuple):
 class AsyncBatch(BatchCalls):
     """One batch. One asyncio task must take all its steps, as a generator's timeouts expect."""
 
-    def __init__(self, stages: Stages) -> None:
-        super().__init__(stages)
+    def __init__(self, engine: AsyncEngine) -> None:
+        super().__init__(engine.stages)
+        self._timeouts = engine.timeouts
         self._invocation: AsyncInvocation | None = None
 
     def abort(self, key: int) -> None:
@@ -44,20 +47,36 @@ class AsyncBatch(BatchCalls):
             if not (inputs := self._begin_call(report)):
                 return report
             wants_chunks.set(bool(self._running.streaming))
-            task_id.set(self._running.tasks[0].id)
+            current_task.set(self._running.tasks[0])
             self._invocation = AsyncInvocation(self._stages.handler, inputs)
 
         invocation, raised = self._invocation, False
+        timer = self._timeouts.start(invocation.time_out)
         try:
             yielded = self._is_wanted() and await invocation.advance()
-            if yielded and self._emit(*yielded, report):
+            if yielded and not invocation.has_hung and self._emit(*yielded, report):
                 return report
         except Exception as error:
             raised = True
-            self._isolate(error, report)
+            if not invocation.has_hung:
+                self._isolate(error, report)
+        finally:
+            timer.cancel()
+        if invocation.outputs is not None:
+            self._timeouts.returned()
+        elif invocation.has_hung:
+            self._isolate_hang(report)
         self._invocation = None
         self._end_call(invocation, report)
         await invocation.close()
         if raised:
             devices.free_cached_memory()
         return report
+
+    def _isolate_hang(self, report: Report) -> None:
+        """Each task runs again by itself, since every halving would take the whole timeout."""
+        if len(self._running.tasks) == 1:
+            report.failures[self._running.keys[0]] = self._timeouts.failure
+        else:
+            for task in reversed(self._survivors()):
+                self._run_next([task])

@@ -21,7 +21,7 @@ class AsyncInvocation(CallResult):
         self._generator: AsyncGenerator[Any, Any] | None = None
         self._waiting: asyncio.Task[Any] | None = None
         """The asyncio task that is inside the handler now."""
-        self._cancelled = False
+        self._cancelled = self.has_hung = False
 
     async def advance(self) -> tuple[int, object] | None:
         """The next index and chunk, or None once the call has ended. The handler may raise."""
@@ -49,6 +49,10 @@ class AsyncInvocation(CallResult):
         if self._waiting and not self._cancelled:
             self._cancelled = True
             self._waiting.cancel()
+
+    def time_out(self) -> None:
+        self.has_hung = True
+        self.cancel()
 
     async def close(self) -> None:
         """Let a generator that has not ended clean up. No task is left to hear of an error."""

@@ -1,27 +1,23 @@
-"""What the built-ins that call an HTTP server share. No message quotes its URL or a secret."""
+"""The server's URL and secret, which no message quotes, and the connections to it."""
 
 import os
 import re
-import time
-from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
-from ..base.engine import Failing
-from ..base.errors import StartError
-from ..base.records import Failure
-from ..base.version import VERSION
+from ...base.engine import current_task
+from ...base.errors import StartError
+from ...base.version import VERSION
 
 CONNECT_S = 10.0
 KEEP_ALIVE_S = 2.0
 """Less than servers keep an idle connection, so that none is closed just as a request is sent."""
 TIMEOUT_SHARE = 0.9
-"""The share of batch_timeout_s after which a silent request is given up, so that others go on."""
+"""The share of batch_timeout_s after which a request that brings nothing new is given up."""
+NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 LOST = (aiohttp.ClientError, OSError, aiohttp.http.HttpProcessingError)
-_MOST_RETRY_AFTER_S = 24 * 3600.0
 
 
 def read_url(text: object, otherwise: str) -> URL:
@@ -48,27 +44,18 @@ def read_secret(variable: object, option: str, kind: str) -> str:
     return secret
 
 
-def new_session(
-    headers: dict[str, str], timeout: aiohttp.ClientTimeout, **pooling: Any
-) -> aiohttp.ClientSession:
+def new_session(headers: dict[str, str], **pooling: Any) -> aiohttp.ClientSession:
+    """It limits only the time to connect, since each handler limits the wait for an answer."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, **pooling),
         headers={"User-Agent": f"jitney/{VERSION}", **headers},
         cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=timeout,
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S),
     )
 
 
-def retry(message: str, retry_after: str | None = None) -> Failing:
-    """Spend an attempt. The next comes after the header Retry-After, or else the usual backoff."""
-    delay_s = _delay_s(retry_after)
-    return Failing(Failure("error", "retries_exhausted", message, retry=True, delay_s=delay_s))
-
-
-def _delay_s(retry_after: str | None) -> float | None:
-    """The header holds seconds or a date."""
-    with suppress(ValueError, OverflowError):
-        date = parsedate_tz(retry_after)
-        seconds = mktime_tz(date) - time.time() if date else float(retry_after or "")
-        return min(max(0.0, seconds), _MOST_RETRY_AFTER_S)
-    return None
+def task_headers() -> dict[str, str]:
+    """The headers of the post for the current task, which carry its trace on to the server."""
+    traceparent = current_task.get().traceparent
+    trace = {"traceparent": traceparent} if traceparent else {}
+    return {"Content-Type": "application/json"} | trace

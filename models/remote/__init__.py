@@ -1,0 +1,1 @@
+"""What the built-ins that call an HTTP server share: `proxy` and `webhook`."""

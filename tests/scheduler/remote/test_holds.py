@@ -1,0 +1,156 @@
+"""Who is charged for a server's refusals, and what it gets meanwhile, on a virtual clock."""
+
+import random
+
+import pytest
+
+from support.simulated_server import OK, Simulation, refusal
+
+KINDS = ["unavailable", "denied", "limited"]
+
+
+def outage(kind, begin=0, end=30, retry_after=None):
+    return lambda _, now: refusal(kind, retry_after) if begin <= now < end else OK
+
+
+def picky(kind, retry_after=None):
+    return lambda value, _: refusal(kind, retry_after) if value.startswith("bad") else OK
+
+
+def times_of(run, value):
+    return [at for at, sent, _ in run.requests if sent == value]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("end", [30, 1800])
+def test_an_outage_costs_no_attempt(kind, end):
+    run = Simulation(outage(kind, 0.1, end)).submit(range(300)).run(end + 60)
+    assert (len(run.ended), run.attempts_spent) == (300, 0)
+
+
+def test_an_outage_of_plain_failures_costs_only_the_attempt_that_came_before_the_proof():
+    run = Simulation(outage("failed", 0.1)).submit(range(300)).run()
+    assert (run.failed, run.attempts_spent) == ([], 1)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "failed"])
+def test_only_a_few_requests_probe(kind):
+    run = Simulation(outage(kind)).submit(range(300)).run(29)
+    assert len(run.requests) <= 33 + 15
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "failed"])
+def test_work_resumes_within_seconds(kind):
+    run = Simulation(outage(kind)).submit(range(300)).run()
+    assert min(at for at, _, answer in run.requests if answer == OK) < 30 + 5.1
+
+
+def test_tasks_keep_their_places():
+    run = Simulation(outage("unavailable"), slots=1).submit(range(100)).run()
+    probe, *others = run.ended
+    assert others == [number for number in range(100) if number != probe]
+
+
+def test_a_worker_holds_no_task_between_probes():
+    run = Simulation(outage("unavailable")).submit(range(100)).run(20)
+    assert not list(run.workers[0].held())
+
+
+def test_probes_rotate_past_a_long_run_of_bad_inputs():
+    run = Simulation(picky("failed"), slots=4).submit([f"bad {n}" for n in range(40)] + ["good"])
+    assert run.run().failed == list(range(40))
+
+
+def test_a_lone_plain_failure_spends_its_attempts():
+    run = Simulation(picky("failed")).submit(["bad"]).run()
+    assert (run.failed, len(run.requests)) == ([0], 3)
+
+
+def test_one_bad_input_that_is_sent_twice_does_not_hold_the_queue():
+    assert Simulation(picky("failed")).submit(["bad", "bad"]).run().failed == [0, 1]
+
+
+def test_one_task_that_is_refused_in_two_ways_does_not_count_as_two():
+    run = Simulation(lambda _, now: refusal("failed" if now else "limited")).submit(["bad"])
+    assert run.run().failed == [0]
+
+
+def test_bad_inputs_that_fail_together_before_their_mates_succeed_still_end():
+    run = Simulation(picky("failed")).submit(["bad 0", "bad 1", "good 0", "good 1"]).run()
+    assert (len(run.ended), run.failed) == (4, [0, 1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("retry_after", [None, 7200])
+def test_an_input_that_is_refused_while_others_succeed_ends(kind, retry_after):
+    run = Simulation(picky(kind, retry_after)).submit(["bad"])
+    for second in range(600):
+        run.submit([second], at=second)
+    assert (run.run(600).failed, len(run.ended), run.attempts_spent) == ([0], 601, 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_no_canary_an_input_that_is_refused_with_no_success_beside_it_waits(kind):
+    assert not Simulation(picky(kind), canaries=False).submit(["bad"]).run(3600).ended
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "failed"])
+@pytest.mark.parametrize("count", [1, 2, 10])
+def test_bad_inputs_at_the_end_of_a_job_end(kind, count):
+    run = Simulation(picky(kind), slots=1).submit(["good", *(f"bad {n}" for n in range(count))])
+    assert run.run().failed == list(range(1, count + 1))
+
+
+def test_a_refused_input_does_not_delay_the_next():
+    run = Simulation(picky("unavailable"), canaries=False).submit(["bad"])
+    run.submit(["good"], at=100).run(101)
+    assert times_of(run, "good") == [100]
+
+
+def test_a_task_is_not_sent_before_its_retry_after():
+    run = Simulation(outage("limited", 0, 7000, retry_after=7200)).submit(["a"]).run(8000)
+    assert times_of(run, "a") == [0, pytest.approx(7200, abs=0.1)]
+
+
+def test_a_long_retry_after_leaves_one_probe_a_minute():
+    run = Simulation(outage("limited", 0, 7200, retry_after=7200)).submit(range(300)).run(630)
+    assert sum(at > 1 for at, _, _ in run.requests) == 10
+
+
+def test_probes_speed_up_before_the_first_long_answer_has_come():
+    run = Simulation(outage("unavailable"), answer_s=120).submit(range(32)).run()
+    assert run.now < 30 + 20 + 120
+
+
+def test_a_worker_whose_server_refuses_leaves_the_tasks_to_one_whose_server_works():
+    run = Simulation(outage("denied", 0, 1e9), lambda *_: OK).submit(range(100))
+    assert (len(run.submit(["late"], at=5).run(10).ended), run.attempts_spent) == (101, 0)
+
+
+def test_a_hold_is_reported_with_its_cause_and_the_servers_wait():
+    run = Simulation(outage("limited", 0, 7200, retry_after=7200)).submit(range(10)).run(2)
+    hold = run.workers[0].throttle.hold(run.now)
+    assert (hold.kind, hold.is_certain, round(hold.until)) == ("limited", True, 7200)
+
+
+def test_a_passing_refusal_is_not_reported():
+    run = Simulation(outage("unavailable", 0, 0.1)).submit(range(10))
+    assert [run.run(tenth / 10).workers[0].throttle.hold(run.now) for tenth in range(20)] == [
+        None
+    ] * 20
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_sound_input_fails_whatever_the_server_does(seed):
+    dice = random.Random(seed)
+    moods = [(dice.choice([*KINDS, None]), dice.choice([0.3, 1])) for _ in range(40)]
+    seconds = dice.choice([0.3, 2, 20])
+
+    def server(_, now):
+        kind, share = moods[int(now / seconds) % len(moods)]
+        return refusal(kind, dice.choice([None, 1, 3])) if kind and dice.random() < share else OK
+
+    run = Simulation(*[server] * dice.randint(1, 3), slots=dice.choice([1, 8, 32]))
+    for number in range(300):
+        run.submit([number], at=dice.uniform(0, 60))
+    assert (len(run.run().ended), run.failed) == (300, [])

@@ -1,0 +1,66 @@
+"""The pace that a worker finds under a server's rate limit, on a virtual clock."""
+
+import math
+import random
+
+import pytest
+
+from support.simulated_server import (
+    OK,
+    Simulation,
+    fixed_window,
+    refusal,
+    sliding_window,
+    token_bucket,
+)
+
+LIMITS = {
+    "bucket": lambda retry_after: token_bucket(20, 20, retry_after),
+    "small bucket": lambda retry_after: token_bucket(20, 3, retry_after),
+    "fixed window": lambda retry_after: fixed_window(20, 1, retry_after),
+    "sliding window": lambda retry_after: sliding_window(20, 1, retry_after),
+}
+
+
+@pytest.mark.parametrize("retry_after", [None, 1])
+@pytest.mark.parametrize("limit", LIMITS)
+def test_it_comes_close_to_the_limit_with_few_refusals(limit, retry_after):
+    run = Simulation(LIMITS[limit](retry_after)).submit(range(1000)).run()
+    assert (len(run.ended), run.attempts_spent) == (1000, 0)
+    assert 1000 / run.now > 0.9 * 20
+    assert run.refused_share < 0.15
+
+
+def test_three_workers_share_the_limit():
+    server = token_bucket(20, 20, 1)
+    run = Simulation(server, server, server).submit(range(1000)).run()
+    assert (1000 / run.now > 0.9 * 20, run.refused_share < 0.2) == (True, True)
+
+
+def test_answers_that_take_long_do_not_slow_it():
+    run = Simulation(token_bucket(20, 20, 1), slots=256, answer_s=8, refusal_s=0.1)
+    assert 1000 / (run.submit(range(1000)).run().now - 8) > 0.9 * 20
+
+
+@pytest.mark.parametrize("retry_after", [None, "exact"])
+def test_a_limit_by_the_minute_is_used_up_each_minute(retry_after):
+    run = Simulation(fixed_window(200, 60, retry_after)).submit(range(1000)).run()
+    assert (run.now < 5 * 60, run.refused_share < 0.2, run.attempts_spent) == (True, True, 0)
+
+
+def test_no_task_is_blamed_under_a_limit_that_refuses_most_tries():
+    run = Simulation(token_bucket(3 / 60, 3)).submit(range(100)).run()
+    assert (len(run.ended), run.attempts_spent) == (100, 0)
+
+
+def test_refusals_that_come_at_any_rate_do_not_slow_it_without_end():
+    dice = random.Random(0)
+    run = Simulation(lambda *_: refusal("limited") if dice.random() < 0.2 else OK)
+    assert 1000 / run.submit(range(1000)).run().now > 10
+
+
+def test_the_pace_ends_when_the_limit_does():
+    limited = token_bucket(20, 20)
+    run = Simulation(lambda value, now: limited(value, now) if now < 10 else OK)
+    run.submit(range(2000)).run()
+    assert (run.workers[0].throttle.rate, run.now < 20) == (math.inf, True)
