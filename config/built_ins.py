@@ -48,6 +48,7 @@ BUILT_INS = {
         "jitney.models.generation:load_engine",
         generates=True,
         default_model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        output_options=("generation_config",),
     ),
     "proxy": BuiltIn("jitney.models.proxy:Proxy", unbatched=True, remote=True, extra="proxy"),
     "webhook": BuiltIn(
@@ -63,11 +64,7 @@ BUILT_INS = {
 _USERS_OWN = BuiltIn(target="")
 
 NO_TOKEN_LIMIT = 2**31
-"""The `max_tokens` that tells `generate` that the caller has set no limit.
-
-It is a number, since gateways and workers of different releases share a queue, and every release
-sends and accepts this one.
-"""
+"""The `max_tokens` that tells `generate` that the caller has set no limit."""
 
 
 def traits_of(handler: str) -> BuiltIn:

@@ -26,7 +26,7 @@ RAW_TYPES = ("application/octet-stream", "application/pdf", "image/*", "audio/*"
 """A body of such a type is itself a task's input."""
 BULKY = (
     *("input", "inputs", "prompt", "messages"),
-    *("stop", "cache_salt", "logit_bias", "regex", "response_format"),
+    *("stop", "cache_salt", "logit_bias", "regex", "response_format", "chat_template_kwargs"),
 )
 
 

@@ -140,9 +140,7 @@ class Requests:
             raise ApiError(400, "unsupported_parameter", "a batch cannot stream", "stream")
         if self._built_in == "proxy":
             return [{"path": self._endpoint.removeprefix("/v1"), "body": fields}], Kept(custom_id)
-        body = _BODIES[self._endpoint][0].read(fields)
-        if isinstance(body, EmbeddingRequest):
-            body.for_handler(self._built_in)
+        body = _BODIES[self._endpoint][0].read(fields).for_handler(self._built_in)
         inputs = body.inputs()
         try:
             options = body.model_dump_json(exclude=set(BULKY), exclude_defaults=True, by_alias=True)

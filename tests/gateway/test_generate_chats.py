@@ -8,6 +8,7 @@ import pytest
 from jitney.gateway.inference.logprobs import Logprobs
 from jitney.gateway.inference.shapes import ChatRequest
 from support.reasoning_model import save_reasoning_model
+from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
 
@@ -98,6 +99,18 @@ def test_a_request_samples_with_the_checkpoints_settings(shared, stock, sent, me
     request = {"prompt": "@", "max_tokens": 8, "seed": 1}
     [choice] = stock.completions.create(model="thinker", **request, extra_body=sent).choices
     assert choice.text == shared.queue("thinker").submit(request | meant).result(60)["text"]
+
+
+def test_a_batch_samples_with_the_checkpoints_settings_too(stock):
+    url, body = "/v1/chat/completions", CHAT | {"seed": 1, "max_tokens": 8, "top_k": 0}
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": url, "body": body})
+    file = stock.files.create(file=line.encode(), purpose="batch")
+    made = stock.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")
+    output_id = until(lambda: stock.batches.retrieve(made.id).output_file_id)
+    answer = stock.files.content(output_id).json()["response"]["body"]
+    assert (
+        answer["choices"] == stock.post("/chat/completions", body=body, cast_to=object)["choices"]
+    )
 
 
 def test_a_users_own_handler_gets_openais_defaults_and_no_key_that_was_not_sent():
