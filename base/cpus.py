@@ -34,10 +34,10 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """
     has_mask = hasattr(os, "sched_getaffinity")  # macOS has none.
     allowed = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return max(1, int(min([allowed, *map(_quota, _cgroups(root))])))
+    return max(1, int(min([allowed, *map(_quota, cgroups(root))])))
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
+def cgroups(root: Path) -> Iterator[Path]:
     """The folders of this process's cgroups that may hold a CPU quota, and those above them."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from .cpus import _cgroups
+from .cpus import cgroups
 
 
 def usable_memory(root: Path = Path("/")) -> int:
@@ -13,7 +13,7 @@ def usable_memory(root: Path = Path("/")) -> int:
     /proc and the cgroups are looked for under `root`.
     """
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _cgroups(root):
+    for group in cgroups(root):
         for file in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # With no limit, version 2 says "max".
                 limits.append(int((group / file).read_text()))

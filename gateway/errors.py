@@ -22,7 +22,7 @@ log = structlog.get_logger()
 RETRY_LATER = {"Retry-After": "1"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PROMPT_TOO_LONG = re.compile(r"the prompt has \d+ (?:tokens|characters)\b.*, but \D+(\d+) tokens")
-"""How every release of `generate` says so. The number is the limit."""
+"""How `generate` says so. The number is the limit."""
 
 
 class Fault(BaseModel):

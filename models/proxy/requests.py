@@ -21,7 +21,7 @@ _DEFAULTS = {"max_tokens": 256, "temperature": 0}
 _GENERATE_KEYS = (
     *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("json_schema", "cache_salt", "chat_template_kwargs"),
+    *("json_schema", "cache_salt", "chat_template_kwargs", "reasoning_effort"),
 )
 _NO_COMMON_SHAPE = ("regex", "logprobs")
 _OPERATORS_FIELDS = (
