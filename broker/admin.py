@@ -4,7 +4,6 @@ import heapq
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,9 +15,7 @@ from ..config import ClientSettings, load_client
 from .celery.lists import list_keys
 from .figures import Figures, Limits, ReloadProgress
 from .keys import Keys
-from .redis import server_check
 from .redis.calls import Call, T, command, scan_all
-from .redis.errors import RedisNotReady
 from .redis.link import Link
 from .redis.scripts import script
 from .redis.url import RedisUrl
@@ -34,13 +31,6 @@ class DeadLetter(NamedTuple):
     codec: str
     tenant: str
     result: dict[str, str]
-
-
-def check_server(link: Link) -> dict[str, str]:
-    """The check of Celery's servers. One that is not ready yet passes."""
-    with suppress(RedisNotReady):
-        return server_check.check_server(link, allow_volatile=True)
-    return {}
 
 
 class QueueAdmin:

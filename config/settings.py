@@ -53,7 +53,7 @@ class ClientSettings(_Group):
     celery: bool = False
     """Take Celery messages, and appear in Flower."""
     celery_broker_url: str | None = Field(default=None, repr=False)
-    """Celery's broker, a Redis. Default: redis_url."""
+    """Celery's broker, a Redis. Default: Celery's own setting, else redis_url."""
     secrets_dir: Path | None = None
     """A folder of files named jitney_SETTING, each with that setting's value."""
 
@@ -88,9 +88,9 @@ class Settings(ClientSettings):
     metrics_host: str = "127.0.0.1"
     """The address that they are served on."""
     celery_result_backend: str | None = Field(default=None, repr=False)
-    """Celery's result backend, a Redis. Default: redis_url."""
+    """Celery's result backend, a Redis. Default: Celery's own setting, else redis_url."""
     celery_app: str | None = None
-    """With celery: your Celery app, as module:attribute, for its routes and error callbacks."""
+    """With celery: your Celery app, as module:attribute, for its servers, routes and errbacks."""
     celery_task_events: bool = True
     """With celery: tell Flower of each task. Worker events are always sent."""
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lower)] = (
