@@ -38,7 +38,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroups that may hold a CPU quota, and those above them."""
+    """The folders of this process's cgroups that may hold a limit, and those above them."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
         mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()

@@ -12,13 +12,12 @@ from ..base.errors import JitneyError, TaskRejected
 from ..base.records import Reload, ScaleOrder, WorkerCounts
 from ..base.version import UNVERSIONED
 from ..config import ClientSettings, load_client
-from .celery.lists import list_keys
+from .celery.backlog import Backlog
 from .figures import Figures, Limits, ReloadProgress
 from .keys import Keys
 from .redis.calls import Call, T, command, scan_all
 from .redis.link import Link
 from .redis.scripts import script
-from .redis.url import RedisUrl
 from .wire import read_body, read_fields, rejection
 
 
@@ -47,13 +46,11 @@ class QueueAdmin:
         self._link = Link(settings.redis_url, queue)
         self._retry_s = settings.redis_retry_s if patient else 0
         self._celery = settings.celery
-        if other := settings.celery_broker_url:
-            RedisUrl(other, "celery_broker_url")  # So that an error names this setting.
-        self._celery_link = Link(other) if other else self._link
+        self._backlog = Backlog(settings, self._keys, self._link, self._retry_s)
 
     def close(self) -> None:
         self._link.close()
-        self._celery_link.close()
+        self._backlog.close()
 
     def figures(self) -> Figures:
         reply: list[Any] = self._call(script("admin/count", self._keys))
@@ -73,10 +70,7 @@ class QueueAdmin:
 
     def count_celery_messages(self, limits: Limits) -> int:
         """Those not yet admitted, if the queue's workers or the settings here say `celery`."""
-        if not (limits.celery or self._celery) or self._celery_link.topology.kind == "cluster":
-            return 0
-        lengths = [command("LLEN", key) for key in list_keys(self._keys.queue)]
-        return int(sum(self._celery_link.trip(lengths, self._retry_s)))
+        return self._backlog.count() if limits.celery or self._celery else 0
 
     def most_waiting(self, count: int) -> dict[bytes, int]:
         """The tenants with the most admitted tasks that have not started, the largest first."""

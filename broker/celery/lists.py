@@ -105,9 +105,5 @@ class Lists:
         return self._moving, self._mover, mover, round(lease_s * 1000)
 
 
-def list_keys(queue: str) -> list[str]:
-    return Lists(queue).keys
-
-
 def _taken(items: list[bytes] | None) -> list[Taken] | None:
     return None if items is None else [Taken(int(item[:1]), item[1:]) for item in items]

@@ -5,7 +5,6 @@ no lock. So each looks again once it holds its memory, and starts over if anothe
 """
 
 import math
-import os
 import random
 import time
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ....base.host_memory import usable_memory
 from ....config.settings import QueueSettings
 from .pool import Pool
 
@@ -84,11 +84,8 @@ def _free_gpu_bytes(device: torch.device) -> int:
 
 
 def _free_host_bytes() -> int:
-    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    bounds = [usable_memory()]
     with suppress(OSError, IndexError):
         available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
         bounds.append(int(available.split()[0]) * 1024)
-    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            bounds.append(int(Path("/sys/fs/cgroup", container_limit).read_text()))
     return min(bounds)
