@@ -1,6 +1,6 @@
 """Inputs and outputs as bytes: msgpack or JSON, with arrays, and never pickle.
 
-NumPy is imported only when an array turns up, and torch never.
+NumPy and pydantic are imported only when one of their values turns up, and torch never.
 """
 
 import struct
@@ -21,6 +21,8 @@ This keeps them as they are. It is for Celery's tasks; any msgpack is decoded wi
 """
 BOTH_FORMS = "msgpack, plain and with times"
 """For the output of a Celery task, which clients of version 0.1.0 may read too. See `split`."""
+INPUT = "msgpack, with the times of pydantic models"
+"""For the Python client's inputs, which no public stream shows. They are sent as "msgpack"."""
 _PAIR = b"\xc1"
 """No msgpack begins with this byte."""
 _ARRAY_EXTENSION, _TIME_EXTENSION = 1, 2
@@ -30,6 +32,7 @@ _SCALARS = {str, int, float, bool, type(None), *_BINARY}
 _BIN_32, _EXT_32 = 0xC6, 0xC9
 _ARRAY_KINDS = "biufc"
 _CONTAINERS = (list, tuple, dict, set, frozenset)
+_COMMON = {*_SCALARS, *_CONTAINERS}
 _TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
 
 
@@ -37,8 +40,17 @@ class CodecError(ValueError):
     """A value cannot be encoded, or bytes cannot be decoded."""
 
 
+class _Dumped:
+    """Wraps a pydantic dataclass, so that msgspec asks us to encode it."""
+
+    def __init__(self, model: object) -> None:
+        self.model = model
+
+
 def encode(value: object, codec: str = "msgpack") -> bytes:
     try:
+        if _is_pydantic_dataclass(type(value)):  # msgspec would take it for a plain dataclass.
+            value = _Dumped(value)
         return _large_array(value, codec) or _ENCODE[codec](value)
     except RecursionError:
         raise CodecError(_TOO_DEEP) from None
@@ -76,7 +88,7 @@ def decode_all(inputs: list[bytes], codec: str) -> list[Any] | None:
 def encode_all(outputs: Sequence[object], codec: str) -> list[bytes] | None:
     """encode for a whole batch. None if any output cannot be encoded."""
     try:
-        if _is_large(outputs[0]):
+        if _is_large(outputs[0]) or any(map(_is_pydantic_dataclass, set(map(type, outputs)))):
             return [encode(output, codec) for output in outputs]
         return list(map(_ENCODE[codec], outputs))
     except Exception:
@@ -124,13 +136,26 @@ def as_rows(outputs: object) -> Sequence[Any] | None:
 def _as_numbers(value: object) -> Any:
     """Like as_array, but None also for an array of text, times or objects, which goes as lists."""
     array = as_array(value)
-    return array if array is not None and array.dtype.kind in _ARRAY_KINDS else None
+    is_plain = array is not None and array.dtype.kind in _ARRAY_KINDS
+    return array if is_plain and not tabular.is_masked(array) else None
+
+
+def _is_pydantic_dataclass(kind: type) -> bool:
+    return kind not in _COMMON and "__is_pydantic_dataclass__" in vars(kind)
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, _Dumped) or hasattr(value, "__pydantic_fields_set__")
 
 
 def _plain(value: Any) -> object:
     """Stand in for a value that msgspec does not know with one that it does."""
     if (plain := tabular.plain(value)) is not value:
         return plain
+    if _is_model(value):
+        from .pydantic_values import dump  # Most handlers need not wait for pydantic.
+
+        return dump(value.model if isinstance(value, _Dumped) else value)
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if isinstance(value, str):
@@ -150,6 +175,10 @@ def _for_msgpack(value: object) -> object:
     array = array.astype(array.dtype.newbyteorder("<"), copy=False)
     body = msgspec.msgpack.encode((array.dtype.str, array.shape, array.tobytes()))
     return msgspec.msgpack.Ext(_ARRAY_EXTENSION, body)
+
+
+def _for_input(value: object) -> object:
+    return _with_times(_plain(value)) if _is_model(value) else _for_msgpack(value)
 
 
 def _with_times(value: Any) -> object:
@@ -187,7 +216,7 @@ def _is_large(value: object) -> bool:
 def _large_array(value: object, codec: str) -> bytes | None:
     """The same bytes as from _for_msgpack, but copied once: msgspec has no Ext made of parts."""
     array = _as_numbers(value) if codec != "json" and _is_large(value) else None
-    if array is None or hasattr(array, "mask"):
+    if array is None:
         return None
     array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
     head = b"\x93" + msgspec.msgpack.encode((array.dtype.str, array.shape))[1:]
@@ -225,6 +254,7 @@ _ARRAY_BODY = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray])
 _ENCODE: dict[str, Callable[[Any], bytes]] = {
     "msgpack": msgspec.msgpack.Encoder(enc_hook=_for_msgpack).encode,
     "json": msgspec.json.Encoder(enc_hook=_for_json).encode,
+    INPUT: msgspec.msgpack.Encoder(enc_hook=_for_input).encode,
     WITH_TIMES: lambda value: _ENCODE["msgpack"](_with_times(value)),
     BOTH_FORMS: _both_forms,
 }

@@ -1,4 +1,4 @@
-"""What NumPy, pandas and SciPy hold, as rows and plain values. None of them is imported here."""
+"""What NumPy, pandas, Arrow and SciPy hold, as rows and plain values. None is imported here."""
 
 import sys
 from collections.abc import Sequence
@@ -35,7 +35,8 @@ def plain(value: Any) -> Any:
     if numpy and isinstance(value, numpy.generic | numpy.ndarray) and not value.ndim:
         if names := value.dtype.names:
             return {name: value[name] for name in names}
-        return float(value) if value.dtype.kind == "f" else _array_as_lists(value)
+        is_float = value.dtype.kind == "f" and not is_masked(value)
+        return float(value) if is_float else _array_as_lists(value)
     if pandas and type(value).__module__.startswith("pandas"):
         if type(value).__name__ in _MISSING:
             return None
@@ -45,10 +46,25 @@ def plain(value: Any) -> Any:
             return value.to_pydatetime(warn=False)
         if isinstance(value, pandas.Timedelta):
             return value.to_pytimedelta()
-    if pandas and isinstance(value, pandas.Series) and value.index.dtype.kind not in "iu":
+    if pandas and isinstance(value, pandas.Series) and _has_labels(value.index):
         return dict(zip(_distinct(value.index), value.tolist(), strict=True))
+    if pandas and isinstance(value, pandas.DataFrame) and _has_labels(value.index):
+        kept = [name for name in value.index.names if name in value.columns]
+        return rows(value.reset_index(drop=len(kept) == value.index.nlevels))
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(value, pyarrow.Scalar):
+        return value.as_py()
     found = rows(value)
     return value if found is None else found
+
+
+def is_masked(array: Any) -> bool:
+    """Whether it is a masked array, which goes as lists with None in each masked place."""
+    return hasattr(array, "mask")
+
+
+def _has_labels(index: Any) -> bool:
+    """Whether an index says more than a row's number, as that of a groupby does."""
+    return index.dtype.kind not in "iu" or index.name is not None
 
 
 def _array_as_lists(array: Any) -> Any:

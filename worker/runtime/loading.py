@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,15 @@ from .batches.hooks import Hook
 if TYPE_CHECKING:
     from ...config.built_ins import BuiltIn
 
+_GENERATION_SETTINGS = (
+    "max_num_tokens",
+    "capacity_policy",
+    "enable_block_reuse",
+    "enable_prefix_aware_scheduling",
+    "tokens_per_block",
+    "max_cache_tokens",
+)
+
 
 def load_engine(
     load: Load,
@@ -32,6 +42,8 @@ def load_engine(
     devices.select(load.device)
     given, arguments = given or {}, load.arguments
     handler = given["handler"] if "handler" in given else find_handler(load)
+    for setting, use in _unused_settings(load).items():
+        warn(f"{setting} has no effect on {load.handler}, since it is only for {use}")
     if is_built_in := _is_built_in(load):
         from ...config import QueueSettings
 
@@ -72,6 +84,22 @@ def find_handler(load: Load) -> Any:
         return _import_handler(load.handler)
     with _building(load):
         return _import_built_in(load)
+
+
+def _unused_settings(load: Load) -> dict[str, str]:
+    """The settings that are set and do nothing for this queue, each with what it is for.
+
+    They are not refused, since a worker's flags and variables reach all of its queues.
+    """
+    built_in = _built_ins()[load.handler] if _is_built_in(load) else None
+    unused = {}
+    if not built_in or built_in.remote:
+        unused["dtype"] = "built-in models; a class of your own can take --option dtype=..."
+    if not (built_in and built_in.generates):
+        unused |= dict.fromkeys(_GENERATION_SETTINGS, "generate")
+    if not (load.preprocess or load.postprocess):
+        unused["hook_threads"] = "preprocess and postprocess"
+    return {name: unused[name] for name in json.loads(load.settings) if name in unused}
 
 
 def _is_built_in(load: Load) -> bool:

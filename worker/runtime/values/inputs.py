@@ -44,7 +44,8 @@ def _own_converter(hint: Any) -> Converter | None:
     kind = typing.get_origin(hint) or hint
     torch = sys.modules.get("torch")
     if getattr(kind, "__name__", "") in ("ndarray", "NDArray"):
-        return _as_array
+        dtype = _annotated_dtype(hint)
+        return partial(_as_array_of, dtype) if dtype else _as_array
     if torch and kind is torch.Tensor:
         return lambda value: torch.from_numpy(_as_array(value))
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
@@ -65,3 +66,30 @@ def _as_array(value: Any) -> Any:
     if array.dtype.kind not in "biufc":
         raise ValueError(f"expected an array of numbers, not {type(value).__name__}")
     return array
+
+
+def _annotated_dtype(hint: Any) -> Any:
+    """The float32 of NDArray[float32]. None unless the annotation names one type of number."""
+    import numpy
+
+    dtype = (typing.get_args(unalias(hint)) or [None])[-1]
+    scalar = (typing.get_args(dtype) or [None])[0]
+    is_one_type = scalar in numpy.sctypeDict.values() and numpy.dtype(scalar).kind in "biufc"
+    return scalar if is_one_type else None
+
+
+def _as_array_of(dtype: Any, value: Any) -> Any:
+    """A float may be rounded to a narrower float. Any other change of a value is refused."""
+    import numpy
+
+    array = _as_array(value)
+    if array.dtype == dtype:
+        return array
+    kind = numpy.dtype(dtype).kind
+    if array.dtype.kind != "c" or kind == "c":
+        with numpy.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        kept = numpy.isfinite(cast) == numpy.isfinite(array) if kind in "fc" else cast == array
+        if kept.all():
+            return cast
+    raise ValueError(f"expected an array of {numpy.dtype(dtype)}, which cannot hold these numbers")

@@ -1,4 +1,4 @@
-"""Checks an input with pydantic, which is taught what JSON makes of bytes and arrays.
+"""Checks an input with pydantic, which is taught how msgpack and JSON carry each type.
 
 A user's models are not ours to change, so the teaching is done on a copy of their core schema.
 """
@@ -16,13 +16,20 @@ import pydantic
 import typing_extensions
 from pydantic_core import SchemaValidator, core_schema
 
+from .field_names import key_check, with_every_name
+
 _Converter = Callable[[Any], Any]
 _ConverterOf = Callable[[Any], _Converter | None]
 
-_INNER = {"schema", "definitions", "fields", "choices", "steps"} | {
-    f"{part}_schema" for part in ("items", "values", "extras", "lax", "python", "arguments")
-}
+_PARTS = ("items", "keys", "values", "extras", "lax", "python", "arguments")
+_INNER = {"schema", "definitions", "fields", "choices", "steps", *(f"{p}_schema" for p in _PARTS)}
 """The keys under which a core schema holds others."""
+_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
+_SENT_AS_OTHERS = {
+    *("tuple", "set", "frozenset", "deque", "dataclass", "enum", "lax-or-strict", "bytes"),
+    *("uuid", "decimal", "complex", "fraction", "date", "time", "datetime", "timedelta"),
+}
+"""These kinds arrive as lists, dicts or text, which even a strict model has to accept."""
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/", "\r\n")
 
 
@@ -36,13 +43,13 @@ def pydantic_converter(item: Any, converter_of: _ConverterOf) -> _Converter:
     except pydantic.PydanticUserError as error:
         raise TypeError(f"the handler's annotation cannot be checked: {error.message}") from error
     validator = adapter.validator
-    if (schema := _adapt(adapter.core_schema, converter_of, True)) != adapter.core_schema:
+    if (schema := _adapt(adapter.core_schema, converter_of, True, {})) != adapter.core_schema:
         # Otherwise each model would go back to the validator that its class has.
         validator = SchemaValidator(schema, _use_prebuilt=False)
 
     def convert(value: Any) -> Any:
         try:
-            return validator.validate_python((value,))[0]
+            return validator.validate_python((value,), by_alias=True)[0]
         except pydantic.ValidationError as error:
             faults = [
                 f"{'.'.join(map(str, ('input', *fault['loc'][1:])))}: {fault['msg']}"
@@ -53,22 +60,36 @@ def pydantic_converter(item: Any, converter_of: _ConverterOf) -> _Converter:
     return convert
 
 
-def _adapt(node: Any, converter_of: _ConverterOf, decodes: bool) -> Any:
-    """A copy of a schema, or of a list or table of them. `decodes` is whether text is base64."""
+def _adapt(node: Any, converter_of: _ConverterOf, decodes: bool, config: Any) -> Any:
+    """A copy of a schema, or of a list or table of them.
+
+    `decodes` is whether text is base64, and `config` that of the model which the schema is in.
+    """
     if isinstance(node, list | tuple):
-        return type(node)(_adapt(one, converter_of, decodes) for one in node)
+        return type(node)(_adapt(one, converter_of, decodes, config) for one in node)
     if not isinstance(node, dict):
         return node
     if not isinstance(kind := node.get("type"), str):
-        return {name: _adapt(one, converter_of, decodes) for name, one in node.items()}
+        return {name: _adapt(one, converter_of, decodes, config) for name, one in node.items()}
     if kind == "bytes" and decodes:
         return _after(_from_base64, node)
     if kind == "is-instance" and (convert := converter_of(cls := node["cls"])):
         return _after(lambda value: value if isinstance(value, cls) else convert(value), node)
     if "config" in node:
-        decodes = "val_json_bytes" not in node["config"]
+        config = node["config"]
+        decodes = "val_json_bytes" not in config
     decodes = decodes and not _has_use_for_text(node)
-    return node | {key: _adapt(node[key], converter_of, decodes) for key in _INNER & node.keys()}
+    inner = {key: _adapt(node[key], converter_of, decodes, config) for key in _INNER & node.keys()}
+    node = node | inner
+    if kind in _SENT_AS_OTHERS and node.get("strict", config.get("strict")):
+        return node | {"strict": False}
+    if kind == "dict" and node.get("keys_schema", {}).get("type") in ("int", "float"):
+        return node | {"keys_schema": node["keys_schema"] | {"strict": False}}  # JSON's are text.
+    if kind in _FIELDS:
+        node = with_every_name(node)
+        check = key_check(node, config.get("extra_fields_behavior"))
+        return _after(check, node) if check else node
+    return node
 
 
 def _has_use_for_text(node: Any) -> bool:
