@@ -16,7 +16,7 @@ from .base.errors import TaskFailed
 from .base.records import Failure
 from .cli.private import private_worker, spare_metrics_port
 from .client import Queue
-from .client.encoding import encode_input
+from .client.encoding import check_inputs, encode_input
 from .config import ConfigError, QueueSettings, load_worker
 from .worker.runtime.in_process import run_in_process
 
@@ -29,6 +29,7 @@ def run(handler: str | Callable[..., Any], inputs: Iterable[object], **settings:
     The handler and its hooks are objects or names, and run in this process, so debuggers, mocks
     and coverage see them. A `Retry` is tried again without a wait.
     """
+    check_inputs(inputs)
     objects = {key: one for key, one in (settings | {"handler": handler}).items() if callable(one)}
     _, queue = _settings(handler, settings)
     outcomes = run_in_process(queue, list(map(encode_input, inputs)), objects)

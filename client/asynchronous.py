@@ -16,14 +16,15 @@ from typing import Any, Self, Unpack
 
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import BulkOptions, JobOptions, Options, encode_id, wire_options
+from .encoding import BulkOptions, JobOptions, Options, check_inputs, encode_id, wire_options
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
 from .results import Waiter
 from .session import Session
-from .streaming import LOOK_AGAIN_S, START, ChunkReader, Place
+from .streaming import START, ChunkReader, Place
 from .tracked import TrackedTask
+from .waiting import TimedOut
 from .waking import end, one_shot, waker
 from .window import Window
 
@@ -39,22 +40,25 @@ class AsyncTask(TaskHandle):
         await _wait(self._session, self._tracked, timeout)
         return self._tracked.output()
 
-    async def stream(self) -> AsyncGenerator[Any, None]:
-        async with aclosing(self._chunks(START, _fetch)) as chunks:
+    async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
+        async with aclosing(self._chunks(START, _fetch, timeout)) as chunks:
             async for chunk, _ in chunks:
                 yield chunk
         self._tracked.output()
 
     async def _chunks(
-        self, after: Place, fetch: Callable[[ChunkReader], Awaitable[None]]
+        self,
+        after: Place,
+        fetch: Callable[[ChunkReader], Awaitable[None]],
+        timeout: float | None = None,
     ) -> AsyncGenerator[tuple[Any, Place], None]:
         pushed = asyncio.Event()
-        reading = ChunkReader(self._session, self._tracked, waker(pushed.set), after)
+        reading = ChunkReader(self._session, self._tracked, waker(pushed.set), after, timeout)
         with closing(reading):
             while reading.ready or not reading.ended:
                 if reading.ready:
                     yield reading.ready.popleft(), reading.place
-                elif reading.must_fetch or not await _is_set(pushed, LOOK_AGAIN_S):
+                elif reading.must_fetch or not await _is_set(pushed, reading.wait_s):
                     await fetch(reading)
                 else:
                     pushed.clear()
@@ -85,8 +89,10 @@ class AsyncJob(JobHandle):
             await asyncio.sleep(end.pause_s)
         return status
 
-    async def results(self, return_exceptions: bool = False) -> AsyncGenerator[Any, None]:
-        reading = JobResults(self._session, self.id)
+    async def results(
+        self, return_exceptions: bool = False, timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        reading = JobResults(self._session, self.id, timeout=timeout)
         while reading.has_more:
             await asyncio.sleep(reading.pause_s)
             for output in outputs(await asyncio.to_thread(reading.fetch), return_exceptions):
@@ -104,12 +110,13 @@ class AsyncQueue:
     """A producer for one queue, with the methods of `Queue`. Many event loops may share one."""
 
     def __init__(self, name: str, url: str | None = None) -> None:
-        self._session = Session(name, url)
+        self._session = Session(name, url, logs=True)
 
     async def submit(self, input: object, **options: Unpack[Options]) -> AsyncTask:
         return await submit(self._session, input, options)
 
     async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
+        check_inputs(inputs)
         wire = wire_options(options)
         values = [value async for value in _each(inputs)]
         outcomes = await asyncio.to_thread(self._session.submit_all, values, wire)
@@ -121,9 +128,12 @@ class AsyncQueue:
         window: int = 1024,
         *,
         return_exceptions: bool = False,
+        timeout: float | None = None,
         **options: Unpack[BulkOptions],
     ) -> AsyncGenerator[Any, None]:
-        return self._map(_each(inputs), Window(self._session, window, options, return_exceptions))
+        check_inputs(inputs)
+        state = Window(self._session, window, options, return_exceptions, timeout)
+        return self._map(_each(inputs), state)
 
     async def _map(
         self, inputs: AsyncIterator[object], window: Window
@@ -135,13 +145,14 @@ class AsyncQueue:
                 if window.must_send:
                     await asyncio.sleep(await _send(window))
                 elif task := window.awaited():
-                    await _wait(self._session, task, None)
+                    await _wait(self._session, task, window.left_s, window.timed_out)
                 for output in window.take():
                     yield output
         finally:
             await asyncio.to_thread(window.close)
 
     async def submit_job(self, inputs: Inputs, **options: Unpack[JobOptions]) -> AsyncJob:
+        check_inputs(inputs)
         upload = Upload(self._session, options)
         async for value in _each(inputs):
             if upload.add(value):
@@ -207,7 +218,9 @@ async def _is_set(event: asyncio.Event, timeout: float | None) -> bool:
     return event.is_set()
 
 
-async def _wait(session: Session, task: TrackedTask, timeout: float | None) -> None:
+async def _wait(
+    session: Session, task: TrackedTask, timeout: float | None, timed_out: TimedOut | None = None
+) -> None:
     if task.result:
         return
     arrived, wake = one_shot()
@@ -227,4 +240,4 @@ async def _wait(session: Session, task: TrackedTask, timeout: float | None) -> N
     if waiter.error and not task.result:
         raise waiter.error
     if not task.result:
-        raise await asyncio.to_thread(session.timed_out, task, timeout)
+        raise await asyncio.to_thread(timed_out or session.timed_out, task, timeout)

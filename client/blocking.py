@@ -9,14 +9,15 @@ from typing import Any, Self, Unpack
 
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import BulkOptions, JobOptions, Options, encode_id, wire_options
+from .encoding import BulkOptions, JobOptions, Options, check_inputs, encode_id, wire_options
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
 from .results import Waiter
 from .session import Session
-from .streaming import LOOK_AGAIN_S, ChunkReader
+from .streaming import ChunkReader
 from .tracked import TrackedTask
+from .waiting import TimedOut
 from .window import Window
 
 
@@ -30,14 +31,18 @@ class Task(TaskHandle):
         _wait(self._session, self._tracked, timeout)
         return self._tracked.output()
 
-    def stream(self) -> Generator[Any, None, None]:
-        """Yield the task's chunks, from the first, and raise its error if it ends in one."""
+    def stream(self, timeout: float | None = None) -> Generator[Any, None, None]:
+        """Yield the task's chunks, from the first, and raise its error if it ends in one.
+
+        `timeout` is the longest wait for the next chunk. After TimeoutError the task goes on.
+        """
         pushed = threading.Event()
-        with closing(ChunkReader(self._session, self._tracked, pushed.set)) as reading:
+        reading = ChunkReader(self._session, self._tracked, pushed.set, timeout=timeout)
+        with closing(reading):
             while reading.ready or not reading.ended:
                 if reading.ready:
                     yield reading.ready.popleft()
-                elif reading.must_fetch or not pushed.wait(LOOK_AGAIN_S):
+                elif reading.must_fetch or not pushed.wait(reading.wait_s):
                     reading.fetch()
                 else:
                     pushed.clear()
@@ -75,9 +80,14 @@ class Job(JobHandle):
             time.sleep(end.pause_s)
         return status
 
-    def results(self, return_exceptions: bool = False) -> Generator[Any, None, None]:
-        """Yield the outputs in order, from the first, and wait for rows that have not ended."""
-        for results in JobResults(self._session, self.id):
+    def results(
+        self, return_exceptions: bool = False, timeout: float | None = None
+    ) -> Generator[Any, None, None]:
+        """Yield the outputs in order, from the first, and wait for rows that have not ended.
+
+        `timeout` is the longest wait for the next output. After TimeoutError the job goes on.
+        """
+        for results in JobResults(self._session, self.id, timeout=timeout):
             yield from outputs(results, return_exceptions)
 
     def cancel(self) -> bool:
@@ -93,7 +103,7 @@ class Queue:
     """A producer for one queue. It is thread-safe, survives fork, and connects on first use."""
 
     def __init__(self, name: str, url: str | None = None) -> None:
-        self._session = Session(name, url)
+        self._session = Session(name, url, logs=True)
 
     def submit(self, input: object, **options: Unpack[Options]) -> Task:
         """Send one task, and return once Redis has it."""
@@ -109,6 +119,7 @@ class Queue:
 
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
         """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
+        check_inputs(inputs)
         wire = wire_options(options)
         outcomes = self._session.submit_all(list(inputs), wire)
         return all_admitted(outcomes, partial(Task, self._session))
@@ -119,10 +130,16 @@ class Queue:
         window: int = 1024,
         *,
         return_exceptions: bool = False,
+        timeout: float | None = None,
         **options: Unpack[BulkOptions],
     ) -> Generator[Any, None, None]:
-        """Yield the outputs in order, with at most `window` tasks in flight."""
-        return self._map(iter(inputs), Window(self._session, window, options, return_exceptions))
+        """Yield the outputs in order, with at most `window` tasks in flight.
+
+        `timeout` is the longest wait for the next output. TimeoutError cancels what is in flight.
+        """
+        check_inputs(inputs)
+        state = Window(self._session, window, options, return_exceptions, timeout)
+        return self._map(iter(inputs), state)
 
     def _map(self, inputs: Iterator[object], window: Window) -> Generator[Any, None, None]:
         try:
@@ -133,13 +150,14 @@ class Queue:
                     if pause_s := window.send():
                         time.sleep(pause_s)
                 elif task := window.awaited():
-                    _wait(self._session, task, None)
+                    _wait(self._session, task, window.left_s, window.timed_out)
                 yield from window.take()
         finally:
             window.close()
 
     def submit_job(self, inputs: Iterable[object], **options: Unpack[JobOptions]) -> Job:
         """Hand over all the inputs, and return once Redis has them. Priority is low by default."""
+        check_inputs(inputs)
         upload = Upload(self._session, options)
         for value in inputs:
             if upload.add(value):
@@ -165,7 +183,9 @@ class Queue:
         self.close()
 
 
-def _wait(session: Session, task: TrackedTask, timeout: float | None) -> None:
+def _wait(
+    session: Session, task: TrackedTask, timeout: float | None, timed_out: TimedOut | None = None
+) -> None:
     if task.result:
         return
     arrived = threading.Lock()
@@ -178,7 +198,7 @@ def _wait(session: Session, task: TrackedTask, timeout: float | None) -> None:
             session.follow(task)
         left = -1 if timeout is None else max(0, waiter.since + timeout - time.monotonic())
         if not task.result and not arrived.acquire(timeout=min(left, threading.TIMEOUT_MAX)):
-            raise session.timed_out(task, timeout)
+            raise (timed_out or session.timed_out)(task, timeout)
     finally:
         reader.remove_waiter(task, waiter)
     if waiter.error:

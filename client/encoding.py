@@ -8,12 +8,24 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
+import pydantic
+
 from ..base import codec
 from ..base.errors import TaskRejected
 from ..base.tracing.context import current_traceparent
 from ..broker import producer
 
 _MOST_ID_BYTES = 1024
+_TABLE_ROWS = {
+    "to_pylist": ".to_pylist()",
+    "to_dicts": ".to_dicts()",
+    "to_dict": '.to_dict("records")',
+}
+"""How to get the rows of a table of pyarrow, polars and pandas, by the method that tells which."""
+
+
+class InvalidInputs(TaskRejected, TypeError):
+    """One value was given in the place of many inputs."""
 
 
 class BulkOptions(TypedDict, total=False):
@@ -76,10 +88,27 @@ def encode_id(task_id: object) -> bytes:
     return encoded
 
 
+def check_inputs(inputs: object) -> None:
+    """Refuse what can be iterated, but yields letters, keys or columns in place of inputs."""
+    kind = type(inputs)
+    if isinstance(inputs, str | bytes | bytearray | memoryview | pydantic.BaseModel):
+        advice = "put a single input in a list, as in [value]"
+    elif isinstance(inputs, Mapping):
+        advice = "put a single input in a list, as in [value], or pass its .values()"
+    elif hasattr(kind, "columns") and hasattr(kind, "shape"):
+        rows = next((call for name, call in _TABLE_ROWS.items() if hasattr(kind, name)), "")
+        advice = f"pass the values of one column, or the rows as dicts{rows and ', with '}{rows}"
+    else:
+        return
+    raise InvalidInputs(
+        f"the inputs must be an iterable of inputs, not one {kind.__name__}; {advice}"
+    )
+
+
 def encode_input(value: object, payload: bytes = b"") -> bytes:
     """Give the `payload` if the value has been encoded, but not checked."""
     try:
-        payload = payload or codec.encode(value)
+        payload = payload or codec.encode(value, codec.INPUT)
         codec.check_depth(value, payload)
     except codec.CodecError as error:
         raise TaskRejected(f"the input cannot be sent: {error}") from None
@@ -87,7 +116,7 @@ def encode_input(value: object, payload: bytes = b"") -> bytes:
 
 
 def encode_inputs(values: Sequence[object]) -> Sequence[bytes | TaskRejected]:
-    payloads = codec.encode_all(values, "msgpack")
+    payloads = codec.encode_all(values, codec.INPUT)
     if payloads and max(map(len, payloads)) <= codec.MAX_DEPTH:
         return payloads
     encoded: list[bytes | TaskRejected] = []

@@ -40,10 +40,14 @@ class ResultReader:
     """A thread that reads a client's private reply stream, for any number of waiting callers.
 
     It also looks up each task that has been awaited for a while, so a caller gets a result or an
-    error even if the stream, the task or Redis is lost.
+    error even if the stream, the task or Redis is lost. `on_long_wait` is then told since when
+    the oldest of them has been awaited at least, and its id.
     """
 
-    def __init__(self, keys: Keys, settings: ClientSettings) -> None:
+    def __init__(
+        self, keys: Keys, settings: ClientSettings, on_long_wait: Callable[[float, bytes], None]
+    ) -> None:
+        self._on_long_wait = on_long_wait
         self.name = producer.private_reply_name()
         self._keys = keys
         self._outage_s = settings.redis_outage_s
@@ -161,6 +165,8 @@ class ResultReader:
         awaited = self._look_up(self._awaited_since(since))
         if any(isinstance(answer, tuple) or answer is None for answer in awaited.values()):
             self._catch_up()
+        if unended := [task_id for task_id, answer in awaited.items() if isinstance(answer, str)]:
+            self._on_long_wait(since, unended[0])
         return [task_id for task_id, answer in awaited.items() if answer is None]
 
     def _catch_up(self) -> None:

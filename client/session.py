@@ -26,10 +26,12 @@ from .tracked import TrackedTask
 class Session:
     """One client's connections, threads and private reply stream, for one queue.
 
-    After a fork, the child drops those of its parent and makes its own.
+    After a fork, the child drops those of its parent and makes its own. With `logs`, the
+    reason for a long wait goes to Python's logging.
     """
 
-    def __init__(self, queue: str, where: ClientSettings | str | None) -> None:
+    def __init__(self, queue: str, where: ClientSettings | str | None, logs: bool = False) -> None:
+        self._logs = logs
         try:
             self.keys = Keys(queue)
         except ValueError as error:
@@ -41,11 +43,11 @@ class Session:
     def _connect(self) -> None:
         self._link = Link(self._settings.redis_url, self.keys.queue)
         self._lock_type = threading.Lock
-        self._reader = ResultReader(self.keys, self._settings)
-        self._submitter = Submitter(self.keys, self._link, self._settings)
         self.stages = ChainStages(self.keys, self._link, self._settings)
+        self.diagnosis = Diagnosis(self.stages, self._logs)
+        self._reader = ResultReader(self.keys, self._settings, self.diagnosis.log_obstacle)
+        self._submitter = Submitter(self.keys, self._link, self._settings)
         self._ids = ids_after(random_stem())
-        self._diagnosis = Diagnosis(self.stages)
         # The threads must not keep a forgotten client alive, nor outlive it.
         self._end_threads = weakref.finalize(self, _end_threads, self._reader, self._submitter)
 
@@ -213,7 +215,7 @@ class Session:
 
     def why_no_result(self, task_id: bytes = b"") -> str:
         """A colon and what keeps the queue, or the task's stage, from being served, or nothing."""
-        return self._diagnosis.why_no_result(task_id)
+        return self.diagnosis.why_no_result(task_id)
 
     def _for_each(
         self,

@@ -9,8 +9,9 @@ from ..base.errors import JitneyError, StreamRestarted, TaskNotFound
 from ..broker.producer import FINAL, Result
 from .session import Session
 from .tracked import TrackedTask
+from .waiting import Wait
 
-LOOK_AGAIN_S = 2.0
+_LOOK_AGAIN_S = 2.0
 _MOST_PUSHED_BYTES = 2**20
 _CHUNK_OVERHEAD = 512
 """About what a pushed chunk takes in memory besides its data."""
@@ -39,12 +40,18 @@ class ChunkReader:
     """
 
     def __init__(
-        self, session: Session, task: TrackedTask, wake: Callable[[], object], after: Place = START
+        self,
+        session: Session,
+        task: TrackedTask,
+        wake: Callable[[], object],
+        after: Place = START,
+        timeout: float | None = None,
     ) -> None:
         self._session = session
         self._reader = session.reader
         self._tracked = task
         self._wake = wake
+        self._wait = Wait(session, timeout)
         self._pushed: deque[Result] = deque()
         # The thread that pushes writes only the first, and the caller only the second.
         self._bytes_pushed = self._bytes_taken = 0
@@ -59,6 +66,11 @@ class ChunkReader:
     def place(self) -> Place:
         """Just after the last chunk that was taken from `ready`."""
         return Place(self._epoch, self._seq - len(self.ready))
+
+    @property
+    def wait_s(self) -> float:
+        """How long to wait for a push before the next `fetch`."""
+        return self._wait.left_s(_LOOK_AGAIN_S)
 
     def close(self) -> None:
         self._reader.remove_listener(self._tracked.id, self._push)
@@ -97,6 +109,8 @@ class ChunkReader:
         self._accept(page.chunks, page.codec)
         self._has_log, self.must_fetch, self._is_behind = True, page.more, page.more
         self.ended = page.after_end and not page.more
+        if not (self.ready or self.ended or self.must_fetch):
+            self._wait.check(f"the task {name!r} has no next chunk", self._tracked.id)
 
     def _end_without_log(self) -> None:
         """The task's result_ttl has run out, or it was forgotten. Only what was pushed is left."""
@@ -112,6 +126,8 @@ class ChunkReader:
     def _accept(self, chunks: list[bytes], codec_name: str) -> None:
         self.ready.extend(codec.decode(data, codec_name) for data in chunks)
         self._seq += len(chunks)
+        if chunks:
+            self._wait.restart()
 
     def _push(self, result: Result) -> None:
         fields, data = result

@@ -10,6 +10,9 @@ from .encoding import wire_options
 from .intake import Intake
 from .session import Session
 from .tracked import TrackedTask
+from .waiting import Wait
+
+_NO_OUTPUT = "map has no next output"
 
 
 class Window:
@@ -20,12 +23,19 @@ class Window:
     """
 
     def __init__(
-        self, session: Session, size: int, options: Mapping[str, object], return_exceptions: bool
+        self,
+        session: Session,
+        size: int,
+        options: Mapping[str, object],
+        return_exceptions: bool,
+        timeout: float | None = None,
     ) -> None:
         if size < 1:
             raise ValueError(f"window must be at least 1, not {size}")
         self._session = session
         self._size = size
+        self._wait = Wait(session, timeout)
+        self._is_timed = timeout is not None
         self._return_exceptions = return_exceptions
         self._options = wire_options(options)
         self._may_stream = bool(options.keys() & {"stream", "streaming"})
@@ -53,6 +63,11 @@ class Window:
         if self._bytes_to_free > MOST_BYTES:
             return True
         return not self.room and (self._sent < self._read or self._first_is_unsent())
+
+    @property
+    def left_s(self) -> float | None:
+        """How much longer the next output may take."""
+        return self._wait.left_s() if self._is_timed else None
 
     def read(self, inputs: Iterator[object]) -> None:
         """Read until there is no room, or until it is time to look for outputs."""
@@ -82,12 +97,17 @@ class Window:
                     self._rows[place - self._taken] = outcome
                     del self._unsent[place]
         self._pause_s = min(2 * self._pause_s + 0.002, 0.25) if self._first_is_unsent() else 0.0
+        if self._pause_s:
+            self._wait.check(_NO_OUTPUT)
         return self._pause_s
 
     def awaited(self) -> TrackedTask | None:
         """The task to wait for before `take`, if there is nothing else to do."""
         first = self._rows[0] if self._rows and not self.room else None
         return first if isinstance(first, TrackedTask) else None
+
+    def timed_out(self, task: TrackedTask, _: float | None) -> TimeoutError:
+        return self._wait.timed_out(_NO_OUTPUT, task.id)
 
     def take(self) -> Iterator[object]:
         """The outputs, or errors, that are ready, until it is time to send again."""
@@ -104,6 +124,7 @@ class Window:
                 self._bytes_to_free += len(outcome.result[1])
             self._rows.popleft()
             self._taken += 1
+            self._wait.restart()
             try:
                 if isinstance(outcome, TaskRejected):
                     raise outcome

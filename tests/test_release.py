@@ -209,7 +209,7 @@ def test_status_reads_what_a_released_worker_stores_and_warns_of_it(rig, release
 def test_a_pause_warns_of_a_released_worker_and_a_purge_reaches_what_it_holds(rig, released):
     rig.worker(name="old", environment=released)
     queue = rig.queue()
-    running, tasks = rig.block(queue), queue.submit_many("abc")
+    running, tasks = rig.block(queue), queue.submit_many(list("abc"))
     until(lambda: rig.figures().deferred == 3)
     done = rig.cli("queue", "pause", "q")
     assert done.stderr == "warning: workers of version 0.1.0 ignore a pause; upgrade 'old'\n"

@@ -55,14 +55,14 @@ def test_a_plain_wrapper_must_run_its_async_handler_itself():
         yield texts
 
     for handler in (plain, streaming):
-        (failed,) = testing.run(wraps(handler)(lambda texts, inner=handler: inner(texts)), "a")
+        (failed,) = testing.run(wraps(handler)(lambda texts, inner=handler: inner(texts)), ["a"])
         assert "must be async def too" in failed.message
-    assert testing.run(wraps(plain)(lambda texts: asyncio.run(plain(texts))), "a") == ["a"]
+    assert testing.run(wraps(plain)(lambda texts: asyncio.run(plain(texts))), ["a"]) == ["a"]
 
 
 def test_it_runs_inside_an_event_loop():
     async def test():
-        return [testing.run(module.Scripted, "a") for module in (handlers, async_handlers)]
+        return [testing.run(module.Scripted, ["a"]) for module in (handlers, async_handlers)]
 
     assert asyncio.run(test()) == [["A"], ["A"]]
 
@@ -113,8 +113,10 @@ def test_postprocess_gets_a_copy_of_its_row_and_never_an_exception():
     import torch
 
     buffer, got = torch.ones(2, 3), []
-    testing.run(lambda _: buffer, "ab", postprocess=got.append)
-    outcomes = testing.run(lambda _: [{"row": buffer[0]}, KeyError()], "ab", postprocess=got.append)
+    testing.run(lambda _: buffer, list("ab"), postprocess=got.append)
+    outcomes = testing.run(
+        lambda _: [{"row": buffer[0]}, KeyError()], list("ab"), postprocess=got.append
+    )
     buffer.zero_()
     assert [got[0].sum(), got[1].sum(), got[2]["row"].sum(), len(got)] == [3, 3, 3, 3]
     assert codes(outcomes) == [None, "handler_error"]
@@ -149,8 +151,8 @@ async def yields(values, _):
 
 @pytest.mark.parametrize("values", [[], [(0, "a")], [(1, "a")], ["a"], [["a"], (0, "a")], [[1, 2]]])
 def test_an_async_generator_must_yield_chunks_and_last_its_outputs(values):
-    assert codes(testing.run(partial(yields, values), "a")) == ["handler_error"]
-    assert testing.run(partial(yields, [(0, "a"), np.ones(1)]), "a") == [1]
+    assert codes(testing.run(partial(yields, values), ["a"])) == ["handler_error"]
+    assert testing.run(partial(yields, [(0, "a"), np.ones(1)]), ["a"]) == [1]
 
 
 def test_an_async_handlers_own_timeouts_and_cancellations_fail_only_their_task():

@@ -1,6 +1,5 @@
 """Waiting for a job, and reading its results. Both ask Redis again and again, at a falling rate."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from ...broker import jobs
 from ...broker.jobs import JobStatus, ResultPage
 from ..session import Session
 from ..tracked import output_of
+from ..waiting import Wait
 from .control import Jobs, check_complete, check_id, not_found
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.25
@@ -48,6 +48,7 @@ class JobResults:
         wait: bool = True,
         with_kept: bool = False,
         patient: bool = True,
+        timeout: float | None = None,
     ) -> None:
         check_id(session.keys.queue, job_id)
         self.has_more = True
@@ -56,6 +57,7 @@ class JobResults:
         self._id = job_id
         self._wait = wait
         self._patient = patient
+        self._next_row = Wait(session, timeout)
         self._row = self._kept_pages = 0
         self._kept: dict[int, bytes] | None = {} if with_kept else None
 
@@ -86,6 +88,11 @@ class JobResults:
             results = [RowResult(*result[:3], kept[result.row]) for result in results]
         self.pause_s = 0.0 if self._is_behind(page) else _longer(self.pause_s)
         self._row, self.has_more = page.end, page.end < page.status["total"]
+        if results:
+            self._next_row.restart()
+        elif self.has_more and self._wait:
+            self._next_row.check(f"the job {self._id!r} has no next output")
+            self.pause_s = self._next_row.left_s(self.pause_s)
         return results
 
     def _is_behind(self, page: ResultPage) -> bool:
@@ -121,21 +128,17 @@ class JobEnd:
         self._session = session
         self._id = job_id
         self._timeout = timeout
-        self._give_up_at = math.inf if timeout is None else time.monotonic() + timeout
+        self._wait = Wait(session, timeout)
 
     def look(self) -> JobStatus | None:
         """The final status, if the job has ended. Raises TimeoutError once the time is up."""
         info = Jobs(self._session).info(self._id, patient=self._timeout is None)
-        status, left_s = info.status, self._give_up_at - time.monotonic()
+        status = info.status
         if info.ended_at:
             return status
-        if left_s <= 0:
-            ended = status["ok"] + status["failed"]
-            raise TimeoutError(
-                f"the job {self._id!r} is still {status['state']} after {self._timeout} s, with "
-                f"{ended} of {status['total']} rows ended{self._session.why_no_result()}"
-            )
-        self.pause_s = min(_longer(self.pause_s), left_s)
+        ended = f", with {status['ok'] + status['failed']} of {status['total']} rows ended"
+        self._wait.check(f"the job {self._id!r} is still {status['state']}", progress=ended)
+        self.pause_s = self._wait.left_s(_longer(self.pause_s))
         return None
 
 

@@ -37,7 +37,7 @@ def test_a_flood_is_found_and_purged_in_a_pause_that_outlives_the_fleet(rig):
     rows = ThreadPoolExecutor(1).submit(
         lambda: list(queue.map(["flood"] * 500, return_exceptions=True, tenant="loud"))
     )
-    good = queue.submit_many("abcde", tenant="good")
+    good = queue.submit_many(list("abcde"), tenant="good")
     until(lambda: rig.figures().waiting == 1505 and rig.figures().deferred)
 
     assert printed(rig, "queue", "pause", "q") == "Paused the queue 'q'.\n"
@@ -47,7 +47,7 @@ def test_a_flood_is_found_and_purged_in_a_pause_that_outlives_the_fleet(rig):
         assert worker.stop() == 0
     for _ in fleet:
         rig.worker(max_batch_size=4)
-    good += queue.submit_many("fghij", tenant="good")
+    good += queue.submit_many(list("fghij"), tenant="good")
     rig.xadd(input='"flood"', tenant="loud")
 
     state = json.loads(printed(rig, "status", "--json"))["queues"]["q"]

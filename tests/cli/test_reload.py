@@ -170,7 +170,7 @@ def test_a_worker_of_the_old_version_that_joins_midway_fails_the_reload(rig):
         assert command.wait(60) == 1
         assert "v2 beside w1 with v1" in command.stderr.read()
     assert steps(rig) == ["dropped"]
-    assert set(rig.queue().map("x" * 100)) == {"v1"}
+    assert set(rig.queue().map(list("x" * 100))) == {"v1"}
 
 
 def test_a_reload_ends_when_its_last_worker_stops_or_redis_loses_it(rig):

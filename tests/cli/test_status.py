@@ -32,7 +32,7 @@ def test_it_tells_who_waits_and_why(rig):
     blocker = rig.block(queue)
     started_by = time.monotonic()
     rig.admin().pause(True)
-    queue.submit_many("x" * 1200, tenant="flood")
+    queue.submit_many(list("x" * 1200), tenant="flood")
     queue.submit("x")
     until(lambda: metric(port, "queue_longest_batch_seconds") > 1)
     at_least, state = time.monotonic() - started_by, state_of(rig)

@@ -165,7 +165,10 @@ def test_the_async_twin(rig):
             await asyncio.to_thread(rig.worker)
             assert await waits == [str(number) for number in range(1000)]
             assert [one async for one in queue.map(numbers(), window=64)] == (await waits)[:500]
-            assert [await task.result() for task in await queue.submit_many("ab")] == ["A", "B"]
+            assert [await task.result() for task in await queue.submit_many(list("ab"))] == [
+                "A",
+                "B",
+            ]
 
     asyncio.run(main())
 

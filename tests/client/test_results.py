@@ -108,7 +108,10 @@ def test_result_ttl_is_a_task_field_on_the_wire_and_its_caller_hears_even_of_0(r
     rig.worker()
     rig.xadd(input='"x"', result_ttl="0", reply_to="me")
     assert rig.results(1, "me")[0]["output"] == '"X"'
-    assert [task.result(30) for task in rig.queue().submit_many("ab", result_ttl=0)] == ["A", "B"]
+    assert [task.result(30) for task in rig.queue().submit_many(list("ab"), result_ttl=0)] == [
+        "A",
+        "B",
+    ]
     until(lambda: not records(rig))
     with pytest.raises(TaskRejected, match="result_ttl must be a number of seconds"):
         rig.queue().submit("x", result_ttl=-1)
@@ -117,7 +120,7 @@ def test_result_ttl_is_a_task_field_on_the_wire_and_its_caller_hears_even_of_0(r
 def test_a_client_that_is_gone_gets_no_second_copy_of_its_results(rig):
     before = set(threading.enumerate())
     with Queue("q", rig.url) as queue:
-        ids = [task.id for task in queue.submit_many("ab")]
+        ids = [task.id for task in queue.submit_many(list("ab"))]
     until(lambda: set(threading.enumerate()) <= before)
     Hand(rig.url).serve()
     assert not [key for key in rig.key_names() if key.startswith("results")]

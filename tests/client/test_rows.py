@@ -59,7 +59,7 @@ def test_rows_expire_one_by_one(rig):
     rig.worker()
     queue = rig.queue()
     rig.block(queue)
-    outputs = list(queue.map("abc", ttl=0.05, return_exceptions=True))
+    outputs = list(queue.map(list("abc"), ttl=0.05, return_exceptions=True))
     assert list(map(type, outputs)) == [TaskExpired] * 3
 
 

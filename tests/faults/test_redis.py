@@ -10,7 +10,7 @@ from support.waiting import until
 def test_a_restart_with_data_keeps_finished_outputs_and_runs_nothing_twice(rig):
     rig.main = rig.server("appendonly yes", "appendfsync always")
     worker, queue = rig.worker(max_batch_size=1), rig.queue()
-    tasks = [rig.block(queue), *queue.submit_many("bcd")]
+    tasks = [rig.block(queue), *queue.submit_many(list("bcd"))]
     until(lambda: rig.consumers() == {"w0/0": -1})
     rig.main.kill()
     rig.open()

@@ -219,8 +219,8 @@ def test_tls_and_an_acl_user_with_only_the_documented_rights(rig):
     )
     rig.url = url.format("jitney:p%40ss")
     assert not rig.worker().events("redis_unchecked")
-    assert list(rig.queue().map("ab")) == ["A", "B"]
-    assert list(rig.queue().submit_job("ab").results()) == ["A", "B"]
+    assert list(rig.queue().map(list("ab"))) == ["A", "B"]
+    assert list(rig.queue().submit_job(list("ab")).results()) == ["A", "B"]
     assert rig.queue().submit("x" * 12_000_000).result(60) == "X" * 12_000_000
     assert "w0/0" in rig.cli("status").stdout
     for login in ("jitney:wrong", "stranger:pw"):

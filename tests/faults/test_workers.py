@@ -42,7 +42,7 @@ def test_a_killed_workers_tasks_finish_elsewhere_ahead_of_newer_ones(rig):
     victim = rig.worker(name="victim", lease_s=1, max_batch_size=2)
     until(lambda: rig.consumers() == {"victim/0": -1} and rig.seen())
     (instance,) = victim.children()
-    newer = queue.submit_many("xyz")
+    newer = queue.submit_many(list("xyz"))
     victim.kill()
     until(lambda: is_gone(instance.pid), what="the instance to die with its worker")
     rig.open()

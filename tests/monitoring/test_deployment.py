@@ -327,7 +327,7 @@ def test_prometheus_scrapes_a_busy_worker_and_every_query_has_data(rig):
         return json.loads(body)["data"]["result"] if status == 200 else []
 
     def load_and_ask():
-        assert list(queue.map("abc" * 50)) == list("ABC" * 50)
+        assert list(queue.map(list("abc" * 50))) == list("ABC" * 50)
         assert list(spell.submit("a b", stream=True).stream()) == ["A", "B"]
         return results("rate(jitney_time_to_first_token_seconds_count[1m]) > 0")
 

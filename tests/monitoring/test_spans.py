@@ -63,14 +63,14 @@ def test_every_call_of_the_client_carries_the_current_span(rig, collector):
         async with AsyncQueue("q", rig.url) as twin:
             await twin.submit("e")
             await twin.submit_many(["f"])
-            assert [output async for output in twin.map("k")] == ["K"]
+            assert [output async for output in twin.map(["k"])] == ["K"]
 
     rig.worker()
     queue = rig.queue()
     with TracerProvider().get_tracer("app").start_as_current_span("work") as current:
         queue.submit("a")
         queue.submit_many(["b", "c"])
-        assert list(queue.map("d")) == ["D"]
+        assert list(queue.map(["d"])) == ["D"]
         asyncio.run(submit_async())
         queue.submit("g", id="chosen", traceparent=TRACEPARENT)
         queue.submit("h", id="none", traceparent="")

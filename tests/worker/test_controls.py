@@ -14,7 +14,7 @@ STAMP = "q=support.handlers:stamp"
 def test_a_pause_lets_running_batches_finish_and_starts_none_that_was_staged(rig):
     rig.worker(max_batch_size=2)
     queue = rig.queue()
-    running, tasks = rig.block(queue), queue.submit_many("abcd")
+    running, tasks = rig.block(queue), queue.submit_many(list("abcd"))
     until(lambda: rig.consumers() == {"w0/0": -1})
     rig.admin().pause(True)
     until(lambda: rig.consumers() == {"w0/0": 0})
@@ -56,7 +56,7 @@ def test_time_behind_a_long_batch_saves_up_no_larger_burst(rig):
     rig.worker(rate_limit=4)
     queue = rig.queue()
     rig.block(queue)
-    tasks, began = queue.submit_many("abcdefghijkl"), time.monotonic()
+    tasks, began = queue.submit_many(list("abcdefghijkl")), time.monotonic()
     until(lambda: rig.figures().deferred == 4 and time.monotonic() > began + 2)
     rig.open()
     assert [task.result(60) for task in tasks] == list("ABCDEFGHIJKL")

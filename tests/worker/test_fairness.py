@@ -37,7 +37,7 @@ def test_behind_100000_tasks_another_tenant_and_a_high_priority_start_within_3_b
     until(lambda: rig.consumers() == {"w0/0": -1})
     rig.xadd(input='"plain"', tenant="c")
     tasks = [
-        *queue.submit_many("bbbbb", tenant="b"),
+        *queue.submit_many(list("bbbbb"), tenant="b"),
         queue.submit("urgent", tenant="flood", priority="high"),
     ]
     until(lambda: not rig.redis.xlen("jitney:{q}:tasks"), what="a busy worker to admit")
@@ -82,7 +82,7 @@ def test_a_worker_that_joins_late_takes_over_what_a_busy_one_held(rig):
     rig.worker(name="busy", max_batch_size=2)
     queue = rig.queue()
     rig.block(queue)
-    tasks = queue.submit_many("abc")
+    tasks = queue.submit_many(list("abc"))
     until(lambda: rig.consumers() == {"busy/0": -1})
     rig.worker(name="late", max_batch_size=2)
     assert [task.result(30) for task in tasks] == list("ABC")
@@ -177,7 +177,7 @@ def test_aimed_work_waits_for_its_instance_and_does_not_hide_an_idle_one(rig):
     rig.worker(instances="cpu,cpu", max_batch_size=1)
     queue = rig.queue()
     rig.block(queue, instance="w0/0")
-    aimed = queue.submit_many("abcde", instance="w0/0")
+    aimed = queue.submit_many(list("abcde"), instance="w0/0")
     until(lambda: rig.consumers() == {"w0/0": -1, "w0/1": 1})
     assert queue.submit("shared").result(30) == "SHARED"
     with pytest.raises(TaskRejected, match="'w0/2' does not serve"):
@@ -193,7 +193,7 @@ def test_a_gone_instances_tasks_return_to_the_shared_line_in_order(rig, how):
     gone = rig.worker(name="gone", instances="cpu,cpu", max_batch_size=1)
     queue = rig.queue()
     rig.block(queue, instance="gone/1")
-    tasks = queue.submit_many("abcde", instance="gone/1")
+    tasks = queue.submit_many(list("abcde"), instance="gone/1")
     until(lambda: rig.consumers().get("gone/1") == -1)
     if how == "killed":
         gone.kill()
@@ -275,7 +275,7 @@ def test_queues_that_share_a_resource_take_turns_by_weight_and_never_overlap(rig
 def test_a_backlog_on_one_queue_never_starves_another(rig):
     rig.worker(SCRIPTED, "other=support.handlers:echo")
     rig.block(rig.queue())
-    rig.queue().submit_many("x" * 1000)
+    rig.queue().submit_many(list("x" * 1000))
     assert rig.queue("other").submit(1).result(30) == 1
     until(lambda: rig.consumers() == {"w0/0": -1})
     state = json.loads(rig.cli("status", "--json").stdout)["queues"]

@@ -10,7 +10,7 @@ from support.hand import Hand
 @pytest.mark.parametrize(("streams", "running"), [(False, [0, 1]), (True, [2, 2])])
 def test_a_start_goes_with_the_second_trip_or_with_the_first_chunk(rig, streams, running):
     hand = Hand(rig.url)
-    rig.queue().submit_many("ab", stream=True)
+    rig.queue().submit_many(list("ab"), stream=True)
     first, brief = tasks = hand.pull()
     outbox, batch = (
         Outbox(hand.holder, QueueSettings()),

@@ -172,7 +172,7 @@ def test_a_worker_holds_the_running_batch_and_one_more(rig):
 def test_sigterm_finishes_the_running_batch_and_hands_back_the_rest_at_once(rig):
     worker, queue = rig.worker(max_batch_size=2), rig.queue()
     running = rig.block(queue)
-    waiting = queue.submit_many("abcdef")
+    waiting = queue.submit_many(list("abcdef"))
     until(lambda: rig.consumers() == {"w0/0": -1})
     (instance,) = worker.children()
     for process in (worker.process, instance):  # A service manager signals them all.

@@ -24,7 +24,7 @@ def test_an_idle_queue_unloads_stays_ready_and_returns_with_the_next_task(rig):
     queue = rig.queue()
     for send in (
         lambda: queue.submit("a").result(60),
-        lambda: max(queue.map("aaa")),
+        lambda: max(queue.map(list("aaa"))),
         lambda: queue.submit("a", delay=0.1, instance="w0/0").result(60),
         lambda: rig.xadd(input='"a"') and rig.results(1)[0]["output"].strip('"'),
     ):
@@ -83,7 +83,7 @@ def test_queues_take_turns_on_a_device_with_one_load_each(rig):
 def test_a_busy_queue_is_swapped_out_once_its_running_batch_has_finished(rig):
     worker = swapping_worker(rig, "ab", max_swap_wait_s=0, max_batch_size=1)
     running = rig.block(rig.queue("a"))
-    backlog = rig.queue("a").submit_many("xyz")
+    backlog = rig.queue("a").submit_many(list("xyz"))
     other = rig.queue("b").submit("x")
     until(lambda: worker.events("unloading"))
     rig.await_heartbeat("a")

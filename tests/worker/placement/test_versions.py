@@ -44,7 +44,7 @@ def test_a_worker_of_another_version_stops_at_start_and_says_how_to_change_over(
 
 
 def test_of_workers_that_start_at_once_one_version_wins(rig):
-    tasks = rig.queue().submit_many("x" * 50)
+    tasks = rig.queue().submit_many(list("x" * 50))
     rig.redis.client_pause(600_000, all=False)
     workers = {version: serve(rig, version, wait=False, max_batch_size=1) for version in "abc"}
     until(lambda: len(rig.journal("models")) == 3)
@@ -61,6 +61,6 @@ def test_a_worker_that_was_taken_for_dead_waits_while_another_version_serves(rig
     new = serve(rig, "v2")
     old.signal(signal.SIGCONT)
     until(lambda: any("with v2" in one.error for one in rig.figures().workers.values()))
-    assert set(rig.queue().map("x" * 200)) == {"v2"}
+    assert set(rig.queue().map(list("x" * 200))) == {"v2"}
     assert new.stop() == 0
     assert rig.queue().submit("x").result(60) == "v1"
