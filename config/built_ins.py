@@ -35,6 +35,7 @@ BUILT_INS = {
     "embed": BuiltIn(
         "jitney.models.embed:Embed",
         default_model="sentence-transformers/all-MiniLM-L6-v2",
+        # long_text is not among them: under each of its values, the vectors can be compared.
         output_options=("prompt", "prompt_name"),
         outputs_mix=False,
     ),

@@ -1,12 +1,12 @@
 """The built-in `rerank` handler: a query and documents in, the documents' scores out, best first.
 
-A score equals what sentence-transformers' `CrossEncoder.predict` gives for the pair.
+A score equals what sentence-transformers' `CrossEncoder.predict` gives for the pair. A document
+that does not fit the model is read in overlapping windows, and has the score of its best one.
 """
 
-import threading
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,27 +16,24 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from sentence_transformers import CrossEncoder
 
-from ..base.engine import Metered, Preparing
+from ..base.engine import Failing, Metered, Preparing
 from ..config.built_ins import BUILT_INS
-from .cuda.graphs import check_cuda_graphs
-from .embed.clipping import Clipper
+from .embed.heads import score_in_float32
 from .embed.loading import read_model, run_plainly
-from .embed.probe import PROBES, choose_encoder
+from .embed.probe import PROBES
 from .embed.prompts import Prompt
+from .embed.runner import Options, Piece, Runner, Tokenised
+from .lengths import TextTooLong
 from .loading import load_model
-from .options import check_count
-from .precision import check_dtype
 from .quiet import quiet_libraries
 
 log = structlog.get_logger()
 
 DEFAULT_MODEL = BUILT_INS["rerank"].default_model
 
-_MOST_DOCUMENTS = 100_000
-_MOST_QUERY_CHARS = 2**27
+_MAX_DOCUMENTS = 100_000
+_MAX_QUERY_CHARS = 2**27
 """The query's length times the number of documents, since each pair has it tokenised anew."""
-_SLICE_PAIRS, _SLICE_CHARS = 1024, 2**20
-"""At most so much is tokenised at once, which bounds memory however many documents a task has."""
 _PROBES = list(pairwise([PROBES[-1], *PROBES]))
 
 
@@ -46,35 +43,38 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     query: str
-    documents: list[str] = Field(max_length=_MOST_DOCUMENTS, fail_fast=True)
+    documents: list[str] = Field(max_length=_MAX_DOCUMENTS, fail_fast=True)
     top_n: PositiveInt | None = None
     return_documents: bool = False
     max_tokens_per_doc: PositiveInt | None = Field(default=None, lt=2**31)
+    max_chunks_per_doc: PositiveInt | None = None
+    normalize: bool = False
+    keep: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _keeps_a_value_for_each_document(self) -> Self:
+        if self.keep is not None and len(self.keep) != len(self.documents):
+            raise ValueError(
+                f"keep has {len(self.keep)} values for {len(self.documents)} documents; "
+                "give one for each"
+            )
+        return self
 
     @model_validator(mode="after")
     def _query_is_affordable(self) -> Self:
-        if (repeated := len(self.query) * len(self.documents)) > _MOST_QUERY_CHARS:
+        if (repeated := len(self.query) * len(self.documents)) > _MAX_QUERY_CHARS:
             raise ValueError(
                 f"the query, repeated for each document, comes to {repeated} characters; "
-                f"the limit is {_MOST_QUERY_CHARS}, so shorten it or send fewer documents"
+                f"the limit is {_MAX_QUERY_CHARS}, so shorten it or send fewer documents"
             )
         return self
 
 
-class _Pair(NamedTuple):
-    """A query and one document, as the task gave them."""
+class _Batch(NamedTuple):
+    """A call's requests, and the failures among them by their places."""
 
-    query: str
-    document: str
-    most_tokens: int | None
-
-
-class _Tokenised(NamedTuple):
-    """A slice of a batch's pairs, ready to run."""
-
-    pairs: list[_Pair]
-    passes: list[Any]
-    lengths: list[int]
+    requests: list[Request]
+    refused: dict[int, Failing]
 
 
 class Rerank(Metered, Preparing):
@@ -92,59 +92,83 @@ class Rerank(Metered, Preparing):
         pass_tokens: int | None = None,
         cuda_graphs: bool = True,
     ) -> None:
-        if pass_tokens is not None:
-            check_count("pass_tokens", pass_tokens)
-        dtype, cuda_graphs = check_dtype(dtype), check_cuda_graphs(cuda_graphs)
+        options = Options.checked(dtype, pass_tokens, cuda_graphs)
         with quiet_libraries():
-            self._model = load_model(model, device, dtype, partial(_read, model), _probe)
+            self._model = load_model(model, device, options.dtype, partial(_read, model), _probe)
+            score_in_float32(self._model)
             self._prompt = _default_prompt(self._model)
-            self._encoder, chosen = choose_encoder(
-                self._model, [self._prompt], _PROBES, pass_tokens, cuda_graphs, dtype == "int8"
-            )
-        self._activate: Any = self._model.activation_fn
-        self._clip = Clipper(self._model)
-        # A tokeniser keeps its truncation and padding as state, which each call sets.
-        self._tokenising = threading.Lock()
-        self.path: str = chosen["path"]
-        log.info("rerank_path_chosen", model=model, device=device, **chosen)
+            self._runner = Runner(self._model, [self._prompt], _PROBES, options)
+        self.path: str = self._runner.chosen["path"]
+        log.info("rerank_path_chosen", model=model, device=device, **self._runner.chosen)
 
-    def __call__(self, requests: list[Request]) -> list[list[dict[str, Any]]]:
+    def __call__(self, requests: list[Request]) -> list[list[dict[str, Any]] | Failing]:
         ahead, self.prepared = self.prepared, None
-        scores: list[float] = []
-        lengths: list[int] = []
-        for pairs in _slices(requests):
-            ready = ahead if ahead and ahead.pairs == pairs else self._tokenise(pairs)
-            with torch.inference_mode():
-                logits = self._encoder.encode(ready.passes).float()
-                scores += self._activate(logits).flatten().tolist()
-            lengths += ready.lengths
-        spans = list(pairwise(accumulate((len(one.documents) for one in requests), initial=0)))
-        self.usage = [{"prompt_tokens": sum(lengths[start:end])} for start, end in spans]
+        batch, slices = ahead if ahead and ahead[0].requests == requests else self.prepare(requests)
+        logits = [np.full(len(request.documents), -np.inf, np.float32) for request in requests]
+        self.usage = [{"prompt_tokens": 0} for _ in requests]
+        for tokenised in slices:
+            rows = self._runner.run(tokenised)[:, 0]
+            for piece, logit, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
+                place, index = piece.key
+                logits[place][index] = max(logits[place][index], logit)
+                self.usage[place]["prompt_tokens"] += length
+            # This comes before the activation, which would make an infinity look like a score.
+            for row in np.flatnonzero(~np.isfinite(rows)):
+                batch.refused[tokenised.pieces[row].key[0]] = self._runner.overflow()
         return [
-            _ranking(request, np.array(scores[start:end]))
-            for request, (start, end) in zip(requests, spans, strict=True)
+            batch.refused.get(place) or self._ranking(request, logits[place])
+            for place, request in enumerate(requests)
         ]
 
-    def prepare(self, inputs: list[Request]) -> _Tokenised | None:
-        """Tokenise only the first slice, which in most batches is the only one."""
-        return next(map(self._tokenise, _slices(inputs)), None)
+    def prepare(self, inputs: list[Request]) -> tuple[_Batch, Iterator[Tokenised]]:
+        batch = _Batch(inputs, {})
+        return batch, self._runner.tokenise(self._pairs(batch), partial(self._windows, batch))
 
-    def _tokenise(self, pairs: list[_Pair]) -> _Tokenised:
-        with self._tokenising:
-            queries = {query: self._clip(query) for query in {pair.query for pair in pairs}}
-            texts = [
-                (queries[query], self._head(self._clip(document), most))
-                for query, document, most in pairs
-            ]
-            return _Tokenised(pairs, *self._encoder.tokenise(texts, self._prompt))
+    def _pairs(self, batch: _Batch) -> Iterator[Piece]:
+        for place, request in enumerate(batch.requests):
+            max_tokens = self._max_tokens(request)
+            for index, document in enumerate(request.documents):
+                if place in batch.refused:
+                    break
+                head = self._runner.head(document, max_tokens) if max_tokens else document
+                yield Piece((place, index), head, self._prompt, request.query)
 
-    def _head(self, text: str, most_tokens: int | None) -> str:
-        if most_tokens is None or len(text.encode()) <= most_tokens:
-            return text
-        spans = self._model.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )["offset_mapping"]
-        return text[: spans[most_tokens - 1][1]] if len(spans) > most_tokens else text
+    def _max_tokens(self, request: Request) -> int | None:
+        """How much of each document counts. A chunk is what fits beside the query."""
+        if request.max_chunks_per_doc is None:
+            return request.max_tokens_per_doc
+        taken = self._runner.measure_without_text(Piece(None, "", self._prompt, request.query))
+        in_chunks = request.max_chunks_per_doc * max(taken.limit - taken.tokens, 1)
+        return min(in_chunks, request.max_tokens_per_doc or in_chunks)
+
+    def _windows(self, batch: _Batch, pair: Piece) -> list[Piece]:
+        """What runs in place of a pair that may be too long."""
+        place, index = pair.key
+        if place in batch.refused:
+            return []
+        runner = self._runner
+        if not (runner.measure_without_text(pair).is_over or runner.measure(pair).is_over):
+            return [pair]
+        try:
+            spans = runner.parts(pair, as_windows=True)
+        except TextTooLong as error:
+            batch.refused[place] = Failing.for_input(TextTooLong(f"documents[{index}]: {error}"))
+            return []
+        return [pair._replace(text=pair.text[span]) for span in spans]
+
+    def _ranking(self, request: Request, logits: NDArray[np.float32]) -> list[dict[str, Any]]:
+        """It is ordered by the logits, since an activation rounds high ones to the same score."""
+        activate: Any = self._model.activation_fn
+        if request.normalize:
+            activate = torch.nn.Identity() if _ends_in_sigmoid(self._model) else _sigmoid
+        with torch.inference_mode():
+            scores = activate(torch.tensor(logits)[:, None]).flatten().tolist()
+        return [
+            {"index": index, "score": scores[index]}
+            | ({"text": request.documents[index]} if request.return_documents else {})
+            | ({"keep": request.keep[index]} if request.keep else {})
+            for index in np.argsort(-logits, kind="stable")[: request.top_n].tolist()
+        ]
 
 
 def _read(name: str, dtype: str) -> CrossEncoder:
@@ -165,26 +189,11 @@ def _default_prompt(model: CrossEncoder) -> Prompt:
     return Prompt(model.prompts.get(model.default_prompt_name or ""))
 
 
-def _slices(requests: list[Request]) -> Iterator[list[_Pair]]:
-    """All pairs in order, as many at a time as may be tokenised together."""
-    pairs: list[_Pair] = []
-    chars = 0
-    for request in requests:
-        for document in request.documents:
-            pairs.append(_Pair(request.query, document, request.max_tokens_per_doc))
-            chars += len(request.query) + len(document)
-            if len(pairs) == _SLICE_PAIRS or chars >= _SLICE_CHARS:
-                yield pairs
-                pairs, chars = [], 0
-    if pairs:
-        yield pairs
+def _ends_in_sigmoid(model: CrossEncoder) -> bool:
+    """Whether the model's last layer gives probabilities, even before its `activation_fn`."""
+    return isinstance(getattr(model[-1], "activation_function", None), torch.nn.Sigmoid)
 
 
-def _ranking(request: Request, scores: NDArray[np.float64]) -> list[dict[str, Any]]:
-    """Documents with equal scores keep their order."""
-    best = np.argsort(-scores, kind="stable")[: request.top_n].tolist()
-    return [
-        {"index": index, "score": float(scores[index])}
-        | ({"text": request.documents[index]} if request.return_documents else {})
-        for index in best
-    ]
+def _sigmoid(logits: torch.Tensor) -> torch.Tensor:
+    """In float32, every logit above 17 would become exactly 1."""
+    return logits.double().sigmoid()

@@ -1,10 +1,14 @@
-"""The two calls that either path makes of a model, whether it embeds texts or scores pairs."""
+"""The calls that either path makes of a model, whether it embeds texts or scores pairs."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modality import infer_modality
+from sentence_transformers.base.modules import Transformer
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from torch import Tensor
 
 from .prompts import Prompt
@@ -25,6 +29,29 @@ def preprocess(
         if len(measured := vars(module).get("_prompt_length_mapping", {})) > 16:
             measured.clear()
     return features
+
+
+def count_tokens(model: Model, text: Text, prompt: Prompt, truncated: bool = False) -> int:
+    """The text's tokens, with the prompt and the special ones: all, or those that are kept."""
+    settings = {"padding": False} | ({} if truncated else {"truncation": False})
+    options = {
+        "text": settings | {"verbose": False},
+        "chat_template": settings,
+        "common": {"return_tensors": None},
+    }
+    with ExitStack() as undo:
+        for tokenizer in () if truncated else truncating_static_tokenizers(model):
+            undo.callback(tokenizer.enable_truncation, **tokenizer.truncation)
+            tokenizer.no_truncation()
+        features = preprocess(model, [text], prompt, processing_kwargs=options)
+    return np.asarray(features.get("input_ids", ())).size
+
+
+def truncating_static_tokenizers(model: Model) -> list[Any]:
+    """Static embeddings ignore a call's options, and truncate as their tokeniser's file says."""
+    modules = () if isinstance(model[0], Transformer) else model[0].modules()
+    tokenizers = (one.tokenizer for one in modules if isinstance(one, StaticEmbedding))
+    return [tokenizer for tokenizer in tokenizers if tokenizer.truncation]
 
 
 def forward(model: Model, features: dict[str, Any], keywords: dict[str, Any]) -> Tensor:

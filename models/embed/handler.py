@@ -3,28 +3,27 @@
 The vector equals what sentence-transformers gives for the same model, prompt and precision.
 """
 
-import threading
 from collections import defaultdict
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
 import structlog
-import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PlainValidator, PositiveInt, TypeAdapter
+from sentence_transformers.base.modules import Router
 from sentence_transformers.sentence_transformer.modules import Normalize
+from torch import nn
 
 from ...base.engine import Failing, Metered, Preparing
 from ...config.built_ins import BUILT_INS
-from ..cuda.graphs import check_cuda_graphs
-from ..options import check_count
-from ..precision import check_dtype
+from ..lengths import LongText, TextTooLong
 from ..quiet import quiet_libraries
 from .calls import would_be_opened
-from .clipping import Clipper
 from .loading import load
-from .probe import PROBES, choose_encoder
+from .probe import PROBES
 from .prompts import Prompt
+from .runner import Options, Piece, Runner, Tokenised
 
 log = structlog.get_logger()
 
@@ -32,7 +31,7 @@ DEFAULT_MODEL = BUILT_INS["embed"].default_model
 
 
 class Request(BaseModel):
-    """A text, with what its task wants in place of the queue's prompt and the model's width."""
+    """A text, with what its task wants in place of the queue's options and the model's width."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -40,6 +39,7 @@ class Request(BaseModel):
     prompt: str | None = None
     prompt_name: str | None = None
     dimensions: PositiveInt | None = None
+    long_text: LongText | None = None
 
 
 _TEXT = TypeAdapter(str)
@@ -54,20 +54,14 @@ def _read(value: object) -> str | Request:
 Input = Annotated[str | Request, PlainValidator(_read)]
 
 
-class _Group(NamedTuple):
-    """The texts of a batch that have the same prompt, tokenised."""
-
-    places: list[int]
-    passes: list[Any]
-    lengths: list[int]
-
-
-class _Tokenised(NamedTuple):
-    """A batch that is ready to run. Each input is in one group, or is refused."""
+class _Batch(NamedTuple):
+    """A call's inputs, and what tokenising finds out about them, by their places."""
 
     inputs: list[Input]
-    groups: list[_Group]
     refused: dict[int, Failing]
+    truncated: set[int]
+    spans: dict[int, list[slice]]
+    """Where the texts that had to be split were cut."""
 
 
 class Embed(Metered, Preparing):
@@ -75,6 +69,7 @@ class Embed(Metered, Preparing):
 
     `prompt` goes before every text whose task names no other; `prompt_name` picks one of the
     model's own prompts instead, and with it the model's way to treat queries or documents.
+    `long_text` says what happens to a text that has more tokens than the model reads.
     `pass_tokens` is the most tokens in one forward pass, which bounds memory.
     """
 
@@ -86,80 +81,130 @@ class Embed(Metered, Preparing):
         dtype: str = "auto",
         prompt: str | None = None,
         prompt_name: str | None = None,
+        long_text: LongText = "refuse",
         pass_tokens: int | None = None,
         cuda_graphs: bool = True,
     ) -> None:
-        _check_options(prompt, prompt_name, pass_tokens)
-        dtype, cuda_graphs = check_dtype(dtype), check_cuda_graphs(cuda_graphs)
+        _check_options(prompt, prompt_name, long_text)
+        options = Options.checked(dtype, pass_tokens, cuda_graphs)
         with quiet_libraries():
-            self._model, self._prompts = load(model, device, dtype, prompt, prompt_name)
-            self._encoder, chosen = choose_encoder(
-                self._model, self._prompts.routes, PROBES, pass_tokens, cuda_graphs, dtype == "int8"
-            )
-        self._clip = Clipper(self._model)
-        self._normalises = isinstance(list(self._model.modules())[-1], Normalize)
-        # A tokeniser keeps its truncation and padding as state, which each call sets.
-        self._tokenising = threading.Lock()
-        self.path: str = chosen["path"]
-        log.info("embed_path_chosen", model=model, device=device, **chosen)
+            self._model, self._prompts = load(model, device, options.dtype, prompt, prompt_name)
+            self._runner = Runner(self._model, self._prompts.routes, PROBES, options)
+        self._long_text = long_text
+        self.path: str = self._runner.chosen["path"]
+        log.info("embed_path_chosen", model=model, device=device, **self._runner.chosen)
 
     def __call__(self, inputs: list[Input]) -> Any:
-        """An array with a row for each input, or a list if some are shortened or refused."""
+        """An array with a row for each input, or a list if some have another output or fail."""
         if not inputs:
             no_rows, self.usage = self([""])[:0], []
             return no_rows
-        batch, self.prepared = self.prepared, None
-        if batch is None or batch.inputs != inputs:
-            batch = self.prepare(inputs)
-        outputs: dict[int, Any] = dict(batch.refused)
+        ahead, self.prepared = self.prepared, None
+        batch, slices = ahead if ahead and ahead[0].inputs == inputs else self.prepare(inputs)
+        vectors: list[list[NDArray[np.float32]]] = [[] for _ in inputs]
         self.usage = [{"prompt_tokens": 0} for _ in inputs]
-        for group in batch.groups:
-            with torch.inference_mode():
-                vectors = self._encoder.encode(group.passes).float().cpu().numpy()
-            for place, vector, length in zip(group.places, vectors, group.lengths, strict=True):
-                outputs[place] = self._shorten(vector, inputs[place])
-                self.usage[place]["prompt_tokens"] = length
-        if all(isinstance(one, str) for one in inputs):
-            return vectors
-        return [outputs[place] for place in range(len(inputs))]
+        for tokenised in slices:
+            rows = self._runner.run(tokenised)
+            for piece, row, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
+                vectors[piece.key].append(row)
+                self.usage[piece.key]["prompt_tokens"] += length
+            for index in np.flatnonzero(~np.isfinite(rows).all(axis=1)):
+                batch.refused[tokenised.pieces[index].key] = self._runner.overflow()
+        for place in batch.truncated:
+            self.usage[place]["truncated"] = 1
+        are_texts = all(isinstance(one, str) for one in inputs)
+        if are_texts and not batch.refused and self._long_text != "split":
+            return np.array([vector for [vector] in vectors])
+        return [self._output(batch, place, own) for place, own in enumerate(vectors)]
 
-    def prepare(self, inputs: list[Input]) -> _Tokenised:
-        batch = _Tokenised(inputs, [], {})
-        texts: dict[Prompt, dict[int, str]] = defaultdict(dict)
-        with self._tokenising:
-            for place, one in enumerate(inputs):
-                try:
-                    prompt = self._prompt_of(one)
-                except ValueError as error:
-                    batch.refused[place] = Failing.for_input(error)
-                else:
-                    texts[prompt][place] = self._clip(one if isinstance(one, str) else one.text)
-            for prompt, group in texts.items():
-                tokenised = self._encoder.tokenise([*group.values()], prompt)
-                batch.groups.append(_Group([*group], *tokenised))
-        return batch
+    def prepare(self, inputs: list[Input]) -> tuple[_Batch, Iterator[Tokenised]]:
+        batch = _Batch(inputs, {}, set(), {})
+        groups: dict[Prompt, list[Piece]] = defaultdict(list)
+        for place, one in enumerate(inputs):
+            try:
+                piece = Piece(place, _text_of(one), self._prompt_of(one))
+            except ValueError as error:
+                batch.refused[place] = Failing.for_input(error)
+            else:
+                groups[piece.prompt].append(piece)
+
+        def fit(piece: Piece) -> list[Piece]:
+            try:
+                return self._fit(batch, piece)
+            except TextTooLong as error:
+                batch.refused[piece.key] = Failing.for_input(error)
+                return []
+
+        pieces = [piece for group in groups.values() for piece in group]
+        return batch, self._runner.tokenise(pieces, fit)
+
+    def _fit(self, batch: _Batch, piece: Piece) -> list[Piece]:
+        """What runs in place of a text that may be too long."""
+        long_text = self._long_text_of(batch.inputs[piece.key])
+        if piece.prompt.text and (taken := self._runner.measure_without_text(piece)).is_over:
+            raise TextTooLong(f"the prompt alone has {taken}; shorten it")
+        length = self._runner.measure(piece, exactly=long_text == "refuse")
+        if not length.is_over:
+            return [piece]
+        if long_text == "truncate":
+            batch.truncated.add(piece.key)
+            return [piece._replace(text=self._runner.clip(piece.text))]
+        if long_text == "split":
+            spans = batch.spans[piece.key] = self._runner.parts(piece)
+            return [piece._replace(text=piece.text[span]) for span in spans]
+        raise TextTooLong(
+            f"the text{' with its prompt' if piece.prompt.text else ''} has {length}; set "
+            "long_text to truncate to embed only what fits, or to split to embed it in parts"
+        )
+
+    def _long_text_of(self, one: Input) -> LongText:
+        return self._long_text if isinstance(one, str) else one.long_text or self._long_text
 
     def _prompt_of(self, one: Input) -> Prompt:
         if isinstance(one, str):
             return self._prompts.default
         # The library measures a prompt by running it alone, and there it cannot be marked as text.
-        if (text := one.prompt and self._clip(one.prompt)) and would_be_opened(self._model, text):
+        if one.prompt and would_be_opened(self._model, one.prompt):
             raise ValueError("the model would open this prompt as a path or URL; reword it")
-        return self._prompts.for_task(text, one.prompt_name)
+        return self._prompts.for_task(one.prompt, one.prompt_name)
 
-    def _shorten(self, vector: NDArray[np.float32], one: Input) -> object:
-        if isinstance(one, str) or one.dimensions is None or one.dimensions == len(vector):
-            return vector
-        if one.dimensions > len(vector):
-            message = f"dimensions is {one.dimensions}; it can be at most the model's {len(vector)}"
-            return Failing.for_input(ValueError(message))
-        head = vector[: one.dimensions]
-        return head / (np.linalg.norm(head) or 1) if self._normalises else head
+    def _output(self, batch: _Batch, place: int, vectors: list[NDArray[np.float32]]) -> object:
+        if place in batch.refused:
+            return batch.refused[place]
+        one, width = batch.inputs[place], len(vectors[0])
+        if isinstance(one, Request) and one.dimensions and one.dimensions != width:
+            if one.dimensions > width:
+                message = f"dimensions is {one.dimensions}; it can be at most the model's {width}"
+                return Failing.for_input(ValueError(message))
+            vectors = [vector[: one.dimensions] for vector in vectors]
+            if _normalises(self._model, self._prompt_of(one).task):
+                vectors = [vector / (np.linalg.norm(vector) or 1) for vector in vectors]
+        if self._long_text_of(one) != "split":
+            return vectors[0]
+        spans = batch.spans.get(place, [slice(0, len(_text_of(one)))])
+        return [
+            {"start": span.start, "end": span.stop, "vector": vector}
+            for span, vector in zip(spans, vectors, strict=True)
+        ]
 
 
-def _check_options(prompt: object, prompt_name: object, pass_tokens: object) -> None:
+def _text_of(one: Input) -> str:
+    return one if isinstance(one, str) else one.text
+
+
+def _normalises(modules: nn.Sequential, task: str | None) -> bool:
+    """Whether the route for this task ends by giving its vector the length 1."""
+    last: Any = modules[-1]
+    if isinstance(last, Router):
+        route: Any = last.sub_modules[last._resolve_route(task=task, modality="text")]
+        return _normalises(route, task)
+    return isinstance(last, Normalize)
+
+
+def _check_options(prompt: object, prompt_name: object, long_text: object) -> None:
     for name, value in (("prompt", prompt), ("prompt_name", prompt_name)):
         if value is not None and not isinstance(value, str):
             raise TypeError(f"{name} must be a string, not {value!r}")
-    if pass_tokens is not None:
-        check_count("pass_tokens", pass_tokens)
+    if long_text not in get_args(LongText):
+        choices = ", ".join(get_args(LongText))
+        raise ValueError(f"long_text must be one of {choices}, not {long_text!r}")

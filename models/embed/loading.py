@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..loading import explaining_load_errors, load_model, require_vocabulary
 from ..weights import noting_missing_weights, used_weights
 from .calls import Model, Text
+from .limits import correct_limits
 from .padded import PaddedEncoder
 from .probe import PROBES
 from .prompts import Prompt, Prompts, choose_prompt
@@ -52,6 +53,7 @@ def read_model(kind: type[Kind], name: str, dtype: str) -> Kind:
             require_vocabulary(name, module.tokenizer)
     if options and model.transformers_model is None:  # Static embeddings ignore the options.
         model.to(getattr(torch, dtype))
+    correct_limits(model)
     return model
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.transfer import upload
-from .calls import Model, Text, forward, preprocess
+from .calls import Model, Text, count_tokens, forward, preprocess
 from .prompts import Prompt
 
 
@@ -62,7 +62,7 @@ class PaddedEncoder:
         if (offsets := features.get("offsets")) is not None:  # static embeddings, end to end
             edges = [*offsets.tolist(), len(features["input_ids"])]
             return [end - start for start, end in pairwise(edges)], False
-        return [0] * len(texts), False
+        return [count_tokens(self._model, text, prompt, truncated=True) for text in texts], False
 
 
 def _split_by_length(lengths: Sequence[int], pass_tokens: int) -> Iterator[list[int]]:

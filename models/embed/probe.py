@@ -66,7 +66,7 @@ def choose_encoder(
     chosen: dict[str, Any] = {"dtype": str(plain[prompts[0]].dtype).removeprefix("torch.")}
     encoder: PackedEncoder | PaddedEncoder
     try:
-        tokens = pass_tokens or (_GPU_TOKENS if on_gpu else _CPU_PACKED_TOKENS)
+        tokens = pass_tokens or default_pass_tokens(model)
         encoder = PackedEncoder(model, tokens, Bucketed if on_gpu else PerSequence)
         path = _PackedPath(encoder, probes, plain)
         distance = replace_attention(encoder.backbone, path.compare)
@@ -95,6 +95,10 @@ def choose_encoder(
         small = sum(weight.nbytes for weight in model.parameters()) <= _MOST_COPIED_BYTES
         linears.replace_products(model, linears.packed if small else linears.unpacked)
     return encoder, chosen
+
+
+def default_pass_tokens(model: Model) -> int:
+    return _GPU_TOKENS if speed_ups.is_accelerator(model.device) else _CPU_PACKED_TOKENS
 
 
 def _why_not_padded(model: Model, probes: Sequence[Text], plain: dict[Prompt, Tensor]) -> str:

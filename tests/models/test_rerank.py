@@ -10,12 +10,12 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from jitney import testing
 from jitney.config import QueueSettings
-from jitney.models import rerank
+from jitney.models.embed import runner
 from jitney.models.rerank import DEFAULT_MODEL, Request, Rerank
 from support.tiny_models import save_encoder
 
 LONG = "A queue is a named stream of tasks, served by one handler. "
-DOCUMENTS = ["The bus is late again.", "", "Ünïcödé, 東京 and 🚌", LONG * 60, "It has [SEP] in it."]
+DOCUMENTS = ["The bus is late again.", "", "Ünïcödé, 東京 and 🚌", LONG, "It has [SEP] in it."]
 REQUESTS = [
     Request(query="Is the bus late?", documents=DOCUMENTS),
     Request(query="nothing", documents=[]),
@@ -57,11 +57,7 @@ def bert(tmp_path_factory):
 def test_the_default_model_equals_predict_and_tasks_share_a_pass():
     handler, model = Rerank(), CrossEncoder(DEFAULT_MODEL)
     assert handler.path == "packed"
-    huge = (
-        Request(query=LONG * 500, documents=["A queue"]),
-        Request(query="Q", documents=[LONG * 500]),
-    )
-    assert_equals_predict(handler, model, [*REQUESTS, *huge])
+    assert_equals_predict(handler, model)
     passes = passes_of(handler, REQUESTS)
     assert passes == [(1, sum(usage["prompt_tokens"] for usage in handler.usage))]
     assert handler.usage[1] == {"prompt_tokens": 0}
@@ -92,11 +88,12 @@ def test_a_language_model_is_scored_by_its_last_token(tmp_path):
 
 
 def test_many_documents_are_tokenised_and_run_a_few_at_a_time(bert, monkeypatch):
-    monkeypatch.setattr(rerank, "_SLICE_PAIRS", 7)
-    monkeypatch.setattr(rerank, "_SLICE_CHARS", 1000)
+    monkeypatch.setattr(runner, "_SLICE_PIECES", 7)
+    monkeypatch.setattr(runner, "_SLICE_CHARS", 150)
+    monkeypatch.setattr(runner, "_AHEAD_TOKENS", 1)
     handler = Rerank(model=bert, pass_tokens=40)
     requests = [Request(query="bus", documents=list(map(str, range(20)))), *REQUESTS]
-    assert list(map(len, rerank._slices(requests))) == [7, 7, 7, 3, 3]
+    assert [len(one.pieces) for one in handler.prepare(requests)[1]] == [7, 7, 7, 4, 2]
     assert max(tokens for _, tokens in passes_of(handler, requests[:1])) <= 40
     for ahead in (requests, REQUESTS):  # The second is for a batch that has changed since.
         handler.prepared = handler.prepare(ahead)
@@ -134,7 +131,7 @@ def test_on_a_gpu_with_varlen_attention_and_graphs(bert, gpu):
         handler = Rerank(model=bert, pass_tokens=256)
     assert (logs[-1]["varlen_attention"], logs[-1]["cuda_graphs"]) == (True, 2)
     gpu.recorder.replays = 0
-    assert_equals_predict(handler, CrossEncoder(bert))
+    assert_equals_predict(handler, CrossEncoder(bert), [REQUESTS[2]])
     assert gpu.recorder.replays == 1
 
 

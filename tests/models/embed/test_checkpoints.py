@@ -1,6 +1,7 @@
 """What a checkpoint holds, or lacks, never leads to a wrong vector in silence."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,11 @@ from sentence_transformers.base.modules import Dense, Router, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from structlog.testing import capture_logs
 
-from jitney.models.embed import Embed
+from jitney.models import embed as built_in
 from jitney.models.embed.handler import Request
 
+# The last text is over every model's limit, where the library truncates.
+Embed = partial(built_in.Embed, long_text="truncate")
 TEXTS = ["The bus is late again.", "x", "A shared taxi leaves when it is full. " * 400]
 PATHS = pytest.mark.parametrize("kind", ["bert", "mpnet"], ids=["packed", "padded"])
 

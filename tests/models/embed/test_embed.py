@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from jitney.base import codec
 from jitney.base.engine import EngineTask
 from jitney.config import QueueSettings
-from jitney.models.embed import Embed
+from jitney.models import embed as built_in
 from jitney.models.embed.layouts import Bucketed, PerSequence
 from jitney.worker.messages import Load
 from jitney.worker.runtime.batches.look_ahead import look_ahead
@@ -28,6 +28,8 @@ from support import fake_gpu
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 WIDTH = 32
+# One of the texts is over every model's limit, where the library truncates.
+Embed = partial(built_in.Embed, long_text="truncate")
 
 TEXTS = [
     "The bus is late again.",
@@ -94,7 +96,7 @@ def test_mpnet_is_padded_and_equals_sentence_transformers():
     texts = TEXTS[:6]
     assert_same(embed(texts), reference(MPNET, texts, batch_size=1))
     ids = AutoTokenizer.from_pretrained(MPNET)(texts, truncation=True, max_length=384)["input_ids"]
-    assert embed.usage == [{"prompt_tokens": len(one)} for one in ids]
+    assert [usage["prompt_tokens"] for usage in embed.usage] == [len(one) for one in ids]
 
 
 def test_a_text_gives_the_same_vector_alone_and_in_a_batch(minilm):
@@ -125,7 +127,7 @@ def test_an_empty_batch_gives_no_rows(minilm):
 def test_usage_counts_the_tokens_that_the_model_reads(minilm, tokenizer):
     minilm(TEXTS)
     ids = tokenizer(TEXTS, truncation=True, max_length=256)["input_ids"]
-    assert minilm.usage == [{"prompt_tokens": len(one)} for one in ids]
+    assert [usage["prompt_tokens"] for usage in minilm.usage] == [len(one) for one in ids]
     minilm([])
     assert minilm.usage == []
 
@@ -136,7 +138,7 @@ def test_a_huge_text_gives_the_vector_of_its_head(minilm):
 
 def test_minilm_gives_the_same_vectors_as_on_a_gpu_without_varlen(minilm, monkeypatch):
     expected = minilm(TEXTS)
-    monkeypatch.setattr(minilm._encoder, "layout", Bucketed)
+    monkeypatch.setattr(minilm._runner._encoder, "layout", Bucketed)
     assert_same(minilm(TEXTS), expected)
 
 
@@ -258,6 +260,7 @@ def test_a_pack_holds_no_padding(minilm, tokenizer):
         ({"prompt_name": "nope"}, ValueError, "no prompt named 'nope'.*query"),
         ({"dtype": "int4"}, ValueError, "dtype must be one of auto, float32, bfloat16, float16"),
         ({"cuda_graphs": "no"}, ValueError, "cuda_graphs must be true or false"),
+        ({"long_text": "cut"}, ValueError, "long_text must be one of refuse, truncate, split"),
         ({"pass_tokens": 0}, ValueError, "pass_tokens"),
         ({"pass_tokens": "many"}, ValueError, "pass_tokens"),
     ],
@@ -299,7 +302,7 @@ def served(monkeypatch, folder, **settings):
     """The engine that an instance would drive."""
     monkeypatch.setattr("jitney.base.logs.configure_logs", lambda *_: None)
     queue = QueueSettings(handler="embed", **settings)
-    arguments = queue.options | {"model": folder}
+    arguments = queue.options | {"model": folder, "long_text": "truncate"}
     return load_engine(Load("embed", "cpu", arguments, 32, 2**20, "", "", queue.to_json()), print)
 
 
@@ -357,7 +360,7 @@ def test_two_threads_can_tokenise_at_once(tiny):
     embed, texts = Embed(model=tiny()), [TEXTS[4] * 4, "x"]
     with ThreadPoolExecutor(2) as threads:
         batches = list(threads.map(embed.prepare, [texts] * 30))
-    assert [batch.groups[0].lengths for batch in batches] == [[300, 3]] * 30
+    assert [next(slices).lengths for _, slices in batches] == [[300, 3]] * 30
 
 
 @pytest.mark.parametrize(
