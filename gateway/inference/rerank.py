@@ -1,28 +1,27 @@
 """Cohere's routes for reranking, where a model is a queue and a request is one task."""
 
+import json
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Response
-from pydantic import BeforeValidator, Field
+from fastapi import APIRouter, Depends, Response
+from pydantic import Field
 
 from ...client import AsyncTask
+from ..errors import ApiError, shorten
+from ..queues import Known
 from ..shapes import Shape
-from ..uploads import UploadRoute
+from ..uploads import Upload, UploadRoute
 from .answers import Json, usage_total, wrong_kind
+from .embeddings import not_finite
 from .shapes import Fields, PassedRequest
 from .submission import NewSubmission
 
-router = APIRouter(tags=["Cohere"], route_class=UploadRoute)
-
-_NEUTRAL = {"rank_fields": ["text"], "max_chunks_per_doc": 1}
-"""Parameters that are not supported, with the value at which each asks for nothing."""
-
-
-def _text_of(document: object) -> object:
-    return document.get("text", document) if isinstance(document, dict) else document
+_MAX_RANK_FIELDS = 100
+_PASSED_ON = {"query", "top_n", "return_documents", "max_tokens_per_doc", "max_chunks_per_doc"}
 
 
 class RerankRequest(Shape):
@@ -31,26 +30,72 @@ class RerankRequest(Shape):
     model: str = "rerank"
     """A queue."""
     query: str
-    documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(fail_fast=True)
-    """Texts, or objects with a `text`."""
+    documents: list[str | dict[str, Any]] = Field(fail_fast=True)
+    """Texts, or objects."""
+    rank_fields: list[str] = Field(default=["text"], min_length=1, max_length=_MAX_RANK_FIELDS)
+    """The fields of an object that the model reads, in this order."""
     top_n: int | None = Field(default=None, ge=1, lt=2**31)
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(default=None, ge=1, lt=2**31)
+    max_chunks_per_doc: int | None = Field(default=None, ge=1, lt=2**31)
+    """A chunk is as much of a document as fits the model beside the query."""
+    priority: int = Field(default=0, ge=0)
+    """0 is the priority normal, and any higher number is low."""
 
     @classmethod
     def _is_ignored(cls, name: str, value: object) -> bool:
-        return value is None or name in ("priority", "service_tier") or value == _NEUTRAL.get(name)
+        return value is None or name == "service_tier"
 
-    def passed(self) -> PassedRequest:
-        given = self.model_dump(exclude={"model"}, exclude_defaults=True)
+    def passed(self, built_in: str) -> PassedRequest:
+        """`built_in` is the built-in handler that serves the queue, if one does."""
+        given = self.model_dump(include=_PASSED_ON, exclude_defaults=True)
+        given["documents"] = [self._text(index) for index in range(len(self.documents))]
+        if built_in == "rerank":
+            given["normalize"] = True
+            # Objects travel with the task, so that the gateway holds no body while it waits.
+            if self.return_documents and any(isinstance(one, dict) for one in self.documents):
+                given["return_documents"] = False
+                given["keep"] = [
+                    {"text": one} if isinstance(one, str) else one for one in self.documents
+                ]
         return PassedRequest(model=self.model, input=given)
+
+    def _text(self, index: int) -> str:
+        if isinstance(document := self.documents[index], str):
+            return document
+        values = [document.get(name) for name in dict.fromkeys(self.rank_fields)]
+        if all(value is None for value in values):
+            message = (
+                f"documents[{index}] has none of the fields {shorten(str(self.rank_fields))}; "
+                "name the fields to read in rank_fields"
+            )
+            raise ApiError(400, "invalid_request", message, f"documents.{index}")
+        return "\n".join(
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for value in values
+            if value is not None
+        )
+
+
+async def _note_priority(request: Upload, fields: Fields[RerankRequest]) -> None:
+    """It runs before the caller's priority is read, and stands in for a `service_tier`."""
+    given: object = fields
+    if isinstance(given, dict) and given.get("priority"):
+        request.state.tier_priority = "low"
+
+
+router = APIRouter(tags=["Cohere"], route_class=UploadRoute, dependencies=[Depends(_note_priority)])
 
 
 @router.post("/v1/rerank", name="rerank_v1")
 @router.post("/v2/rerank")
-async def rerank(fields: Fields[RerankRequest], submission: NewSubmission) -> Response:
+async def rerank(
+    fields: Fields[RerankRequest], submission: NewSubmission, queues: Known
+) -> Response:
     """Score documents against a query, and list them best first."""
-    body = RerankRequest.read(fields).passed()
+    request = RerankRequest.read(fields)
+    body = request.passed(await queues.built_in(request.model))
+    del request  # Its documents must not stay in memory while the task waits.
     await submission.submit(body)
     return await submission.answer(partial(_ranking, body.model))
 
@@ -69,6 +114,9 @@ def _ranking(model: str, tasks: Sequence[AsyncTask], outputs: Iterable[Any]) -> 
 def _result(model: str, ranked: object) -> Json:
     match ranked:
         case {"index": int(index), "score": float(score) | int(score), **rest}:
-            document = {"document": {"text": rest["text"]}} if "text" in rest else {}
-            return {"index": index, "relevance_score": score} | document
+            if not math.isfinite(score):
+                raise not_finite(f"the score of documents[{index}]")
+            document = {"text": rest["text"]} if "text" in rest else rest.get("keep")
+            result = {"index": index, "relevance_score": score}
+            return result | ({} if document is None else {"document": document})
     raise wrong_kind(model, "rankings")

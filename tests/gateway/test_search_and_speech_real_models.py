@@ -28,6 +28,7 @@ options = { num_beams = 1, max_seconds = 60 }
 """
 QUERY = "When does the taxi leave?"
 DOCUMENTS = ["Pay in cash.", "The taxi leaves at noon.", "", "Taxis are yellow and leave marks."]
+LONG = "Bread is made of flour, water and salt, and is baked in a hot oven. " * 34
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,8 @@ def test_coheres_client_gets_the_python_clients_ranking(shared, gateway, kind):
     client = kind(api_key="none", base_url=gateway.url)
     answer = client.rerank(model="rerank", query=QUERY, documents=DOCUMENTS, top_n=2)
     assert [(one.index, one.relevance_score) for one in answer.results] == [
-        (one["index"], pytest.approx(one["score"], abs=1e-4)) for one in expected[:2]
+        (one["index"], pytest.approx(1 / (1 + np.exp(-one["score"])), rel=1e-4))
+        for one in expected[:2]
     ]
     assert answer.meta.tokens.input_tokens == task.details["usage"]["prompt_tokens"]
     with pytest.raises(cohere.NotFoundError):
@@ -62,15 +64,40 @@ def test_coheres_client_gets_the_python_clients_ranking(shared, gateway, kind):
         client.rerank(model="rerank", query=QUERY, documents=DOCUMENTS, top_n=0)
 
 
-def test_the_parameters_that_only_one_version_of_coheres_api_has(gateway):
-    first = cohere.Client(api_key="none", base_url=gateway.url)
-    objects = [{"text": text, "id": "x"} for text in DOCUMENTS]
-    answer = first.rerank(query=QUERY, documents=objects, return_documents=True)
-    assert [one.document.text for one in answer.results] == [
-        DOCUMENTS[one.index] for one in answer.results
-    ]
-    with pytest.raises(cohere.BadRequestError, match="rank_fields is not supported"):
-        first.rerank(query=QUERY, documents=objects, rank_fields=["id"])
+def test_coheres_documents_come_back_with_all_their_fields(gateway):
+    client = cohere.Client(api_key="none", base_url=gateway.url)
+    objects = [{"text": text, "id": f"doc-{len(text)}"} for text in DOCUMENTS]
+    answer = client.rerank(query=QUERY, documents=[*objects, "Plain."], return_documents=True)
+    returned = {one.index: one.document.model_dump() for one in answer.results}
+    assert returned == dict(enumerate([*objects, {"text": "Plain."}]))
+
+
+def test_rank_fields_are_read_in_their_order(gateway):
+    client = cohere.Client(api_key="none", base_url=gateway.url)
+    objects = [{"body": "It goes at noon.", "title": "Taxis", "id": "x"}, {"title": "Bread"}]
+    by_fields = client.rerank(query=QUERY, documents=objects, rank_fields=["title", "body"])
+    as_texts = client.rerank(query=QUERY, documents=["Taxis\nIt goes at noon.", "Bread"])
+    assert by_fields.results == as_texts.results
+    with pytest.raises(cohere.BadRequestError, match=r"documents\[0\] has none of the fields"):
+        client.rerank(query=QUERY, documents=objects)
+
+
+def test_a_long_document_counts_whole_unless_its_chunks_are_limited(gateway):
+    client = cohere.Client(api_key="none", base_url=gateway.url)
+    request = {"query": QUERY, "documents": [LONG, LONG + DOCUMENTS[1]]}
+    best, other = client.rerank(**request).results
+    assert (best.index, best.relevance_score > 100 * other.relevance_score) == (1, True)
+    one, other = client.rerank(**request, max_chunks_per_doc=1).results
+    assert one.relevance_score == pytest.approx(other.relevance_score, rel=1e-4)
+
+
+def test_a_query_that_is_too_long_is_a_bad_request(gateway):
+    client = cohere.ClientV2(api_key="none", base_url=gateway.url)
+    with pytest.raises(cohere.BadRequestError, match="shorten the query"):
+        client.rerank(model="rerank", query=LONG, documents=DOCUMENTS)
+
+
+def test_max_tokens_per_doc_cuts_each_document(gateway):
     second = cohere.ClientV2(api_key="none", base_url=gateway.url)
     cut = second.rerank(model="rerank", query=QUERY, documents=DOCUMENTS[1:2], max_tokens_per_doc=2)
     head = second.rerank(model="rerank", query=QUERY, documents=["The taxi"])
