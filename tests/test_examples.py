@@ -59,20 +59,26 @@ def test_the_node_producer(rig):
     assert bad == {"input": "raise", "status": "error", "error": "cannot serve raise"}
 
 
-def test_a_folder_of_text_becomes_a_parquet_file_of_named_vectors(rig):
-    texts = {"a.txt": "A short ride.", "empty.txt": "", "more/é.txt": "Two\nlines."}
+def test_a_folder_of_text_becomes_a_file_of_named_parts(rig):
+    long = "A shared taxi leaves when it is full. " * 40 + "Guide dogs are always welcome."
+    texts = {"a.txt": "A short ride.", "empty.txt": "", "more/é.txt": long}
     (rig.folder / "notes/more").mkdir(parents=True)
     for name, text in texts.items():
         (rig.folder / "notes" / name).write_text(text)
-    rig.worker("embed=embed")
+    rig.worker("embed=embed", option="long_text=split")
     path = f"PATH={Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    run(rig, "env", path, EXAMPLES / "embed_folder.sh", "notes", "v.parquet", cwd=rig.folder)
-    rows = pq.read_table(rig.folder / "v.parquet").to_pylist()
-    assert [(row["keep"]["name"], row["code"]) for row in rows] == [
-        *zip(texts, [None, "bad_row", None], strict=True)
-    ]
-    expected = list(rig.queue("embed").map(filter(None, texts.values())))
-    np.testing.assert_allclose([rows[0]["output"], rows[2]["output"]], expected, atol=1e-5)
+    for output in ("v.parquet", "v.jsonl"):
+        run(rig, "env", path, EXAMPLES / "embed_folder.sh", "notes", output, cwd=rig.folder)
+    lines = (rig.folder / "v.jsonl").read_text().splitlines()
+    for rows in (pq.read_table(rig.folder / "v.parquet").to_pylist(), [*map(json.loads, lines)]):
+        assert [(row["keep"]["name"], row.get("code")) for row in rows] == [
+            *zip(texts, [None, "bad_row", None], strict=True)
+        ]
+        parts = [long[part["start"] : part["end"]] for part in rows[2]["output"]]
+        assert (len(parts), "".join(parts)) == (2, long)
+        expected = [whole["vector"] for [whole] in rig.queue("embed").map(parts)]
+        vectors = [part["vector"] for part in rows[2]["output"]]
+        np.testing.assert_allclose(vectors, expected, atol=1e-5)
     assert rig.cli("job", "list", "embed").stdout == ""
 
 
