@@ -25,9 +25,11 @@ KIT = ROOT / ".tools/gpu-kit"
 MOST_BYTES = 45 * 2**20
 
 _PYTHONS = ("3.11", "3.12")
-# pip matches a platform's tag exactly. These admit the wheels that run on glibc 2.28 and later.
-_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(5, 29)))
+# pip matches a platform's tag exactly. These admit the wheels that run on glibc 2.31 and later.
+_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(5, 32)))
 _FROM_THE_HOST = {"numpy", "sentence-transformers", "torch", "transformers"}
+# Only `pipeline` needs these, and the check does not run it. Their wheels take 49 MiB.
+_LEFT_OUT = {"av", "pillow"}
 _FOR_THE_TESTS = ["hypothesis", "psutil", "pytest>=8", "pytest-timeout"]
 # torch reads a GPU's utilisation through this. Without it, the report lacks only that figure.
 _OPTIONAL = ["nvidia-ml-py"]
@@ -43,7 +45,7 @@ def requirements() -> list[str]:
     """What jitney, its built-in handlers and the `gpu` tests need, less what the host must have."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = [*project["dependencies"], *project["optional-dependencies"]["models"]]
-    return [one for one in needed if _name(one) not in _FROM_THE_HOST] + _FOR_THE_TESTS
+    return [one for one in needed if _name(one) not in _FROM_THE_HOST | _LEFT_OUT] + _FOR_THE_TESTS
 
 
 def _name(requirement: str) -> str:

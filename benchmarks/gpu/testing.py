@@ -5,6 +5,7 @@ of a test function that has a `gpu` case.
 """
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,8 +24,14 @@ def run(of_models: bool, device: str, record: Callable[[Finding], None]) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     flags = ["-v", "-p", "pytest_timeout", "-p", "no:cacheprovider", f"--timeout={_TEST_LIMIT_S}"]
     flags += ["--continue-on-collection-errors", "--tb=short"]
-    paths = [_MODEL_TESTS] if of_models else files_elsewhere()
+    paths = files_of_models() if of_models else files_elsewhere()
     return int(pytest.main([*flags, *map(str, paths)], [_Plugin(device == "cpu", record)]))
+
+
+def files_of_models() -> list[Path]:
+    """Those that name the `gpu` marker or fixture. Others import packages that the kit lacks."""
+    files = sorted(_MODEL_TESTS.rglob("test_*.py"))
+    return [file for file in files if re.search(r"\bgpu\b", file.read_text())]
 
 
 def files_elsewhere() -> list[Path]:

@@ -1,6 +1,7 @@
 """What decides the GPU check: its verdicts, the isolation of its steps, and its kit."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -143,6 +144,13 @@ def test_the_gpu_tests_run_and_on_a_cpu_their_twins_too(tmp_path, with_twins, ro
     output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment)
     shown = [line[2:] for line in output.decode().splitlines() if line.startswith("@ ")]
     assert shown == ["test_download skipped: needs the model hub", *rows]
+
+
+def test_the_tests_of_models_need_no_package_that_the_kit_leaves_out():
+    files = testing.files_of_models()
+    assert ROOT / "tests/models/embed/test_embed.py" in files
+    imports = re.compile(r"^(from|import) (av|PIL|support\.media|jitney\.models\.pipeline)\b", re.M)
+    assert [file.name for file in files if imports.search(file.read_text())] == []
 
 
 def test_the_tests_outside_models_are_collected_without_the_extras():

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Dense, Router, Transformer
 from sentence_transformers.sentence_transformer.modules import CNN, Normalize, Pooling
@@ -39,6 +38,16 @@ def test_a_shortened_vector_is_normalised_if_the_model_normalises(tiny, normalis
     model = SentenceTransformer(folder)
     assert_same(short, model.encode(TEXT, truncate_dim=8, normalize_embeddings=normalises))
     assert_same(whole, model.encode(TEXT))
+
+
+def test_a_shortened_vector_is_normalised_only_on_a_route_that_normalises(tiny, tmp_path):
+    router = Router.for_query_document([Pooling(32), Normalize()], [Pooling(32)])
+    model = SentenceTransformer(modules=[Transformer(tiny()), router], device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    asked = [Request(text=TEXT, dimensions=8, prompt_name=name) for name in ("query", "document")]
+    query, document = Embed(model=str(tmp_path))(asked)
+    assert_same(query, model.encode_query(TEXT, truncate_dim=8, normalize_embeddings=True))
+    assert_same(document, model.encode_document(TEXT, truncate_dim=8))
 
 
 def test_a_bad_request_fails_alone(tiny, monkeypatch):
@@ -94,7 +103,8 @@ def test_a_model_that_also_takes_images_reads_a_path_as_text(tiny, tmp_path):
     config = CLIPConfig(text_config=text, vision_config=sizes, projection_dim=8)
     CLIPModel(config).save_pretrained(tmp_path)
     CLIPProcessor(CLIPImageProcessorPil(), tokenizer).save_pretrained(tmp_path)
-    Image.new("RGB", (8, 8)).save("cat.png")
+    image = pytest.importorskip("PIL.Image")  # The GPU kit collects this file, and lacks Pillow.
+    image.new("RGB", (8, 8)).save("cat.png")
     model, embed = SentenceTransformer(str(tmp_path)), Embed(model=str(tmp_path))
     as_text = model.encode([{"text": "cat.png"}, {"text": TEXT}])
     assert not np.allclose(model.encode("cat.png"), as_text[0], atol=0.01)
