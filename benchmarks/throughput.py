@@ -169,6 +169,7 @@ def embedders(
 
     model = SentenceTransformer(name, device=device, model_kwargs={"dtype": dtype})
     flags += ("--model", name, "--instances", device, "--dtype", dtype)
+    flags += ("--option", "long_text=truncate")  # As `encode` does, if the model's limit is low.
     with (
         worker(url, "embed", "embed", *flags, "--max-batch-size", str(batch)),
         Queue("embed", url) as queue,

@@ -58,6 +58,7 @@ def _worker(model: str) -> Iterator[PrivateWorker]:
     model = os.path.abspath(model) if os.path.isdir(model) else model
     env = {k: v for k, v in os.environ.items() if not k.upper().startswith("JITNEY_")}
     arguments = [_QUEUE, f"--model={model}", f"--max-batch-size={_MAX_BATCH_SIZE}"]
+    arguments.append("--option=long_text=truncate")  # Another --model may have a low limit.
     with (
         tempfile.TemporaryDirectory(prefix="jitney-demo-") as folder,
         private_worker(arguments, folder, env) as worker,

@@ -65,7 +65,11 @@ BUILT_INS = {
 _USERS_OWN = BuiltIn(target="")
 
 NO_TOKEN_LIMIT = 2**31
-"""The `max_tokens` that tells `generate` that the caller has set no limit."""
+"""The `max_tokens` that tells `generate` that the caller has set no limit.
+
+It is a number, since gateways and workers of different releases share a queue, and every release
+sends and accepts this one.
+"""
 
 
 def traits_of(handler: str) -> BuiltIn:

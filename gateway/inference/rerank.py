@@ -1,6 +1,5 @@
 """Cohere's routes for reranking, where a model is a queue and a request is one task."""
 
-import json
 import math
 import secrets
 from collections.abc import Iterable, Sequence
@@ -63,18 +62,17 @@ class RerankRequest(Shape):
     def _text(self, index: int) -> str:
         if isinstance(document := self.documents[index], str):
             return document
-        values = [document.get(name) for name in dict.fromkeys(self.rank_fields)]
-        if all(value is None for value in values):
+        names = [name for name in dict.fromkeys(self.rank_fields) if document.get(name) is not None]
+        if not names:
             message = (
                 f"documents[{index}] has none of the fields {shorten(str(self.rank_fields))}; "
                 "name the fields to read in rank_fields"
             )
-            raise ApiError(400, "invalid_request", message, f"documents.{index}")
-        return "\n".join(
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for value in values
-            if value is not None
-        )
+        elif odd := [name for name in names if not isinstance(document[name], str)]:
+            message = f"the field {shorten(odd[0])!r} of documents[{index}] must be a text"
+        else:
+            return "\n".join(document[name] for name in names)
+        raise ApiError(400, "invalid_request", message, f"documents.{index}")
 
 
 async def _note_priority(request: Upload, fields: Fields[RerankRequest]) -> None:

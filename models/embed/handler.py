@@ -196,7 +196,7 @@ def _normalises(modules: nn.Sequential, task: str | None) -> bool:
     """Whether the route for this task ends by giving its vector the length 1."""
     last: Any = modules[-1]
     if isinstance(last, Router):
-        route: Any = last.sub_modules[last._resolve_route(task=task, modality="text")]
+        route: Any = last.sub_modules[str(last._resolve_route(task=task, modality="text"))]
         return _normalises(route, task)
     return isinstance(last, Normalize)
 

@@ -35,6 +35,12 @@ def test_a_score_of_nan_is_no_success(web):
     assert (answer.status_code, answer.json()["error"]["code"]) == (502, "invalid_output")
 
 
+def test_a_rank_field_that_is_no_text_is_refused_by_name(web):
+    body = {"model": "rank", "query": "q", "documents": ["1", {"text": ["a"]}]}
+    error = web.post("/v1/rerank", json=body).json()["error"]
+    assert error["message"] == "the field 'text' of documents[1] must be a text"
+
+
 def test_long_text_is_refused_by_name(web):
     body = {"model": "vectors", "input": "1", "long_text": "truncate"}
     error = web.post("/v1/embeddings", json=body).json()["error"]

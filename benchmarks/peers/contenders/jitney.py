@@ -35,6 +35,8 @@ def start(job: Job) -> Iterator[Client]:
     if job.model:
         served = [job.handler, "--model", job.model, "--dtype", job.dtype]
     flags = ("--max-batch-size", str(job.batch), "--instances", job.device)
+    if job.handler == "embed":  # As the peers do, if the model's limit is low.
+        served += ["--option", "long_text=truncate"]
     with (
         worker(job.redis_url, "peers", *served, *flags),
         Queue("peers", job.redis_url) as queue,

@@ -205,9 +205,9 @@ def test_a_model_that_packs_wrongly_without_raising_is_padded(tiny, pass_tokens)
     assert_same(embed(TEXTS), reference(folder))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_rounding_does_not_keep_padded_texts_apart(tiny, dtype):
-    assert len(shapes_of_passes(Embed(model=tiny("mpnet", dtype=dtype)), TEXTS[:4])) == 1
+    assert len(shapes_of_passes(Embed(model=tiny("mpnet"), dtype=dtype), TEXTS[:4])) == 1
 
 
 @pytest.mark.parametrize("kind", ["convbert", "fnet"])
@@ -230,7 +230,7 @@ def test_a_model_with_no_transformer_is_padded(tmp_path):
 
 def test_a_half_precision_model_is_packed_and_returns_float32(tiny):
     folder = tiny(dtype=torch.bfloat16)
-    embed = Embed(model=folder)
+    embed = Embed(model=folder, dtype="bfloat16")
     assert embed.path == "packed"
     assert_same(embed(TEXTS), reference(folder), tolerance=0.1)
 
