@@ -18,7 +18,7 @@ from ...client.gateway import GatewayClient, output
 from ...client.jobs.reading import RowResult
 from ..errors import ApiError, explain
 from ..inference.answers import Completion, Json
-from ..inference.embeddings import EmbeddingRequest, embedding_list
+from ..inference.embeddings import EmbeddingRequest, embedding_list, naming_long_input
 from .inputs import Kept
 from .shapes import Endpoint
 
@@ -87,7 +87,8 @@ class ResultLines:
         if len(rows) < kept.rows:
             raise TaskCancelled("the batch was cancelled while its file was being read")
         tasks = [self._client.ended_task(row) for row in rows]
-        outputs, body = [*map(output, tasks)], kept.body(self._endpoint)
+        with naming_long_input(tasks):
+            outputs, body = [*map(output, tasks)], kept.body(self._endpoint)
         if body is None:
             return outputs[0]
         if isinstance(body, EmbeddingRequest):

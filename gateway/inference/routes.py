@@ -17,7 +17,7 @@ from ..queues import Known
 from ..responses import EventStream, event, json_response
 from ..uploads import UploadRoute
 from .answers import Completion, Json, Part
-from .embeddings import EmbeddingRequest, embedding_list
+from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
 from .shapes import ChatRequest, CompletionRequest, Fields, PassedRequest
 from .submission import NewSubmission, Submission
 
@@ -48,7 +48,8 @@ async def embeddings(
         return await _pass_on("/embeddings", fields, submission)
     body = EmbeddingRequest.read(fields)
     await submission.submit(body.for_handler(await queues.built_in(body.model)))
-    return await submission.answer(partial(embedding_list, body))
+    with naming_long_input(submission.tasks):
+        return await submission.answer(partial(embedding_list, body))
 
 
 @router.post("/completions", responses=_TEXT)

@@ -18,7 +18,7 @@ from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
 
-TEXTS = ["hello", "The bus is late again.", "東京 " * 400]
+TEXTS = ["hello", "The bus is late again.", "東京 " * 127]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -196,6 +196,7 @@ def test_a_batch_gives_the_text_and_the_usage_of_the_chat_route(stock):
 
 def test_a_batch_gives_the_vectors_of_the_embeddings_route(stock):
     body = {"model": "embed", "input": TEXTS, "dimensions": 8, "prompt": "query: "}
+    body["long_text"] = "truncate"
     answer, usage = in_a_batch(stock, "/v1/embeddings", body)
     direct = stock.post("/embeddings", body=body, cast_to=object)
     vectors = [[item["embedding"] for item in one["data"]] for one in (answer, direct)]
@@ -210,6 +211,15 @@ def test_the_page_on_embeddings(shared, gateway):
         page.sh("jitney worker rerank")
         then = "print(vector.shape, vector.dtype, [one['index'] for one in ranking])"
         assert page.python("A shared taxi", "ranking", then=then) == "(384,) float32 [1, 0]\n"
+
+        Path("notes").mkdir()
+        Path("notes/fares.txt").write_text("Pay the driver in cash.")
+        last = "Guide dogs are always welcome."
+        Path("notes/rules.txt").write_text("It leaves when full.\r\n" * 60 + f"\r\n{last}")
+        page.sh("long_text=split")
+        nearest = page.python("parts.parquet")
+        assert nearest.startswith("rules.txt It leaves")
+        assert nearest.endswith(f"{last}\n")
 
 
 def test_the_page_on_generation(shared, gateway):
@@ -259,12 +269,6 @@ def test_the_page_on_files(shared, gateway):
         assert table["keep.id"] == ["1", "2"]
         records = map(json.loads, Path("vectors.jsonl").read_text().splitlines())
         np.testing.assert_allclose([one["output"] for one in records], expected[2:], atol=1e-5)
-
-        Path("vectors.parquet").unlink()
-        Path("notes").mkdir()
-        Path("notes/a.txt").write_text("hello")
-        page.sh("notes/")
-        assert pq.read_table("vectors.parquet").to_pylist()[0]["keep"] == {"name": "a.txt"}
 
         Path("handlers.py").write_text("def Sentiment(texts): return [t.upper() for t in texts]")
         Path("reviews.csv").write_text("id;Review\n1;Quick and cheap.\n2;It never;came.\n")
