@@ -28,6 +28,14 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
     """A message is told from the others by its class's name."""
 
 
+class Snapshot(msgspec.Struct, array_like=True):
+    """One revision of a model from the Hub: its folder in the cache, and the files in that."""
+
+    repository: str
+    folder: str
+    files: list[str]
+
+
 class Load(_Message):
     """The first message to an instance: what to load, and where."""
 
@@ -48,6 +56,8 @@ class Load(_Message):
     batch_timeout_s: float = math.inf
     queue: str = ""
     """The queue's name, or "" if the handler runs with no worker."""
+    snapshot: Snapshot | None = None
+    """The model's files, if the worker has loaded it before."""
 
     @classmethod
     def of(cls, queue: "QueueSettings", device: str, log_level: str, log_format: str) -> Self:
@@ -95,6 +105,7 @@ class Ready(_Message):
     warnings: list[str]
     model_version: str = ""
     source_folders: list[str] = []
+    snapshot: Snapshot | None = None
     unavailable: str = ""
     """Why it can run no task for now, such as that its server is down."""
     is_async: bool = False

@@ -3,10 +3,12 @@
 import errno
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from structlog.testing import capture_logs
@@ -17,6 +19,9 @@ from jitney.models.generation import load_engine
 from jitney.models.loading import explaining_load_errors
 from jitney.models.pipeline import Pipeline
 from jitney.models.rerank import Rerank
+from jitney.worker.messages import Snapshot
+from jitney.worker.runtime.snapshots import reading_from
+from support.hub import Hub
 from support.tiny_models import byte_tokenizer, save_encoder, save_language_model
 
 
@@ -151,3 +156,24 @@ def test_a_full_disk_is_named_though_the_library_blames_the_name(tmp_path):
                 raise OSError(f"Can't load the model for {model!r}. Check its name") from error
 
     assert reason(download, "owner/model").startswith("the disk is full")
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(None, "give a model's folder, or its name"), (401, "give a model's folder"), (410, "410")],
+)
+def test_the_name_or_the_token_is_blamed_only_if_the_hub_does_so(tmp_path, status, cause):
+    def download(model):
+        with explaining_load_errors(model, "a model"):
+            hf_hub_download(model, "config.json", endpoint=hub.url, cache_dir=tmp_path, token=False)
+
+    with closing(Hub("acme/model")) as hub:
+        hub.status = status
+        assert cause in reason(download, "acme/typo")
+
+
+@each_handler
+def test_each_built_in_reads_a_snapshot_under_the_models_own_name(tmp_path, handler, save):
+    folder = save(tmp_path / "snapshot")
+    with reading_from(Snapshot("acme/gone", folder, []), "acme/gone"):
+        assert dtypes_run(lambda: handler(model="acme/gone")) == {torch.float32}

@@ -17,7 +17,7 @@ from ...base.cpus import thread_variables
 from ...base.engine import Report
 from ...base.records import Failure
 from ...config import QueueSettings, Settings
-from ..messages import FromInstance, Load, LoadFailed, Poisoned, Ready
+from ..messages import FromInstance, Load, LoadFailed, Poisoned, Ready, Snapshot
 from .leak_watch import LeakWatch
 from .process import InstanceProcess
 
@@ -41,6 +41,8 @@ class Instance:
     settings: QueueSettings
     cpu_sharers: int
     """How many instances split the worker's CPUs with it, itself included."""
+    snapshot: Snapshot | None = None
+    """The files from the Hub that its next process is to load."""
     process: InstanceProcess = field(init=False)
     loaded: Ready | None = None
     """What its current process said once it had loaded the handler."""
@@ -172,6 +174,7 @@ class Supervisor:
         logs = self._settings.log_level, self._settings.log_format
         load = Load.of(instance.settings, instance.device, *logs)
         load.queue = self._queue
+        load.snapshot = instance.snapshot
         timer = asyncio.get_running_loop().call_later(instance.settings.load_timeout_s, check_load)
         try:
             return await instance.process.run(load, _environment(instance))
@@ -198,6 +201,7 @@ class Supervisor:
             instance.loaded, instance.version = message, message.model_version
             if message.is_async:
                 instance.process.step_timeout_s += _CANCEL_GRACE_S
+            instance.snapshot = message.snapshot
             instance.load_s = time.monotonic() - began
             self._on_loaded(instance)
 

@@ -13,6 +13,7 @@ from ...base.errors import StartError
 from ...config import QueueSettings, WorkerConfig
 from ...scheduler.swapping import InstanceState, State
 from ..instances.supervisor import Instance, InstanceEvents, LoadError, Supervisor
+from ..messages import Snapshot
 from ..observer import Observer
 from .swapper import Swapper
 from .version_gate import VersionGate
@@ -24,12 +25,21 @@ Role = Literal["serving", "standby", "suspended", "leaving"]
 
 
 @dataclass(eq=False)
+class Model:
+    """What placements load, from the worker's start or one `jitney reload` until the next."""
+
+    settings: QueueSettings
+    snapshot: Snapshot | None = None
+    """The files that a load has found on the Hub. Later loads take them from the cache."""
+
+
+@dataclass(eq=False)
 class Placement:
     """An instance's id, device and model. It outlives each load of that instance."""
 
     id: str
     device: str
-    settings: QueueSettings
+    model: Model
     role: Role = "serving"
     instance: Instance | None = None
     must_load: bool = False
@@ -72,18 +82,19 @@ class Placements:
         background: asyncio.TaskGroup,
     ) -> None:
         self.queue = queue
-        self.settings = config.queues[queue]
-        """What a new placement gets. A reload changes its model."""
+        settings = config.queues[queue]
+        self.model = Model(settings)
+        """What a new placement gets. A reload replaces it."""
         self.all: dict[str, Placement] = {}
         self.swapper = swapper
-        self.gate = VersionGate(queue, self.settings)
+        self.gate = VersionGate(queue, settings)
         self.supervisor = Supervisor(
             queue, config.settings, events, background, self._loaded, self._gone
         )
         self.changing = asyncio.Lock()
         """It is held for the whole of a scaling or a reload."""
         self._loads_lazily = config.settings.max_loaded is not None
-        self.on_demand = self._loads_lazily or self.settings.idle_unload_s is not None
+        self.on_demand = self._loads_lazily or settings.idle_unload_s is not None
         self.has_started = self.is_stopping = False
         self.source_folders: list[str] = []
         self._worker = config.settings.name
@@ -139,7 +150,7 @@ class Placements:
                     missing.remove(placement.device)
                 else:
                     surplus.append(placement)
-            added = [self.add(device, self.settings) for device in missing]
+            added = [self.add(device, self.model) for device in missing]
             for placement in added:
                 placement.must_load = placement.is_new = not self._loads_lazily
             self.advance()
@@ -155,11 +166,9 @@ class Placements:
         self.is_stopping = True
         await self.remove(list(self.all.values()))
 
-    def add(self, device: str, settings: QueueSettings, role: Role = "serving") -> Placement:
+    def add(self, device: str, model: Model, role: Role = "serving") -> Placement:
         ids = (f"{self._worker}/{number}" for number in itertools.count())
-        placement = Placement(
-            next(id_ for id_ in ids if id_ not in self.all), device, settings, role
-        )
+        placement = Placement(next(id_ for id_ in ids if id_ not in self.all), device, model, role)
         self.all[placement.id] = placement
         return placement
 
@@ -209,8 +218,9 @@ class Placements:
     def load(self, id_: str, cpu_sharers: int) -> None:
         placement = self.all[id_]
         devices = tuple(one.device for one in self.current())
-        settings = placement.settings.model_copy(update={"instances": devices})
-        placement.instance = Instance(id_, placement.device, settings, cpu_sharers)
+        model = placement.model
+        settings = model.settings.model_copy(update={"instances": devices})
+        placement.instance = Instance(id_, placement.device, settings, cpu_sharers, model.snapshot)
         self.supervisor.start(placement.instance)
         self.advance()
 
@@ -222,7 +232,7 @@ class Placements:
         self.supervisor.close(self.supervisor.instances[id_] for id_ in ids)
 
     def _state(self, placement: Placement) -> InstanceState:
-        instance, settings = placement.instance, placement.settings
+        instance, settings = placement.instance, placement.model.settings
         state: State
         may_serve = placement.role == "serving" and not self.gate.is_refused
         if not instance:
@@ -248,7 +258,7 @@ class Placements:
     def _loaded(self, instance: Instance) -> None:
         placement = self.all[instance.id]
         placement.must_load, placement.error, placement.backoff_s = False, None, _FIRST_BACKOFF_S
-        placement.version = instance.version
+        placement.version, placement.model.snapshot = instance.version, instance.snapshot
         self.source_folders = instance.loaded.source_folders if instance.loaded else []
         for observer in self._observers:
             observer.loaded(self.queue, instance.load_s)

@@ -7,7 +7,7 @@ import structlog
 from ...base.errors import StartError
 from ...base.records import ModelState, Reload, ReloadStep, Step
 from ...config import QueueSettings
-from .placements import Placements
+from .placements import Model, Placements
 from .replacement import Replacement
 
 
@@ -48,7 +48,8 @@ class Reloader:
         placements = self._placements
         await placements.until(lambda: placements.has_started)
         async with placements.changing:
-            with Replacement(placements, _changed(placements.settings, reload)) as replacement:
+            model = Model(_changed(placements.model.settings, reload))
+            with Replacement(placements, model) as replacement:
                 self._report("loading")
                 try:
                     await replacement.load()

@@ -4,8 +4,7 @@ import asyncio
 from typing import Self
 
 from ...base.errors import StartError
-from ...config import QueueSettings
-from .placements import Placement, Placements
+from .placements import Model, Placement, Placements
 
 
 class Replacement:
@@ -15,11 +14,11 @@ class Replacement:
     dropped, and the old ones go on.
     """
 
-    def __init__(self, placements: Placements, settings: QueueSettings) -> None:
+    def __init__(self, placements: Placements, model: Model) -> None:
         self._placements = placements
-        self._settings = settings
+        self._model = model
         self._old = placements.current()
-        self._new = [placements.add(one.device, settings, "standby") for one in self._old]
+        self._new = [placements.add(one.device, model, "standby") for one in self._old]
         self._is_retired = False
 
     def __enter__(self) -> Self:
@@ -50,7 +49,7 @@ class Replacement:
 
     async def retire_old(self) -> None:
         """Return once the old instances have ended. If versions may mix, the new serve at once."""
-        self._is_retired, self._placements.settings = True, self._settings
+        self._is_retired, self._placements.model = True, self._model
         if not self._placements.gate.is_exclusive:
             self._serve(self._new)
         await self._placements.remove(self._old)
@@ -68,7 +67,8 @@ class Replacement:
 
     def _fills(self, device: str) -> bool:
         """With no cap, the old model's cache has taken the memory that the new one's would need."""
-        return self._settings.generates and not self._settings.max_cache_tokens and device != "cpu"
+        settings = self._model.settings
+        return settings.generates and not settings.max_cache_tokens and device != "cpu"
 
     async def _try(self, new: Placement) -> None:
         new.must_load, new.backs_off, new.error = True, False, None

@@ -36,6 +36,6 @@ def _drop_bytecode(source: str) -> None:
 
 async def _replace(placements: Placements) -> None:
     async with placements.changing:
-        with Replacement(placements, placements.settings) as replacement:
+        with Replacement(placements, placements.model) as replacement:
             await replacement.load()
             await replacement.retire_old()

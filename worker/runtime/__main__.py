@@ -15,7 +15,7 @@ from .async_serving import serve_async
 from .batches.async_engine import AsyncEngine
 from .batches.look_ahead import look_ahead
 from .channel import Channel
-from .description import model_version, source_folders
+from .description import loaded_snapshot, model_version, source_folders
 from .exit_hooks import ensure_exit_hooks
 from .loading import load_engine
 from .serving import serve
@@ -31,19 +31,25 @@ def main() -> None:
     channel = Channel(int(sys.argv[1]), int(sys.argv[2]))
     del sys.argv[1:]
 
+    load = channel.load
     warnings: list[str] = []
     try:
-        engine = load_engine(channel.load, warnings.append)
-        version = model_version(channel.load, warnings.append)
+        if load.snapshot:
+            from .snapshots import restored  # It imports the Hub's client, which is optional.
+
+            load.snapshot = restored(load.snapshot, warnings.append)
+        engine = load_engine(load, warnings.append)
+        load.snapshot = loaded_snapshot(load)
+        version = model_version(load, warnings.append)
     except BaseException as error:
         reason = str(error) if isinstance(error, StartError) else first_line(error)
         channel.send(LoadFailed(reason, traceback.format_exc(), _ran_out_of_memory(error)))
         return
     if isinstance(engine, LooksAhead):
-        channel.look_ahead = partial(look_ahead, engine, any_size=bool(channel.load.preprocess))
+        channel.look_ahead = partial(look_ahead, engine, any_size=bool(load.preprocess))
     if isinstance(engine, Resumes):
         engine.model_version = version
-    ready = partial(Ready, warnings, version, source_folders(channel.load))
+    ready = partial(Ready, warnings, version, source_folders(load), load.snapshot)
     try:
         if isinstance(engine, AsyncEngine):
             serve_async(engine, channel, lambda why_not: channel.send(ready(why_not, True)))

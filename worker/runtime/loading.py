@@ -8,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 from ...base import devices
@@ -18,6 +18,7 @@ from ..messages import Load
 from .assembly import Loaded, assemble, is_async
 from .batches.async_engine import AsyncEngine
 from .batches.hooks import Hook
+from .description import model_name
 
 if TYPE_CHECKING:
     from ...config.built_ins import BuiltIn
@@ -49,7 +50,7 @@ def load_engine(
 
         settings = QueueSettings.model_validate_json(load.settings)
         if settings.generates:
-            with _building(load):
+            with _building(load), _same_files(load):
                 engine: Engine = handler(settings, load.device)
             return engine
         remote = {"queue": load.queue, "settings": settings}
@@ -164,12 +165,21 @@ async def _build_on_loop(handler_class: type, load: Load, arguments: dict[str, A
 
 
 def _build(handler_class: type, load: Load, arguments: dict[str, Any]) -> Any:
-    with _building(load):
+    with _building(load), _same_files(load):
         parameters = inspect.signature(handler_class).parameters
         wants_device = "device" in parameters or any(
             parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
         )
         return handler_class(**({"device": load.device} if wants_device else {}), **arguments)
+
+
+def _same_files(load: Load) -> AbstractContextManager[None]:
+    """Has a built-in read the files that this worker has loaded before, if there are any."""
+    if not load.snapshot:
+        return nullcontext()
+    from .snapshots import reading_from
+
+    return reading_from(load.snapshot, model_name(load))
 
 
 @contextmanager

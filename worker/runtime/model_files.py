@@ -1,13 +1,16 @@
-"""A built-in handler's model version, derived from the model's files and the options."""
+"""Finds the files of a built-in handler's model, and derives its version from them."""
 
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
+
+from ..messages import Snapshot
 
 _DESCRIPTIONS = (
     "adapter_config.json",
@@ -29,25 +32,24 @@ _VOCABULARIES = (("tokenizer.json",), ("vocab.*", "merges.txt", "*.model"))
 """Here and above, the loaders read the first kind that is there, and may not download the other."""
 
 
-def derive_version(names: list[str], options: Mapping[str, object]) -> str:
-    """Twelve digits for the model that the first of `names` finds, or "" if none has files here.
+def derive_version(folder: Path, options: Mapping[str, object]) -> str:
+    """Twelve digits for the model in the folder.
 
     Only the files that decide the outputs count, so a copy in another folder has the same version.
     """
-    folder = next(filter(None, map(_folder_of, names)), None)
-    if folder is None:
-        return ""
     files = {file.relative_to(folder).as_posix(): _digest(file) for file in _files(folder)}
     return hashlib.sha256(json.dumps([files, options], sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _folder_of(name: str) -> Path | None:
-    if Path(name).is_dir():
-        return Path(name)
-    for cache in (os.getenv("SENTENCE_TRANSFORMERS_HOME"), None):
-        for file in ("modules.json", "config.json", "adapter_config.json"):
-            if isinstance(found := try_to_load_from_cache(name, file, cache), str):
-                return Path(found).parent
+def cached_snapshot(repositories: list[str]) -> Snapshot | None:
+    """The latest revision of the first of these models that the Hub's cache has."""
+    caches = os.getenv("SENTENCE_TRANSFORMERS_HOME"), None
+    markers = "modules.json", "config.json", "adapter_config.json"
+    for repository, cache, marker in product(repositories, caches, markers):
+        if isinstance(found := try_to_load_from_cache(repository, marker, cache), str):
+            folder = Path(found).parent.absolute()
+            files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+            return Snapshot(repository, str(folder), [file.as_posix() for file in files])
     return None
 
 
