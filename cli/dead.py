@@ -11,6 +11,7 @@ import typer
 
 from ..base import codec
 from ..base.errors import QueueFull, TaskNotFound, TaskRejected
+from ..base.json_lines import json_line, to_json
 from ..broker.admin import DeadLetter, QueueAdmin
 from .arguments import QueueName, RedisUrl
 from .terminal import Yes, confirm
@@ -25,7 +26,7 @@ def list_letters(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) 
     """Print dead letters as JSON Lines, oldest first, each with its input and traceback."""
     with _letters(queue, ids, redis_url) as (_, letters):
         for letter in letters:
-            typer.echo(codec.encode(_described(letter), "json"))
+            typer.echo(json_line(_described(letter)), nl=False)
 
 
 @app.command()
@@ -35,7 +36,7 @@ def retry(queue: QueueName, ids: Ids = None, redis_url: RedisUrl = None) -> None
         refused = False
         for letter in letters:
             try:
-                typer.echo(codec.encode({"id": letter.id, "new_id": admin.revive(letter)}, "json"))
+                typer.echo(json_line({"id": letter.id, "new_id": admin.revive(letter)}), nl=False)
             except QueueFull:
                 raise
             except TaskRejected as error:
@@ -72,7 +73,7 @@ def _described(letter: DeadLetter) -> dict[str, object]:
     shown["attempts"] = int(letter.result["attempts"])
     try:
         value = codec.decode(letter.input, letter.codec)
-        shown["input"] = msgspec.Raw(codec.encode(value, "json"))
+        shown["input"] = msgspec.Raw(to_json(value))
     except codec.CodecError:
         shown["input_base64"] = base64.b64encode(letter.input).decode()
     return shown

@@ -1,4 +1,6 @@
-"""`jitney dead purge` asks before it deletes every dead letter."""
+"""`jitney dead` lists each letter on one line, and asks before it deletes them all."""
+
+import json
 
 import pytest
 
@@ -9,10 +11,15 @@ from support.waiting import until
 @pytest.fixture
 def letters(rig):
     worker = rig.worker(max_attempts=1)
-    tasks = rig.queue().submit_many(["retry:a", "retry:b"])
+    tasks = rig.queue().submit_many(["retry:a", "retry:b\u2028c"])
     until(lambda: rig.figures().dead == 2)
     worker.kill()
     return [task.id for task in tasks]
+
+
+def test_any_reader_of_lines_gets_whole_letters(rig, letters):
+    lines = rig.cli("dead", "list", "q").stdout.splitlines()
+    assert sorted(json.loads(line)["input"] for line in lines) == ["retry:a", "retry:b\u2028c"]
 
 
 def test_with_no_terminal_it_needs_yes(rig, letters):
