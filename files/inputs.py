@@ -13,7 +13,7 @@ from .readers.columns import Columns
 from .readers.formats import Format, choose_format, is_unclosed_json, not_an_array, refuse_archives
 from .readers.json_arrays import array_items
 from .readers.json_values import json_lines, select_keys
-from .readers.quoting import Quoting
+from .readers.records import Quoting
 from .readers.tables import table_rows
 from .readers.text import Text, checked_text, is_binary, unzipped
 from .rows import BadFile, Row, needing_pyarrow

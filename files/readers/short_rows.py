@@ -8,8 +8,9 @@ column's cell, or half a text. Both show in cells that are unlike those of the t
 import re
 
 from ..rows import BadRow
-from .quoting import KEY
 
+_KEY = re.compile(r' *[^\s"]*\d[^\s"]* *')
+"""A cell such as an id, a number or a date, which a piece of a sentence seldom looks like."""
 _WORD = re.compile(r"\s*\S+\s*")
 _NUMBER = re.compile(r" *[+-]?[\d.,]+ *")
 _MIN_ROWS_OF_WORDS = 5
@@ -26,7 +27,7 @@ class ShortRows:
             return bool(full_rows) and all(pattern.fullmatch(cells[at]) for cells in full_rows)
 
         others = [at for at in range(width) if at not in inputs]
-        self._patterns = {at: KEY for at in others if is_always(KEY, at)}
+        self._patterns = {at: _KEY for at in others if is_always(_KEY, at)}
         if 0 in others and len(full_rows) >= _MIN_ROWS_OF_WORDS and is_always(_WORD, 0):
             self._patterns.setdefault(0, _WORD)
         self._numbers = [at for at in range(width) if is_always(_NUMBER, at)]
@@ -35,7 +36,7 @@ class ShortRows:
 
     def fault(self, cells: list[str], following: list[str] | BadRow | None) -> BadRow | None:
         """Why a short row cannot be read. `following` is the next row that is not blank."""
-        start = self._patterns.get(0, KEY)
+        start = self._patterns.get(0, _KEY)
         starts_a_row = bool(start.fullmatch(cells[0]))
         is_rest = self.is_after_piece and not starts_a_row
         is_cut = (

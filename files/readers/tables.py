@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..rows import BadFile, BadRow, Line, Row
 from .columns import Columns, is_same_name, refuse_joined_names
-from .quoting import NO_DELIMITER, Dialect, Quoting, Record, checked_records, records
+from .quoting import csv_records, tsv_records
+from .records import NO_DELIMITER, Dialect, Quoting, Record, records
 from .short_rows import ShortRows
 from .text import checked_text
 
@@ -65,9 +66,10 @@ def table_rows(
     lines, width = chain(body, lines), len(names)
     if quoting:
         found = records(lines, dialect, quoting)
+    elif dialect.delimiter == "\t" or (width == 1 and is_named_tsv):
+        found = tsv_records(lines, dialect, header.line, width)
     else:
-        is_tsv = dialect.delimiter == "\t" or (width == 1 and is_named_tsv)
-        found = checked_records(lines, dialect, header.line, width, is_tsv)
+        found = csv_records(lines, dialect, width)
     first = []
     for record in found:
         first.append(record)

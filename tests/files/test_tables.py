@@ -51,7 +51,7 @@ def test_unquoted_tsv_gives_each_row_as_it_stands(texts, row):
     assert texts_of(unquoted(texts, row=row)) == texts
 
 
-@pytest.mark.parametrize("row", ["{n}|{text}", "{text}|{n}", "{n}|{text}|x", "{text}"])
+@pytest.mark.parametrize("row", ["{n}|{text}", "{text}|{n}", "{n}|{text}|x", "{text}", "|{text}"])
 def test_tsv_that_can_be_read_both_ways_stops_the_run(row):
     with pytest.raises(BadFile, match=r"lines 2 to 4 may be a row each.*--quoting none"):
         texts_of(unquoted(SPANNING, row=row))
@@ -79,12 +79,62 @@ def test_tsv_from_pandas_reads_right(index):
     assert texts_of(pandas.DataFrame({"text": AWKWARD}).to_csv(sep="\t", index=index)) == AWKWARD
 
 
-def test_tsv_whose_cells_with_commas_are_quoted_as_by_excel_reads_right():
-    assert texts_of(unquoted(['"a, b"', "c", '"d, e"'])) == ["a, b", "c", "d, e"]
+@pytest.mark.parametrize("count", [1, 2])
+def test_tsv_whose_cells_with_commas_are_quoted_as_by_excel_reads_right(count):
+    assert texts_of(unquoted(['"a, b"', "c"] * count)) == ["a, b", "c"] * count
+
+
+def test_tsv_with_a_comma_outside_quotes_is_not_taken_for_excels():
+    with pytest.raises(BadFile, match="line 2 has a cell between quotes"):
+        texts_of(unquoted(['"a, b"', "c, d"]))
+
+
+def test_an_empty_text_in_a_bare_cell_of_json_is_no_sign_of_quoting():
+    assert texts_of(unquoted(['"Whole"'], row='{n}|{text}|{{"a":""}}')) == ['"Whole"']
+
+
+def test_unquoted_tsv_with_a_quote_from_one_cell_to_the_next_gives_each_cell():
+    assert texts_of('text\tsize\n"Open\t5"\n') == ['"Open']
+
+
+def written(texts, header, delimiter):
+    rows = [{"id": n, "text": text, "label": "good"} for n, text in enumerate(texts, 1)]
+    return pandas.DataFrame(rows)[header.split()].to_csv(sep=delimiter, index=False)
+
+
+@pytest.mark.parametrize("header", ["id text", "text label", "label text", "id text label"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello,\nthanks",
+        "Dear Bob, hi\nthanks",
+        "Roses are red,\nviolets are blue,\nsugar is sweet",
+        "x=1;\ny=2;",
+        "if x:\n\treturn 1",
+        "func f() {\n\treturn 1\n}",
+        '{\n\t"a": 1,\n\t"b": 2\n}',
+        "[1,\n2,\n3]",
+    ],
+)
+def test_a_clean_table_whose_one_quoted_cell_is_verse_or_code_reads_right(text, delimiter, header):
+    texts = ["plain", text, "end"]
+    assert texts_of(written(texts, header, delimiter), "a") == texts
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_csv_cell_that_holds_rows_reads_right_if_another_cell_is_quoted(order):
+    texts = ["log\n2024-01-01,up\n2024-01-02,down", *["plain"] * 300, "a, b"][::order]
+    assert texts_of(written(texts, "id text", ","), "a.csv") == texts
 
 
 def test_a_quoted_cell_that_looks_like_rows_reads_right_if_other_cells_show_the_quoting():
     assert texts_of(quoted(texts := ["a\n1\tb", 'say "c"'])) == texts
+
+
+def test_quotes_around_a_cell_with_a_tab_are_not_taken_for_bare_ones():
+    with pytest.raises(BadFile, match="lines 2 to 3 may be a row each"):
+        texts_of('text\tnote\ttag\n"a\tb"\t"c\nd\te"\tx\n')
 
 
 def test_a_pipe_is_judged_by_lines_far_past_its_head(monkeypatch):
@@ -164,6 +214,10 @@ def test_an_unquoted_table_is_never_misread(texts):
 )
 def test_a_row_without_its_trailing_empty_cells_is_read(content):
     assert texts_of(content, "a.csv") == ["a", "b", "c"]
+
+
+def test_a_short_row_with_a_quoted_comma_is_read():
+    assert texts_of('id,text,note\n1,a,x\n2,"b, c"\n', "a.csv") == ["a", "b, c"]
 
 
 def test_the_missing_cells_of_a_short_row_are_empty():
