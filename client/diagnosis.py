@@ -64,6 +64,8 @@ class Diagnosis:
             return f"the queue {queue!r} is paused"
         if not workers:
             return f"no worker serves the queue {queue!r}"
+        if (hold := workers[0].hold) and all(worker.hold for worker in workers):
+            return f"the queue {queue!r} is held: {hold.reason}"
         if any(worker.instances for worker in workers):
             return ""
         fault = next(filter(None, (worker.error for worker in workers)), "")

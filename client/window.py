@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from itertools import islice
 
+from ..base.backoff import Backoff
 from ..base.errors import JitneyError, QueueFull, TaskRejected
 from ..broker.redis.calls import MOST_BYTES, MOST_TASKS
 from .encoding import wire_options
@@ -47,7 +48,7 @@ class Window:
         """The inputs whose rows are None, by their place among all the inputs."""
         self._to_free: list[TrackedTask] = []
         self._bytes_to_free = 0
-        self._pause_s = 0.0
+        self._backoff = Backoff(first_s=0.002, max_s=0.25)
 
     def __bool__(self) -> bool:
         return self._has_more or self._taken < self._read
@@ -96,10 +97,10 @@ class Window:
                 if not isinstance(outcome, QueueFull):
                     self._rows[place - self._taken] = outcome
                     del self._unsent[place]
-        self._pause_s = min(2 * self._pause_s + 0.002, 0.25) if self._first_is_unsent() else 0.0
-        if self._pause_s:
-            self._wait.check(_NO_OUTPUT)
-        return self._pause_s
+        if not self._first_is_unsent():
+            return self._backoff.reset()
+        self._wait.check(_NO_OUTPUT)
+        return self._backoff.next_s()
 
     def awaited(self) -> TrackedTask | None:
         """The task to wait for before `take`, if there is nothing else to do."""

@@ -171,7 +171,7 @@ class QueueSettings(_Group):
     max_output_bytes: Annotated[Count, Field(le=500 * 2**20)] = 64 * 2**20
     """The largest encoded output."""
     dtype: Annotated[Dtype | None, BeforeValidator(lower)] = None
-    """Built-in models: float32, bfloat16, float16, int8 on a CPU, or auto for the model's own."""
+    """Built-in models: float32, bfloat16, float16, int8 on a CPU, or auto to suit the device."""
     max_num_tokens: Count = 2048
     """generate: the most tokens that one step computes."""
     capacity_policy: Annotated[

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 import hiredis
 import redis
 from redis.exceptions import MovedError
 
-from ...base.backoff import backoff
+from ...base.backoff import Backoff
 from ...base.errors import BrokerUnavailable, QueueFull
 from . import scripts
 from .calls import Call, Command
@@ -58,7 +58,7 @@ class Trip:
         self._primary = primary
         self._may_have_run = may_have_run
         self._retry_budget = RetryBudget(retry_s)
-        self._pauses = count()
+        self._backoff = Backoff(first_s=0.02, max_s=0.5)
         self._moves = 0
         self._failed: Command = ()
         """The last command that was answered with an error."""
@@ -98,7 +98,7 @@ class Trip:
         self._primary.forget()
         self._may_have_run |= not moved
         self._moves += moved
-        pause_s = backoff(next(self._pauses), first_s=0.02, max_s=0.5)
+        pause_s = self._backoff.next_s()
         in_time = self._primary.has_answered and self._retry_budget.lasts(pause_s)
         # A Cluster slot that has moved is no outage, so its new node is always tried.
         if not (in_time or (moved and self._moves <= _MOST_MOVES)):

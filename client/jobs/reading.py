@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ...base.backoff import Backoff
 from ...base.errors import JitneyError, TaskNotFound
 from ...broker import jobs
 from ...broker.jobs import JobStatus, ResultPage
@@ -12,7 +13,7 @@ from ..tracked import output_of
 from ..waiting import Wait
 from .control import Jobs, check_complete, check_id, not_found
 
-_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.25
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.01, 0.25
 _KEPT_PAGES_A_CALL = 8
 
 
@@ -53,6 +54,7 @@ class JobResults:
         check_id(session.keys.queue, job_id)
         self.has_more = True
         self.pause_s = 0.0
+        self._backoff = Backoff(_FIRST_PAUSE_S, _MAX_PAUSE_S)
         self._session = session
         self._id = job_id
         self._wait = wait
@@ -86,7 +88,7 @@ class JobResults:
         if self._kept is not None:
             kept = self._take_kept(self._kept, page)
             results = [RowResult(*result[:3], kept[result.row]) for result in results]
-        self.pause_s = 0.0 if self._is_behind(page) else _longer(self.pause_s)
+        self.pause_s = self._backoff.reset() if self._is_behind(page) else self._backoff.next_s()
         self._row, self.has_more = page.end, page.end < page.status["total"]
         if results:
             self._next_row.restart()
@@ -125,6 +127,7 @@ class JobEnd:
 
     def __init__(self, session: Session, job_id: str, timeout: float | None) -> None:
         self.pause_s = 0.0
+        self._backoff = Backoff(_FIRST_PAUSE_S, _MAX_PAUSE_S)
         self._session = session
         self._id = job_id
         self._timeout = timeout
@@ -138,7 +141,7 @@ class JobEnd:
             return status
         ended = f", with {status['ok'] + status['failed']} of {status['total']} rows ended"
         self._wait.check(f"the job {self._id!r} is still {status['state']}", progress=ended)
-        self.pause_s = self._wait.left_s(_longer(self.pause_s))
+        self.pause_s = self._wait.left_s(self._backoff.next_s())
         return None
 
 
@@ -152,7 +155,3 @@ def outputs(results: Iterable[RowResult], return_exceptions: bool) -> Iterator[A
                 raise
             output = error
         yield output
-
-
-def _longer(pause_s: float) -> float:
-    return min(max(1.5 * pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)

@@ -4,11 +4,12 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import structlog
 
+from ...base.backoff import Backoff
 from ...base.errors import StartError
 from ...config import QueueSettings, WorkerConfig
 from ...scheduler.swapping import InstanceState, State
@@ -17,8 +18,6 @@ from ..messages import Snapshot
 from ..observer import Observer
 from .swapper import Swapper
 from .version_gate import VersionGate
-
-_FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 30.0
 
 Role = Literal["serving", "standby", "suspended", "leaving"]
 """In a reload, the new model is on standby, and the old is suspended if there is room for one."""
@@ -49,7 +48,7 @@ class Placement:
     version: str = ""
     error: LoadError | None = None
     backs_off: bool = False
-    backoff_s: float = _FIRST_BACKOFF_S
+    backoff: Backoff = field(default_factory=lambda: Backoff(first_s=0.5, max_s=30))
 
     @property
     def serves(self) -> bool:
@@ -257,7 +256,8 @@ class Placements:
 
     def _loaded(self, instance: Instance) -> None:
         placement = self.all[instance.id]
-        placement.must_load, placement.error, placement.backoff_s = False, None, _FIRST_BACKOFF_S
+        placement.must_load, placement.error = False, None
+        placement.backoff.reset()
         placement.version, placement.model.snapshot = instance.version, instance.snapshot
         self.source_folders = instance.loaded.source_folders if instance.loaded else []
         for observer in self._observers:
@@ -284,7 +284,6 @@ class Placements:
             self.swapper.wake()
 
         where = {"instance": placement.id, "device": placement.device}
-        wait_s = placement.backoff_s
+        wait_s = placement.backoff.next_s()
         self._log.error("reload_failed", **where, reason=error.reason, next_try_in_s=wait_s)
-        placement.backoff_s = min(2 * wait_s, _MOST_BACKOFF_S)
         asyncio.get_running_loop().call_later(wait_s, allow)
