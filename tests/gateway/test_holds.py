@@ -95,6 +95,17 @@ def test_readyz_says_why_until_the_hold_ends(held):
     until(lambda: held.get("/readyz").status_code == 200)
 
 
+def test_a_clients_timeout_says_why(held):
+    def message():
+        with pytest.raises(TimeoutError) as timeout:
+            task.result(0.1)
+        return str(timeout.value)
+
+    held.server.behave("status 401")
+    task = held.queue.submit("hi")
+    until(lambda: "is held: the server answered 401" in message())
+
+
 def test_a_metric_counts_the_workers_that_are_held(held):
     held.server.behave("status 503")
     held.queue.submit("hi")
