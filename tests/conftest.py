@@ -38,7 +38,7 @@ _LONG_TESTS = {
         "tests/benchmarks/test_gpu_check.py::test_vectors_*",
         "tests/benchmarks/test_gpu_check.py::test_tokens_*",
     ],
-    "storm": ["tests/faults/test_storm.py::*"],
+    "storm": ["tests/faults/test_storm.py::*", "tests/faults/test_server_trouble.py::*"],
     "failover": [
         "tests/faults/test_topologies.py::*failover*",
         "tests/faults/test_topologies.py::test_a_primary_that_becomes_a_replica*",

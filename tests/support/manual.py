@@ -18,7 +18,7 @@ from .rig import ROOT
 from .servers import free_port
 from .waiting import until
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 
 _DOCKER = "needs a Docker engine"
 _INSTALLS = "installs from a package index"
