@@ -8,13 +8,12 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import jinja2
-from torch import Tensor
 
-from .reasoning import Marks, find_marks
+from .reasoning import Marks, find_marks, start_of_reply
 
 Message = dict[str, Any]
 
@@ -24,7 +23,6 @@ _SWITCHES = ("enable_thinking", "thinking")
 _KNOWN_KEYS = ("role", "content", "name", "reasoning", "reasoning_content")
 """Reasoning is among them though most templates leave out that of earlier turns, by design."""
 _QUESTION = [{"role": "user", "content": "How many seats are left if 9 of 14 are taken?"}]
-_LIKELY = 0.1
 _TRACE = re.compile(r"jitney(content|name)(\d+)x", re.IGNORECASE)
 
 
@@ -37,7 +35,8 @@ class Chat(NamedTuple):
     """What sets reasoning apart in the reply, if the model has such marks."""
     opened: bool
     """Whether the prompt ends inside those marks."""
-    may_reason: bool
+    reasons: bool
+    """Whether the reply is expected to begin with reasoning."""
     forbidden: list[int]
     """The tokens that would start reasoning, if the request has turned that off."""
 
@@ -45,14 +44,14 @@ class Chat(NamedTuple):
 class ChatTemplate:
     """A tokeniser's chat template, and what it and its model do about reasoning.
 
-    `logits_after` runs the model on a text's tokens. It is used only here, at load.
+    `next_token` gives the model's likeliest token after some others. It is used only at load.
     """
 
-    def __init__(self, tokenizer: Any, logits_after: Callable[[list[int]], Tensor]) -> None:
+    def __init__(self, tokenizer: Any, next_token: Callable[[list[int]], int]) -> None:
         self._tokenizer = tokenizer
         source, self._names = "", set[str]()
         self._switches: list[str] = []
-        usual = None
+        usual = ""
         # A template that is missing or broken, or wants another conversation, fails only chats.
         with suppress(ValueError, jinja2.TemplateError):
             source = tokenizer.get_chat_template()
@@ -63,12 +62,13 @@ class ChatTemplate:
         # These would be taken as arguments, with which a request could bring a template of its own.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self._names -= {*arguments, "messages"} - {"documents"}
-        self._marks = find_marks(tokenizer, source)
-        self.reasons_by_default = False
-        if self._marks and usual:
-            chances = logits_after(self._encode(usual)).float().softmax(0)
-            opens = float(chances[self._marks.open_tokens[:1]].sum()) > _LIKELY
-            self.reasons_by_default = opens or usual.rstrip().endswith(self._marks.open)
+        self._takes_several_system_messages = self._shows_two_system_messages()
+        # Some models, such as Phi-4-mini-reasoning, have their marks only in what they write.
+        reply = start_of_reply(tokenizer, self._encode(usual), next_token) if usual else ""
+        self._marks = marks = find_marks(tokenizer, source, reply)
+        self.reasons_by_default = marks is not None and (
+            reply.startswith(marks.open) or usual.rstrip().endswith(marks.open)
+        )
 
     def render(self, messages: object, variables: object, effort: object) -> Chat:
         """Takes a request's `messages`, `chat_template_kwargs` and `reasoning_effort`."""
@@ -86,8 +86,7 @@ class ChatTemplate:
                 "this model always reasons, and its chat template cannot turn that off; "
                 "leave out reasoning_effort and enable_thinking, or serve another model"
             )
-        can_reason = bool(wanted or self.reasons_by_default or self._switches)
-        may_reason = opened or (can_reason and wanted is not False and not closed)
+        reasons = opened or (not closed and (self.reasons_by_default if wanted is None else wanted))
         is_one_token = marks is not None and len(marks.open_tokens) == 1
         forbidden = marks.open_tokens if marks and is_one_token and wanted is False else []
 
@@ -97,7 +96,7 @@ class ChatTemplate:
                 return list(self._apply(shown, given, tokenize=True))
             return self._encode(text)
 
-        return Chat(text, tokenize, marks, opened, may_reason, forbidden)
+        return Chat(text, tokenize, marks, opened, reasons, forbidden)
 
     def _variables(self, variables: object, effort: object) -> tuple[dict[str, Any], bool | None]:
         """The template's variables, and whether the request wants reasoning, if it says."""
@@ -125,7 +124,8 @@ class ChatTemplate:
 
     def _reasoning_variables(self, wanted: bool, effort: object = None) -> dict[str, object]:
         variables: dict[str, object] = dict.fromkeys(self._switches, wanted)
-        if effort and "reasoning_effort" in self._names:
+        # A template that has a switch need not know "none" as a level.
+        if effort and "reasoning_effort" in self._names and (wanted or not self._switches):
             return variables | {"reasoning_effort": effort}
         if wanted and effort:
             other = f", or set {self._switches[0]} in chat_template_kwargs" if variables else ""
@@ -157,10 +157,13 @@ class ChatTemplate:
         return messages
 
     def _all_shown(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
-        """The messages, each with its speaker's name before its text if the template has no place.
+        """The messages in a form of which the template leaves nothing out.
 
         Templates trim and escape texts, so tracers in their place show what reaches the prompt.
         """
+        count = len(messages)
+        if not self._takes_several_system_messages:
+            messages = _with_one_system_message(messages)
         tracers = [
             message
             | {key: f"jitney{key}{index}x" for key in ("content", "name") if message.get(key)}
@@ -178,14 +181,22 @@ class ChatTemplate:
         for index, message in enumerate(messages):
             role, content, name = message["role"], message["content"], message.get("name")
             if content and ("content", index) not in shown:
+                place = index and index + count - len(messages)
                 raise ValueError(
-                    f"the model's chat template would leave out message {index}, whose role is "
+                    f"the model's chat template would leave out message {place}, whose role is "
                     f"{role!r:.50}; give it another role, or move its text to another message"
                 )
             if name and ("name", index) not in shown and not (role == "assistant" and is_alone):
                 message = message | {"content": f"{name}: {content}"}
             complete.append(message)
         return complete
+
+    def _shows_two_system_messages(self) -> bool:
+        both = [{"role": "system", "content": f"jitneycontent{index}x"} for index in range(2)]
+        try:
+            return len(set(_TRACE.findall(self._apply(both + _QUESTION, {})))) == len(both)
+        except ValueError:
+            return False
 
     def _is_switch(self, name: str) -> bool:
         return name in self._names and (
@@ -219,6 +230,19 @@ def _variable_names(source: str) -> set[str]:
         for (_, before), (kind, text) in pairwise(tokens)
         if kind == "name" and before not in (".", "|")
     }
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the system messages at the start, since agent frameworks often send several."""
+
+    def is_plain_system(message: Message) -> bool:
+        keys = {key for key, value in message.items() if value}
+        return message["role"] == "system" and keys <= {"role", "content"}
+
+    texts = [message["content"] for message in takewhile(is_plain_system, messages)]
+    if len(texts) < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[len(texts) :]]
 
 
 def _is_message(value: object) -> bool:

@@ -52,9 +52,7 @@ def load_checkpoint(name: str, device: str, dtype: str, overrides: object = None
     """`overrides` replace settings of the checkpoint's generation_config.json."""
     with explaining_load_errors(name, _KIND):
         is_mistral3 = AutoConfig.from_pretrained(name).model_type == "mistral3"
-        tokenizer = (
-            _mistral3_tokenizer(name) if is_mistral3 else AutoTokenizer.from_pretrained(name)
-        )
+        tokenizer = _mistral3_tokenizer(name) if is_mistral3 else _tokenizer(name)
         if Path(name, "generation_config.json").exists():
             # The model's own loading passes over a file that is not JSON.
             GenerationConfig.from_pretrained(name)
@@ -81,7 +79,13 @@ def load_checkpoint(name: str, device: str, dtype: str, overrides: object = None
     defaults = read_defaults(name, model.generation_config, ends, vocabulary, model.device)
     # On either path, tokens are picked by our sampler alone.
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
-    template = ChatTemplate(tokenizer, lambda tokens: plain_logits(model, tokens[-context:])[-1])
+
+    def next_token(tokens: list[int]) -> int:
+        # A template may write a token that the model lacks. That fails chats, but not the load.
+        known = [min(token, vocabulary - 1) for token in tokens[-context:]]
+        return int(plain_logits(model, known)[-1].argmax())
+
+    template = ChatTemplate(tokenizer, next_token)
     token_bytes = _token_bytes(name, tokenizer, vocabulary, ends)
     return Checkpoint(
         name,
@@ -116,9 +120,14 @@ def _mistral3_text_model(name: str, dtype: str) -> Any:
     return model
 
 
+def _tokenizer(name: str, **options: object) -> Any:
+    # Where mistral-common is installed, transformers would prefer it, and it has no chat template.
+    return AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
+
+
 def _mistral3_tokenizer(name: str) -> Any:
     # Without the flag, the files of the first releases split some words wrongly.
-    tokenizer: Any = AutoTokenizer.from_pretrained(name, fix_mistral_regex=True)
+    tokenizer = _tokenizer(name, fix_mistral_regex=True)
     if not tokenizer.chat_template:  # Those releases keep it with the processor's files.
         tokenizer.chat_template = ProcessorMixin.get_processor_dict(name)[0].get("chat_template")
     return tokenizer

@@ -58,6 +58,8 @@ def override_settings(config: Any, overrides: object) -> None:
     if not isinstance(overrides, dict):
         raise ValueError('the option generation_config must be an object, as in {"num_beams": 1}')
     known = transformers.GenerationConfig().to_dict()  # type: ignore[no-untyped-call]
+    if overrides.get("temperature") is not None:  # The model's do_sample must not void it.
+        config.do_sample = None
     for setting, value in overrides.items():
         if setting not in known:
             raise ValueError(f"the option generation_config has the unknown setting {setting!r}")

@@ -4,7 +4,7 @@ transformers' own response parser needs a template that most checkpoints lack, a
 which token the answer begins, which stop strings, grammars and logprobs all need to know.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from .text import TextDecoder
@@ -18,6 +18,7 @@ _KNOWN_MARKS = (
 )
 _MAX_HELD_TOKENS = 32
 """A reply that has not opened its reasoning within so many tokens of space has none."""
+_MAX_PROBED_TOKENS = 8
 
 
 class Marks(NamedTuple):
@@ -28,20 +29,41 @@ class Marks(NamedTuple):
     open_tokens: list[int]
 
 
-def find_marks(tokenizer: Any, template: str) -> Marks | None:
-    """The marks that the tokeniser declares, or else known ones that it or its template has."""
+def find_marks(tokenizer: Any, template: str, reply: str = "") -> Marks | None:
+    """The marks that the tokeniser declares, or else known ones that the model shows.
+
+    They show at the start of its `reply`, in its chat template, or among its added tokens.
+    """
+    added = tokenizer.get_added_vocab()
+    written = [pair for pair in _KNOWN_MARKS if reply.startswith(pair[0])]
+    known = [pair for pair in _KNOWN_MARKS if any(one in template or one in added for one in pair)]
+    for opening, closing in _declared_marks(tokenizer) + written + known:
+        return Marks(opening, closing, tokenizer.encode(opening, add_special_tokens=False))
+    return None
+
+
+def start_of_reply(
+    tokenizer: Any, prompt: list[int], next_token: Callable[[list[int]], int]
+) -> str:
+    """Enough of the model's reply to tell whether it begins with an opening mark."""
+    openings = [opening for opening, _ in (*_declared_marks(tokenizer), *_KNOWN_MARKS)]
+    reply: list[int] = []
+    for _ in range(_MAX_PROBED_TOKENS):
+        reply.append(next_token(prompt + reply))
+        text: str = tokenizer.decode(reply).lstrip()
+        if text in openings or not any(opening.startswith(text) for opening in openings):
+            break
+    return text
+
+
+def _declared_marks(tokenizer: Any) -> list[tuple[str, str]]:
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    declared = [
+    return [
         (field["open"].strip(), field["close"].strip())
         for name in ("reasoning_content", "thinking")
         if isinstance((field := fields.get(name, {})).get("open"), str)
         and isinstance(field.get("close"), str)
     ]
-    added = tokenizer.get_added_vocab()
-    known = [pair for pair in _KNOWN_MARKS if any(one in template or one in added for one in pair)]
-    for opening, closing in declared + known:
-        return Marks(opening, closing, tokenizer.encode(opening, add_special_tokens=False))
-    return None
 
 
 class Reasoning:

@@ -16,6 +16,8 @@ from .reasoning import Marks
 from .structured.grammars import regex_grammar, schema_grammar
 
 DEFAULT_MAX_TOKENS = 256
+_DEFAULT_WITH_REASONING = 8192
+"""A model that reasons would seldom reach its answer within the usual default."""
 _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 256
 _MAX_BIASES = 1024
@@ -84,12 +86,6 @@ class RequestReader:
 
     def __call__(self, value: object) -> Request:
         fields, defaults = _fields(value), self._defaults
-        max_tokens = fields.get("max_tokens", DEFAULT_MAX_TOKENS)
-        if type(max_tokens) is not int or max_tokens < 1:
-            raise _wrong("max_tokens", "a whole number of at least 1", max_tokens)
-        open_ended = max_tokens == NO_TOKEN_LIMIT
-        if defaults.max_tokens and (open_ended or "max_tokens" not in fields):
-            max_tokens = min(max_tokens, defaults.max_tokens)
         temperature = defaults.temperature
         if fields.get("temperature") != "auto":
             temperature = _number(
@@ -127,6 +123,7 @@ class RequestReader:
         biases = _biases(fields.get("logit_bias", {}), self._vocabulary)
         chat = self._chat(fields)
         prompt = self._prompt(chat.text if chat else fields["prompt"], chat)
+        max_tokens, open_ended = self._max_tokens(fields.get("max_tokens"), chat)
         return Request(
             prompt,
             min(max_tokens, self._max_length - len(prompt)),
@@ -147,11 +144,21 @@ class RequestReader:
             grammar=grammar,
             chat=chat is not None,
             # Under a grammar, looking for reasoning also means allowing it.
-            marks=chat.marks if chat and (chat.may_reason or not grammar) else None,
+            marks=chat.marks if chat and (chat.reasons or not grammar) else None,
             opened=chat is not None and chat.opened,
             stream_reasoning=stream_reasoning,
             open_ended=open_ended,
         )
+
+    def _max_tokens(self, given: object, chat: Chat | None) -> tuple[int, bool]:
+        """The longest output, and whether it is a bound that the output will seldom reach."""
+        bound = self._defaults.max_tokens or NO_TOKEN_LIMIT
+        if given is None:
+            reasons = bool(chat and chat.reasons)
+            return min(_DEFAULT_WITH_REASONING if reasons else DEFAULT_MAX_TOKENS, bound), reasons
+        if type(given) is not int or given < 1:
+            raise _wrong("max_tokens", "a whole number of at least 1", given)
+        return (bound, True) if given == NO_TOKEN_LIMIT else (given, False)
 
     def _chat(self, fields: dict[str, Any]) -> Chat | None:
         if ("prompt" in fields) == ("messages" in fields):

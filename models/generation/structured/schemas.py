@@ -39,14 +39,23 @@ def check_schema(schema: dict[str, Any]) -> None:
             meant = _BY_LETTERS.get(str(key).lower().replace("_", "").replace("-", ""), key)
             if meant != key and meant not in part:
                 raise ValueError(f"json_schema has the unknown keyword {key!r:.50}; write {meant}")
-        if part.get("required") is True:
-            raise ValueError(
-                "json_schema has required: true; list the property in its object's required"
-            )
+        _check_required(part)
         if _has_huge_number([part.get("const"), part.get("enum")]):
             raise ValueError(
                 f"json_schema has a whole number past {_MAX_EXACT} in a const or an enum, "
                 "which would be rounded; write it as a string"
+            )
+
+
+def _check_required(schema: dict[str, Any]) -> None:
+    """`required: true` does nothing. Pydantic writes it for some properties that it also lists."""
+    properties, listed = schema.get("properties"), schema.get("required")
+    for name, part in properties.items() if isinstance(properties, dict) else ():
+        is_meant = isinstance(part, dict) and part.get("required") is True
+        if is_meant and not (isinstance(listed, list) and name in listed):
+            raise ValueError(
+                f"json_schema has required: true in the property {name!r:.50}; "
+                "list the property in its object's required"
             )
 
 

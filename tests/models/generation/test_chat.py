@@ -12,7 +12,9 @@ USER = {"role": "user", "content": "Hi"}
 def chat(messages, template=TURNS, tokenizer=None, /, **variables):
     tokenizer = tokenizer or byte_tokenizer()
     tokenizer.chat_template = template
-    return ChatTemplate(tokenizer, logits_after=None).render(messages, variables, None)
+    return ChatTemplate(tokenizer, next_token=lambda _: tokenizer.eos_token_id).render(
+        messages, variables, None
+    )
 
 
 def test_a_variable_reaches_the_template():
@@ -34,6 +36,29 @@ def test_earlier_reasoning_reaches_the_template(key):
 def test_a_message_that_the_template_would_leave_out_is_refused():
     with pytest.raises(ValueError, match="would leave out message 1, whose role is 'human'"):
         chat([USER, USER | {"role": "human"}])
+
+
+SYSTEMS = [{"role": "system", "content": text} for text in "ab"]
+LATER_SYSTEM = "{% for message in messages %}{% if message.role == 'system' and not loop.first %}"
+SHOWN = "{% else %}{{ message.content }};{% endif %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        (LATER_SYSTEM + SHOWN, "a\n\nb;Hi;"),
+        (LATER_SYSTEM + "{{ raise_exception('Only one.') }}" + SHOWN, "a\n\nb;Hi;"),
+        (TURNS, "system: a;system: b;user: Hi;"),
+    ],
+    ids=["drops_one", "refuses_one", "takes_both"],
+)
+def test_system_messages_are_joined_if_the_template_takes_only_one(template, prompt):
+    assert chat([*SYSTEMS, USER], template).text == prompt
+
+
+def test_a_refusal_counts_messages_as_they_were_sent():
+    with pytest.raises(ValueError, match="would leave out message 3, whose role is 'system'"):
+        chat([*SYSTEMS, USER, SYSTEMS[0]], LATER_SYSTEM + SHOWN)
 
 
 def test_a_template_may_change_a_text():

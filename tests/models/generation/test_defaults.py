@@ -157,6 +157,14 @@ def test_the_option_overrides_the_checkpoints_settings(configured, serve, plain)
     assert driver.tokens([SEEDED | {"temperature": 2}]) == plain.tokens([REQUEST])
 
 
+def test_a_temperature_in_the_option_counts_though_the_checkpoint_is_greedy(
+    configured, serve, plain
+):
+    driver = serve(configured(do_sample=False), options={"generation_config": {"temperature": 2}})
+    auto = driver.tokens([SEEDED | {"temperature": "auto"}])
+    assert auto == plain.tokens([SEEDED | {"temperature": 2}])
+
+
 def test_the_option_refuses_an_unknown_setting(configured, serve):
     with pytest.raises(ValueError, match="unknown setting 'topk'"):
         serve(configured(), options={"generation_config": {"topk": 1}})

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from jitney.base import codec
+from jitney.models.generation.chat import ChatTemplate
 from jitney.models.generation.reasoning import Reasoning, find_marks
 from jitney.models.generation.text import TextDecoder
 from support import tiny_models
@@ -48,6 +49,12 @@ def test_the_tokens_before_the_answer_are_counted(driver):
 
 def test_an_output_that_ends_inside_its_reasoning_has_no_text(served):
     assert parts(*served().run([CHAT | {"max_tokens": 4}])) == ("hm", "", "length")
+
+
+def test_only_a_reply_that_reasons_may_pass_the_usual_max_tokens(served, monkeypatch):
+    monkeypatch.setattr("jitney.models.generation.request.DEFAULT_MAX_TOKENS", 2)
+    reasoned, plain = map(parts, served().run([CHAT, CHAT | OFF[0]]))
+    assert (reasoned, plain) == (("hm.", "OK!", "stop"), (None, "OK", "length"))
 
 
 def test_a_prompt_is_continued_as_it_is(served):
@@ -130,6 +137,32 @@ def test_a_model_that_has_the_marks_but_does_not_reason_takes_none(served, off):
     assert parts(*served(TURNS + "O").run([CHAT | off])) == (None, "K!", "stop")
 
 
+def test_a_template_with_a_switch_is_not_given_none_as_a_level(served):
+    strict = "{% if reasoning_effort == 'none' %}{{ raise_exception('No level.') }}{% endif %}"
+    assert parts(*served(strict + SWITCHED).run([CHAT | OFF[0]])) == (None, "OK!", "stop")
+
+
+def template_of_a_model_that_writes(reply):
+    """Neither its template nor its tokeniser has any marks."""
+    tokenizer = tiny_models.byte_tokenizer()
+    tokenizer.chat_template = TURNS
+    tokens = iter(tokenizer.encode(reply))
+    return ChatTemplate(tokenizer, lambda _: next(tokens))
+
+
+@pytest.mark.parametrize(
+    ("reply", "close"), [("<think>", "</think>"), ("\n<think>", "</think>"), ("<thin ", None)]
+)
+def test_marks_that_show_only_in_what_the_model_writes_are_found(reply, close):
+    chat = template_of_a_model_that_writes(reply).render(CHAT["messages"], {}, None)
+    assert (chat.marks and chat.marks.close) == close
+
+
+def test_a_model_whose_marks_show_only_in_what_it_writes_refuses_to_stop():
+    with pytest.raises(ValueError, match="always reasons"):
+        template_of_a_model_that_writes("<think>").render(CHAT["messages"], {}, "none")
+
+
 def test_an_effort_reaches_a_template_that_has_levels(served):
     usual, low = served(LEVELLED).run([CHAT, CHAT | {"reasoning_effort": "low"}])
     assert usual["prompt_tokens"] - low["prompt_tokens"] == len("medium") - len("low")
@@ -206,6 +239,7 @@ def test_under_a_schema_an_opening_mark_of_several_tokens_is_spelled_out(
     (tmp_path / "chat_template.jinja").write_text(SWITCHED)
     bias = {byte_tokenizer.encode("<")[0]: 100}
     request = CHAT | {"json_schema": {"enum": [7]}, "logit_bias": bias, "max_tokens": 9}
+    request["chat_template_kwargs"] = {"enable_thinking": True}
     assert parts(*serve(folder).run([request])) == ("<<", "", "length")
 
 

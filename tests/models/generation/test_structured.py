@@ -68,6 +68,12 @@ def test_200_sampled_answers_over_ten_schemas_validate_or_end_with_length(serve)
     assert ended.total() >= 150
 
 
+def test_required_true_is_taken_in_a_property_that_its_object_lists(paged):
+    """Pydantic writes such a schema for `Field(required=True)`."""
+    [output] = paged.run([FREE | {"json_schema": record(a={"type": "null", "required": True})}])
+    assert output["text"] == '{"a":null}'
+
+
 def test_constrained_and_free_requests_share_a_batch_and_leave_each_other_alone(driver):
     requests = [FREE, FREE | {"regex": WORDS}, FREE | {"json_schema": SCHEMAS[7]}]
     alone = [driver.run([request])[0] for request in requests]
