@@ -20,7 +20,7 @@ from transformers import (
 
 from ..lengths import position_limit
 from ..loading import explaining_load_errors, load_model, require_vocabulary
-from .chat import ChatTemplate
+from .chat.template import ChatTemplate
 from .defaults import Defaults, override_settings, read_defaults
 
 log = structlog.get_logger()

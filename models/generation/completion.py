@@ -14,9 +14,9 @@ from torch import Tensor
 from ...base import codec
 from ...base.engine import Chunk, EngineTask
 from ...base.records import Failure
+from .chat.reasoning import Reasoning
 from .checkpoint import Checkpoint
 from .logprobs import Scores, describe
-from .reasoning import Reasoning
 from .request import Request, invalid_input
 from .structured.constraint import Constraint
 from .text import TextDecoder

@@ -15,8 +15,8 @@ from ...base.records import Failure
 from ...scheduler import MemoryLimit
 from .checkpoint import Checkpoint
 from .completion import Completion
-from .penalties import penalise
-from .sampling import advance
+from .sampling.penalties import penalise
+from .sampling.picking import advance
 
 # Each step computes its prompts again. More tokens would spread that cost, but delay streams,
 # cancels and newcomers.

@@ -8,11 +8,11 @@ from typing import Any
 
 from ...base.records import Failure
 from ...config.built_ins import NO_TOKEN_LIMIT
-from .chat import Chat
+from .chat.reasoning import Marks
+from .chat.template import Chat
 from .checkpoint import Checkpoint
 from .defaults import Processor
 from .logprobs import MAX_TOP
-from .reasoning import Marks
 from .structured.grammars import regex_grammar, schema_grammar
 
 DEFAULT_MAX_TOKENS = 256

@@ -21,8 +21,8 @@ from ....scheduler.generation import (
 )
 from ..checkpoint import Checkpoint
 from ..completion import Completion
-from ..penalties import penalise
-from ..sampling import OVERFLOW, advance
+from ..sampling.penalties import penalise
+from ..sampling.picking import OVERFLOW, advance
 
 
 class PagedRunner:

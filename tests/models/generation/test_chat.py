@@ -2,7 +2,7 @@
 
 import pytest
 
-from jitney.models.generation.chat import ChatTemplate
+from jitney.models.generation.chat.template import ChatTemplate
 from support.reasoning_model import TURNS
 from support.tiny_models import byte_tokenizer
 

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from jitney.config.built_ins import NO_TOKEN_LIMIT
-from jitney.models.generation.sampling import draw
+from jitney.models.generation.sampling.picking import draw
 from support.tiny_models import END
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 
 from jitney.base import codec
-from jitney.models.generation.chat import ChatTemplate
-from jitney.models.generation.reasoning import Reasoning, find_marks
+from jitney.models.generation.chat.reasoning import Reasoning, find_marks
+from jitney.models.generation.chat.template import ChatTemplate
 from jitney.models.generation.text import TextDecoder
 from support import tiny_models
 from support.reasoning_model import OPENED, SWITCHED, TURNS, save_reasoning_model

@@ -14,7 +14,7 @@ from transformers import (
 
 from jitney.base import codec
 from jitney.models.generation.request import Request
-from jitney.models.generation.sampling import draw
+from jitney.models.generation.sampling.picking import draw
 
 CHANCES = torch.tensor([0.15, 0.5, 0.05, 0.3])
 

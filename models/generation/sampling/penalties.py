@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cuda.transfer import upload
-from .completion import Completion
-from .request import invalid_input
+from ...cuda.transfer import upload
+from ..completion import Completion
+from ..request import invalid_input
 
 _Amounts = dict[int, tuple[Collection[int], Iterable[float] | float]]
 """For some rows: tokens, and an amount for each or one for all."""

@@ -7,7 +7,7 @@ which token the answer begins, which stop strings, grammars and logprobs all nee
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from .text import TextDecoder
+from ..text import TextDecoder
 
 _KNOWN_MARKS = (
     ("<think>", "</think>"),  # Qwen3, DeepSeek-R1, SmolLM3, GLM and most others.

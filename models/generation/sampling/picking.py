@@ -10,11 +10,11 @@ from hashlib import sha256
 import torch
 from torch import Tensor
 
-from ...base.devices import raise_if_poisoned
-from ...base.records import Failure
-from .completion import Completion
-from .logprobs import score
-from .request import Request
+from ....base.devices import raise_if_poisoned
+from ....base.records import Failure
+from ..completion import Completion
+from ..logprobs import score
+from ..request import Request
 
 # Below this, dividing by the temperature can overflow, and the outcome is greedy anyway.
 _MIN_TEMPERATURE = 1e-5

@@ -1,0 +1,1 @@
+"""Chats: from messages to a prompt, and from a reply to its reasoning and its answer."""
