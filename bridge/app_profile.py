@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from celery import Celery
+from celery.app.routes import MapRoute
 from celery.utils.time import rate
 
 from ..base.errors import StartError
@@ -83,6 +84,10 @@ def read_profile(app: "Celery[Any]", settings: Settings) -> AppProfile:
                 'set it to "json"'
             )
     expires_s = _seconds(conf.result_expires or 0, 0)
+    other_tasks = TaskProfile(
+        ignore_result=bool(conf.task_ignore_result),
+        store_errors_even_if_ignored=bool(conf.task_store_errors_even_if_ignored),
+    )
     return AppProfile(
         broker_url=None if settings.celery_broker_url else broker_of(app),
         backend_url=None if settings.celery_result_backend else backend_of(app),
@@ -95,23 +100,33 @@ def read_profile(app: "Celery[Any]", settings: Settings) -> AppProfile:
         chord_expires_s=_seconds(conf.result_chord_expires, expires_s and max(expires_s, DAY_S)),
         result_extended=bool(conf.result_extended),
         default_queue=conf.task_default_queue,
-        tasks={name: _task(app, task) for name, task in app.tasks.items() if name not in OWN_TASKS},
-        other_tasks=TaskProfile(
-            ignore_result=bool(conf.task_ignore_result),
-            store_errors_even_if_ignored=bool(conf.task_store_errors_even_if_ignored),
-        ),
+        tasks=_tasks(app, other_tasks),
+        other_tasks=other_tasks,
     )
 
 
-def _task(app: Any, task: Any) -> TaskProfile:
-    queue = None
+def _tasks(app: Any, other_tasks: TaskProfile) -> dict[str, TaskProfile]:
+    """A task whose body has become a handler may be left only as a name in the routes."""
+    tables = [route.map for route in app.amqp.routes if isinstance(route, MapRoute)]
+    tasks = {
+        name: msgspec.structs.replace(other_tasks, queue=_queue_of(app, name))
+        for table in tables
+        for name in table
+    }
+    tasks |= {name: _task(app, task) for name, task in app.tasks.items()}
+    return {name: task for name, task in tasks.items() if name not in OWN_TASKS}
+
+
+def _queue_of(app: Any, name: str, task: Any = None) -> str | None:
     with suppress(Exception):  # A router of the app's may fail on a call with no arguments.
-        route = app.amqp.router.route(
-            {"queue": getattr(task, "queue", None)}, task.name, (), {}, task
-        )
-        queue = route["queue"].name
+        route = app.amqp.router.route({"queue": getattr(task, "queue", None)}, name, (), {}, task)
+        return str(route["queue"].name)
+    return None
+
+
+def _task(app: Any, task: Any) -> TaskProfile:
     return TaskProfile(
-        queue=queue,
+        queue=_queue_of(app, task.name, task),
         ignore_result=bool(task.ignore_result),
         store_errors_even_if_ignored=bool(task.store_errors_even_if_ignored),
         serializer=str(task.serializer),

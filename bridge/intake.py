@@ -17,6 +17,7 @@ from ..config import WorkerConfig
 from .logs import warn_once
 from .loops import Loop
 from .messages import Message, Rules, read_message
+from .previews import shorten
 from .servers import Servers
 from .shared_lists import SharedLists
 from .task_names import TaskNames
@@ -24,6 +25,7 @@ from .task_names import TaskNames
 _MOST_LEASE_S = 2.0
 """Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
 _BUSY_S, _FULL_S = 0.02, 0.05
+_FIX = "name the tasks that the handler stands for in celery_tasks; others need a Celery worker"
 
 
 class Intake(Loop):
@@ -42,9 +44,7 @@ class Intake(Loop):
         self._keys = Keys(queue)
         self._own, self._broker = Link(config.settings.redis_url, queue), Link(servers.broker.url)
         self._lists = Lists(queue, servers.profile.naming)
-        self._shared = (
-            SharedLists(self._lists, self._broker, self._is_ours) if names.patterns else None
-        )
+        self._shared = self._share() if names.patterns else None
         self._mover = secrets.token_hex(8)
         self._lease_s = min(config.settings.lease_s, _MOST_LEASE_S)
         max_input_bytes, has_app = config.queues[queue].max_input_bytes, config.settings.celery_app
@@ -81,39 +81,59 @@ class Intake(Loop):
             except QueueFull:  # At its maxmemory, Redis refuses even to wait.
                 self._stopping.wait(WAIT_S)
 
-    def _is_ours(self, taken: Taken) -> bool:
-        name = read_message(taken, self._rules).name
-        if not (is_ours := self._rules.names.include(name)):
-            why = "it is not in celery_tasks, so it waits for a Celery worker"
-            warn_once("celery_task_left", queue=self._keys.queue, task=name, reason=why)
-        return is_ours
+    def _share(self) -> SharedLists:
+        def is_ours(taken: Taken) -> bool:
+            return self._is_ours(read_message(taken, self._rules))
+
+        return SharedLists(self._lists, self._broker, is_ours)
+
+    def _is_ours(self, message: Message) -> bool:
+        """If so, it is run or refused. If not, it stays in its list for a Celery worker."""
+        names, name = self._rules.names, message.name
+        if names.patterns and not names.include(name):
+            why = "it is not in celery_tasks"
+        elif message.is_defined and self._is_a_second_name(name):
+            why = f"the queue's first task was {self._first_name}, and it has no celery_tasks"
+        else:
+            return True
+        warn_once("celery_task_left", queue=self._keys.queue, task=name, reason=why, fix=_FIX)
+        return False
+
+    def _is_a_second_name(self, name: str) -> bool:
+        """Redis keeps the first, or a restart would take a waiting stray task for the first."""
+        if self._rules.names.are_known or not name:
+            return False
+        if not self._first_name:
+            *_, first = self._own.trip(celery_tasks.first_name(self._keys, shorten(name)))
+            self._first_name = first.decode()
+        return shorten(name) != self._first_name
 
     def _move(self, taken: list[Taken]) -> None:
-        # A purge that was killed leaves other tasks' messages set aside too.
-        ours = [at for at, one in enumerate(taken) if not self._shared or self._is_ours(one)]
-        verdicts: list[str] = []
-        for page in self._read([taken[at] for at in ours]):
-            while page:
-                verdicts += (judged := self._admit(page))
-                del page[: len(judged)]
-        if refused := verdicts.count("refused"):
+        verdicts: dict[int, str] = {}
+        for page in self._read(taken):
+            while rest := [at for at in page if at not in verdicts]:
+                verdicts.update(zip(rest, self._admit([page[at] for at in rest]), strict=False))
+        if refused := [*verdicts.values()].count("refused"):
             self._log.warning("celery_messages_refused", count=refused)
-        gone = {at for at, verdict in zip(ours, verdicts, strict=True) if verdict != "full"}
-        returning = [at for at in range(len(taken)) if at not in gone]
+        if len(verdicts) < len(taken) and not self._shared:
+            self._shared = self._share()
+        returning = [at for at in range(len(taken)) if verdicts.get(at, "full") == "full"]
         self._broker.call(self._lists.release(self._mover, returning))
         self._returned = len(returning) if self._room > 0 else 0
         if len(returning) == len(taken):
             self._stopping.wait(2 * _FULL_S)
 
-    def _read(self, taken: list[Taken]) -> Iterator[list[Message]]:
-        """A page at a time, since each small message may unpack to many megabytes."""
-        page, weight = [], 0
-        for one in taken:
-            page.append(message := read_message(one, self._rules))
+    def _read(self, taken: list[Taken]) -> Iterator[dict[int, Message]]:
+        """Ours, by their places. A page at a time, since one may unpack to many megabytes."""
+        page, weight = {}, 0
+        for at, one in enumerate(taken):
+            if not self._is_ours(message := read_message(one, self._rules)):
+                continue
+            page[at] = message
             self._remark_on(message)
             if (weight := weight + message.task.weight) >= MOST_BYTES:
                 yield page
-                page, weight = [], 0
+                page, weight = {}, 0
         yield page
 
     def _remark_on(self, message: Message) -> None:
@@ -125,10 +145,9 @@ class Intake(Loop):
             return
         if message.has_time_limit:
             warn_once("celery_option_ignored", queue=queue, task=name, option="time_limit")
-        self._first_name = self._first_name or name
-        if name != self._first_name and not names.patterns:
-            fix = "name the tasks that the handler stands for in celery_tasks"
-            warn_once("celery_queue_shared", queue=queue, task=name, also=self._first_name, fix=fix)
+        if self._is_a_second_name(name):
+            first = self._first_name
+            warn_once("celery_queue_shared", queue=queue, task=name, also=first, fix=_FIX)
 
     def _admit(self, messages: list[Message]) -> list[str]:
         """The verdicts on the first messages, and usually on all."""

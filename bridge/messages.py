@@ -82,6 +82,8 @@ class Message(NamedTuple):
     name: str = ""
     """Its task's, or for a map or a starmap that of the task that it would call."""
     has_time_limit: bool = False
+    is_defined: bool = False
+    """Whether an app is known to define the task. A name for `send_task` may be only a label."""
 
 
 class Rules(NamedTuple):
@@ -142,7 +144,9 @@ def read_message(taken: Taken, rules: Rules) -> Message:
         options = _options(headers, taken.step)
         payload, stamps = _input(args, kwargs, options["codec"]), asked.stamp_digests or ()
         task = CeleryTask(fingerprint, task_id, payload, request, options, *times, "", stamps)
-        return Message(task, _shown(headers), name, _has_time_limit(headers))
+        # A task's own `delay` always says whether its result is ignored, and `send_task` does not.
+        is_defined = headers.get("ignore_result") is not None or name in rules.app.tasks
+        return Message(task, _shown(headers), name, _has_time_limit(headers), is_defined)
     except _Refusal as refusal:
         fault = str(refusal)[:500]
         # Nobody waits for an ignored result, and the sender of a stray task may not either.

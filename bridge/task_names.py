@@ -1,7 +1,8 @@
 """Which of Celery's tasks a queue's handler stands for. It never runs another.
 
 The setting `celery_tasks` names them, and then the queue may be shared with Celery's workers.
-Without it the queue is the handler's own, and the app's routes tell whose it is, if they can.
+Without it the queue is the handler's own, and the app's routes tell whose it is. If they cannot,
+the first task that the queue ever gets does, and intake.py leaves other tasks in Celery's list.
 """
 
 from fnmatch import fnmatchcase
@@ -25,7 +26,12 @@ class TaskNames(NamedTuple):
     patterns: tuple[str, ...] = ()
     """From `celery_tasks`. With any, other messages stay in the list for Celery's workers."""
     routed: str | None = None
-    """Without those: the one task that the app routes to the queue. With neither, any name."""
+    """Without those: the one task that the app routes to the queue."""
+
+    @property
+    def are_known(self) -> bool:
+        """If not, they include any name but those of Celery's own tasks."""
+        return bool(self.patterns or self.routed)
 
     def include(self, name: str) -> bool:
         if name in OWN_TASKS:

@@ -5,7 +5,7 @@ Results come back on one private reply stream for each queue, which all bridges 
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -74,6 +74,12 @@ def admit(keys: Keys, tasks: Sequence[CeleryTask]) -> Call[Verdicts]:
 def as_cancelled(task: CeleryTask) -> CeleryTask:
     """What admission ends as cancelled. A faulty message is refused, as it would have been."""
     return task if task.fault else task._replace(input=b"", fault="{cancelled}")
+
+
+def first_name(keys: Keys, name: str) -> list[Call[Any]]:
+    """Remember the queue's first task name, unless it has one. The last reply is that name."""
+    field = keys.state, "celery_first_name"
+    return [command("HSETNX", *field, name), command("HGET", *field)]
 
 
 def request_of(keys: Keys, task_id: bytes) -> Call[bytes | None]:

@@ -110,10 +110,11 @@ def test_what_a_worker_cannot_follow_is_refused_by_name_and_without_secrets(conf
         ({}, {}, DAY_S, DAY_S, DAY_S),
         ({"result_expires": timedelta(days=7)}, {}, 7 * DAY_S, 7 * DAY_S, 7 * DAY_S),
         ({"result_expires": 60, "result_failure_expires": 600}, {}, 60, 600, DAY_S),
+        ({"result_expires": 60, "result_chord_expires": 600}, {}, 60, 60, 600),
         ({"result_expires": None}, {}, 0, 0, 0),
         ({"result_expires": 60}, {"result_ttl_s": 3600}, 3600, 3600, DAY_S),
     ],
-    ids=["default", "timedelta", "failures", "never", "set to jitney's default"],
+    ids=["default", "timedelta", "failures", "chords", "never", "set to jitney's default"],
 )
 def test_how_long_results_are_kept(conf, settings, result_s, failure_s, chord_s):
     expiry = Servers(Settings(), profile_of(**conf)).expiry(QueueSettings(**settings))
@@ -126,8 +127,9 @@ def test_how_long_results_are_kept(conf, settings, result_s, failure_s, chord_s)
         ({"a": {"queue": "q"}, "b": {}}, {}),
         ({"a": {}, "b": {}}, {"task_routes": {"a": {"queue": "q"}}}),
         ({"a": {}, "b": {}}, {"task_routes": lambda name, *_, **__: {"a": "q"}[name]}),
+        ({"b": {}}, {"task_routes": {"a": "q", "celery.chord_unlock": "q"}}),
     ],
-    ids=["decorator", "table", "function"],
+    ids=["decorator", "table", "function", "only in the routes"],
 )
 def test_a_queue_stands_for_the_one_task_that_the_app_routes_to_it(tasks, conf):
     assert choose_names("q", QueueSettings(), profile_of(tasks, **conf)) == TaskNames(routed="a")
@@ -138,11 +140,12 @@ def test_a_queue_stands_for_the_one_task_that_the_app_routes_to_it(tasks, conf):
     [
         ({"a": {}}, {"task_default_queue": "q"}, "default queue.*celery_tasks"),
         ({"a": {}, "b": {}}, {"task_routes": {"*": "q"}}, "such as a and b.*celery_tasks"),
+        ({"b": {"queue": "q"}}, {"task_routes": {"a": "q"}}, "such as a and b.*celery_tasks"),
         ({"a": {"queue": "q", "serializer": "pickle"}}, {}, "a has the serializer pickle"),
         ({"a": {"queue": "q", "rate_limit": "30/m"}}, {}, "rate_limit of 0.5 a second"),
         ({"a": {"queue": "q", "backend": "its own"}}, {}, "a backend of its own"),
     ],
-    ids=["default", "shared", "serializer", "rate", "backend"],
+    ids=["default", "shared", "shared with a route", "serializer", "rate", "backend"],
 )
 def test_a_queue_that_cannot_be_served_as_the_app_means_it_is_refused(tasks, conf, complaint):
     with pytest.raises(StartError, match=complaint):

@@ -62,12 +62,60 @@ def test_the_default_queue_needs_celery_tasks_even_without_an_app(rig):
     assert re.search("default queue.*celery_tasks", worker.output)
 
 
-def test_a_second_name_is_warned_of_where_nothing_says_whose_the_queue_is(rig):
+def test_the_dead_letter_of_a_stray_task_cannot_be_retried_on_the_handler(rig):
+    stray = rig.shop({"shout": "q"}).tasks["send_mail"].apply_async(["a"], queue="q")
+    rig.bridged(celery_app="shop")
+    until(stray.ready)
+    assert rig.cli("dead", "retry", "q").returncode == 1
+    assert len(rig.dead_letters()) == 1
+
+
+def test_with_no_app_a_second_task_of_a_shared_queue_waits_for_celerys_workers(rig):
+    tasks = rig.shop(task_default_queue="q").tasks
+    first, mail, last = (tasks[name].delay("a") for name in ("shout", "send_mail", "shout"))
+    worker = rig.bridged()
+    assert (first.get(60), last.get(60), tasks["shout"].delay("b").get(60)) == ("A", "A", "B")
+    (left,) = worker.events("celery_task_left")
+    assert left["task"] == "send_mail"
+    assert "first task was shout" in left["reason"]
+    rig.stock_worker("shop", "q")
+    assert mail.get(60) == "sent to a"
+
+
+def test_a_later_worker_does_not_take_a_waiting_stray_task_for_the_first(rig):
+    tasks, worker = rig.shop(task_default_queue="q").tasks, rig.bridged()
+    assert tasks["shout"].delay("a").get(60) == "A"
+    worker.process.terminate()
+    worker.process.wait(60)
+    tasks["send_mail"].delay("b")
+    rig.bridged()
+    assert tasks["shout"].delay("c").get(60) == "C"
+    assert (rig.seen(), names_in(rig, "q")) == (["a", "c"], ["send_mail"])
+
+
+def test_a_task_that_the_app_defines_waits_even_if_it_is_sent_by_name(rig):
+    app = rig.shop()
+    sent = [app.send_task(name, ["a"], queue="q") for name in ("shout", "send_mail", "shout")]
+    rig.bridged(celery_app="shop")
+    assert sent[-1].get(60) == "A"
+    until(lambda: names_in(rig, "q") == ["send_mail"])
+
+
+def test_celery_tasks_outranks_the_first_task(rig):
+    tasks, worker = rig.shop(task_default_queue="q").tasks, rig.bridged()
+    rig.producer().send_task("any.name", ["a"], queue="q").get(60)
+    waiting = tasks["shout"].delay("b")
+    until(lambda: worker.events("celery_task_left"))
+    rig.bridged(celery_tasks="shout")
+    assert waiting.get(60) == "B"
+
+
+def test_a_second_name_that_no_app_is_known_to_define_runs_with_a_warning(rig):
     app, worker = rig.producer(), rig.bridged()
-    for name in ("shout", "send_mail"):
+    for name in ("shout", "any.name"):
         app.send_task(name, ["a"], queue="q").get(60)
     (warning,) = until(lambda: worker.events("celery_queue_shared"))
-    assert (warning["task"], warning["also"]) == ("send_mail", "shout")
+    assert (warning["task"], warning["also"]) == ("any.name", "shout")
 
 
 def test_on_a_shared_queue_other_tasks_wait_for_celerys_workers(rig):
