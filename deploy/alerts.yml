@@ -20,6 +20,17 @@ groups:
         annotations:
           summary: Tasks wait in {{ $labels.queue }}, and no instance is ready.
 
+      - alert: JitneyQueueIsHeld
+        expr: >-
+          max by (queue) (jitney_queue_held_workers) > 0
+          unless on (queue) jitney_queue_paused == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The server behind {{ $labels.queue }} takes no requests.
+            Run `jitney status {{ $labels.queue }}` to see why.
+
       # Over two minutes, and over ten times the queue's mean where workers report one.
       - alert: JitneyBatchRunsTooLong
         expr: >-

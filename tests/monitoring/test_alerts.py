@@ -60,6 +60,17 @@ def test_a_paused_queue_sets_off_no_alert_and_does_not_scale_up(tmp_path):
 
 
 @needs("promtool")
+def test_an_alert_fires_for_a_queue_that_stays_held_and_is_not_paused(tmp_path):
+    series = {
+        "held": {"queue_held_workers": "0x15 1x14", "queue_paused": "0x30"},
+        "restarting": {"queue_held_workers": "0x25 1x4"},
+        "resumed": {"queue_held_workers": "2x25 0x4"},
+        "paused": {"queue_held_workers": "1x30", "queue_paused": "1x30"},
+    }
+    assert check(tmp_path, series, firing("JitneyQueueIsHeld", "held")) == ""
+
+
+@needs("promtool")
 def test_a_batch_runs_too_long_after_two_minutes_and_ten_times_the_mean(tmp_path):
     def queue(longest_s, mean_s=None):
         runs = {"run_seconds_sum": f"0+{mean_s}x30", "run_seconds_count": "0+1x30"}
