@@ -107,11 +107,11 @@ def read_profile(app: "Celery[Any]", settings: Settings) -> AppProfile:
 
 def _tasks(app: Any, other_tasks: TaskProfile) -> dict[str, TaskProfile]:
     """A task whose body has become a handler may be left only as a name in the routes."""
-    tables = [route.map for route in app.amqp.routes if isinstance(route, MapRoute)]
+    tables: list[Any] = [route for route in app.amqp.routes if isinstance(route, MapRoute)]
     tasks = {
         name: msgspec.structs.replace(other_tasks, queue=_queue_of(app, name))
         for table in tables
-        for name in table
+        for name in table.map
     }
     tasks |= {name: _task(app, task) for name, task in app.tasks.items()}
     return {name: task for name, task in tasks.items() if name not in OWN_TASKS}

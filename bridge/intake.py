@@ -111,8 +111,10 @@ class Intake(Loop):
     def _move(self, taken: list[Taken]) -> None:
         verdicts: dict[int, str] = {}
         for page in self._read(taken):
-            while rest := [at for at in page if at not in verdicts]:
-                verdicts.update(zip(rest, self._admit([page[at] for at in rest]), strict=False))
+            while page:
+                for at, verdict in zip([*page], self._admit([*page.values()]), strict=False):
+                    verdicts[at] = verdict
+                    del page[at]
         if refused := [*verdicts.values()].count("refused"):
             self._log.warning("celery_messages_refused", count=refused)
         if len(verdicts) < len(taken) and not self._shared:
