@@ -110,19 +110,14 @@ async def _read_form(request: Upload) -> dict[str, object]:
         raise ApiError(400, "invalid_request", f"the form cannot be read: {error}") from None
     fields: dict[str, object] = {}
     for name, value in form.multi_items():
-        if name in fields and not name.endswith("[]"):
-            raise ApiError(400, "invalid_request", f"{shorten(name)} is given twice", shorten(name))
+        if fields.get(name, value) != value and not name.endswith("[]"):
+            shown = shorten(name)
+            raise ApiError(400, "invalid_request", f"{shown} has two values; send one", shown)
         if name != _GRANULARITIES or fields.get(name, "segment") == "segment":
             fields[name] = await value.read() if isinstance(value, UploadFile) else value
     await form.close()
     if isinstance(fields.get("file"), str):
         raise ApiError(400, "invalid_request", "file: send the file itself, not a text", "file")
-    if fields.get(_GRANULARITIES) == "segment" and (fields.get("response_format") or "json") in (
-        "json",
-        "text",
-    ):
-        message = "timestamp_granularities has no effect here; set response_format to verbose_json"
-        raise ApiError(400, "invalid_request", message, "timestamp_granularities")
     return fields
 
 

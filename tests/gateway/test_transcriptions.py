@@ -12,16 +12,16 @@ def post(start_gateway):
     return lambda **form: httpx2.post(url, data={"model": "q"} | form, files={"file": b"x"})
 
 
+def test_a_field_with_two_values_is_refused(post):
+    answer = post(language=["en", "fr"])
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, "language")
+
+
 @pytest.mark.parametrize(
-    ("form", "name"),
-    [
-        ({"language": ["en", "fr"]}, "language"),
-        ({"timestamp_granularities[]": "segment"}, "timestamp_granularities"),
-    ],
+    "form", [{"response_format": ["json", "json"]}, {"timestamp_granularities[]": "segment"}]
 )
-def test_a_field_that_would_have_no_effect_is_refused(post, form, name):
-    answer = post(**form)
-    assert (answer.status_code, answer.json()["error"]["param"]) == (400, name)
+def test_a_repeated_or_default_value_is_answered_as_if_it_were_left_out(post, form):
+    assert post(**form).json()["error"] == post().json()["error"]  # No worker serves the queue.
 
 
 def test_markup_in_a_transcript_is_escaped_in_webvtt():
