@@ -13,8 +13,12 @@ from .sounds import Sound
 
 _FRAMES_PER_S = 10
 _BANDS_HZ = (100, 400, 700, 1000, 1500, 2000, 2500, 3000, 4000)
-_RISE = 4
-"""A frame is silent unless a band has this many times the power that it has in the pauses."""
+_LONG_S, _SHORT_S = 30, 2
+_RISES = {_LONG_S: 4, _SHORT_S: 8}
+"""A frame is heard if a band has this many times the power that it has in a stretch's pauses.
+
+A short stretch tells that power less exactly, so it takes a greater rise.
+"""
 _FAINTEST = 1e-12
 """The power of a band in digital silence: below that of the rounding to 16 bits."""
 _MARGIN = _FRAMES_PER_S
@@ -25,8 +29,7 @@ def split_at_pauses(sound: Sound, rate: int, max_seconds: float) -> list[slice]:
     """Windows of at most `max_seconds`, in order, that hold all of the sound that is not silent."""
     step, room = rate // _FRAMES_PER_S, int(max_seconds * _FRAMES_PER_S)
     powers = _band_powers(sound, rate)
-    parts = np.array_split(powers, -(-len(powers) // (30 * _FRAMES_PER_S)))
-    heard = np.flatnonzero(np.concatenate(list(map(_is_heard, parts))))
+    heard = np.flatnonzero(_is_heard(powers))
     loudness = np.convolve(powers.sum(axis=1), np.ones(3))[1:-1]
     windows, end = [], 0
     while len(heard := heard[heard >= end]):
@@ -56,8 +59,18 @@ def _band_powers(sound: Sound, rate: int) -> NDArray[np.float32]:
 
 
 def _is_heard(powers: NDArray[np.float32]) -> NDArray[np.bool_]:
-    sounding = powers.max(axis=1) > _FAINTEST
-    if sounding.sum() < _FRAMES_PER_S:  # Too little to tell what is steady.
-        return np.asarray(sounding)
-    floor = np.percentile(powers[sounding], 20, axis=0)
-    return np.asarray((powers > _RISE * floor + _FAINTEST).any(axis=1))
+    """A frame is compared with the half minute around it, and with the two seconds around it.
+
+    The first keeps a long note. The second keeps quiet words that follow a louder noise.
+    """
+    heard = np.zeros(len(powers), np.bool_)
+    for seconds, rise in _RISES.items():
+        count = -(-len(powers) // (seconds * _FRAMES_PER_S))
+        for frames in np.array_split(np.arange(len(powers)), count):
+            sounding = frames[powers[frames].max(axis=1) > _FAINTEST]
+            if len(sounding) >= _FRAMES_PER_S:
+                floor = np.percentile(powers[sounding], 20, axis=0)
+                heard[frames] |= (powers[frames] > rise * floor + _FAINTEST).any(axis=1)
+            elif seconds == _LONG_S:  # There is too little to tell what is steady.
+                heard[sounding] = True
+    return heard

@@ -97,10 +97,8 @@ class Transcription:
         self._codes = [code if _languages(pipe) else "en"] * len(sounds)
         room = pipe.model.config.max_target_positions - _START_TOKENS
         if prompt := options.get("prompt_ids"):
-            options["prompt_ids"], room = (
-                torch.tensor(prompt, device=pipe.device),
-                room - len(prompt),
-            )
+            options["prompt_ids"] = torch.tensor(prompt, device=pipe.device)
+            room -= len(prompt)
         self._max_new_tokens = options.get("max_new_tokens") or self._config.max_new_tokens
         self._max_tokens = min(room, self._max_new_tokens or room)
 
@@ -151,10 +149,9 @@ class Transcription:
         # A sound's language is that of its first window with speech.
         known, groups = _languages(pipe), defaultdict(list)
         for row, window in enumerate(windows):
-            code = self._codes[window.sound]
-            groups[code or list(known)[int(chances[row, list(known.values())].argmax())]].append(
-                row
-            )
+            if not (code := self._codes[window.sound]):
+                code = list(known)[int(chances[row, list(known.values())].argmax())]
+            groups[code].append(row)
         for code, rows in groups.items():
             outputs = self._generate({k: v[rows] for k, v in inputs.items()}, encoded[rows], code)
             for number, row in enumerate(rows):
@@ -213,7 +210,7 @@ class Transcription:
         """A window's text, and its chunks with their times in the whole sound."""
         text, chunks = draft.output["text"], draft.output.get("chunks")
         if draft.loops:  # Nobody says so much in so short a window, so the phrase is kept once.
-            text, chunks = re.sub(r"(.+?)\1{2,}.*", r"\1", text, flags=re.DOTALL), None
+            text, chunks = _without_loop(text), None
         offset, seconds = window.start / self._rate, len(window.samples) / self._rate
 
         def placed(chunk: dict[str, Any]) -> dict[str, Any]:
@@ -261,6 +258,15 @@ def _loops(tokens: list[int]) -> bool:
         if len(set(zip(tail, tail[1:], tail[2:], strict=False))) <= size / 3:
             return True
     return False
+
+
+def _without_loop(text: str) -> str:
+    """The text up to the end of its loop's first turn. A short repeat, as in 1000, is no loop."""
+    repeats = re.finditer(r"(.+?)\1{2,}", text, re.DOTALL)
+    if not (loop := max(repeats, key=lambda repeat: len(repeat[0]), default=None)):
+        return text
+    rest_of_word = max(0, loop[1].find(" "))  # The repeat may begin in the middle of a word.
+    return text[: loop.end(1) + rest_of_word]
 
 
 class _EndLoops(StoppingCriteria):

@@ -39,6 +39,15 @@ def test_speech_is_kept_however_quiet_it_is(gain, noise):
 
 
 @needs("espeak-ng")
+@pytest.mark.parametrize("after_s", [0, 9])
+def test_quiet_words_beside_a_louder_noise_are_kept(after_s):
+    speech = spoken("Good morning, how are you?") / 100
+    sound = np.concatenate([hiss(18, 0.1), speech, hiss(after_s, 0.1)])
+    [window] = split_at_pauses(sound, 16000, 30)
+    assert window.start <= 18 * 16000 <= window.stop - len(speech)
+
+
+@needs("espeak-ng")
 def test_long_speech_is_cut_between_its_sentences_and_none_is_lost():
     sound = np.tile(spoken("A shared taxi leaves when it is full."), 30)
     windows = split_at_pauses(sound, 16000, 30)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jitney.models.pipeline import Pipeline
+from jitney.models.pipeline.whisper import _without_loop
 from jitney.models.precision import Overflow
 from support.media import hiss, sound_file, spoken, tone
 from support.pipelines import ask, refusal, run
@@ -90,6 +91,11 @@ def test_a_loop_is_stopped_and_its_phrase_kept_once(greedy):
         )
     assert output == {"text": " Good morning."}
     assert passes < 70
+
+
+@pytest.mark.parametrize("start", [" It costs 1000 euros.", " Well... see www.example.com."])
+def test_the_words_before_a_loop_are_kept(start):
+    assert _without_loop(start + " Thanks." * 20 + " Tha") == start + " Thanks."
 
 
 def test_a_window_with_more_words_than_max_new_tokens_is_not_cut_off():
