@@ -40,9 +40,10 @@ class Images:
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(source)))
             if image.mode.startswith("I;16"):  # Pillow would make every shade above 255 white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            # A viewer shows white through what is clear. Under it, the pixels are often black.
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+            if image.has_transparency_data:  # A viewer shows white there. The pixels may be black.
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("RGB")
         elif source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size:
             image = Image.fromarray(source)
         else:

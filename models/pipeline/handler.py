@@ -5,7 +5,7 @@ Items share a forward pass only where that cannot change their outputs.
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import structlog
 
@@ -16,7 +16,7 @@ from ..precision import Overflow, check_dtype
 from ..quiet import quiet_libraries
 from .items import MAX_DECODED, Item, Limits, read_item, sample_input
 from .loading import ignores_padding, load, read_architectures
-from .options import check_long_text, prepare
+from .options import check_long_media, check_long_text, prepare
 from .outputs import is_finite, overflow, require_finite_logits, with_images_as_png
 from .requests import Request
 from .speech import transcribe
@@ -37,6 +37,7 @@ class Pipeline(Metered):
         task: str | None = None,
         dtype: str = "auto",
         long_text: LongText = "refuse",
+        long_media: Literal["refuse", "truncate"] = "refuse",
         max_pixels: int = 60_000_000,
         max_seconds: int = 1800,
         **options: Any,
@@ -53,7 +54,11 @@ class Pipeline(Metered):
         with quiet_libraries():
             self._name = choose_task(model, task, read_architectures(model))
             self._task = TASKS[self._name]
-            self._limits = Limits(*sizes, check_long_text(long_text, self._name))
+            self._limits = Limits(
+                *sizes,
+                check_long_text(long_text, self._name),
+                check_long_media(long_media, self._name),
+            )
             self._mixes_sizes = self._task.mixes_sizes
             dtype = check_dtype(dtype)
             self._pipe = load(model, self._name, device, dtype, configure, self._run_sample)

@@ -1,7 +1,8 @@
 """Decodes an image as a viewer shows it, and stops before it grows past its limit."""
 
 import io
-from contextlib import suppress
+from functools import lru_cache
+from itertools import product
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -12,16 +13,26 @@ _MAX_ASPECT = 100
 _SUBFILE_TYPE, _IS_PREVIEW = 254, 1
 """A TIFF tag, and its bit for a page that is a smaller copy of another."""
 _SRGB = ImageCms.createProfile("sRGB")
+_MAX_SHIFT = 12
+"""A profile is near sRGB if it moves colours by no more than this, of 255, on average.
+
+Phones' Display P3 and cameras' Adobe RGB are near. ProPhoto RGB is not.
+"""
 
 
-def read_image(value: object, max_pixels: int) -> Image.Image:
+class SeveralFrames(ValueError):
+    """The file is an animation, or has several pages."""
+
+
+def read_image(value: object, max_pixels: int, first_frame: bool = False) -> Image.Image:
     """From a file's bytes or an array of pixels, to sRGB: upright, and on white if it is clear."""
     try:
         image = _open(value)
         _check_size(image, max_pixels)
-        if _has_more_pictures(image):
-            raise ValueError(
-                f"the {image.format} file has several frames or pages; send each as an image"
+        if not first_frame and _has_more_pictures(image):
+            raise SeveralFrames(
+                f"the {image.format} file has several frames or pages; send each as an image, "
+                "or give the queue the option long_media=truncate to read the first"
             )
         return _as_shown(ImageOps.exif_transpose(image))
     except UnidentifiedImageError:
@@ -101,10 +112,22 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     image.info.pop("transparency", None)
     if profile and image.mode not in ("1", "L", "LA"):
-        # A viewer, too, passes over a profile that is broken or is not for this kind of image.
-        with suppress(ImageCms.PyCMSError, OSError):
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(source):
-                image = image if image.mode == "CMYK" else image.convert("RGB")
-                image = ImageCms.profileToProfile(image, source, _SRGB, outputMode="RGB") or image
+        mode = "CMYK" if image.mode == "CMYK" else "RGB"
+        if transform := _transform_to_srgb(profile, mode):
+            return transform.apply(image.convert(mode))
     return image.convert("RGB")
+
+
+@lru_cache(maxsize=8)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is near sRGB, since converting takes thrice as long as decoding."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), _SRGB, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None  # A viewer, too, passes over a profile that is broken or is for another mode.
+    if mode == "RGB":
+        colours = np.array([list(product((64, 128, 192), repeat=3))])
+        shown = transform.apply(Image.fromarray(colours.astype(np.uint8)))
+        if np.abs(np.asarray(shown) - colours).mean() <= _MAX_SHIFT:
+            return None
+    return transform

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .images import read_image
+from .images import SeveralFrames, read_image
 from .options import parameter_names
 from .requests import Request, read_media, read_text
 from .sounds import read_sound
@@ -34,6 +34,7 @@ class Limits(NamedTuple):
     max_pixels: int
     max_seconds: int
     truncates: bool
+    truncates_media: bool
 
 
 def read_item(
@@ -97,7 +98,12 @@ def _read_image(
 ) -> Item:
     has_labels = "candidate_labels" in parameters
     truncated = has_labels and check_labels(pipe.tokenizer, parameters, limits.truncates)
-    image = read_image(read_media(inputs), limits.max_pixels)
+    try:
+        image = read_image(source := read_media(inputs), limits.max_pixels)
+    except SeveralFrames:
+        if not limits.truncates_media:
+            raise
+        image, truncated = read_image(source, limits.max_pixels, first_frame=True), True
     return Item(image, parameters, image.width * image.height, image.size, _truncation(truncated))
 
 
@@ -109,12 +115,15 @@ def _read_sound(
     usage = {"sound_ms": round(1000 * len(sound) / rate)}
     usage |= {"missing_ms": missing_ms} if missing_ms else {}
     if task != SPEECH:
-        if len(sound) > (limit := _samples_heard(pipe.feature_extractor) or len(sound)):
+        limit = _samples_heard(pipe.feature_extractor) or len(sound)
+        if (truncated := len(sound) > limit) and not limits.truncates_media:
             raise ValueError(
                 f"the sound is {len(sound) / rate:.2f} s long, and the model hears only "
-                f"{limit / rate:.2f} s; send it in parts"
+                f"{limit / rate:.2f} s; send it in parts, or give the queue the option "
+                "long_media=truncate to read its start"
             )
-        return Item(sound, parameters, len(sound), len(sound), usage)
+        heard = sound[:limit]
+        return Item(heard, parameters, len(sound), len(heard), usage | _truncation(truncated))
     parameters, truncated = speech_parameters(pipe, sound, parameters, limits.truncates)
     shape = None if is_whisper(pipe) else object()  # Whisper pads every window to 30 s.
     return Item(sound, parameters, len(sound), shape, usage | _truncation(truncated))

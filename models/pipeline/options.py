@@ -45,6 +45,15 @@ def check_long_text(long_text: object, task: str) -> bool:
     return long_text == "truncate"
 
 
+def check_long_media(long_media: object, task: str) -> bool:
+    """Whether only the start is read of an animation, or of a sound that is too long."""
+    if long_media not in ("refuse", "truncate"):
+        raise ValueError(f"long_media must be refuse or truncate, not {long_media!r}")
+    if long_media == "truncate" and (TASKS[task].takes == "text" or task == SPEECH):
+        raise ValueError(f"{task} cuts no image or sound, so leave out long_media=truncate")
+    return long_media == "truncate"
+
+
 def prepare(pipe: Any, task: str, options: dict[str, Any]) -> dict[str, Any]:
     """Set the pipeline's limit in tokens, and return the parameters of every call."""
     options = dict(options)
@@ -59,6 +68,8 @@ def prepare(pipe: Any, task: str, options: dict[str, Any]) -> dict[str, Any]:
         set_limit(pipe, task, max_length)
     for name in options:
         _check_option(pipe, task, name)
+    if task == SPEECH and not is_whisper(pipe):  # The option says what the model was made for.
+        options["model_language"] = options.pop("language", None)
     if isinstance(labels := options.get("candidate_labels"), str):
         options["candidate_labels"] = list(filter(None, map(str.strip, labels.split(","))))
     if task == "zero-shot-image-classification":  # A call's own tokenizer_kwargs are dropped.

@@ -25,6 +25,12 @@ def speech_parameters(
     """The parameters for `transcribe`, and whether the prompt was truncated."""
     own = {name: value for name, value in given.items() if name not in _HINTS or value}
     if not is_whisper(pipe):
+        language, known = own.pop("language", None), own.pop("model_language")
+        if language and language != known:
+            raise ValueError(
+                f"this model cannot use language {language[:100]!r}; leave it out. If the model "
+                "is made for that language, name it in the queue's option language"
+            )
         for name in _HINTS if is_ctc(pipe) else (*_HINTS, "return_timestamps"):
             if own.get(name):
                 raise ValueError(

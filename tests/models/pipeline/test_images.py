@@ -1,6 +1,7 @@
 """Images as people save them, and files that are made to do harm."""
 
 import runpy
+import struct
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image, ImageCms
 from jitney.models.pipeline import Pipeline
 from jitney.models.pipeline.images import read_image
 from support.media import image_file, stripes
-from support.pipelines import ask
+from support.pipelines import ask, save_vision_model
 from support.rig import ROOT
 
 INK = stripes()[..., 0] > 0
@@ -119,6 +120,17 @@ def test_colours_are_read_through_the_files_profile():
     assert read_image(file, 9).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=2)
 
 
+def test_a_phones_photo_in_display_p3_is_read_as_it_stands():
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {b"rXYZ": (515, 241, -1), b"gXYZ": (292, 692, 42), b"bXYZ": (157, 67, 784)}
+    for tag, thousandths in primaries.items():
+        [place] = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, place + 8, *(n * 2**16 // 1000 for n in thousandths))
+    profile = profile.replace("sRGB".encode("utf-16-be"), "P3  ".encode("utf-16-be"))
+    file = image_file(Image.new("RGB", (2, 2), (200, 90, 60)), icc_profile=bytes(profile))
+    assert read_image(file, 9).getpixel((0, 0)) == (200, 90, 60)
+
+
 def test_a_broken_profile_is_passed_over():
     np.testing.assert_array_equal(
         read_image(image_file(stripes(), icc_profile=b"?"), 9999), stripes()
@@ -130,6 +142,14 @@ def test_a_file_with_several_frames_or_pages_is_refused(kind):
     file = image_file(stripes(), kind, save_all=True, append_images=[Image.fromarray(ON_WHITE)])
     with pytest.raises(ValueError, match="several frames or pages"):
         read_image(file, 9999)
+
+
+def test_long_media_truncate_reads_the_first_frame(tmp_path):
+    task = "image-feature-extraction"
+    served = Pipeline(model=save_vision_model(task, tmp_path), task=task, long_media="truncate")
+    file = image_file(stripes(), "gif", save_all=True, append_images=[Image.fromarray(ON_WHITE)])
+    output, usage = ask(served, file), served.usage
+    assert (output, usage) == (ask(served, stripes()), [{"truncated": 1}])
 
 
 @pytest.mark.parametrize("kind", ["mpo", "tiff"])

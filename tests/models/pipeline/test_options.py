@@ -18,6 +18,7 @@ FEATURES = "image-feature-extraction"
     ("task", "options", "message"),
     [
         ("text-classification", {"long_text": "split"}, "long_text=split is for embed"),
+        ("text-classification", {"long_media": "truncate"}, "cuts no image or sound"),
         ("text-classification", {"long_text": "cut"}, "long_text must be refuse or truncate"),
         ("text-classification", {"topk": 2}, "no option topk .* top_k, function_to_apply"),
         ("text-classification", {"truncation": True}, "truncation cannot be used; set long_text"),
@@ -91,16 +92,35 @@ def test_another_speech_model_refuses_whispers_hints(tmp_path, hint):
     assert f"cannot use {min(hint)}" in refusal(ask(served, tone(1), **hint))
 
 
+def test_another_speech_model_takes_only_the_language_that_its_queue_names(tmp_path):
+    served = Pipeline(model=save_wav2vec2(tmp_path, "ForCTC"), language="en")
+    assert ask(served, tone(1), language="en")["text"] == ask(served, tone(1))["text"]
+    assert "cannot use language 'fr'" in refusal(ask(served, tone(1), language="fr"))
+
+
 def test_a_ctc_model_refuses_an_option_for_generating(tmp_path):
     with pytest.raises(ValueError, match="no option num_beams"):
         Pipeline(model=save_wav2vec2(tmp_path, "ForCTC"), num_beams=2)
 
 
+def save_ast(folder):
+    """A classifier that hears one second."""
+    hf.ASTForAudioClassification(hf.ASTConfig(**SIZES, max_length=100)).save_pretrained(folder)
+    hf.ASTFeatureExtractor(max_length=100).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
+def test_long_media_truncate_classifies_the_start_of_a_sound(tmp_path):
+    served = Pipeline(model=save_ast(tmp_path), long_media="truncate")
+    output = ask(served, np.concatenate([tone(1.5), hiss(1.5, 0.1)]))
+    assert served.usage == [{"sound_ms": 3000, "truncated": 1}]
+    assert output == ask(served, tone(1.015))
+
+
 @pytest.mark.filterwarnings("ignore:At least one mel filter")
 def test_a_classifier_refuses_a_sound_whose_end_it_would_not_hear(tmp_path):
-    hf.ASTForAudioClassification(hf.ASTConfig(**SIZES, max_length=100)).save_pretrained(tmp_path)
-    hf.ASTFeatureExtractor(max_length=100).save_pretrained(tmp_path)
-    served = Pipeline(model=str(tmp_path))
+    served = Pipeline(model=save_ast(tmp_path))
     assert len(ask(served, tone(1))) == 2
     assert "2.00 s long, and the model hears only 1.01 s" in refusal(ask(served, tone(2)))
 
