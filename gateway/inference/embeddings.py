@@ -112,9 +112,9 @@ def _too_long(index: int, cause: str) -> ApiError:
 
 def _embedding(request: EmbeddingRequest, index: int, output: object) -> object:
     match output:  # On a queue whose long_text is split, a text that fits is one part.
-        case [{"start": 0, "vector": whole}]:
+        case [{"start": _, "vector": whole}]:
             output = whole
-        case [{"start": 0, "vector": _}, *others]:
+        case [{"start": _, "vector": _}, *others]:
             raise _too_long(index, f"the model needs {len(others) + 1} parts to read it")
     vector = None
     with suppress(ValueError):  # Ragged lists.

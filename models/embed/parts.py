@@ -4,8 +4,9 @@ Two splitter libraries were tried on this project's docs. semchunk ended a third
 a sentence, since it prefers any line break. semantic-text-splitter tokenised the text nine times.
 """
 
-import re
 from collections.abc import Callable, Iterator
+
+import regex  # type: ignore[import-untyped]
 
 from ..lengths import TextTooLong
 
@@ -14,11 +15,16 @@ MAX_CHARS_PER_TOKEN = 16
 
 # The best kind first, each with the share of the range at whose start it is not looked for.
 _BREAKS = [
-    (re.compile(r"\n[^\S\n]*\n\s*"), 1 / 2),
-    (re.compile(r"[.!?\u2026\u061f\u0964]['\"\u2019\u201d)\]]*\s+"), 1 / 4),
-    (re.compile(r"[\u3002\uff01\uff1f][\u300d\u300f\u201d\uff09]*\s*"), 1 / 4),  # Chinese, Japanese
-    (re.compile(r"\n"), 1 / 2),
-    (re.compile(r"\s+|[\u3001\uff0c]"), 0),
+    (regex.compile(r"\n[^\S\n]*\n\s*"), 1 / 2),
+    (regex.compile(r"[.!?\u2026\u061f\u0964]['\"\u2019\u201d)\]]*\s+"), 1 / 4),
+    (
+        regex.compile(r"[\u3002\uff01\uff1f][\u300d\u300f\u201d\uff09]*\s*"),
+        1 / 4,
+    ),  # Chinese, Japanese
+    (regex.compile(r"\n"), 1 / 2),
+    (regex.compile(r"\s+|[\u3001\uff0c]"), 0),
+    # Unicode's word boundaries, which leave an emoji whole, and a mark with its letter.
+    (regex.compile(r"(?sw).\b(?=.)"), 1 / 2),
 ]
 _AIM, _ENOUGH = 0.95, 0.75
 """The share of the room that a guess tries to fill, and the share at which guessing stops."""
@@ -70,5 +76,5 @@ def _last_break(text: str, first: int, last: int) -> int:
     """The last of the best places to cut between `first` and `last`, or else `last`."""
     for pattern, skipped in _BREAKS:
         if found := list(pattern.finditer(text, first + int((last - first) * skipped), last)):
-            return found[-1].end()
+            return int(found[-1].end())
     return last

@@ -186,7 +186,8 @@ class Runner:
                 f"a text of {len(piece.text)} characters is too long to read in parts, where the "
                 f"limits are {MAX_CUT_CHARS} characters and {MAX_PARTS} parts; divide it first"
             )
-        return whole
+        # A part that is only space says nothing, yet its vector or score could beat a real one.
+        return [span for span in whole if not piece.text[span].isspace()] or whole[:1]
 
     def clip(self, text: str) -> str:
         """A head of the text that the library truncates to the same tokens, but sooner."""

@@ -55,6 +55,11 @@ def test_a_long_document_has_the_score_of_its_best_window(rerank, model):
     assert rerank.usage == [{"prompt_tokens": sum(windows.lengths)}]
 
 
+def test_a_long_stretch_of_space_does_not_lift_a_score(rerank):
+    spaced, plain = scores(rerank, ["\n" * 9000 + FILLER, FILLER])
+    assert spaced == pytest.approx(plain, abs=0.3)
+
+
 def test_a_pair_that_just_fits_is_read_whole(rerank, model):
     query, document = "taxi " * 500, "noon " * 9
     assert scores(rerank, [document], query) == pytest.approx(

@@ -101,6 +101,19 @@ def test_under_split_a_text_that_fits_is_one_part(embed, model, text):
     assert_same(part["vector"], model.encode(text))
 
 
+def test_a_long_stretch_of_space_is_no_part(embed):
+    text = ("\n" * 9000).join(["", *TWINS, ""])
+    [parts] = embed([split(text)])
+    words = [text[part["start"] : part["end"]].split() for part in parts]
+    assert all(words)
+    assert [word for some in words for word in some] == text.split()
+
+
+def test_a_huge_blank_text_is_one_part(embed):
+    [parts] = embed([split(" " * 1_100_000)])
+    assert len(parts) == 1
+
+
 def test_the_parts_of_a_page_of_the_docs_have_the_real_models_vectors(embed, model):
     text = (ROOT / "docs/testing.md").read_text()
     [parts] = embed([split(text, prompt="passage: ")])

@@ -66,6 +66,24 @@ def test_a_part_ends_at_the_best_break_that_the_text_has(text, ending):
     assert all(part.endswith(ending) for part in parts)
 
 
+@pytest.mark.parametrize(
+    "character",
+    ["👨\u200d👩\u200d👧", "👍🏽", "🇩🇪", "か\u3099", "ที่"],
+    ids=["family", "skin tone", "flag", "combining mark", "thai"],
+)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_text_without_spaces_is_not_cut_inside_a_character(character, overlap):
+    text = character * 300
+    spans = list(cut(text, tokens, 47, overlap))
+    assert len(spans) > 4
+    assert {text[span].replace(character, "") for span in spans} == {""}
+
+
+def test_minified_code_is_not_cut_inside_a_name():
+    parts = parts_of("total+=price(item);" * 300)
+    assert set(re.findall(r"\w+", " ".join(parts))) == {"total", "price", "item"}
+
+
 def test_prose_is_counted_little_more_than_once():
     counted, text = [], SENTENCE * 1000
     parts = list(cut(text, lambda part: counted.append(part) or tokens(part), 250, overlap=False))
