@@ -50,6 +50,8 @@ class EmbeddingRequest(Strict):
 
     def for_handler(self, built_in: str) -> Self:
         """Say which built-in handler serves the queue. Any but `embed` gets only plain texts."""
+        if built_in in ("rerank", "generate"):
+            raise wrong_kind(self.model, f"vectors, since it is {built_in}")
         self._is_for_embed = built_in == "embed"
         return self
 

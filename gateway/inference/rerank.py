@@ -47,6 +47,8 @@ class RerankRequest(Shape):
 
     def passed(self, built_in: str) -> PassedRequest:
         """`built_in` is the built-in handler that serves the queue, if one does."""
+        if built_in in ("embed", "generate"):
+            raise wrong_kind(self.model, f"rankings, since it is {built_in}")
         given = self.model_dump(include=_PASSED_ON, exclude_defaults=True)
         given["documents"] = [self._text(index) for index in range(len(self.documents))]
         if built_in == "rerank":

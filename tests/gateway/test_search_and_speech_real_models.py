@@ -46,6 +46,17 @@ def stock(gateway):
         yield client
 
 
+def test_embeddings_from_a_rerank_queue_are_refused_with_the_cause(stock):
+    with pytest.raises(openai.BadRequestError, match="not return vectors, since it is rerank"):
+        stock.embeddings.create(model="rerank", input=QUERY)
+
+
+def test_a_ranking_from_an_embed_queue_is_refused_with_the_cause(gateway):
+    client = cohere.ClientV2(api_key="none", base_url=gateway.url)
+    with pytest.raises(cohere.BadRequestError, match="not return rankings, since it is embed"):
+        client.rerank(model="embed", query=QUERY, documents=DOCUMENTS)
+
+
 @pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
 def test_coheres_client_gets_the_python_clients_ranking(shared, gateway, kind):
     task = shared.queue("rerank").submit({"query": QUERY, "documents": DOCUMENTS})
