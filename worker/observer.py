@@ -20,9 +20,11 @@ T = TypeVar("T")
 class ServedQueue(Protocol):
     """One queue of a running worker. Any thread may read its two flags."""
 
-    connected: bool
-    """Whether its last trip to Redis succeeded."""
     paused: bool
+
+    @property
+    def connected(self) -> bool:
+        """Whether its last trip to Redis succeeded."""
 
     def counts(self) -> WorkerCounts: ...
     def running(self) -> list[HeldTask]: ...

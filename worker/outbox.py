@@ -33,6 +33,8 @@ class Outbox:
         self._sealed: list[Call[Any]] = []
         self.sealed_entries: set[int] = set()
         """The entries of the tasks that the sealed calls release."""
+        self.connected = False
+        """Whether the last trip has succeeded."""
         self.trip = 1
         """The number of the trip that is under way or next. A repeated trip keeps its number."""
 
@@ -98,6 +100,11 @@ class Outbox:
     def delivered(self) -> None:
         self._sealed, self.sealed_entries = [], set()
         self.trip += 1
+        self.connected = True
+
+    def undelivered(self) -> None:
+        """The trip has failed. Its calls go again with the next."""
+        self.connected = False
 
     def _backoff(self, task: HeldTask) -> float:
         """Doubling, with jitter so that tasks which failed together do not return together."""

@@ -22,27 +22,28 @@ from ..broker.redis.trip import RetryBudget
 from ..broker.signals import Signals
 from ..config import Settings
 from ..scheduler.sync_plan import SyncState, TripPlan, WorkerState, plan_trip
-from .dispatcher import Dispatcher
 from .forwarding import Forwarding
 from .observer import Observer
+from .queue_worker import QueueWorker
 
 Part = tuple[Call[Any], Callable[[Any], None]]
 """One call of a trip, and what to do with its answer."""
 
 
 class QueueLoop:
-    """Keeps Redis and one queue's dispatcher in step. The instances work on during its trips."""
+    """Keeps Redis and one queue's worker in step. The instances work on during its trips."""
 
     def __init__(
-        self, dispatcher: Dispatcher, settings: Settings, observers: Sequence[Observer]
+        self, worker: QueueWorker, settings: Settings, observers: Sequence[Observer]
     ) -> None:
-        self._dispatcher = dispatcher
-        self._queue = dispatcher.queue
-        self._outbox = dispatcher.outbox
-        self._holder = dispatcher.outbox.holder
+        self._worker = worker
+        self._dispatcher = worker.dispatcher
+        self._queue = worker.queue
+        self._outbox = worker.outbox
+        self._holder = worker.outbox.holder
         self._observers = observers
         self._link = AsyncLink(settings.redis_url, self._queue)
-        self._signals = Signals(settings.redis_url, self._holder.keys, dispatcher.changed.set)
+        self._signals = Signals(settings.redis_url, self._holder.keys, worker.changed.set)
         self._forwarding = Forwarding(self._queue, settings)
         self._has_routing = False
         self._sync = SyncState(settings.lease_s)
@@ -56,22 +57,22 @@ class QueueLoop:
     async def run(self) -> None:
         """Serve until `leave` has been carried out. Raises StartError if Redis is of no use."""
         forwarding = asyncio.create_task(self._forwarding.run())
-        forwarding.add_done_callback(lambda _: self._dispatcher.changed.set())
+        forwarding.add_done_callback(lambda _: self._worker.changed.set())
         try:
             while not (self._has_left or forwarding.done()):  # It ends early only from a bug.
-                self._dispatcher.changed.clear()
+                self._worker.changed.clear()
                 self._signalled(self._signals.take())
-                worker, now = self._dispatcher.state(), time.monotonic()
-                plan = plan_trip(self._sync, worker, now)
+                state, now = self._worker.state(), time.monotonic()
+                plan = plan_trip(self._sync, state, now)
                 if plan.is_due:
-                    await self._make_trip(plan, worker, now)
+                    await self._make_trip(plan, state, now)
                     self._dispatcher.advance()
-                if self._dispatcher.connected:
+                if self._outbox.connected:
                     self._signals.listen()
                 if not plan.is_due:
                     await self._sleep_until(plan.wake_at)
         finally:
-            self._forwarding.stop(self._has_routing and self._dispatcher.connected)
+            self._forwarding.stop(self._has_routing and self._outbox.connected)
             await self._signals.close()
             await self._link.close()
             await forwarding
@@ -80,7 +81,7 @@ class QueueLoop:
         """Deliver the last results, hand back all else, and end `run`."""
         self._sync.leaving = True
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._outage_s)
-        self._dispatcher.changed.set()
+        self._worker.changed.set()
 
     def stop_waiting_for_redis(self) -> None:
         """When leaving, do not wait for a Redis that is away."""
@@ -95,19 +96,18 @@ class QueueLoop:
     async def _sleep_until(self, wake_at: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(wake_at):
-                await self._dispatcher.changed.wait()
+                await self._worker.changed.wait()
 
-    async def _make_trip(self, plan: TripPlan, worker: WorkerState, now: float) -> None:
+    async def _make_trip(self, plan: TripPlan, state: WorkerState, now: float) -> None:
         pulls: list[Pulled | None] = []
-        parts = list(self._parts(plan, worker, pulls.append))
+        parts = list(self._parts(plan, state, pulls.append))
         try:
             answers = await self._link.trip([call for call, _ in parts])
         except JitneyError as error:
             self._failed(error)
             return
         self._outbox.delivered()
-        self._sync.succeeded(plan, worker, now)
-        self._dispatcher.connected = True
+        self._sync.succeeded(plan, state, now)
         if self._trouble:
             self._trouble, self._script_budget = None, RetryBudget(self._outage_s)
             self._log.info("redis_back")
@@ -118,34 +118,32 @@ class QueueLoop:
             self._dispatcher.record_trip(time.monotonic() - now)
 
     def _parts(
-        self, plan: TripPlan, worker: WorkerState, on_pull: Callable[[Pulled | None], None]
+        self, plan: TripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]
     ) -> Iterator[Part]:
         if plan.outbox:
             yield from ((call, self._on_published) for call in self._outbox.seal())
         if plan.heartbeat:
             # Entries that this trip releases count as held, in case only that part of it fails.
             entries = self._dispatcher.entries() | self._outbox.sealed_entries
-            call = self._holder.heartbeat(
-                entries, worker.instances, worker.ready, self._outbox.trip
-            )
+            call = self._holder.heartbeat(entries, state.instances, state.ready, self._outbox.trip)
             yield call, self._on_heartbeat
             yield routes.any_routing(self._holder.keys), self._on_routing
             if not plan.leave:
-                yield self._holder.state_model(worker.model), partial(self._on_model, worker.model)
+                yield self._holder.state_model(state.model), partial(self._on_model, state.model)
         if plan.upkeep:
             yield from ((call, self._on_upkeep) for call in self._holder.upkeep())
         for _ in range(plan.inbox):
             yield producer.admit_inbox(self._holder.keys), self._sync.admitted
         if plan.jobs:
-            keys, portion = self._holder.keys, self._sync.job_portion(worker.offer.demand.room)
+            keys, portion = self._holder.keys, self._sync.job_portion(state.offer.demand.room)
             yield jobs.advance(keys, portion, self._sync.redis_is_full), self._on_jobs
             if self._sync.has_jobs:
                 yield jobs.is_redis_full(keys), self._on_memory
         if plan.pull:
-            yield self._holder.pull(*worker.offer, self._dispatcher.take_sizes()), on_pull
+            yield self._holder.pull(*state.offer, self._dispatcher.rate_usage.take()), on_pull
             yield from ((self._holder.pull_more(), on_pull) for _ in range(plan.pull - 1))
-            if self._dispatcher.placements.on_demand:
-                yield self._holder.has_backlog(), self._dispatcher.note_backlog
+            if self._worker.loads_on_demand:
+                yield self._holder.has_backlog(), self._worker.note_backlog
         if plan.leave:
             yield self._holder.leave(), self._on_leave
 
@@ -160,7 +158,7 @@ class QueueLoop:
         if self._dispatcher.drop_lost(heartbeat.lost, heartbeat.ended_rows):
             self._sync.signalled({"heartbeat"})  # A canceller waits to see that we have let go.
         if heartbeat.order:
-            self._dispatcher.scaler.follow(heartbeat.order)
+            self._worker.follow_order(heartbeat.order)
 
     def _on_routing(self, keys_found: int) -> None:
         self._has_routing = bool(keys_found)
@@ -168,10 +166,7 @@ class QueueLoop:
             self._forwarding.wake(survey=True)
 
     def _on_model(self, stated: ModelState, answer: tuple[Rival | None, Reload | None]) -> None:
-        rival, reload = answer
-        if self._dispatcher.placements.gate.answered(stated.version, rival):
-            self._dispatcher.placements.advance()
-        self._dispatcher.reloader.follow(reload)
+        self._worker.follow_model(stated.version, *answer)
 
     def _on_upkeep(self, upkeep: Upkeep) -> None:
         self._sync.schedule_upkeep(time.monotonic() + upkeep.due_in_s)
@@ -193,13 +188,13 @@ class QueueLoop:
             self._sync.signalled({"heartbeat"})
         tasks = [task for pulled in pulls for task in pulled.tasks]
         resumed = [entry for pulled in pulls for entry in pulled.resumed]
-        self._dispatcher.receive(pulls[-1]._replace(tasks=tasks, resumed=resumed))
+        self._worker.receive(pulls[-1]._replace(tasks=tasks, resumed=resumed))
 
     def _on_leave(self, is_gone: bool) -> None:
         self._has_left = is_gone
 
     def _failed(self, error: JitneyError) -> None:
-        self._dispatcher.connected = False
+        self._outbox.undelivered()
         self._sync.failed(time.monotonic())
         is_final = isinstance(error, RedisRefuses if self._sync.instances is None else NewerLayout)
         is_final |= isinstance(error, ScriptFailed) and not self._script_budget.lasts()

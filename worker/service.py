@@ -17,11 +17,10 @@ from ..base.logs import start_logs
 from ..broker.redis.embedded import embedded_redis
 from ..config import WorkerConfig
 from ..scheduler import ResourcePool
-from .dispatcher import Dispatcher, Shared
 from .observer import Observer, RunningWorker
-from .placement.placements import Placements
 from .placement.swapper import Swapper
 from .queue_loop import QueueLoop
+from .queue_worker import QueueWorker, Shared
 from .redis_check import RedisCheck
 
 log = structlog.get_logger()
@@ -62,17 +61,17 @@ async def _serve(
     loop, settings = asyncio.get_running_loop(), config.settings
     background = asyncio.TaskGroup()
     shared = Shared(config, observers, background, resources, Swapper(settings))
-    dispatchers = {queue: Dispatcher(queue, shared) for queue in config.queues}
-    loops = {queue: QueueLoop(one, settings, observers) for queue, one in dispatchers.items()}
-    worker = RunningWorker(config, dispatchers)
+    served_queues = {queue: QueueWorker(queue, shared) for queue in config.queues}
+    loops = {queue: QueueLoop(one, settings, observers) for queue, one in served_queues.items()}
+    worker = RunningWorker(config, served_queues)
     stop = worker.draining
     faults: list[BaseException] = []
     devices = {queue: _first_devices(queue, config) for queue in config.queues}
 
     def on_signal() -> None:
         if stop.is_set():
-            for queue, dispatcher in dispatchers.items():
-                dispatcher.placements.supervisor.interrupt()
+            for queue, served in served_queues.items():
+                served.interrupt()
                 loops[queue].stop_waiting_for_redis()
         stop.set()
 
@@ -94,33 +93,30 @@ async def _serve(
             return False
         return True
 
-    async def serve(queue: str, dispatcher: Dispatcher) -> None:
-        placements = dispatcher.placements
-
+    async def serve(queue: str, served: QueueWorker) -> None:
         async def start() -> None:
-            if await guard(placements.scale(devices[queue])) and not stop.is_set():
+            if await guard(served.start(devices[queue])) and not stop.is_set():
                 log.info("serving", queue=queue, worker=settings.name)
 
         async def drain() -> None:
-            watch = background.create_task(_watch_source(placements)) if settings.reload else None
+            watch = background.create_task(served.watch_source()) if settings.reload else None
             await stop.wait()
             if watch:
                 watch.cancel()
-            dispatcher.reloader.give_up()
-            await placements.stop()
+            await served.stop()
             loops[queue].leave()
 
         steps = [background.create_task(start()), background.create_task(drain())]
         await asyncio.sleep(0)  # The first heartbeat must list the instances.
         if not await guard(loops[queue].run()):
-            placements.supervisor.interrupt()
+            served.interrupt()
         await asyncio.gather(*steps)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
     loop.set_exception_handler(on_bug)
     async with background:
-        queues = [background.create_task(serve(*pair)) for pair in dispatchers.items()]
+        queues = [background.create_task(serve(*pair)) for pair in served_queues.items()]
         background.create_task(guard(redis_check.finish(stop)))
         for observer in observers:
             background.create_task(guard(observer.run(worker)))
@@ -132,12 +128,6 @@ async def _serve(
     if faults:
         raise faults[0]
     log.info("stopped", worker=settings.name)
-
-
-async def _watch_source(placements: Placements) -> None:
-    from .placement.source_watch import watch_source  # Only now is watchfiles imported.
-
-    await watch_source(placements)
 
 
 def _first_devices(queue: str, config: WorkerConfig) -> Sequence[str]:

@@ -77,7 +77,7 @@ def test_probes_tell_the_truth(rig):
 def test_a_worker_whose_loop_is_stuck_is_not_alive(rig):
     port = free_port()
     program = (
-        "import time; from jitney.worker.dispatcher import Dispatcher\n"
+        "import time; from jitney.worker.dispatch.dispatcher import Dispatcher\n"
         "Dispatcher.instance_reported = lambda *_: time.sleep(3600)\n"
         "from jitney.cli.main import main; main()"
     )

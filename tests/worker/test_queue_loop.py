@@ -10,7 +10,7 @@ from support.waiting import until
     "bug",
     [
         "from jitney.broker import signals; signals.command = lambda *_, **__: 1 / 0",
-        "from jitney.worker.dispatcher import Dispatcher; Dispatcher.receive = lambda *_: 1 / 0",
+        "from jitney.worker.queue_worker import QueueWorker as W; W.receive = lambda *_: 1 / 0",
     ],
     ids=["signals", "replies"],
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import structlog
 
-from ..base.records import Failure
+from ...base.records import Failure
 
 _EVERY_S = 1.0
 

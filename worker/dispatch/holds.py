@@ -7,9 +7,9 @@ from collections.abc import Collection
 import structlog
 from msgspec.structs import replace
 
-from ..base.records import Hold, WorkerCounts
-from ..scheduler.remote import Throttle
-from .instances.supervisor import Instance
+from ...base.records import Hold, WorkerCounts
+from ...scheduler.remote import Throttle
+from ..instances.supervisor import Instance
 
 _PACE_EVERY_S = 1.0
 """The pace changes with every request, and each change in the counts costs a trip to Redis."""

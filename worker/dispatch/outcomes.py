@@ -1,0 +1,96 @@
+"""Turns what an instance reports, and its death, into chunks and results in the outbox."""
+
+from collections.abc import Iterable, Sequence
+
+from ...base import codec
+from ...base.engine import Report
+from ...base.records import Ending, Failure, HeldTask, Run
+from ...scheduler import Batch
+from ...scheduler.crash_policy import blame
+from ...scheduler.remote import Throttle
+from ..instances.supervisor import Instance
+from ..observer import Observer
+from ..outbox import Outbox
+from .failure_log import FailureLog
+
+
+class Outcomes:
+    """Decides what each attempt at a task has come to. It starts nothing.
+
+    `throttle` is there if another server does the queue's work, and says who is at fault for that.
+    """
+
+    def __init__(
+        self, queue: str, outbox: Outbox, observers: Sequence[Observer], throttle: Throttle | None
+    ) -> None:
+        self._queue = queue
+        self._outbox = outbox
+        self._observers = observers
+        self._throttle = throttle
+        self._failure_log = FailureLog(queue)
+
+    def stream(self, report: Report, batches: Iterable[Batch]) -> None:
+        """Pass on the chunks of a report. `batches` has their tasks."""
+        tasks = {key: task for batch in batches for key, task in batch.tasks.items()}
+        for key in report.restarts:
+            self._outbox.restart(tasks[key])
+        for chunk in report.chunks:
+            task = tasks[chunk.key]
+            if task.progress and not (task.progress.seq or task.lost):
+                for observer in self._observers:
+                    observer.began_streaming(self._queue, task)
+            self._outbox.chunk(task, chunk)
+            if task.progress and chunk.state:  # A leak's probe resumes here, without a pull.
+                task.progress.resume.append(chunk.state)
+
+    def end(
+        self, instance: Instance, report: Report, tasks: list[HeldTask], now: float
+    ) -> list[Ending]:
+        """End the attempts at the tasks that the report has an output or a failure for."""
+        outcomes: dict[int, bytes | Failure] = report.outputs | report.failures
+        size = report.batch_size
+        whole = _run(instance, report.began_at, report.ended_at, size)
+        endings = []
+        for task in tasks:
+            began = task.started_at
+            run = whole if began is None else _run(instance, began, now, size)
+            ending = Ending(task, outcomes[task.key], run, report.usage.get(task.key))
+            if task.keeps_times and isinstance(ending.outcome, bytes):
+                ending.outcome, ending.exact_output = codec.split(ending.outcome)
+            endings.append(ending)
+        if self._throttle:
+            standing, excused = self._throttle.judge(endings, now)
+            self._outbox.end(standing)
+            self._outbox.hand_back(excused)
+        else:
+            self._outbox.end(endings)
+        return endings
+
+    def announce(self, instance: Instance, report: Report, endings: list[Ending]) -> None:
+        """Tell the log and the observers. This can wait until the next batch has been sent."""
+        if report.failures:
+            self._failure_log.add(report.failures.values())
+        for observer in self._observers:
+            observer.stepped(self._queue, instance.id, report)
+            observer.ran(self._queue, endings)
+
+    def crash(self, instance: Instance, batches: list[Batch], cause: Failure, now: float) -> None:
+        """Return a dead instance's tasks to Redis. Only one that ran alone spends an attempt."""
+        process, every = instance.process, [batch.number for batch in batches]
+        # With `preprocess`, the user's code has run even on a batch that was never claimed.
+        untouched = [] if instance.settings.preprocess else process.unclaimed
+        guilty, suspects, innocent = blame(batches, every if process.interrupted else untouched)
+        self._failure_log.flush()
+        for task in guilty:
+            run = _run(instance, batches[0].started_at or now, now, task.size)
+            self._outbox.end([Ending(task, cause, run)], crashed=True)
+        self._outbox.hand_back(suspects, suspect=True)
+        if instance.closing:
+            instance.leaks.probe = None
+        self._outbox.hand_back([task for task in innocent if task is not instance.leaks.probe])
+        for batch in batches:
+            batch.tasks.clear()
+
+
+def _run(instance: Instance, began: float, ended: float, size: int) -> Run:
+    return Run(instance.id, began, ended - began, size, instance.version)
