@@ -63,7 +63,7 @@ def test_three_backlogged_tenants_get_equal_shares_across_two_workers(rig):
         rig.worker(name=name, option="batch_s=0.005")
         rig.block(queue, name, instance=f"{name}/0")
     firsts = [
-        queue.submit_many(t * (6000 // size), tenant=t, size=size)[:200]
+        queue.submit_many([t] * (6000 // size), tenant=t, size=size)[:200]
         for t, size in sizes.items()
     ]
     for name in ("one", "two"):
