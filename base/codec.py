@@ -21,11 +21,12 @@ This keeps them as they are. It is for Celery's tasks; any msgpack is decoded wi
 """
 BOTH_FORMS = "msgpack, plain and with times"
 """For the output of a Celery task, which clients of version 0.1.0 may read too. See `split`."""
-INPUT = "msgpack, with the times of pydantic models"
+INPUT = "msgpack, with the times and secrets of pydantic models"
 """For the Python client's inputs, which no public stream shows. They are sent as "msgpack"."""
 _PAIR = b"\xc1"
 """No msgpack begins with this byte."""
-_ARRAY_EXTENSION, _TIME_EXTENSION = 1, 2
+_ARRAY_EXTENSION, _TIME_EXTENSION, _SECRET_EXTENSION = 1, 2, 3
+_HIDDEN = "**********"
 _TIMES: dict[str, Any] = {"datetime": datetime, "date": date, "time": time}
 _BINARY = (bytes, bytearray, memoryview, msgspec.Raw, msgspec.msgpack.Ext)
 _SCALARS = {str, int, float, bool, type(None), *_BINARY}
@@ -58,9 +59,10 @@ def encode(value: object, codec: str = "msgpack") -> bytes:
         raise CodecError(str(error)) from None
 
 
-def decode(data: bytes, codec: str = "msgpack") -> Any:
+def decode(data: bytes, codec: str = "msgpack", with_secrets: bool = False) -> Any:
+    """Only a handler gets an input's secrets. Whatever shows an input gets asterisks for them."""
     try:
-        return _DECODE[codec](data)
+        return (_DECODE_WITH_SECRETS if with_secrets else _DECODE)[codec](data)
     except RecursionError:
         raise CodecError(_TOO_DEEP) from None
     except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
@@ -68,7 +70,7 @@ def decode(data: bytes, codec: str = "msgpack") -> Any:
 
 
 def decode_input(data: bytes, codec: str) -> Any:
-    value = decode(data, codec)
+    value = decode(data, codec, with_secrets=True)
     check_depth(value, data)
     return value
 
@@ -76,7 +78,7 @@ def decode_input(data: bytes, codec: str) -> Any:
 def decode_all(inputs: list[bytes], codec: str) -> list[Any] | None:
     """decode_input for a whole batch, at a fraction of the cost. None if any input is bad."""
     try:
-        values = list(map(_DECODE[codec], inputs))
+        values = list(map(_DECODE_WITH_SECRETS[codec], inputs))
         if max(map(len, inputs)) > MAX_DEPTH:
             for value, data in zip(values, inputs, strict=True):
                 check_depth(value, data)
@@ -148,14 +150,29 @@ def _is_model(value: object) -> bool:
     return isinstance(value, _Dumped) or hasattr(value, "__pydantic_fields_set__")
 
 
+def _dump(model: object, on_secret: Callable[[Any], object]) -> object:
+    from .pydantic_values import dump  # Most handlers need not wait for pydantic.
+
+    return dump(model.model if isinstance(model, _Dumped) else model, on_secret)
+
+
+def _refuse_secret(_: object) -> object:
+    raise TypeError(
+        "a pydantic secret is not sent in an output, which others may read; "
+        "mark its field exclude=True, or reveal it with a serializer whose when_used is 'always'"
+    )
+
+
+def _as_secret(value: object) -> object:
+    return msgspec.msgpack.Ext(_SECRET_EXTENSION, _ENCODE[WITH_TIMES](value))
+
+
 def _plain(value: Any) -> object:
     """Stand in for a value that msgspec does not know with one that it does."""
     if (plain := tabular.plain(value)) is not value:
         return plain
     if _is_model(value):
-        from .pydantic_values import dump  # Most handlers need not wait for pydantic.
-
-        return dump(value.model if isinstance(value, _Dumped) else value)
+        return _dump(value, _refuse_secret)
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if isinstance(value, str):
@@ -178,7 +195,7 @@ def _for_msgpack(value: object) -> object:
 
 
 def _for_input(value: object) -> object:
-    return _with_times(_plain(value)) if _is_model(value) else _for_msgpack(value)
+    return _with_times(_dump(value, _as_secret)) if _is_model(value) else _for_msgpack(value)
 
 
 def _with_times(value: Any) -> object:
@@ -236,6 +253,8 @@ def _from_extension(code: int, body: memoryview) -> object:
         if kind not in _TIMES:
             raise ValueError("msgpack extension type 2 must hold a datetime, a date or a time")
         return _TIMES[kind].fromisoformat(text)
+    if code == _SECRET_EXTENSION:
+        return _HIDDEN
     if code != _ARRAY_EXTENSION:
         raise ValueError(f"msgpack extension type {code} is unknown; an array is type 1")
     import numpy
@@ -248,6 +267,10 @@ def _from_extension(code: int, body: memoryview) -> object:
         raise ValueError(f"an array cannot have the shape {shape}")
     # A bytearray keeps the array writable, which torch.from_numpy expects.
     return numpy.frombuffer(data, dtype).reshape(shape)
+
+
+def _revealing(code: int, body: memoryview) -> object:
+    return _DECODE["msgpack"](body) if code == _SECRET_EXTENSION else _from_extension(code, body)
 
 
 _ARRAY_BODY = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray])
@@ -263,3 +286,5 @@ _DECODE = {
     "json": msgspec.json.Decoder().decode,
 }
 _DECODE[WITH_TIMES] = _DECODE[BOTH_FORMS] = _DECODE["msgpack"]
+_DECODE_WITH_SECRETS = dict.fromkeys(_DECODE, msgspec.msgpack.Decoder(ext_hook=_revealing).decode)
+_DECODE_WITH_SECRETS["json"] = _DECODE["json"]

@@ -20,8 +20,11 @@ from pydantic_core import SchemaSerializer, core_schema, to_json
 
 from . import tabular
 
+_OnSecret = Callable[[Any], object]
+
 _SCALARS = {str, int, float, bool, bytes, type(None)}
 _ENCODABLE = (*_SCALARS, bytearray, date, time, timedelta, Decimal, Enum, UUID, msgspec.Struct)
+_KEYS = {*_SCALARS, tuple}
 _SECRETS = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
 _NOT_SCHEMAS = {"metadata", "default", "config", "serialization"}
 _FOREIGN_KINDS = {"is-instance", "function-plain", "json-or-python", "any"}
@@ -30,27 +33,41 @@ _ALSO_IN_PYTHON = {"json": "always", "json-unless-none": "unless-none"}
 _plain_serializer = core_schema.plain_serializer_function_ser_schema
 
 
-def dump(model: Any) -> Any:
-    """The fields of a pydantic model or dataclass, under their aliases."""
+def dump(model: Any, on_secret: _OnSecret) -> Any:
+    """The fields of a pydantic model or dataclass, under their aliases.
+
+    `on_secret` gets the value of each secret, and returns what stands in its place.
+    """
     kind: Any = type(model)
     is_model = isinstance(model, pydantic.BaseModel)
     config = kind.model_config if is_model else kind.__pydantic_config__
     by_alias = config.get("serialize_by_alias", True)
     if is_model and kind.model_dump is not pydantic.BaseModel.model_dump:
-        return _encodable(model.model_dump(by_alias=by_alias))
-    return _encodable(_serializer(kind).to_python(model, by_alias=by_alias))
+        return _encodable(_own_dump(model, by_alias), on_secret)
+    return _encodable(_serializer(kind).to_python(model, by_alias=by_alias), on_secret)
 
 
-def _encodable(value: Any) -> Any:
+def _own_dump(model: pydantic.BaseModel, by_alias: bool) -> Any:
+    try:
+        return model.model_dump(by_alias=by_alias)
+    except TypeError:  # The model's own method takes no arguments, or passes by_alias itself.
+        return model.model_dump()
+
+
+def _encodable(value: Any, on_secret: _OnSecret) -> Any:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Mapping):
-        return {_encodable_key(key): _encodable(item) for key, item in value.items()}
+        return {
+            key if type(key) in _KEYS else _encodable(key, on_secret): _encodable(item, on_secret)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple | set | frozenset | deque | Iterator):
         items = list(value)
-        return items if _SCALARS.issuperset(map(type, items)) else list(map(_encodable, items))
+        is_flat = _SCALARS.issuperset(map(type, items))
+        return items if is_flat else [_encodable(item, on_secret) for item in items]
     if isinstance(value, _SECRETS):
-        return _encodable(value.get_secret_value())
+        return on_secret(_encodable(value.get_secret_value(), _as_it_is))
     if isinstance(value, _ENCODABLE) or hasattr(value, "__array__"):
         return value
     if dataclasses.is_dataclass(value):
@@ -60,8 +77,8 @@ def _encodable(value: Any) -> Any:
     return _json_form(type(value))(value)  # type: ignore[arg-type]
 
 
-def _encodable_key(key: Any) -> Any:
-    return key if isinstance(key, tuple) else _encodable(key)
+def _as_it_is(value: Any) -> Any:
+    return value
 
 
 @lru_cache(maxsize=256)

@@ -91,7 +91,8 @@ def encode_id(task_id: object) -> bytes:
 def check_inputs(inputs: object) -> None:
     """Refuse what can be iterated, but yields letters, keys or columns in place of inputs."""
     kind = type(inputs)
-    if isinstance(inputs, str | bytes | bytearray | memoryview | pydantic.BaseModel):
+    yields_fields = getattr(kind, "__iter__", None) is pydantic.BaseModel.__iter__
+    if yields_fields or isinstance(inputs, str | bytes | bytearray | memoryview):
         advice = "put a single input in a list, as in [value]"
     elif isinstance(inputs, Mapping):
         advice = "put a single input in a list, as in [value], or pass its .values()"

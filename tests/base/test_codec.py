@@ -81,7 +81,7 @@ def test_json_has_lists_base64_and_null():
         (b"\x92\x01", "truncated"),
         (b"\x91" * 100_000 + b"\x01", "deeper than 100"),
         (extension(2, []), "extension type 2"),
-        (extension(3, []), "extension type 3"),
+        (extension(4, []), "extension type 4"),
         (extension(1, ["|O", [1], b"12345678"]), "numbers or booleans"),
         (extension(1, [">f4", [1], b"1234"]), "little-endian"),
         (extension(1, ["<f4", [3], b"1234"]), "reshape"),

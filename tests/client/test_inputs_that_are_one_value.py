@@ -66,3 +66,11 @@ def test_a_run_in_this_process_says_what_to_pass(inputs, advice):
 )
 def test_a_column_is_many_inputs(inputs):
     assert testing.run(lambda texts: texts, inputs) == ["a", "b"]
+
+
+def test_a_model_that_yields_its_items_is_many_inputs():
+    class Texts(pydantic.RootModel[list[str]]):
+        def __iter__(self):
+            return iter(self.root)
+
+    assert testing.run(sorted, Texts(["a", "b"])) == ["a", "b"]

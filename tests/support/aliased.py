@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, Field, HttpUrl, SecretStr
+from pydantic import BaseModel, Field, HttpUrl, SecretStr, field_serializer
 
 
 class Query(BaseModel):
@@ -11,6 +11,10 @@ class Query(BaseModel):
     site: HttpUrl
     folder: Path
     key: SecretStr
+
+    @field_serializer("key")
+    def reveal(self, key):
+        return key.get_secret_value()
 
 
 def double(queries: list[Query]):

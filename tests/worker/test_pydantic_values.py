@@ -44,7 +44,7 @@ def converted(kind, value):
 
 def round_trip(model, route="input"):
     written, read = ROUTES[route]
-    return converted(type(model), codec.decode(codec.encode(model, written), read))
+    return converted(type(model), codec.decode_input(codec.encode(model, written), read))
 
 
 def model_of(field, **config):
@@ -143,9 +143,6 @@ VALUES = {
     "fraction": (Fraction, Fraction(1, 3)),
     "complex": (complex, 1 + 2j),
     "enum": (Colour, Colour.RED),
-    "secret": (pydantic.SecretStr, pydantic.SecretStr("word")),
-    "secret bytes": (pydantic.SecretBytes, pydantic.SecretBytes(PNG)),
-    "secret date": (pydantic.Secret[dt.date], dt.date(2024, 5, 1)),
     "address": (pydantic.IPvAnyAddress, ipaddress.ip_address("::1")),
     "network": (ipaddress.IPv4Network, ipaddress.ip_network("192.0.2.0/24")),
     "pattern": (re.Pattern, re.compile("a+")),
@@ -222,6 +219,14 @@ def test_what_a_model_keeps_back_is_not_sent():
     assert testing.run(lambda _: [Excluding(word="a"), Overriding(word="a")], [0, 1]) == [{}, {}]
 
 
+def test_a_models_own_dump_may_choose_its_aliases_itself():
+    class Aliasing(ALIASED["alias"]):
+        def model_dump(self, **options):
+            return super().model_dump(by_alias=True, **options)
+
+    assert codec.decode(codec.encode(Aliasing(topK=5))) == {"topK": 5}
+
+
 def test_a_class_with_no_serializer_is_named():
     class Holder(BaseModel, arbitrary_types_allowed=True):
         value: Foreign
@@ -248,6 +253,11 @@ class Keyed(TypedDict):
 def test_a_field_in_another_spelling_is_refused_and_not_left_at_its_default(kind):
     with pytest.raises(ValueError, match="there is no field 'topK'; did you mean 'top_k'"):
         converted(kind, {"topK": 5})
+
+
+def test_a_key_with_an_underscore_in_front_is_no_other_spelling():
+    hit = pydantic.create_model("Hit", score=(float, 0))
+    assert converted(hit, {"_score": 7}) == hit()
 
 
 def test_other_unknown_keys_follow_the_models_own_policy():

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 _Path = list[str | int]
-_SEPARATORS = re.compile(r"[\s_-]")
+_SEPARATORS = re.compile(r"[\s-]|(?<=.)_")
+"""An underscore in front makes another name: a database's _id or _score is not the row's own."""
 
 
 def with_every_name(node: Any) -> Any:
