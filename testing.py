@@ -18,7 +18,9 @@ from .cli.private import private_worker, spare_metrics_port
 from .client import Queue
 from .client.encoding import check_inputs, encode_input
 from .config import ConfigError, QueueSettings, load_worker
+from .worker.messages import Load
 from .worker.runtime.in_process import run_in_process
+from .worker.runtime.loading import check_function
 
 __all__ = ["run", "serve"]
 
@@ -46,6 +48,8 @@ def serve(handler: str | Callable[..., Any], **settings: Any) -> Iterator[Queue]
     for code in filter(callable, (handler, *settings.values())):
         _check_importable(code)
     name, queue = _settings(handler, settings)
+    if callable(handler) and not isinstance(handler, type):  # The worker sees only variables.
+        check_function(Load.of(queue, "", "", ""))
     variables = {
         f"JITNEY_{key.upper()}": value if isinstance(value, str) else json.dumps(value)
         for key, value in _with_names(settings).items()

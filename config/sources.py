@@ -19,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from ..base.errors import JitneyError
+from .applicability import unused_settings, with_shared_arguments
 from .secret_files import list_secrets, read_secret
 from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings
 from .values import check_name
@@ -100,6 +101,9 @@ def load_worker(
         section = sections.get(name, _Layer("", {}))
         chosen = _Layer("the command line", {"handler": handler})
         queues[name] = _build(QueueSettings, [file, section, *above, chosen])
+    if unused := next(unused_settings(queues, sections, above[-1]), None):
+        raise ConfigError(unused)
+    queues = with_shared_arguments(queues, sections, above[-1])
     settings = _build(Settings, [file, *above])
     return WorkerConfig(settings, queues, unknown_variables(settings.secrets_dir))
 

@@ -184,8 +184,11 @@ def test_a_difference_in_any_field_is_unequal_and_reaches_an_instance(name):
 
 @pytest.mark.parametrize("name", ["enable_prefix_aware_scheduling", "enable_block_reuse"])
 def test_the_prefix_switches_are_set_by_flag_variable_and_file(name, monkeypatch):
+    def queue(**flags):
+        return load_worker(["generate"], flags).queues["generate"]
+
     assert getattr(queue(), name) is True
-    Path("jitney.toml").write_text(f"[queues.embed]\n{name} = false")
+    Path("jitney.toml").write_text(f"[queues.generate]\n{name} = false")
     assert getattr(queue(), name) is False
     monkeypatch.setenv(f"JITNEY_{name.upper()}", "on")
     assert getattr(queue(), name) is True

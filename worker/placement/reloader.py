@@ -7,6 +7,7 @@ import structlog
 from ...base.errors import StartError
 from ...base.records import ModelState, Reload, ReloadStep, Step
 from ...config import QueueSettings
+from ...config.applicability import SharingQueueSettings
 from .placements import Model, Placements
 from .replacement import Replacement
 
@@ -79,6 +80,8 @@ def _changed(settings: QueueSettings, reload: Reload) -> QueueSettings:
     if reload.model:
         options = {name: value for name, value in settings.options.items() if name != "model"}
         changes = {"model": reload.model, "options": options, "model_version": None}
+        if isinstance(settings, SharingQueueSettings):
+            changes["shared_arguments"] = settings.shared_arguments | {"model": []}
     if reload.model_version:
         changes["model_version"] = reload.model_version
     return settings.model_copy(update=changes)

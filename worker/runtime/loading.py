@@ -23,15 +23,6 @@ from .description import model_name
 if TYPE_CHECKING:
     from ...config.built_ins import BuiltIn
 
-_GENERATION_SETTINGS = (
-    "max_num_tokens",
-    "capacity_policy",
-    "enable_block_reuse",
-    "enable_prefix_aware_scheduling",
-    "tokens_per_block",
-    "max_cache_tokens",
-)
-
 
 def load_engine(
     load: Load,
@@ -43,8 +34,6 @@ def load_engine(
     devices.select(load.device)
     given, arguments = given or {}, load.arguments
     handler = given["handler"] if "handler" in given else find_handler(load)
-    for setting, use in _unused_settings(load).items():
-        warn(f"{setting} has no effect on {load.handler}, since it is only for {use}")
     if is_built_in := _is_built_in(load):
         from ...config import QueueSettings
 
@@ -65,8 +54,7 @@ def load_engine(
     }
     runner = None
     if not inspect.isclass(handler):
-        if arguments:
-            warn(f"{load.handler} is not a class, so it gets none of: {', '.join(arguments)}")
+        check_function(load)
     elif is_async(handler):
         runner = asyncio.Runner()
         handler = runner.run(_build_on_loop(handler, load, arguments))
@@ -87,20 +75,20 @@ def find_handler(load: Load) -> Any:
         return _import_built_in(load)
 
 
-def _unused_settings(load: Load) -> dict[str, str]:
-    """The settings that are set and do nothing for this queue, each with what it is for.
+def check_function(load: Load) -> None:
+    """Refuse a `model` or options that were meant for this handler, which is not a class."""
+    shared = json.loads(load.settings).get("shared_arguments", {})
 
-    They are not refused, since a worker's flags and variables reach all of its queues.
-    """
-    built_in = _built_ins()[load.handler] if _is_built_in(load) else None
-    unused = {}
-    if not built_in or built_in.remote:
-        unused["dtype"] = "built-in models; a class of your own can take --option dtype=..."
-    if not (built_in and built_in.generates):
-        unused |= dict.fromkeys(_GENERATION_SETTINGS, "generate")
-    if not (load.preprocess or load.postprocess):
-        unused["hook_threads"] = "preprocess and postprocess"
-    return {name: unused[name] for name in json.loads(load.settings) if name in unused}
+    def is_for_another(argument: str) -> bool:
+        others = shared.get(argument, [])
+        return others is None or any(inspect.isclass(_import_handler(one)) for one in others)
+
+    if own := [name for name in load.arguments if not is_for_another(name)]:
+        names = ", ".join(name if name == "model" else f"the option {name}" for name in own)
+        raise StartError(
+            f"the handler {load.handler} is not a class, so it cannot take {names}; "
+            "remove that, or make the handler a class whose constructor takes it"
+        )
 
 
 def _is_built_in(load: Load) -> bool:
