@@ -30,9 +30,8 @@ class EngineTask(Struct, array_like=True, gc=False):
     resume: list[bytes] = []
     """The private states of the chunks that an earlier attempt published, in order."""
     id: bytes = b""
-    """This and the fields below are given only to a handler whose work a server does."""
+    """This and `traceparent` are given only to a handler whose work a server does."""
     traceparent: str = ""
-    wants_canary: bool = False
 
 
 class Chunk(Struct, array_like=True, gc=False):

@@ -60,8 +60,6 @@ class HeldTask(Struct, eq=False, gc=False):
     """Set where tasks start one by one, and not with their batch."""
     lost: bool = False
     """It was cancelled or reclaimed, so this worker may no longer publish anything of it."""
-    wants_canary: bool = False
-    """Its server keeps refusing it. A trivial request would show whether it refuses everything."""
 
 
 class Demand(Struct, frozen=True):
@@ -89,15 +87,14 @@ class InstanceCount(Struct, frozen=True):
     model_version: str = ""
 
 
-RefusalKind = Literal["bad_request", "failed", "cut_off", "unavailable", "limited", "denied"]
+RefusalKind = Literal["failed", "cut_off", "unavailable", "limited", "denied"]
 
 
 class Refusal(Struct, frozen=True, array_like=True):
-    """How the server behind `proxy` or `webhook` has turned a request down.
+    """How the server behind `proxy` or `webhook` has turned down a request that may pass later.
 
     | kind | the server | at fault |
     |---|---|---|
-    | bad_request | works, and will never take this request | the task |
     | failed | answered with a plain error, hung up, or took too long | either |
     | cut_off | died while it had the request | the server, unless the task has killed it |
     | unavailable | is loading, overloaded or away | the server |

@@ -66,11 +66,11 @@ class Webhook(Remote):
         except connections.LOST as error:  # Its own text may quote the URL.
             reason = f"the receiver did not answer: {type(error).__name__}"
             is_away = isinstance(error, connections.NOT_SENT)
-            raise refused("unavailable" if is_away else "failed", reason) from None
+            raise Failing(refused("unavailable" if is_away else "failed", reason)) from None
         if not 200 <= status < 300:
             # Whatever a receiver answers, it may be mended and then want the notice.
-            kind = "failed" if kind_of(status) == "bad_request" else kind_of(status)
-            raise refused(kind, f"the receiver answered {status}", retry_after_s=wait_s)
+            kind, reason = kind_of(status) or "failed", f"the receiver answered {status}"
+            raise Failing(refused(kind, reason, retry_after_s=wait_s))
         return [{"status": status}]
 
     def _sign(self, body: bytes) -> dict[str, str]:

@@ -71,10 +71,15 @@ class Outbox:
             if crashed:
                 self._retries.append((ending, None))
             elif isinstance(outcome, Failure) and outcome.retry:
-                delay_s = self._backoff(ending.task) if outcome.delay_s is None else outcome.delay_s
-                self._retries.append((ending, delay_s))
+                self._retries.append((ending, self._delay_s(ending.task, outcome)))
             else:
                 self._endings.append(ending)
+
+    def postpone(self, ending: Ending, delay_s: float) -> None:
+        """Have the task tried again after a delay, without spending an attempt."""
+        if not ending.task.lost:
+            self._entries.add(ending.task.entry)
+            self._handed_back.append(self.holder.retry(ending, delay_s, self.trip, spends=False))
 
     def hand_back(self, tasks: list[HeldTask], suspect: bool = False) -> None:
         ours = [task for task in tasks if not task.lost]
@@ -106,7 +111,12 @@ class Outbox:
         """The trip has failed. Its calls go again with the next."""
         self.connected = False
 
-    def _backoff(self, task: HeldTask) -> float:
-        """Doubling, with jitter so that tasks which failed together do not return together."""
+    def _delay_s(self, task: HeldTask, failure: Failure) -> float:
+        """A handler's own delay holds as it is, but a server's Retry-After only lengthens ours.
+
+        That has jitter, so that tasks which failed together do not return together.
+        """
+        if failure.delay_s is not None and not failure.refusal:
+            return failure.delay_s
         longest = backoff(task.attempts, *self._backoff_range_s)
-        return random.uniform(longest / 2, longest)
+        return max(random.uniform(longest / 2, longest), failure.delay_s or 0)

@@ -142,11 +142,16 @@ class Holder:
                 args += task.entry, task.id, epoch, seq, uncopied(data), state
             yield script("holder/publish_chunks", self.keys, args)
 
-    def retry(self, ending: Ending, delay_s: float | None, trip: int = 0) -> Call[Sequence[Ending]]:
-        """Charge an attempt. With no delay the task crashed, and returns to the front."""
+    def retry(
+        self, ending: Ending, delay_s: float | None, trip: int = 0, spends: bool = True
+    ) -> Call[Sequence[Ending]]:
+        """Try the task again. With no delay it has crashed, and returns to the front."""
         task = ending.task
         delay_ms = -1 if delay_s is None else math.ceil(delay_s * 1000)
-        attempts = task.attempts + 1, self._settings.max_attempts
+        attempts = (
+            task.attempts + spends,
+            self._settings.max_attempts if spends else task.attempts + 1,
+        )
         args: list[Argument] = [
             self.name,
             address(task),

@@ -2,23 +2,24 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
-from msgspec.structs import replace
+import structlog
 
 from ...base.engine import Failing, Metered, Remote, current_task, wants_chunks
 from ...base.errors import StartError
-from ...base.records import Failure
 from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused
 from . import answers
+from .canary import Canary, names_salt
 from .endpoint import Endpoint
 from .requests import Request, RequestReader
 from .server import Server
 
-_UNKNOWN_FIELD = ("http_400", "http_422")
+log = structlog.get_logger()
+
 _CANARY_SHARE = 0.1
 """A canary may take this share of a request's time, so that both fit in batch_timeout_s."""
 
@@ -40,6 +41,7 @@ class Proxy(Remote, Metered):
         self._reader = RequestReader(queue, model, allow_media_urls)
         self._server = Server(Endpoint(url, api_key_env), settings.max_output_bytes)
         self._timeout_s = TIMEOUT_SHARE * settings.batch_timeout_s
+        self._canary = Canary(self._server, _CANARY_SHARE * self._timeout_s)
         self._saltless_paths: set[str] = set()
         """Where the server has shown that it does not know `cache_salt`, as OpenAI's does not."""
 
@@ -62,10 +64,10 @@ class Proxy(Remote, Metered):
                     yield step
         except TimeoutError:
             reason = f"timed out: the server sent no answer for {self._timeout_s:g} s"
-            failure = refused("failed", reason).failure
+            failure = refused("failed", reason)
         except Failing as error:
             failure = error.failure
-        raise Failing(await self._with_canary(failure, request))
+        raise Failing(await self._canary.check(failure, request, current_task.get()))
 
     async def _steps(self, request: Request) -> AsyncGenerator[object]:
         """Each chunk with its index, and last the list with the one output."""
@@ -80,25 +82,12 @@ class Proxy(Remote, Metered):
                     yield 0, part
                 elif not request.is_whole and (text := answers.text_of(part)):
                     yield 0, text
+        self._canary.succeeded(request)
         self.usage = [answers.usage_of(answer)]
         yield [answer if request.is_whole else answers.as_generated(answer)]
 
-    async def _with_canary(self, failure: Failure, request: Request) -> Failure:
-        """If the worker is in doubt about a refusal, find out whether the server takes anything."""
-        if not (failure.retry and failure.refusal and current_task.get().wants_canary):
-            return failure
-        passed = False
-        with suppress(Failing, TimeoutError):
-            async with asyncio.timeout(self._timeout_s * _CANARY_SHARE):
-                passed = bool([part async for part in self._server.post(request.canary())])
-        return replace(failure, refusal=replace(failure.refusal, canary_passed=passed))
-
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
-        """A tenant's request goes with its salt, unless the server refuses that field.
-
-        The refusal is believed only once the same request has passed without the salt. Otherwise a
-        tenant could switch salts off for all, with a bad request that the server quotes back.
-        """
+        """A tenant's request goes with its salt, unless the server refuses that field."""
         if request.salt and request.path not in self._saltless_paths:
             try:
                 async with aclosing(self._server.post(request.salted())) as parts:
@@ -106,11 +95,11 @@ class Proxy(Remote, Metered):
                         yield part
                 return
             except Failing as error:
-                failure = error.failure
-                if failure.code not in _UNKNOWN_FIELD or "cache_salt" not in failure.error:
+                if not (names_salt(error.failure) and await self._canary.refuses_salt(request)):
                     raise
+            if request.path not in self._saltless_paths:
+                self._saltless_paths.add(request.path)
+                log.warning("cache_salt_refused", path=request.path)
         async with aclosing(self._server.post(request)) as parts:
             async for part in parts:
                 yield part
-        if request.salt:
-            self._saltless_paths.add(request.path)

@@ -7,10 +7,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
+from msgspec.structs import replace
 
 from ...base import codec
 from ...base.engine import Failing
-from ...base.records import Failure, Refusal
+from ...base.records import Failure
 from ..remote.connections import (
     CONNECT_S,
     KEEP_ALIVE_S,
@@ -77,11 +78,12 @@ class Server:
                     yield False, self._parse(said)
         except NOT_SENT as error:
             self._watch.record(_why_down(error))
-            raise refused("unavailable", "the server does not answer") from None
+            raise Failing(refused("unavailable", "the server does not answer")) from None
         except LOST as error:
             # The error's own text may quote the server, or name its address.
             reason = f"the connection to the server was lost: {type(error).__name__}"
-            raise refused("failed" if await self._watch.is_up() else "cut_off", reason) from None
+            is_up = await self._watch.is_up()
+            raise Failing(refused("failed" if is_up else "cut_off", reason)) from None
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any]]:
         reader, size, choices = EventReader(), 0, Choices()
@@ -120,13 +122,17 @@ class Server:
         should_retry = headers.get("x-should-retry")
         if kind == "limited" and "insufficient_quota" in text:
             kind, reason = "denied", f"{reason}, since the account's quota is spent"
-        elif kind == "bad_request" and should_retry == "true":
+        elif kind is None and should_retry == "true":
             kind = "failed"
         elif (kind == "failed" or status == 502) and should_retry == "false":
-            kind = "bad_request"
-        if kind == "bad_request":
-            return Failing(Failure("error", f"http_{status}", text, refusal=Refusal(kind, reason)))
-        return refused(kind, reason, text[:1000], retry_after_s(headers))
+            kind = None
+        if kind is None:
+            return Failing(Failure("error", f"http_{status}", text))
+        failure = refused(kind, reason, text[:1000], retry_after_s(headers))
+        # If this turns out to be the request's own fault, its caller gets the server's answer.
+        return Failing(
+            replace(failure, code=f"http_{status}", error=text) if status == 403 else failure
+        )
 
     async def _why_down(self) -> str:
         """Any HTTP answer will do."""

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from ...base.engine import Failing
 from ...base.records import LONG_WAIT_S, Failure, Refusal, RefusalKind
 
 _KINDS: dict[int, RefusalKind] = {
@@ -20,20 +19,18 @@ _MAX_RETRY_AFTER_S = 24 * 3600.0
 
 def refused(
     kind: RefusalKind, reason: str, said: str = "", retry_after_s: float | None = None
-) -> Failing:
+) -> Failure:
     """A failure after which the request may be sent again. `said` is the server's own text."""
     if kind == "failed" and (retry_after_s or 0) > LONG_WAIT_S:
         kind = "unavailable"
     code = "unavailable" if kind == "unavailable" else "retries_exhausted"
     message, refusal = f"{reason}: {said}" if said else reason, Refusal(kind, reason)
-    return Failing(
-        Failure("error", code, message, retry=True, delay_s=retry_after_s, refusal=refusal)
-    )
+    return Failure("error", code, message, retry=True, delay_s=retry_after_s, refusal=refusal)
 
 
-def kind_of(status: int) -> RefusalKind:
-    """What a status other than 2xx usually means."""
-    return _KINDS.get(status, "failed" if status >= 500 else "bad_request")
+def kind_of(status: int) -> RefusalKind | None:
+    """What a status other than 2xx usually means. None if the request itself is at fault."""
+    return _KINDS.get(status, "failed" if status >= 500 else None)
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -115,9 +115,8 @@ class Breaker:
 
     @property
     def _probe_ends_at(self) -> float:
-        return (
-            self._probe[1] + max(self._pause_s, 2 * self._refusal_s) if self._probe else -math.inf
-        )
+        wait_s = max(self._pause_s, min(2 * self._refusal_s, _MAX_PAUSE_S))
+        return self._probe[1] + wait_s if self._probe else -math.inf
 
     @property
     def _shown_until(self) -> float:

@@ -63,8 +63,7 @@ class RequestScheduler(BatchScheduler):
         room = int(max(0, min(free.room, self._allowance - len(self._waiting))))
         if self.throttle.is_probing and room:  # Reach past the tasks that have been tried.
             room += max(0, min(len(self._suspects), _MAX_RESTING) - len(self._resting))
-        resting_bytes = sum(len(task.input) for task in self._resting)
-        if len(self._resting) >= _MAX_RESTING or resting_bytes > MAX_BYTES_AHEAD:
+        if self._rests_too_much():
             room = 0
         aimed = {instance: min(own, room) for instance, own in free.aimed_room.items()}
         idle_room = min(free.idle_room, room)
@@ -97,10 +96,16 @@ class RequestScheduler(BatchScheduler):
         """A probe is a task that has not been tried, or else the one that was tried longest ago."""
         due = [task for task in self._resting if self._suspects.due_at(task) <= now]
         if self.throttle.is_probing:
+            # With no room to pull an untried one, a probe must be one that is not due yet.
+            due = due or (self._resting if self._rests_too_much() else [])
             has_turn = now >= self.throttle.next_at and not self._waiting
             due = sorted(due, key=self._suspects.last_tried_at)[: int(has_turn)]
         if due:
             super().add(self._take_resting(set(due).__contains__))
+
+    def _rests_too_much(self) -> bool:
+        size = sum(len(task.input) for task in self._resting)
+        return len(self._resting) >= _MAX_RESTING or size > MAX_BYTES_AHEAD
 
     def _take_resting(self, wanted: Callable[[HeldTask], bool]) -> list[HeldTask]:
         taken = list(filter(wanted, self._resting))
@@ -115,11 +120,6 @@ class RequestScheduler(BatchScheduler):
         """A staged task starts as soon as a slot is free, so none is staged while we hold back."""
         if self._allowed_soon(now) == math.inf and not self.throttle.is_troubled(now):
             super()._stage(instance, plan, now)
-
-    def _assign(self, instance: InstanceBatches, candidate: Candidate, plan: BatchPlan) -> Batch:
-        for task in candidate.due:
-            task.wants_canary = self._suspects.wants_canary(task)
-        return super()._assign(instance, candidate, plan)
 
     def _start(self, instance: InstanceBatches, batch: Batch, now: float) -> None:
         super()._start(instance, batch, now)

@@ -1,111 +1,113 @@
 """Remembers the tasks that a server has refused, to tell a bad input from bad luck.
 
-A task is only ever blamed for a refusal if the server has taken other requests since its last.
+A refusal is a strike against a task only if the server has taken another request since the task's
+last. It counts for little while sound inputs are being refused too, as under a rate limit.
 """
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 
 from ...base.backoff import backoff
-from ...base.records import HeldTask, RefusalKind
+from ...base.records import HeldTask, Refusal
 
 _FIRST_REST_S, _MAX_REST_S = 0.25, 8.0
 MAX_DOUBTED_WAIT_S = 60.0
-"""A longer Retry-After holds in full only until the server has taken another request."""
+"""A longer Retry-After stops the whole queue for only this long, and then a probe goes."""
 
-_SUSPECT_BELOW, _GUILTY_BELOW = 0.02, 2e-6
-_MIN_CHANCE = 0.1
-_SHARE_WEIGHT = 1 / 16
+_SUSPECT_STRIKES, _GUILTY_STRIKES = 2, 6
+_WEAK_STRIKE = 1 / 32
+_RECENT_S = 65.0
+"""A little longer than the minute over which most rate limits are counted."""
+_MANY_TASKS = 10
 _FREE_CRASHES = 2
-_CANARY_AFTER, _CANARY_AFTER_LIMITED = 2, 12
-"""In refusals. A limit on tokens lets a canary pass, so it first gets a minute to renew itself."""
-_MAX_REMEMBERED = 16_384
+_REMEMBER_S, _MAX_REMEMBERED = 3600.0, 16_384
 
 
 @dataclass(slots=True)
 class History:
     """What has happened to one task at the server."""
 
+    first_refused_at: float
     successes: int
     """How many requests had succeeded when it was last refused."""
-    first_refused_at: float
+    strikes: float = 0
     refusals: int = 0
+    crashes: int = 0
     refused_at: float = 0.0
     retry_after_s: float = 0.0
-    chance: float = 1.0
-    """How likely it is that a sound input would have been refused as often, among successes."""
-    crashes: int = 0
-    wants_canary: bool = False
 
-    def is_suspect(self, kind: RefusalKind) -> bool:
-        """Whether a refusal of this task says more about the task than about the server."""
-        return self.chance < (1 if kind == "failed" else _SUSPECT_BELOW)
+    def is_suspect(self, refusal: Refusal) -> bool:
+        """Whether this refusal says more about the task than about the server."""
+        if refusal.canary_passed is False:
+            return False
+        return self.strikes > 0 if refusal.kind == "failed" else self.strikes >= _SUSPECT_STRIKES
 
     @property
     def is_guilty(self) -> bool:
-        return self.chance < _GUILTY_BELOW or self.crashes > _FREE_CRASHES
+        return self.strikes >= _GUILTY_STRIKES or self.crashes > _FREE_CRASHES
+
+    @property
+    def wait_s(self) -> float:
+        """How long it waits before its next try."""
+        return max(backoff(self.refusals - 1, _FIRST_REST_S, _MAX_REST_S), self.retry_after_s)
 
 
 class Suspects:
     """The histories of one worker's refused tasks. They outlast a task's return to Redis."""
 
     def __init__(self) -> None:
-        self.share = 0.0
-        """The share of recent tasks that were refused at their first try."""
         self._histories: dict[bytes, History] = {}
+        """By task id, in the order of their last refusals."""
+        self._resting: set[bytes] = set()
         self._successes = 0
+        self._recovered_at = -math.inf
+        """When a task that had been refused last succeeded."""
 
     def __len__(self) -> int:
-        return len(self._histories)
+        return len(self._resting)
 
     def __contains__(self, task: HeldTask) -> bool:
-        return task.id in self._histories
-
-    def taken(self, task: HeldTask) -> None:
-        """The server has taken the task's request."""
-        if not self._histories.pop(task.id, None):
-            self.count_first_try(was_refused=False)
-
-    def count_first_try(self, was_refused: bool) -> None:
-        self.share += _SHARE_WEIGHT * (was_refused - self.share)
+        """Whether the task has gone back to its place, and so must rest here if it is not due."""
+        return task.id in self._resting
 
     def count_success(self) -> None:
         self._successes += 1
 
-    def refused(self, task: HeldTask, kind: RefusalKind, wait_s: float, now: float) -> History:
-        history = self._histories.pop(task.id, None)
-        if history is None:
-            # With attempts spent, it has failed before, perhaps in another worker's hands.
-            history = History(self._successes, now, chance=0.5 if task.attempts else 1.0)
-            self.count_first_try(was_refused=True)
-        elif history.successes < self._successes:
-            history.chance *= min(max(self.share, _MIN_CHANCE), 0.99)
+    def succeeded(self, task: HeldTask, now: float) -> None:
+        if task.id in self._histories:
+            self._recovered_at = now
+        self.forget(task.id)
+
+    def forget(self, task_id: bytes) -> None:
+        self._histories.pop(task_id, None)
+        self._resting.discard(task_id)
+
+    def refused(self, task: HeldTask, refusal: Refusal, wait_s: float, now: float) -> History:
+        # With attempts spent it has failed before, perhaps in another worker's hands.
+        new = History(now, self._successes, strikes=_WEAK_STRIKE if task.attempts else 0)
+        history = self._histories.get(task.id, new)
+        self.forget(task.id)
+        if history.successes < self._successes or refusal.canary_passed:
+            history.strikes += _WEAK_STRIKE if self._may_be_unlucky(refusal, now) else 1
         history.successes, history.refused_at, history.retry_after_s = self._successes, now, wait_s
         history.refusals += 1
-        enough = _CANARY_AFTER_LIMITED if kind == "limited" else _CANARY_AFTER
-        history.wants_canary = history.refusals >= enough
-        history.crashes += kind == "cut_off"
+        history.crashes += refusal.kind == "cut_off"
+        self._forget_old(now)
         self._histories[task.id] = history
-        if len(self._histories) > _MAX_REMEMBERED:
-            del self._histories[next(iter(self._histories))]
         return history
 
+    def rest(self, task: HeldTask) -> None:
+        self._resting.add(task.id)
+
     def due_at(self, task: HeldTask) -> float:
-        """When the task may be sent again."""
+        """When a resting task may be sent again, which is sooner once the server has recovered."""
         if (history := self._histories.get(task.id)) is None:
             return -math.inf
-        rest_s, wait_s = _FIRST_REST_S, history.retry_after_s
-        has_recovered = history.successes < self._successes
-        if history.chance < 1 or not has_recovered:
-            rest_s = backoff(history.refusals - 1, _FIRST_REST_S, _MAX_REST_S)
-        if has_recovered:
-            wait_s = min(wait_s, MAX_DOUBTED_WAIT_S)
-        return history.refused_at + max(rest_s, wait_s)
-
-    def wants_canary(self, task: HeldTask) -> bool:
-        """Without one, a bad input that no sound one follows would hold its queue for ever."""
-        history = self._histories.get(task.id)
-        return bool(history and history.wants_canary and history.successes == self._successes)
+        if history.successes == self._successes:
+            return history.refused_at + history.wait_s
+        wait_s = history.wait_s if history.strikes else max(_FIRST_REST_S, history.retry_after_s)
+        return history.refused_at + min(wait_s, MAX_DOUBTED_WAIT_S)
 
     def last_tried_at(self, task: HeldTask) -> float:
         history = self._histories.get(task.id)
@@ -115,3 +117,22 @@ class Suspects:
         """Whether the next crash of the server would be charged to it, and so to no mate."""
         history = self._histories.get(task.id)
         return history is not None and history.crashes >= _FREE_CRASHES
+
+    def _may_be_unlucky(self, refusal: Refusal, now: float) -> bool:
+        """Whether the server is refusing sound inputs too.
+
+        It is if one has lately passed on a later try. A limit on tokens lets small requests pass
+        while all large ones wait, so 429s for many different tasks show the same.
+        """
+        if now < self._recovered_at + _RECENT_S:
+            return True
+        older = next(islice(reversed(self._histories.values()), _MANY_TASKS, None), None)
+        is_many = older is not None and now < older.refused_at + older.wait_s + _RECENT_S
+        return is_many and refusal.kind == "limited"
+
+    def _forget_old(self, now: float) -> None:
+        """A task may end in another worker, or as a dead letter, and never come back here."""
+        for task_id, history in list(islice(self._histories.items(), 2)):
+            is_old = now > history.refused_at + history.wait_s + _REMEMBER_S
+            if is_old or len(self._histories) >= _MAX_REMEMBERED:
+                self.forget(task_id)

@@ -1,7 +1,7 @@
 """Decides from a server's answers who is at fault, and when it may get the next request."""
 
-import math
 from collections import deque
+from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from ...base.records import Ending, Failure, HeldTask, Hold, Refusal
 from .breaker import Breaker
 from .pace import Pace
-from .suspects import MAX_DOUBTED_WAIT_S, Suspects
+from .suspects import History, Suspects
 
 _LIMITED_IN_A_ROW = 3
 """Fewer 429s in a row only slow the pace. So many stop the requests, but for probes."""
+_MIN_RATE_WITH_CANARY = 2.0
+"""While canaries pass, the server limits something other than requests, such as their size."""
 _MAX_TASK_HOLDS, _TASK_HOLD_S = 16, 5.0
 
 
@@ -23,6 +25,18 @@ class _Sent(NamedTuple):
     number: int
     at: float
     is_probe: bool
+
+
+@dataclass
+class Verdicts:
+    """What becomes of the tasks whose requests have ended. Only the first kind is charged."""
+
+    standing: list[Ending] = field(default_factory=list)
+    """They end, or spend an attempt, as they would with any handler."""
+    returned: list[HeldTask] = field(default_factory=list)
+    """The server is at fault, so they go back to their places."""
+    postponed: list[tuple[Ending, float]] = field(default_factory=list)
+    """They may be at fault themselves, so they wait for so many seconds, out of others' way."""
 
 
 class Throttle:
@@ -64,6 +78,7 @@ class Throttle:
     def advance(self, now: float) -> float:
         """Let time pass. Returns when to call this again."""
         self._breaker.advance(now)
+        self._pace.advance(now)
         return self._breaker.wake_at(now)
 
     def sent(self, task: HeldTask, now: float) -> None:
@@ -76,27 +91,24 @@ class Throttle:
         self._in_flight.pop(task.key, None)
         self._breaker.ended(task.key)
 
-    def judge(self, endings: list[Ending], now: float) -> tuple[list[Ending], list[HeldTask]]:
-        """The endings that stand, and the tasks that return to their places at no cost to them."""
-        standing, excused = [], []
+    def judge(self, endings: list[Ending], now: float) -> Verdicts:
+        verdicts = Verdicts()
         for ending in endings:
             task, outcome = ending.task, ending.outcome
             sent = self._in_flight.get(task.key) or _Sent(0, now, is_probe=False)
             self.ended(task)
-            refusal = outcome.refusal if isinstance(outcome, Failure) else None
-            if isinstance(outcome, bytes) or (refusal and refusal.kind == "bad_request"):
+            if isinstance(outcome, bytes):
                 self._succeeded(task, sent, now)
-            elif refusal:
-                if self._excuses(task, refusal, outcome.delay_s or 0.0, sent, now):
-                    excused.append(task)
-                    continue
-                if (outcome.delay_s or 0) > MAX_DOUBTED_WAIT_S:
-                    ending.outcome = replace(outcome, delay_s=MAX_DOUBTED_WAIT_S)
-            standing.append(ending)
-        return standing, excused
+            elif outcome.refusal:
+                self._judge_refusal(ending, outcome, sent, now, verdicts)
+                continue
+            else:  # Even a 400 proves nothing, since a server may check requests while it is down.
+                self.suspects.forget(task.id)
+            verdicts.standing.append(ending)
+        return verdicts
 
     def _succeeded(self, task: HeldTask, sent: _Sent, now: float) -> None:
-        self.suspects.taken(task)
+        self.suspects.succeeded(task, now)
         if self._breaker.is_disproved_by(sent.at):
             if sent.is_probe and self._breaker.is_probing:
                 self._pace.resumed(sent.at)
@@ -106,32 +118,58 @@ class Throttle:
         self.suspects.count_success()
         self._breaker.reset()
 
-    def _excuses(
-        self, task: HeldTask, refusal: Refusal, wait_s: float, sent: _Sent, now: float
-    ) -> bool:
-        kind, breaker = refusal.kind, self._breaker
-        if refusal.canary_passed is not None:
-            self.suspects.count_first_try(was_refused=not refusal.canary_passed)
+    def _judge_refusal(
+        self, ending: Ending, failure: Failure, sent: _Sent, now: float, verdicts: Verdicts
+    ) -> None:
+        assert failure.refusal
+        task, refusal, wait_s = ending.task, failure.refusal, failure.delay_s or 0.0
+        history = self.suspects.refused(task, refusal, wait_s, now)
+        is_own = history.is_suspect(refusal)
+        self._learn(task, refusal, is_own, sent, now)
+
+        if refusal.kind == "denied" and is_own and refusal.canary_passed:
+            # The credentials work, so this input is forbidden, as a moderated prompt is.
+            ending.outcome = replace(failure, retry=False)
+            verdicts.standing.append(ending)
+        elif self._is_charged(history, refusal):
+            verdicts.standing.append(ending)
+        elif is_own or (refusal.canary_passed and wait_s > 1):
+            verdicts.postponed.append((ending, history.wait_s))
+            self._tell_caller(task, refusal, history)
+        else:
+            verdicts.returned.append(task)
+            self.suspects.rest(task)
+            self._tell_caller(task, refusal, history)
+            if not refusal.canary_passed:
+                is_run = sent.is_probe or self._pace.refusals_in_a_row >= _LIMITED_IN_A_ROW
+                slows = refusal.kind != "limited" or is_run
+                self._breaker.refused(refusal, wait_s, sent.at, now, slows)
+
+    def _learn(
+        self, task: HeldTask, refusal: Refusal, is_own: bool, sent: _Sent, now: float
+    ) -> None:
+        """Record what a refusal tells about the server. `is_own` if the task is a suspect."""
         if refusal.canary_passed:
             self._server_works()
-        history = self.suspects.refused(task, kind, wait_s, now)
-        speaks_of_server = not (history.is_suspect(kind) or refusal.canary_passed)
-        if speaks_of_server:
-            breaker.count_against_server(task, kind)
-        is_excused = breaker.is_certain if kind == "failed" else not history.is_guilty
-        if not is_excused:
-            history.refusals, history.refused_at = 1, -math.inf  # The attempt has its own backoff.
-            return False
-        if speaks_of_server or breaker.is_probing:
-            slows = True
-            if kind == "limited":
-                self._pace.refused(sent.number, sent.at, now)
-                if not sent.is_probe:
-                    self._pace.cut(sent.at, now, self.suspects.share)
-                slows = sent.is_probe or self._pace.refusals_in_a_row >= _LIMITED_IN_A_ROW
-            breaker.refused(refusal, wait_s, sent.at, now, slows)
-        if kind != "limited" or wait_s > 1 or history.refusals > 2:
-            until = now + wait_s if wait_s else 0.0
-            times = history.first_refused_at, now, self.suspects.due_at(task), until
+        elif refusal.canary_passed is False:
+            self._breaker.is_certain = True
+        elif not is_own:
+            self._breaker.count_against_server(task, refusal.kind)
+        if refusal.kind == "limited" and not is_own:
+            is_slow_enough = refusal.canary_passed and self._pace.rate < _MIN_RATE_WITH_CANARY
+            self._pace.refused(sent.number, sent.at, now, not (sent.is_probe or is_slow_enough))
+
+    def _is_charged(self, history: History, refusal: Refusal) -> bool:
+        """No task is while the server refuses everything, unless it keeps killing the server."""
+        if refusal.kind == "cut_off":
+            return history.is_guilty
+        return not self._breaker.is_certain and (refusal.kind == "failed" or history.is_guilty)
+
+    def _tell_caller(self, task: HeldTask, refusal: Refusal, history: History) -> None:
+        """The usual brief refusal is not worth a place in the counts."""
+        is_denied = refusal.kind == "denied" and not refusal.canary_passed
+        if is_denied or history.wait_s > 1:
+            kind = "unavailable" if refusal.kind == "denied" and not is_denied else refusal.kind
+            now, told_s = history.refused_at, history.retry_after_s
+            times = history.first_refused_at, now, now + history.wait_s, told_s and now + told_s
             self._task_holds.append((task.id.hex(), Hold(kind, refusal.reason, *times)))
-        return True

@@ -69,8 +69,25 @@ def test_callers_alone_are_enough_to_end_a_hold(held):
     until(lambda: held.complete().status_code == 200)
 
 
-def test_one_callers_refused_input_does_not_turn_another_away(held):
-    assert held.complete("status 429 7200").status_code == 429
+@pytest.mark.parametrize("state", ["say 400 API key expired", "html 404", "html 200", "status 302"])
+def test_a_fault_of_the_server_in_disguise_holds_the_queue(held, shared, state):
+    held.queue.submit("before").result(60)
+    held.server.behave(state)
+    tasks = held.queue.submit_many([f"row {number}" for number in range(10)])
+    until(lambda: any(worker.hold for worker in shared.figures(held.name).workers.values()))
+    held.server.behave("")
+    assert all(task.result(60) for task in tasks)
+
+
+def test_a_403_for_one_input_reaches_its_caller_and_holds_nothing(held):
+    answer = held.complete("say 403 flagged")
+    assert (answer.status_code, answer.json()["error"]["message"]) == (403, "flagged")
+    assert held.get("/readyz").status_code == 200
+
+
+def test_one_callers_refused_inputs_do_not_turn_another_away(held):
+    held.queue.submit_many(["status 429 7200", "status 429 7201"], tenant="globex")
+    assert held.complete("status 429 7202").status_code == 429
     assert held.complete("fine").status_code == 200
 
 

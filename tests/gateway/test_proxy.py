@@ -251,6 +251,10 @@ def test_nan_in_an_answer_is_named(queue):
     assert "holds NaN" in failure(queue.submit(whole("nan"))).message
 
 
+def test_an_input_that_speaks_of_a_key_does_not_pass_for_a_bad_key(queue):
+    assert failure(queue.submit("say 400 API key expired")).code == "http_400"
+
+
 def test_the_traceparent_reaches_the_server(server, queue):
     traceparent = f"00-{'1' * 32}-{'2' * 16}-01"
     queue.submit("traced", traceparent=traceparent).result(timeout=60)
@@ -262,18 +266,19 @@ def test_each_tenants_request_has_its_own_salt(queue):
     assert len({task.result(timeout=60)["got"]["cache_salt"] for task in tasks}) == 2
 
 
-def test_a_tenant_cannot_switch_salts_off_with_a_bad_request(queue):
-    assert failure(queue.submit(whole("echo 400"), tenant="acme")).code == "http_400"
+@pytest.mark.parametrize("script", ["echo 400", "once echo 400"])
+def test_a_tenant_cannot_switch_salts_off_with_a_bad_request(queue, script):
+    assert failure(queue.submit(whole(script), tenant="acme")).code == "http_400"
     assert "cache_salt" in queue.submit(whole("next"), tenant="globex").result(timeout=60)["got"]
 
 
-def test_a_server_that_refuses_salts_gets_only_one(shared):
+def test_a_server_that_refuses_a_canarys_salt_gets_no_more(shared):
     with closing(OpenAIServer(shared, "strict")) as strict:
         strict.start("strict")
         shared.worker("strict=proxy", option=f"url={strict.url}")
         for _ in range(3):
             shared.queue("strict").submit("fine", tenant="acme").result(timeout=60)
-        assert [one["refused"] for one in strict.requests()] == [True, False, False, False]
+        assert [one["refused"] for one in strict.requests()] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize("script", ["cut", "fail 500"])

@@ -12,8 +12,9 @@ from standardwebhooks import Webhook as Verifier
 
 from jitney import TaskFailed
 from jitney.base.errors import StartError
-from jitney.base.records import Ending, Failure, HeldTask
+from jitney.base.records import Ending, HeldTask
 from jitney.config import QueueSettings
+from jitney.models.remote.refusals import refused
 from jitney.models.webhook import Webhook
 from jitney.worker.outbox import Outbox
 from support.waiting import until
@@ -90,12 +91,13 @@ def test_a_jobs_notice_names_its_queue_and_tenant(shared, posts):
     assert (notice["queue"], notice["tenant"], notice["state"]) == ("q", "acme", "done")
 
 
-def test_by_default_a_refused_notice_is_tried_for_three_days(monkeypatch):
+@pytest.mark.parametrize("retry_after_s", [None, 0, 30])
+def test_by_default_a_refused_notice_is_tried_for_three_days(monkeypatch, retry_after_s):
     settings, holder = QueueSettings(handler="webhook"), Mock()
-    outbox, refused = Outbox(holder, settings), Failure("error", "x", "x", retry=True)
+    outbox, failure = Outbox(holder, settings), refused("failed", "", retry_after_s=retry_after_s)
     monkeypatch.setattr(random, "uniform", random.Random(0).uniform)
     tasks = (HeldTask(0, 0, attempts=spent) for spent in range(settings.max_attempts - 1))
-    outbox.end(Ending(task, refused) for task in tasks)
+    outbox.end(Ending(task, failure) for task in tasks)
     holder.publish_chunks = holder.finish = holder.start = lambda *_: []
     outbox.seal()
     assert 72 < sum(call.args[1] for call in holder.retry.call_args_list) / 3600 < 84
@@ -109,8 +111,8 @@ def test_a_tenant_cannot_have_a_notice_of_its_own_signed(shared, acme, web, post
         "/queues/q/tasks": {"input": forged, "then": ["a/b", "hook"]},
         "/queues/q/batches": {"inputs": [forged], "then": ["hook"]},
     }.items():
-        refused = acme.post(path, json=body)
-        assert (refused.status_code, refused.json()["error"]["code"]) == (403, "notify_only")
+        answer = acme.post(path, json=body)
+        assert (answer.status_code, answer.json()["error"]["code"]) == (403, "notify_only")
     assert acme.post("/v1/embeddings", json={"model": "hook", "input": "x"}).status_code == 404
     assert "hook" not in [model["id"] for model in acme.get("/v1/models").json()["data"]]
     # As if it had come before any worker said that the queue is a webhook.

@@ -90,7 +90,7 @@ _seen = Counter()
 def _refusal_of_all(body):
     """The script of the server's own state, if that refuses this request."""
     match state := Path(f"{sys.argv[2]}-state").read_text().split():
-        case ["status", *_]:
+        case ["status" | "html" | "say", *_]:
             return state
         case ["limit", each_second]:
             _seen[second := int(time.time())] += 1
@@ -128,6 +128,8 @@ async def _act(request, body, script, is_first):
             return web.json_response(text=REFUSAL, status=int(status), headers={name: value})
         case ["echo", status]:
             return web.json_response({"error": {"message": repr(body)}}, status=int(status))
+        case ["say", status, *words]:
+            return web.json_response({"error": {"message": " ".join(words)}}, status=int(status))
         case ["nan"]:
             return web.json_response({"data": [{"embedding": [float("nan")]}]})
         case ["quote", status]:

@@ -3,15 +3,18 @@
 import heapq
 import math
 from collections import Counter, deque
+from functools import partial
 from itertools import count
 
-from msgspec.structs import replace
-
 from jitney.base.records import Ending, Failure, HeldTask, Refusal
+from jitney.models.proxy.canary import Canary
+from jitney.models.proxy.requests import Request
 from jitney.scheduler import BatchPolicy
 from jitney.scheduler.remote import RequestScheduler, Throttle
 
 OK = b"ok"
+BAD_REQUEST = Failure("error", "http_400", "")
+REQUEST = Request("/completions", b"{}", streams=False, is_whole=True)
 
 
 def refusal(kind, retry_after=None):
@@ -60,6 +63,23 @@ def sliding_window(limit, window_s, retry_after=None):
     return answer
 
 
+class _InstantCanary(Canary):
+    """The real canary's rules, but for one that takes no time."""
+
+    def __init__(self):
+        super().__init__(None, 0)
+
+    async def _send(self, _):
+        answer = self.post()
+        return None if answer == OK else answer
+
+    def check_now(self, failure, task):
+        try:
+            self.check(failure, REQUEST, task).send(None)
+        except StopIteration as done:
+            return done.value
+
+
 class Simulation:
     """`servers` has a function of an input and the time for each worker, which gives the answer."""
 
@@ -71,10 +91,11 @@ class Simulation:
         """The time, input and answer of each."""
         self.ended = {}
         """For each input's number, its outcome and its attempts, in the order of their ends."""
-        self._servers, self._max_attempts, self._canaries = servers, max_attempts, canaries
+        self._servers, self._max_attempts, self._sends_canaries = servers, max_attempts, canaries
         self._answer_s, self._refusal_s = answer_s, refusal_s
         policy = BatchPolicy(slots, concurrency=slots, unbatched=True)
         self.workers = [RequestScheduler(policy, lambda _: True, None, Throttle()) for _ in servers]
+        self._canaries = {worker: _InstantCanary() for worker in self.workers}
         for worker in self.workers:
             worker.open("i")
         self._backlog, self._events, self._numbers, self._total = [], [], count(), 0
@@ -118,6 +139,10 @@ class Simulation:
         for task in tasks:
             heapq.heappush(self._backlog, (task.ticket, task))
 
+    def _admit_anew(self, task):
+        task.ticket = self._total + next(self._numbers)
+        self._hand_back([task])
+
     def _advance(self, worker):
         for _ in range(1000):
             plan = worker.plan(self.now)
@@ -141,21 +166,26 @@ class Simulation:
         server = self._servers[self.workers.index(worker)]
         answer = server(task.input.decode(), self.now)
         self.requests.append((self.now, task.input.decode(), answer))
-        if answer != OK and task.wants_canary and self._canaries:
-            passed = server("canary", self.now) == OK
-            answer = replace(answer, refusal=replace(answer.refusal, canary_passed=passed))
+        canary = self._canaries[worker]
+        canary.post = partial(server, "canary", self.now)
+        if answer == OK:
+            canary.succeeded(REQUEST)
+        elif self._sends_canaries:
+            answer = canary.check_now(answer, task)
         took_s = self._answer_s if answer == OK else self._refusal_s
         self._later(self.now + took_s, self._answered, worker, task, answer)
 
     def _answered(self, worker, task, answer):
         worker.finish("i", [task.key], self.now)
-        standing, excused = worker.throttle.judge([Ending(task, answer)], self.now)
-        if excused:
-            self._hand_back(excused)
+        verdicts = worker.throttle.judge([Ending(task, answer)], self.now)
+        self._hand_back(verdicts.returned)
+        for _, delay_s in verdicts.postponed:
+            self._later(self.now + delay_s, self._admit_anew, task)
+        if not verdicts.standing:
             return
-        outcome = standing[0].outcome
+        outcome = verdicts.standing[0].outcome
         task.attempts += outcome != OK
         if outcome == OK or not outcome.retry or task.attempts == self._max_attempts:
             self.ended[int(task.id) - 1] = outcome, task.attempts
         else:
-            self._later(self.now + (outcome.delay_s or task.attempts), self._hand_back, [task])
+            self._later(self.now + (outcome.delay_s or task.attempts), self._admit_anew, task)

@@ -59,9 +59,11 @@ class Outcomes:
                 ending.outcome, ending.exact_output = codec.split(ending.outcome)
             endings.append(ending)
         if self._throttle:
-            standing, excused = self._throttle.judge(endings, now)
-            self._outbox.end(standing)
-            self._outbox.hand_back(excused)
+            verdicts = self._throttle.judge(endings, now)
+            self._outbox.end(verdicts.standing)
+            self._outbox.hand_back(verdicts.returned)
+            for ending, delay_s in verdicts.postponed:
+                self._outbox.postpone(ending, delay_s)
         else:
             self._outbox.end(endings)
         return endings

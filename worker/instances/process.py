@@ -86,7 +86,6 @@ class InstanceProcess(asyncio.Protocol):
         for task in tasks if self._needs_ids else ():
             held = batch.tasks[task.key]
             task.id, task.traceparent = held.id, held.traceparent
-            task.wants_canary = held.wants_canary
         self.send(Add(batch.number, tasks))
         try:
             self._numbers.send(CLAIM.pack(batch.number), socket.MSG_DONTWAIT)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.simulated_server import OK, Simulation, refusal
+from support.simulated_server import BAD_REQUEST, OK, Simulation, refusal
 
 KINDS = ["unavailable", "denied", "limited"]
 
@@ -81,12 +81,46 @@ def test_bad_inputs_that_fail_together_before_their_mates_succeed_still_end():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("retry_after", [None, 7200])
-def test_an_input_that_is_refused_while_others_succeed_ends(kind, retry_after):
-    run = Simulation(picky(kind, retry_after)).submit(["bad"])
-    for second in range(600):
+@pytest.mark.parametrize("canaries", [False, True])
+def test_an_input_that_is_refused_while_others_succeed_ends(kind, canaries):
+    run = Simulation(picky(kind), canaries=canaries).submit(["bad"])
+    for second in range(60):
         run.submit([second], at=second)
-    assert (run.run(600).failed, len(run.ended), run.attempts_spent) == ([0], 601, 3)
+    assert (run.run(60).failed, len(run.ended)) == ([0], 61)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_bad_requests_during_an_outage_do_not_turn_it_against_sound_ones(kind):
+    run = Simulation(
+        lambda value, now: BAD_REQUEST if value == "odd" else outage(kind, 0, 200)(0, now)
+    )
+    run.submit(range(10))
+    for second in range(200):
+        run.submit(["odd"], at=second)
+    assert min(run.run().failed) == 10
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "failed"])
+def test_hundreds_of_bad_inputs_do_not_keep_a_sound_one_waiting_for_long(kind):
+    run = Simulation(picky(kind)).submit([*(f"bad {n}" for n in range(300)), "good"])
+    assert 300 in run.run(300 if kind == "limited" else 30).ended
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("retry_after", [20, 7200])
+def test_inputs_that_alone_are_told_to_wait_do_not_close_the_queue(kind, retry_after):
+    run = Simulation(picky(kind, retry_after)).submit(["bad 0", "bad 1"]).submit(["good"], at=2)
+    assert times_of(run.run(10), "good") == [2]
+
+
+def test_probes_go_on_through_a_wait_of_many_hours():
+    run = Simulation(outage("limited", 0, 5 * 3600, retry_after=86400)).submit(range(400))
+    assert len(run.run(5 * 3600 + 200).ended) == 400
+
+
+def test_requests_that_hang_do_not_make_a_sound_one_wait_for_their_next_timeout():
+    run = Simulation(picky("failed"), refusal_s=540, canaries=False).submit(["bad 0", "bad 1"])
+    assert times_of(run.submit(["good"], at=600).run(700), "good") == [600]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -64,3 +64,33 @@ def test_the_pace_ends_when_the_limit_does():
     run = Simulation(lambda value, now: limited(value, now) if now < 10 else OK)
     run.submit(range(2000)).run()
     assert (run.workers[0].throttle.rate, run.now < 20) == (math.inf, True)
+
+
+def test_the_pace_ends_some_minutes_after_the_last_refusal():
+    run = Simulation(lambda _, now: OK if now else refusal("limited")).submit(["a"])
+    assert run.submit(["b"], at=600).run().workers[0].throttle.rate == math.inf
+
+
+@pytest.mark.parametrize("tells_the_wait", [False, True])
+def test_a_limit_on_tokens_fails_no_large_row(tells_the_wait):
+    tokens, last, rate, dice = 200_000, 0, 200_000 / 60, random.Random(1)
+
+    def server(value, now):
+        nonlocal tokens, last
+        cost = 20 if value == "canary" else float(value)
+        tokens, last = min(200_000, tokens + (now - last) * rate), now
+        if tokens < cost:
+            return refusal("limited", (cost - tokens) / rate if tells_the_wait else None)
+        tokens -= cost
+        return OK
+
+    rows = [min(20_000, dice.lognormvariate(6.5, 1)) for _ in range(1000)]
+    run = Simulation(server, answer_s=2, refusal_s=0.1).submit(rows).run()
+    assert (len(run.ended), run.attempts_spent) == (1000, 0)
+
+
+def test_a_spent_daily_quota_that_lets_canaries_pass_fails_no_row():
+    run = Simulation(
+        lambda value, now: OK if value == "canary" or now > 7200 else refusal("limited", 7200)
+    )
+    assert (len(run.submit(range(100)).run(20_000).ended), run.attempts_spent) == (100, 0)
