@@ -6,7 +6,7 @@ A list-to-list handler usually needs one step; an engine may take as many as it 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol, Self, runtime_checkable
@@ -132,6 +132,25 @@ class Preparing(ABC):
 
     @abstractmethod
     def prepare(self, inputs: list[Any]) -> Any: ...
+
+
+class Stepping(ABC):
+    """A built-in list-to-list handler whose call may be long, so an instance runs it in steps.
+
+    `batch_timeout_s` applies to each step, and a call that no task wants any more ends after one.
+    """
+
+    @abstractmethod
+    def steps(self, inputs: list[Any]) -> Generator[None, None, Any]:
+        """It yields between two steps, and returns the outputs."""
+
+    def all_steps(self, inputs: list[Any]) -> Any:
+        steps = self.steps(inputs)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as stop:
+                return stop.value
 
 
 class Prepared(list[EngineTask]):

@@ -4,7 +4,7 @@ A score equals what sentence-transformers' `CrossEncoder.predict` gives for the 
 that does not fit the model is read in overlapping windows, and has the score of its best one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from sentence_transformers import CrossEncoder
 
-from ..base.engine import Failing, Metered, Preparing
+from ..base.engine import Failing, Metered, Preparing, Stepping
 from ..config.built_ins import BUILT_INS
 from .embed.heads import score_in_float32
 from .embed.loading import read_model, run_plainly
@@ -77,7 +77,7 @@ class _Batch(NamedTuple):
     refused: dict[int, Failing]
 
 
-class Rerank(Metered, Preparing):
+class Rerank(Metered, Preparing, Stepping):
     """Scores each task's documents against its query with the cross-encoder `model`.
 
     The pairs of all tasks in a batch share forward passes of at most `pass_tokens` tokens.
@@ -101,12 +101,18 @@ class Rerank(Metered, Preparing):
         self.path: str = self._runner.chosen["path"]
         log.info("rerank_path_chosen", model=model, device=device, **self._runner.chosen)
 
-    def __call__(self, requests: list[Request]) -> list[list[dict[str, Any]] | Failing]:
+    def __call__(self, requests: list[Request]) -> Any:
+        """For each request, its ranking or its failure."""
+        return self.all_steps(requests)
+
+    def steps(self, inputs: list[Request]) -> Generator[None, None, Any]:
         ahead, self.prepared = self.prepared, None
-        batch, slices = ahead if ahead and ahead[0].requests == requests else self.prepare(requests)
-        logits = [np.full(len(request.documents), -np.inf, np.float32) for request in requests]
-        self.usage = [{"prompt_tokens": 0} for _ in requests]
-        for tokenised in slices:
+        batch, slices = ahead if ahead and ahead[0].requests == inputs else self.prepare(inputs)
+        logits = [np.full(len(request.documents), -np.inf, np.float32) for request in inputs]
+        self.usage = [{"prompt_tokens": 0} for _ in inputs]
+        for step, tokenised in enumerate(slices):
+            if step:
+                yield
             rows = self._runner.run(tokenised)[:, 0]
             for piece, logit, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
                 place, index = piece.key
@@ -117,7 +123,7 @@ class Rerank(Metered, Preparing):
                 batch.refused[tokenised.pieces[row].key[0]] = self._runner.overflow()
         return [
             batch.refused.get(place) or self._ranking(request, logits[place])
-            for place, request in enumerate(requests)
+            for place, request in enumerate(inputs)
         ]
 
     def prepare(self, inputs: list[Request]) -> tuple[_Batch, Iterator[Tokenised]]:

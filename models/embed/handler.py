@@ -4,7 +4,7 @@ The vector equals what sentence-transformers gives for the same model, prompt an
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
@@ -15,7 +15,7 @@ from sentence_transformers.base.modules import Router
 from sentence_transformers.sentence_transformer.modules import Normalize
 from torch import nn
 
-from ...base.engine import Failing, Metered, Preparing
+from ...base.engine import Failing, Metered, Preparing, Stepping
 from ...config.built_ins import BUILT_INS
 from ..lengths import LongText, TextTooLong
 from ..quiet import quiet_libraries
@@ -64,7 +64,7 @@ class _Batch(NamedTuple):
     """Where the texts that had to be split were cut."""
 
 
-class Embed(Metered, Preparing):
+class Embed(Metered, Preparing, Stepping):
     """Embeds each text with `model`: a name on the Hugging Face Hub, or a folder.
 
     `prompt` goes before every text whose task names no other; `prompt_name` picks one of the
@@ -96,6 +96,9 @@ class Embed(Metered, Preparing):
 
     def __call__(self, inputs: list[Input]) -> Any:
         """An array with a row for each input, or a list if some have another output or fail."""
+        return self.all_steps(inputs)
+
+    def steps(self, inputs: list[Input]) -> Generator[None, None, Any]:
         if not inputs:
             no_rows, self.usage = self([""])[:0], []
             return no_rows
@@ -103,7 +106,9 @@ class Embed(Metered, Preparing):
         batch, slices = ahead if ahead and ahead[0].inputs == inputs else self.prepare(inputs)
         vectors: list[list[NDArray[np.float32]]] = [[] for _ in inputs]
         self.usage = [{"prompt_tokens": 0} for _ in inputs]
-        for tokenised in slices:
+        for step, tokenised in enumerate(slices):
+            if step:
+                yield
             rows = self._runner.run(tokenised)
             for piece, row, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
                 vectors[piece.key].append(row)

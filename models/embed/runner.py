@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ...base.engine import Failing
 from ...base.errors import first_line
 from ...base.records import Failure
+from ..cuda import speed_ups
 from ..cuda.graphs import check_cuda_graphs
 from ..lengths import TextTooLong
 from ..options import check_count
@@ -30,8 +31,8 @@ from .prompts import Prompt
 
 MAX_CUT_CHARS, MAX_PARTS = 2**22, 2**14
 """The longest text that is cut into parts, and the most parts that it may come to."""
-_SLICE_PIECES, _SLICE_CHARS = 1024, 2**20
-"""At most so much is tokenised at once, which bounds memory however large a batch is."""
+_SLICE_PIECES, _GPU_SLICE_CHARS, _CPU_SLICE_CHARS = 1024, 2**20, 2**16
+"""So much is tokenised and run as one step, which bounds its memory and its time."""
 _AHEAD_TOKENS = 2**18
 _BLOCK_CHARS = 2**16
 """A text of up to this size is quick to tokenise whole."""
@@ -118,6 +119,7 @@ class Runner:
             model, routes, probes, options.pass_tokens, options.cuda_graphs, options.dtype == "int8"
         )
         self._clipper = Clipper(model)
+        self._is_on_cpu = not speed_ups.is_accelerator(model.device)
         # A tokeniser keeps its truncation and padding as state, which each call sets.
         self._tokenising = threading.Lock()
 
@@ -137,7 +139,7 @@ class Runner:
 
         A batch of ordinary size is tokenised in this call, and the rest of a huge one on demand.
         """
-        slices = (one for some in _slices(pieces) for one in self._fitted(some, fit))
+        slices = (one for some in self._slices(pieces) for one in self._fitted(some, fit))
         ahead, tokens = [], 0
         while tokens < _AHEAD_TOKENS and (tokenised := next(slices, None)):
             ahead.append(tokenised)
@@ -216,6 +218,21 @@ class Runner:
         fix = "; set dtype to bfloat16 or float32" if dtype == "float16" else ""
         return Failing(Failure.of(Overflow(f"the model overflows in {dtype} on this input{fix}")))
 
+    def _slices(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+        """The pieces in order, as many at a time as may be tokenised together."""
+        max_chars = _CPU_SLICE_CHARS if self._is_on_cpu else _GPU_SLICE_CHARS
+        for _, group in groupby(pieces, lambda piece: piece.prompt):
+            some: list[Piece] = []
+            chars = 0
+            for piece in group:
+                some.append(piece)
+                chars += piece.chars
+                if len(some) == _SLICE_PIECES or chars >= max_chars:
+                    yield some
+                    some, chars = [], 0
+            if some:
+                yield some
+
     def _fitted(self, pieces: list[Piece], fit: Fit) -> Iterator[Tokenised]:
         limit = self.limit(pieces[0].prompt)
         likely = self._tokenise([one for one in pieces if one.chars <= limit * MAX_CHARS_PER_TOKEN])
@@ -223,7 +240,7 @@ class Runner:
             lengths = dict(zip(likely.pieces, likely.lengths, strict=True))
             fitted = ([one] if lengths.get(one, limit) < limit else fit(one) for one in pieces)
             if (pieces := list(chain.from_iterable(fitted))) != likely.pieces:
-                return map(self._tokenise, _slices(pieces))
+                return map(self._tokenise, self._slices(pieces))
         return iter([likely] if pieces else [])
 
     def _tokenise(self, pieces: list[Piece]) -> Tokenised:
@@ -258,18 +275,3 @@ class Runner:
                 f"the model fails on a text of {length} tokens, which its configuration allows; "
                 f"lower the limit there, such as max_seq_length ({first_line(error)})"
             ) from error
-
-
-def _slices(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """The pieces in order, as many at a time as may be tokenised together."""
-    for _, group in groupby(pieces, lambda piece: piece.prompt):
-        some: list[Piece] = []
-        chars = 0
-        for piece in group:
-            some.append(piece)
-            chars += piece.chars
-            if len(some) == _SLICE_PIECES or chars >= _SLICE_CHARS:
-                yield some
-                some, chars = [], 0
-        if some:
-            yield some

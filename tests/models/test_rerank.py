@@ -89,7 +89,7 @@ def test_a_language_model_is_scored_by_its_last_token(tmp_path):
 
 def test_many_documents_are_tokenised_and_run_a_few_at_a_time(bert, monkeypatch):
     monkeypatch.setattr(runner, "_SLICE_PIECES", 7)
-    monkeypatch.setattr(runner, "_SLICE_CHARS", 150)
+    monkeypatch.setattr(runner, "_CPU_SLICE_CHARS", 150)
     monkeypatch.setattr(runner, "_AHEAD_TOKENS", 1)
     handler = Rerank(model=bert, pass_tokens=40)
     requests = [Request(query="bus", documents=list(map(str, range(20)))), *REQUESTS]

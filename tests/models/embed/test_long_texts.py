@@ -200,7 +200,7 @@ def test_a_task_overrides_the_queues_option(tiny, kind):
 
 
 def test_a_batch_of_many_parts_is_tokenised_a_slice_at_a_time(tiny, monkeypatch):
-    monkeypatch.setattr(runner, "_SLICE_CHARS", 2000)
+    monkeypatch.setattr(runner, "_CPU_SLICE_CHARS", 2000)
     monkeypatch.setattr(runner, "_AHEAD_TOKENS", 1)
     embed, text = Embed(model=tiny(), long_text="split"), SHARED_START * 10
     assert max(len(one.pieces) for one in embed.prepare([text, text])[1]) == 2

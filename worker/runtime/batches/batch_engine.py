@@ -28,9 +28,10 @@ class BatchEngine(BatchCalls):
 
         invocation, raised = self._invocation, False
         try:
-            yielded = self._is_wanted() and invocation.advance()
-            if yielded and self._emit(*yielded, report):
-                return report
+            if self._is_wanted():
+                yielded = invocation.advance()
+                if invocation.outputs is None and (not yielded or self._emit(*yielded, report)):
+                    return report
         except Exception as error:
             raised = True
             self._isolate(error, report)

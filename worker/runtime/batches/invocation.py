@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ....base import codec
-from ....base.engine import Metered
+from ....base.engine import Metered, Stepping
 
 
 class CallResult:
@@ -60,9 +60,14 @@ class Invocation(CallResult):
     def __init__(self, handler: Callable[[list[Any]], Any], inputs: list[Any]) -> None:
         super().__init__(handler, inputs)
         self._steps = _steps(handler, inputs)
+        self._has_chunks = True
+        # A user's subclass is called as a whole, since it may have a `__call__` of its own.
+        if isinstance(handler, Stepping) and "steps" in vars(type(handler)):
+            self._steps = handler.steps(inputs)
+            self._has_chunks = False
 
     def advance(self) -> tuple[int, object] | None:
-        """The next index and chunk, or None once `outputs` is there. The handler may raise."""
+        """Take a step, and give its index and chunk if it has one. The handler may raise."""
         began = time.perf_counter()
         try:
             yielded = next(self._steps)
@@ -71,7 +76,7 @@ class Invocation(CallResult):
             return None
         finally:
             self.run_s += time.perf_counter() - began
-        return self._chunk(yielded, "return the outputs")
+        return self._chunk(yielded, "return the outputs") if self._has_chunks else None
 
     def close(self) -> None:
         """Let a generator that has not returned clean up. No task is left to hear of an error."""
