@@ -85,6 +85,10 @@ class Pace:
         elif slows and sent_at > self._cut_at:  # One sent before the last cut is no news.
             self._cut(now)
 
+    def allow(self, rate: float) -> None:
+        """The server is known to take at least so many requests a second."""
+        self.rate = max(self.rate, rate)
+
     def resumed(self, now: float) -> None:
         """The server takes requests again, after it had refused them all for a while.
 

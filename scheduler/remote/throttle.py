@@ -133,7 +133,7 @@ class Throttle:
             verdicts.standing.append(ending)
         elif self._is_charged(history, refusal):
             verdicts.standing.append(ending)
-        elif is_own or (refusal.canary_passed and wait_s > 1):
+        elif is_own or (refusal.canary_passed and (wait_s > 1 or history.refusals > 1)):
             verdicts.postponed.append((ending, history.wait_s))
             self._tell_caller(task, refusal, history)
         else:
@@ -156,8 +156,9 @@ class Throttle:
         elif not is_own:
             self._breaker.count_against_server(task, refusal.kind)
         if refusal.kind == "limited" and not is_own:
-            is_slow_enough = refusal.canary_passed and self._pace.rate < _MIN_RATE_WITH_CANARY
-            self._pace.refused(sent.number, sent.at, now, not (sent.is_probe or is_slow_enough))
+            self._pace.refused(sent.number, sent.at, now, slows=not sent.is_probe)
+            if refusal.canary_passed:
+                self._pace.allow(_MIN_RATE_WITH_CANARY)
 
     def _is_charged(self, history: History, refusal: Refusal) -> bool:
         """No task is while the server refuses everything, unless it keeps killing the server."""
