@@ -1,300 +1,489 @@
-"""The released commit beside this one. A clone that lacks the commit skips these tests."""
+"""What each release has stored is read back and finished by this checkout.
+
+The release's own code writes it (support/released), and none of its processes is left when a test
+begins. Both sides use only public interfaces, so these tests hold whatever the layout of the keys.
+Each test has queues of its own, and starts their worker before it reads, as an upgrade does.
+A clone that lacks a release's commit skips them.
+"""
 
 import json
-import os
+import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy
+import pyarrow.parquet
 import pytest
+from celery.exceptions import TaskRevokedError
 
-from jitney import TaskFailed
-from jitney.base import codec
-from jitney.bridge.messages import Rules, read_message
-from jitney.broker import jobs, producer
-from jitney.broker.celery import tasks as celery_tasks
-from jitney.broker.celery.lists import Taken
-from jitney.broker.discovery import QueueFinder
-from jitney.broker.redis.calls import command
-from jitney.broker.wire import encode_limits
-from jitney.config import QueueSettings
-from support.celery_rig import message
-from support.collector import PARENT, TRACEPARENT, own_collector
-from support.hand import Hand
-from support.rig import ROOT
+from jitney import StreamRestarted, TaskFailed, TaskNotFound, TaskRejected
+from support.celery_rig import CeleryRig, send
+from support.released.celery_state import APP, times
+from support.released.datasets import MAPPED, ROWS, batch_file, map_command, output_names
+from support.released.processes import (
+    ECHO,
+    SCRIPTED,
+    SPELL,
+    VECTORS,
+    gateway_client,
+    json_lines,
+)
+from support.released.tasks import VALUES, numbered
+from support.rig import ROOT, Counts, Rig
 from support.waiting import until
 
-collector = own_collector
+COMMITS = {
+    "0.1.0": "ceb219f414f6064cb04785d3d8cbb4d96f14621c",
+    "0.2.0": "bb7ddca74c3964448e622d532eaa0a5955468242",
+}
+UNENDED_ROWS = ROWS[ROWS.index("gate:a") :]
+OUTCOMES_OF_ROWS = ["handler_error" if text == "raise" else text.upper() for text in ROWS]
+CELERY = {"celery": True}
+since_0_2_0 = pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
 
-RELEASE = "ceb219f414f6064cb04785d3d8cbb4d96f14621c"
 
-CLIENT = """
-import asyncio, sys, jitney
-assert jitney.__file__.startswith(sys.argv[1]), jitney.__file__
-
-def error_of(task):
-    try:
-        task.result(60)
-    except jitney.JitneyError as error:
-        return type(error).__name__
-
-queue, spell = jitney.Queue("q"), jitney.Queue("spell")
-task = queue.submit("a", id="mine", tenant="t", priority="high", size=2)
-assert (task.result(60), task.details["attempts"]) == ("A", 1)
-assert queue.submit("a", id="mine").result(60) == queue.task("mine").result(0) == "A"
-texts = [f"t{number}" for number in range(2000)]
-assert list(queue.map(texts)) == [text.upper() for text in texts]
-assert queue.submit("late", delay=0.05).result(60) == "LATE"
-assert queue.submit("flaky:1").result(60) == "FLAKY:1"
-assert list(spell.submit("a b", stream=True).stream()) == ["A", "B"]
-assert error_of(queue.submit("raise")) == error_of(queue.submit("exit")) == "TaskFailed"
-assert error_of(queue.submit("x", delay=1000, ttl=0.01)) == "TaskExpired"
-unwanted = queue.submit("x", delay=1000)
-assert unwanted.cancel() and error_of(unwanted) == "TaskCancelled"
-
-async def main():
-    async with jitney.AsyncQueue("q") as twin:
-        assert await (await twin.submit("b")).result(60) == "B"
-
-asyncio.run(main())
-"""
+class Stored(NamedTuple):
+    version: str
+    server: object
+    folder: Path
+    ids: dict
+    """What each function of support/released has returned, under its name."""
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The folder from which the released commit is imported."""
-    command = ["git", "archive", "--prefix=jitney/", RELEASE]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this clone lacks commit {RELEASE[:7]}")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+def sources(tmp_path_factory):
+    """A folder with each release's source under its version."""
+    folder = tmp_path_factory.mktemp("sources")
+    for version, commit in COMMITS.items():
+        command = ["git", "archive", f"--prefix={version}/jitney/", commit]
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"this clone lacks commit {commit[:7]}")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 
 
+def store(version, sources, folder):
+    source = sources / version
+    with closing(Rig(folder)) as rig:
+        outside = {k: v for k, v in rig.environment.items() if not k.upper().startswith("JITNEY_")}
+        own = {"JITNEY_REDIS_URL": rig.url, "PYTHONPATH": f"{source}:{outside['PYTHONPATH']}"}
+        command = [sys.executable, "-P", "-m", "support.released", version, source]
+        done = subprocess.run(
+            command, cwd=folder, env=outside | own, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        yield Stored(version, rig.main, folder, json.loads(done.stdout))
+
+
+@pytest.fixture(scope="module")
+def stored_by_0_1_0(sources, tmp_path_factory):
+    yield from store("0.1.0", sources, tmp_path_factory.mktemp("stored"))
+
+
+@pytest.fixture(scope="module")
+def stored_by_0_2_0(sources, tmp_path_factory):
+    yield from store("0.2.0", sources, tmp_path_factory.mktemp("stored"))
+
+
+@pytest.fixture(params=COMMITS)
+def stored(request):
+    return request.getfixturevalue(f"stored_by_{request.param.replace('.', '_')}")
+
+
 @pytest.fixture
-def released(rig, release):
-    """The environment of a process that runs the released commit."""
-    return rig.environment | {"PYTHONPATH": f"{release}{os.pathsep}{rig.environment['PYTHONPATH']}"}
+def rig(stored, tmp_path):
+    """A rig on the release's Redis. Its folder is new, so no input is seen and no gate is open."""
+    with closing(CeleryRig(tmp_path)) as rig:
+        rig.main = stored.server
+        yield rig
 
 
-def run(environment, *args):
-    command = [sys.executable, "-P", *args]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def upgrade(rig, settings=None, **handlers):
+    """Start a worker of this checkout, with a handler for each queue that is named."""
+    served = [f"{queue}={handler}" for queue, handler in handlers.items()]
+    rig.worker(*served, lease_s=3, retry_backoff_s=0.01, **(settings or {}))
 
 
-def test_the_released_client_and_commands_work_against_this_worker(rig, release, released):
-    handlers = ("q=support.handlers:Scripted", "spell=support.handlers:spell")
-    rig.worker(*handlers, retry_backoff_s=0.01, max_attempts=2)
-    run(released, "-c", CLIENT, release)
-    status = json.loads(run(released, "-m", "jitney.cli", "status", "--json"))["queues"]["q"]
-    assert (status["dead"], status["instances"][0]["id"]) == (1, "w0/0")
-    assert json.loads(run(released, "-m", "jitney.cli", "dead", "list", "q"))["input"] == "exit"
-    scale = ("scale", "q", "--worker", "w0", "--instances", "cpu,cpu")
-    assert run(released, "-m", "jitney.cli", *scale) == "w0/0 cpu\nw0/1 cpu\n"
-    rig.assert_drained()
+def outputs(queue, ids):
+    return [queue.task(task_id).result(60) for task_id in ids]
 
 
-def test_a_released_worker_is_no_version_conflict_and_stops_a_reload(rig, released):
-    old = rig.worker(name="old", environment=released)
-    rig.worker(name="new", model_version="v1", mixed_versions="refuse", idle_unload_s=0.01)
-    refused = rig.cli("reload", "q")
-    assert (refused.returncode, "0.1.0" in refused.stderr) == (1, True)
-    assert old.stop() == 0
-    assert rig.cli("reload", "q").returncode == 0
-    assert run(released, "-m", "jitney.cli", "submit", "q", '"a"') == '"A"\n'
-    run(released, "-m", "jitney.cli", "status")
+def outcomes(job):
+    return [getattr(one, "code", one) for one in job.results(return_exceptions=True)]
 
 
-@pytest.mark.parametrize("killed", ["old", "new"])
-def test_a_released_worker_shares_a_queue_and_either_outlives_the_other(rig, released, killed):
-    workers = {
-        name: rig.worker(name=name, environment=environment, lease_s=2)
-        for name, environment in (("old", released), ("new", None))
-    }
-    assert "jitney.worker.instance" in workers["old"].children()[0].cmdline()
-    queue, texts = rig.queue(), [f"t{number}" for number in range(3000)]
-    blockers = [rig.block(queue, name, instance=f"{name}/0", reply_to="me") for name in workers]
-    tasks = [queue.submit(text, tenant=text[-1], reply_to="me") for text in texts]
-    until(lambda: set(rig.consumers().values()) == {-1})
-    for name in workers:
-        rig.open(name)
-    assert [task.result(60) for task in tasks] == [text.upper() for text in texts]
-    assert {task.details["instance"] for task in tasks} == {"old/0", "new/0"}
-
-    orphan = rig.block(queue, "orphan", instance=f"{killed}/0", reply_to="me")
-    workers.pop(killed).kill()
-    rig.open("orphan")
-    assert (orphan.result(60), orphan.details["instance"]) == ("GATE:ORPHAN", f"{min(workers)}/0")
-    answered = [result["id"] for result in rig.results(3003, "me")]
-    assert sorted(answered) == sorted(task.id for task in (*blockers, *tasks, orphan))
+def upper(texts):
+    return [text.upper() for text in texts]
 
 
-def test_a_released_worker_serves_a_task_with_a_trace_context_and_keeps_it(
-    rig, released, collector
-):
-    old, queue = rig.worker(environment=released, retry_backoff_s=0.01), rig.queue()
-    assert queue.submit("flaky:1", traceparent=TRACEPARENT).result(60) == "FLAKY:1"
-    with pytest.raises(TaskFailed, match="never x"):
-        queue.submit("retry:x", traceparent=TRACEPARENT).result(60)
-    assert old.stop() == 0
-
-    rig.worker()
-    (letter,) = rig.admin().dead_letters()
-    rig.admin().revive(letter)
-    assert collector.named("task q")[0].parent == PARENT
+def await_idle(rig, queue):
+    until(lambda: rig.counts(queue) == Counts(), what=f"{queue} to drain")
 
 
-def test_the_released_client_reads_the_times_in_a_celery_tasks_output(rig, released):
-    rig.worker("q=support.handlers:echo")
-    hand = Hand(rig.url)
-    raw = message([[{"__type__": "date", "__value__": "2024-05-01"}], {}, {}], id="dated")
-    task = read_message(Taken(0, raw.encode()), Rules(1000)).task
-    hand.link.call(celery_tasks.admit(hand.holder.keys, [task]))
-    read = "import jitney; print(jitney.Queue('q').task('dated').result(60))"
-    assert run(released, "-c", read) == "2024-05-01\n"
+def answers(rig, queue, count):
+    """The ids in the reply stream "me", once the queue has nothing more to run."""
+    rig.results(count, "me", queue)
+    await_idle(rig, queue)
+    return [result["id"] for result in rig.results(count, "me", queue)]
 
 
-def test_embed_is_not_sent_objects_while_a_released_worker_is_live(rig, released):
-    old = rig.worker(name="old", environment=released)
-    hand = Hand(rig.url)
-    limits = encode_limits(QueueSettings(handler="embed"))
-    as_a_newer_worker = command("HSET", hand.holder.keys.state, "limits", limits)
-    hand.link.call(as_a_newer_worker)
-    with closing(QueueFinder(rig.url, 1)) as finder:
-        assert finder.built_in("q") == ""
-        assert old.stop() == 0
-        hand.link.call(as_a_newer_worker)
-        assert finder.built_in("q") == "embed"
+def command(rig, *args, status=0):
+    done = rig.cli(*args)
+    assert done.returncode == status, done.stderr
+    return json_lines(done.stdout)
 
 
-def test_what_the_release_stored_is_read_and_finished(rig, released):
-    old = rig.worker(environment=released, max_attempts=1)
-    submit = "import jitney, sys\nqueue = jitney.Queue('q')\n"
-    run(released, "-c", submit + "queue.submit('ended', id='ended').result(60)")
-    run(released, "-c", submit + "queue.submit('retry:x', id='dead')")
-    until(lambda: rig.figures().dead)
-    assert old.stop() == 0
-    waiting = "queue.submit('w', id='waiting'); queue.submit('d', id='delayed', delay=0.2)"
-    run(released, "-c", submit + waiting)
+def test_waiting_tasks_run_once_in_their_order_under_their_ids(rig, stored):
+    upgrade(rig, waiting=SCRIPTED)
+    queue, ids = rig.queue("waiting"), stored.ids["waiting"]
+    assert outputs(queue, ids.values()) == upper(ids)
+    assert queue.submit("first", id="chosen").result(60) == "FIRST"
+    assert answers(rig, "waiting", 1) == ["chosen"]
 
-    rig.worker()
-    queue = rig.queue()
-    outputs = [queue.task(name).result(60) for name in ("ended", "waiting", "delayed")]
-    assert outputs == ["ENDED", "W", "D"]
-    with pytest.raises(TaskFailed, match="never x"):
-        queue.task("dead").result(60)
-    (letter,) = rig.admin().dead_letters()
-    revived = queue.task(rig.admin().revive(letter))
-    assert letter.id == "dead" != revived.id
-    until(lambda: rig.seen().count("retry:x") > 1)
+    seen, of_acme = rig.seen(), numbered("acme", 3)
+    in_line = ["first", *numbered("many", 40), *numbered("row", 70), "last"]
+    assert [text for text in seen if text not in of_acme] == ["urgent", *in_line]
+    assert ["last"] in rig.journal()  # It has a batch key of its own.
+    assert [text for text in seen[: seen.index("row0")] if text in of_acme] == of_acme
 
 
-def test_status_reads_what_a_released_worker_stores_and_warns_of_it(rig, released):
-    rig.worker(name="old", environment=released, max_queue_size=77, tenant_weights='{"t": 2}')
-    rig.queue().submit("x", tenant="t", delay=1000)
-    done = rig.cli("status", "--json")
-    state = json.loads(done.stdout)["queues"]["q"]
-    old = {"name": "old", "version": "0.1.0", "paused": False, "unloaded": 0, "error": None}
-    assert state["workers"] == [old]
-    assert (state["instances"][0]["running_for_s"], state["done_per_s"]) == (None, None)
-    limits = [state["limits"][name] for name in ("max_queue_size", "tenant_weights", "rate_limit")]
-    assert limits == [77, {"t": 2}, None]
-    assert done.stderr.endswith("which ignore a pause and rate limits: old\n")
+def test_entries_of_the_inbox_are_served_in_their_order(rig, stored):
+    upgrade(rig, inbox=SCRIPTED)
+    results = {one["id"]: one.get("output") or one["code"] for one in rig.results(4, "me", "inbox")}
+    served = {"admitted": '"ADMITTED"', "named": '"NAMED"', stored.ids["inbox"]: '"UNNAMED"'}
+    assert results == served | {"odd": "invalid_task"}
+    assert rig.seen() == ["admitted", "named", "unnamed"]
 
 
-def test_a_pause_warns_of_a_released_worker_and_a_purge_reaches_what_it_holds(rig, released):
-    rig.worker(name="old", environment=released)
-    queue = rig.queue()
-    running, tasks = rig.block(queue), queue.submit_many(list("abc"))
-    until(lambda: rig.figures().deferred == 3)
-    done = rig.cli("queue", "pause", "q")
-    assert done.stderr == "warning: workers of version 0.1.0 ignore a pause; upgrade 'old'\n"
-    assert rig.cli("queue", "purge", "q", "--yes").stdout == "Cancelled 3 tasks.\n"
-    rig.await_recalls()
+def test_the_tasks_of_a_killed_worker_run_once_in_their_order(rig, stored):
     rig.open()
-    assert (running.result(60), queue.submit("d").result(60)) == ("GATE:A", "D")
-    assert ({task.status() for task in tasks}, rig.seen()) == ({"cancelled"}, ["gate:a", "d"])
+    upgrade(rig, held=SCRIPTED)
+    ids = stored.ids["held"]
+    assert outputs(rig.queue("held"), ids) == ["GATE:A", "B", "C", "D", "PINNED"]
+    assert sorted(answers(rig, "held", 5)) == sorted(ids)
+    assert [text for text in rig.seen() if text != "pinned"] == ["gate:a", "b", "c", "d"]
 
 
-def test_a_pack_that_a_released_worker_has_reclaimed_counts_as_waiting(rig, released):
-    dead = Hand(rig.url, "dead")
-    rows = [codec.encode(number) for number in range(64)]
-    dead.run([producer.admit_rows(dead.holder.keys, "{open}me", (), b"stem", rows)])
-    dead.run(dead.holder.start(dead.pull(32)))
-    assert rig.figures()[:2] == (32, 32)
-    rig.redis.zadd("jitney:{q}:leases", {dead.holder.name: 1})
-    rig.redis.hdel("jitney:{q}:state", "calm_at")
-    old = rig.worker(environment=released, lease_s=1)
-    until(lambda: old.events("worker_dead"))
-    assert rig.figures()[:3] == (64, 0, 32)
+def test_tasks_that_a_stopping_worker_handed_back_stay_ahead_of_later_ones(rig, stored):
+    upgrade(rig, handed_back=SCRIPTED)
+    assert outputs(rig.queue("handed_back"), stored.ids["handed_back"]) == list("ABCXYZ")
+    assert rig.seen() == list("abcxyz")
 
 
-def mapping(queue, texts):
-    return ThreadPoolExecutor(1).submit(lambda: list(queue.map(texts)))
+def test_delayed_tasks_keep_their_times_and_options(rig, stored):
+    upgrade(rig, delayed=SCRIPTED)
+    queue = rig.queue("delayed")
+    assert queue.task("soon").result(60) == "SOON"
+    until(lambda: queue.task("stale").status() == "expired")
+
+    (far,) = command(rig, "task", "show", "delayed", "far")
+    options = far["options"]
+    assert far["status"] == "delayed"
+    assert 5_000 < options["delay"] == pytest.approx(options["ttl"] - 10_000, abs=1)
+    assert {name: options[name] for name in stored.ids["delayed"]} == stored.ids["delayed"]
+    assert queue.task("far").cancel()
+    assert rig.seen() == ["soon"]
 
 
-def test_while_a_released_worker_is_live_rows_go_one_to_an_entry(rig, released):
-    rig.worker(name="old", environment=released)
-    rig.worker(name="new")
-    queue, texts = rig.queue(), [f"t{number}" for number in range(200)]
-    for name in ("old", "new"):
-        rig.block(queue, instance=f"{name}/0")
-    outputs = mapping(queue, texts)
-    until(lambda: rig.figures().waiting == 200)
-    assert rig.redis.xlen("jitney:{q}:line") == 202
+def test_spent_attempts_still_count(rig):
+    upgrade(rig, {"max_attempts": 3, "max_batch_size": 1}, attempts=SCRIPTED)
+    once, again = map(rig.queue("attempts").task, ("once", "again"))
+    assert (once.result(60), once.details["attempts"]) == ("ONCE", 2)
+    with pytest.raises(TaskFailed, match="never again"):
+        again.result(60)
+    assert rig.seen().count("retry:again") == 2
+
+
+def test_results_are_read_whole_and_their_ids_stay_taken(rig, stored):
+    upgrade(rig, results=SCRIPTED, values=ECHO)
+    queue = rig.queue("results")
+    ok = queue.task("ok")
+    assert (ok.result(0), dict(ok.details)) == ("A", stored.ids["results"])
+    assert queue.task("large").result(0) == "x" * 100_000
+    numpy.testing.assert_equal(rig.queue("values").task("values").result(0), VALUES)
+    assert [queue.task(one).status() for one in ("expired", "cancelled")] == [
+        "expired",
+        "cancelled",
+    ]
+    with pytest.raises(TaskFailed, match="cannot serve raise") as failure:
+        queue.task("failed").result(0)
+    assert (failure.value.error_type, "obey" in failure.value.traceback) == ("ValueError", True)
+
+    assert queue.submit("a", id="ok", reply_to="me").result(60) == "A"
+    with pytest.raises(TaskRejected) as refusal:
+        queue.submit("other", id="ok")
+    assert refusal.value.code == "id_conflict"
+    assert (answers(rig, "results", 1), rig.seen()) == (["ok"], [])
+
+
+def test_a_stream_in_mid_flight_gives_its_chunks_and_then_starts_over(rig):
+    upgrade(rig, chunks=SPELL)
+    queue = rig.queue("chunks")
+    assert list(queue.task("ended").stream()) == ["X", "Y"]
+    stream = queue.task("cut-off").stream()
+    assert list(islice(stream, 2)) == ["GATE:START", "A"]
+    rig.open("start")
+    rig.open("end")
+    with pytest.raises(StreamRestarted):
+        next(stream)
+    assert list(queue.task("cut-off").stream()) == ["GATE:START", "A", "GATE:END", "B"]
+
+
+def test_dead_letters_are_listed_as_before_and_can_be_sent_again(rig, stored):
+    upgrade(rig, dead=ECHO)
+    before, letters = json_lines(stored.ids["dead_letters"]), command(rig, "dead", "list", "dead")
+    assert [letter["input"] for letter in before] == ["retry:x", "exit"]
+    assert all(old.items() <= new.items() for old, new in zip(before, letters, strict=True))
+    new_ids = [line["new_id"] for line in command(rig, "dead", "retry", "dead")]
+    assert outputs(rig.queue("dead"), new_ids) == ["retry:x", "exit"]
+    assert answers(rig, "dead", 4) == ["retry:x", "exit", *new_ids]
+
+
+@since_0_2_0
+def test_a_pause_holds_until_it_is_ended(rig):
+    upgrade(rig, paused=SCRIPTED)
+    rig.await_heartbeat("paused")
+    task = rig.queue("paused").task("a")
+    assert (task.status(), rig.seen()) == ("waiting", [])
+    assert rig.cli("queue", "resume", "paused").stdout == "Resumed the queue 'paused'.\n"
+    assert task.result(60) == "A"
+
+
+@since_0_2_0
+def test_chains_go_on_from_wherever_they_were(rig):
     rig.open()
-    assert outputs.result(60) == [text.upper() for text in texts]
-    rig.assert_drained(but_for=["standing"])  # The released worker's own key.
+    upgrade(rig, first=SCRIPTED, second=SCRIPTED, before=ECHO, holder=SCRIPTED)
+    queue, under_way = rig.queue("first"), numbered("stage:", 5)
+    ids = ["stage:ended", *under_way, "stage:unstarted"]
+    assert outputs(queue, ids) == [f"{text}++" for text in ids]
+    assert rig.queue("before").task("held").result(60) == "GATE:A"
+    assert queue.task("unwanted").cancel()
+    assert sorted(answers(rig, "first", 7)) == sorted(ids)
+    stages = [text for text in rig.seen() if text[:7] in under_way]
+    assert stages == [f"{text}+" for text in under_way]
 
 
-def test_packed_rows_wait_for_a_new_worker_though_a_released_one_has_reclaimed_them(rig, released):
-    new, queue = rig.worker(lease_s=1, retry_backoff_s=0), rig.queue()
-    texts = ["flaky:1", *(f"t{number}" for number in range(40)), "gate:a", *"xyz" * 50]
-    outputs = mapping(queue, texts)
-    until(lambda: "gate:a" in rig.seen())
-    old = rig.worker(environment=released, lease_s=1)
-    new.kill()
+@since_0_2_0
+def test_each_notice_arrives_once(rig):
+    upgrade(rig, telling=SCRIPTED, told="support.handlers:keep")
+    until(lambda: len(rig.journal("notices")) >= 7)
+    for queue in ("telling", "told"):
+        await_idle(rig, queue)
+    notices = rig.journal("notices")
+    of_tasks = [(notice["id"], notice["output"]) for notice in notices if "output" in notice]
+    assert of_tasks == [(text, text.upper()) for text in (*numbered("ended", 5), "unstarted")]
+    (of_job,) = (notice for notice in notices if "output" not in notice)
+    assert (of_job["state"], of_job["ok"], of_job["failed"]) == ("done", 1, 1)
+
+
+@since_0_2_0
+def test_packed_rows_keep_their_ids_and_only_the_unended_ones_run(rig, stored):
     rig.open()
-    until(lambda: old.events("worker_dead"))
-    rig.await_delivery()
-    seen = len(rig.seen())
-    assert queue.submit("single").result(60) == "SINGLE"
-    assert (rig.seen()[seen:], outputs.done()) == (["single"], False)
-    rig.worker()
-    assert outputs.result(60) == [text.upper() for text in texts]
-    rig.assert_drained(but_for=["standing"])  # The released worker's own key.
+    upgrade(rig, rows=SCRIPTED)
+    queue, ids = rig.queue("rows"), stored.ids["packed_rows"]
+    good = [text for text in ROWS if text != "raise"]
+    assert outputs(queue, map(ids.get, good)) == upper(good)
+    with pytest.raises(TaskFailed, match="cannot serve raise"):
+        queue.task(ids["raise"]).result(0)
+    await_idle(rig, "rows")
+    assert sorted(rig.seen()) == sorted(UNENDED_ROWS)
 
 
-def test_a_job_waits_for_a_new_worker_and_keeps_a_row_that_a_released_one_ends(rig, released):
-    dead = Hand(rig.url, "dead", max_batch_size=1)
-    job = rig.queue().submit_job(["fatal", "a", "b"])
-    (fatal,) = dead.pull(1)
-    dead.run([jobs.advance(dead.holder.keys, 2)])
-    rig.redis.hset("jitney:{q}:marks", fatal.entry, "2 2")  # On trial, at its last attempt.
-    rig.redis.zadd("jitney:{q}:leases", {dead.holder.name: 1})
-    rig.redis.hdel("jitney:{q}:state", "calm_at")
-    old = rig.worker(environment=released, lease_s=1)
-    until(lambda: old.events("worker_dead"))
-    assert rig.queue().submit("single", priority="low").result(60) == "SINGLE"
-    assert rig.seen() == ["single"]
-    rig.worker()
-    outcomes = job.results(return_exceptions=True)
-    assert [getattr(one, "code", one) for one in outcomes] == ["crashed", "A", "B"]
-    rig.assert_drained(but_for=["standing"])  # The released worker's own key.
+@since_0_2_0
+def test_rows_that_a_stopping_worker_handed_back_run_in_their_order(rig, stored):
+    upgrade(rig, rows_back=SCRIPTED)
+    await_idle(rig, "rows_back")
+    assert rig.seen() == stored.ids["rows_handed_back"] != []
 
 
-def test_a_released_worker_leaves_chains_alone_and_a_released_cancel_reaches_them(rig, released):
-    rig.worker(name="old", environment=released)
-    queue = rig.queue()
-    chain = queue.submit("stage:x", then=["q"])
-    queue.submit("unwanted", id="away", then=["unserved"], notify="told")
-    assert (queue.submit("plain").result(60), rig.seen()) == ("PLAIN", ["plain"])
-    rig.worker(name="new")
-    assert chain.result(60) == "stage:x++"
-    until(lambda: rig.figures("unserved").waiting)
-    run(released, "-c", "import jitney; assert jitney.Queue('q').task('away').cancel()")
-    until(lambda: (rig.figures("unserved").waiting, rig.figures("told").waiting) == (0, 1))
+@since_0_2_0
+def test_rows_that_a_worker_of_0_1_0_took_back_from_one_of_0_2_0_end(rig, stored):
+    rig.open()
+    upgrade(rig, mixed=SCRIPTED)
+    queue = rig.queue("mixed")
+    job = queue.job(stored.ids["reclaimed_rows"])
+    assert outcomes(job) == OUTCOMES_OF_ROWS
+    assert sorted(rig.seen()) == sorted(UNENDED_ROWS)
+    await_idle(rig, "mixed")
+
+
+@since_0_2_0
+def test_a_chain_that_a_client_of_0_1_0_cancelled_leaves_its_stage_and_gives_its_notice(rig):
+    upgrade(rig, cancelling=SCRIPTED, mourning="support.handlers:keep")
+    (notice,) = until(lambda: rig.journal("notices"))
+    assert (notice["id"], notice["status"]) == ("away", "cancelled")
+    await_idle(rig, "never_served")
+
+
+@since_0_2_0
+def test_a_running_job_ends_with_one_result_for_each_row(rig, stored):
+    rig.open()
+    upgrade(rig, running_job=SCRIPTED)
+    job = rig.queue("running_job").job(stored.ids["running_job"])
+    assert outcomes(job) == OUTCOMES_OF_ROWS
+    status = job.wait(60)
+    assert (status["state"], status["ok"], status["failed"]) == ("done", len(ROWS) - 1, 1)
+    assert sorted(rig.seen()) == sorted(UNENDED_ROWS)
+
+
+@since_0_2_0
+def test_a_done_job_is_fetched_with_its_kept_cells(rig, stored):
+    upgrade(rig, jobs=SCRIPTED)
+    records = command(rig, "job", "fetch", "jobs", stored.ids["jobs"]["done"], status=3)
+    assert [(one["keep"]["name"], one.get("output") or one["code"]) for one in records] == [
+        ("Ada", "A"),
+        ("Bo", "handler_error"),
+        ("Cy", "C"),
+    ]
+
+
+@since_0_2_0
+def test_a_job_that_had_not_started_runs(rig, stored):
+    upgrade(rig, jobs=SCRIPTED)
+    job = rig.queue("jobs").job(stored.ids["jobs"]["unstarted"])
+    assert outcomes(job) == upper(numbered("unstarted", 3))
+    assert [one["id"] for one in command(rig, "job", "list", "jobs", "--tenant", "acme")] == [
+        job.id
+    ]
+
+
+@since_0_2_0
+def test_a_cancelled_job_stays_cancelled(rig, stored):
+    upgrade(rig, jobs=SCRIPTED)
+    job = rig.queue("jobs").job(stored.ids["jobs"]["cancelled"])
+    assert (job.status()["state"], job.status()["failed"]) == ("cancelled", 3)
+
+
+@since_0_2_0
+def test_an_incomplete_job_is_known_until_it_is_deleted(rig, stored):
+    upgrade(rig, jobs=SCRIPTED)
+    job = rig.queue("jobs").job(stored.ids["jobs"]["incomplete"])
+    assert job.status()["state"] == "incomplete"
+    job.delete()
+    with pytest.raises(TaskNotFound):
+        job.status()
+
+
+@since_0_2_0
+def test_a_jobs_rows_at_a_later_stage_come_back_to_it(rig, stored):
+    upgrade(rig, job_first=SCRIPTED, job_second=SCRIPTED)
+    job = rig.queue("job_first").job(stored.ids["job_chain"])
+    assert outcomes(job) == [f"{text}++" for text in numbered("stage:", 20)]
+    assert rig.seen() == [f"{text}+" for text in numbered("stage:", 20)]
+
+
+@pytest.fixture
+def client(rig):
+    """OpenAI's client, with the key of the tenant whose files and batches were stored."""
+    rig.open()
+    upgrade(rig, vectors=VECTORS)
+    with gateway_client(rig.environment) as client:
+        yield client
+
+
+def embeddings(client, batch_id):
+    until(lambda: client.batches.retrieve(batch_id).status == "completed")
+    lines = json_lines(client.files.content(client.batches.retrieve(batch_id).output_file_id).text)
+    return [(one["custom_id"], one["response"]["body"]["data"][0]["embedding"]) for one in lines]
+
+
+@since_0_2_0
+def test_an_uploaded_file_can_be_read_and_run(stored, client):
+    file_id = stored.ids["batches"]["file"]
+    assert file_id in [file.id for file in client.files.list()]
+    assert client.files.content(file_id).content == batch_file(["a", "bb"])
+    batch = client.batches.create(
+        input_file_id=file_id, endpoint="/v1/embeddings", completion_window="24h"
+    )
+    assert embeddings(client, batch.id) == [("a", [1, 0.5]), ("bb", [2, 0.5])]
+
+
+@since_0_2_0
+def test_a_completed_batch_and_its_result_files_are_as_they_were(stored, client):
+    before = stored.ids["batches"]
+    assert client.batches.retrieve(before["done"]["id"]).to_dict() == before["done"]
+    files = before["result_files"]
+    assert {file_id: client.files.content(file_id).text for file_id in files} == files
+
+
+@since_0_2_0
+def test_a_batch_in_progress_completes(stored, client):
+    expected = [(text, [len(text), 0.5]) for text in ("tram", "gate:a", "ferry")]
+    assert embeddings(client, stored.ids["batches"]["running"]) == expected
+
+
+READ_OUTPUTS = {
+    "out.jsonl": lambda file: [record["output"] for record in json_lines(file.read_text())],
+    "out.npy": lambda file: numpy.load(file).tolist(),
+    "out.parquet": lambda file: pyarrow.parquet.read_table(file)["output"].to_pylist(),
+}
+
+
+def test_an_interrupted_map_resumes_where_it_stopped(rig, stored):
+    shutil.copytree(stored.folder / "resume_files", rig.folder, dirs_exist_ok=True)
+    (rig.folder / "calls").unlink()
+    upgrade(rig, resumed=VECTORS)
+    for name in output_names(stored.version):
+        command(rig, *map_command(name), "--resume")
+        assert READ_OUTPUTS[name](rig.folder / name) == [[len(text), 0.5] for text in MAPPED]
+    assert not set(rig.seen()) & set(numbered("early", 10))
+
+
+def test_a_resume_file_still_catches_an_edited_input(rig, stored):
+    shutil.copytree(stored.folder / "resume_files", rig.folder, dirs_exist_ok=True)
+    table = rig.folder / "in.csv"
+    table.write_text(table.read_text().replace("early0", "edited"))
+    upgrade(rig, resumed=VECTORS)
+    assert (
+        "not what the output was made from" in rig.cli(*map_command("out.npy"), "--resume").stderr
+    )
+
+
+def celery_results(rig, *ids):
+    app = rig.producer()
+    return [app.AsyncResult(task_id).get(60) for task_id in ids]
+
+
+def as_written(moments):
+    """Times in different zones compare as equal, which their texts do not."""
+    return [moment.isoformat() for moment in moments]
+
+
+def test_admitted_celery_messages_reach_their_callers(rig, stored):
+    upgrade(rig, CELERY, admitted=ECHO)
+    ids = ["running", "countdown", "in-the-list"]
+    *texts, moments = celery_results(rig, *ids, "waiting")
+    assert (texts, as_written(moments)) == (ids, as_written(times(stored.version)))
+
+
+def test_celery_canvases_go_on(rig, stored):
+    rig.open()
+    upgrade(rig, CELERY, canvases=SCRIPTED, bodies=ECHO)
+    ids = stored.ids["canvases"]
+    ends = celery_results(rig, ids["chord"], ids["chain"], "link")
+    assert ends == [["A", "GATE:A", "C"], "stage:x+++", "stage:y++"]
+    assert "a" not in rig.seen()
+
+
+def test_an_undelivered_celery_result_is_delivered_with_its_times(rig, stored):
+    upgrade(rig, CELERY, undelivered=SCRIPTED)
+    (moments,) = celery_results(rig, "dated")
+    assert (as_written(moments), rig.seen()) == (as_written(times(stored.version)), [])
+
+
+def test_a_revoked_celery_id_stays_revoked(rig):
+    upgrade(rig, CELERY, revoked=SCRIPTED)
+    with pytest.raises(TaskRevokedError):
+        send(rig.producer(), "a", "revoked", task_id="unwanted").get(60)
+
+
+@since_0_2_0
+def test_a_celery_error_callback_gets_the_call_that_was_stored_for_it(rig):
+    upgrade(rig, CELERY | {"celery_app": APP}, errback="support.celery_tasks:failing")
+    ((task_id, _, call, *_),) = until(lambda: rig.journal("reports"))
+    assert (task_id, call) == ("failing", ["any.name", ["own"], {}])

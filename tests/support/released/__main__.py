@@ -1,0 +1,51 @@
+"""Write each kind in a folder of its own, and print as JSON the ids that its test will need."""
+
+import json
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import jitney
+
+from . import celery_state, datasets, mixed_fleet, tasks
+
+_IN_EVERY_RELEASE = [
+    tasks.waiting,
+    tasks.inbox,
+    tasks.held,
+    tasks.handed_back,
+    tasks.delayed,
+    tasks.attempts,
+    tasks.results,
+    tasks.chunks,
+    tasks.dead_letters,
+    datasets.resume_files,
+    celery_state.admitted,
+    celery_state.canvases,
+    celery_state.undelivered,
+    celery_state.revoked,
+]
+_SINCE_0_2_0 = [
+    tasks.pause,
+    tasks.chains,
+    tasks.notices,
+    datasets.packed_rows,
+    datasets.rows_handed_back,
+    datasets.running_job,
+    datasets.jobs,
+    datasets.job_chain,
+    datasets.batches,
+    celery_state.error_callback,
+    mixed_fleet.reclaimed_rows,
+    mixed_fleet.cancelled_chain,
+]
+_KINDS = {"0.1.0": _IN_EVERY_RELEASE, "0.2.0": _IN_EVERY_RELEASE + _SINCE_0_2_0}
+
+version, source = sys.argv[1:]
+assert Path(jitney.__file__).is_relative_to(source), jitney.__file__
+ids = {}
+for write in _KINDS[version]:
+    Path(write.__name__).mkdir()
+    with chdir(write.__name__):
+        ids[write.__name__] = write(version)
+print(json.dumps(ids))
