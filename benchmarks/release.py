@@ -1,4 +1,4 @@
-"""This checkout beside the released commit, each with its own client, worker and Redis."""
+"""This checkout beside the last release, each with its own client, worker and Redis."""
 
 import os
 import statistics
@@ -11,7 +11,7 @@ from functools import partial
 
 from .harness import ROOT, Row, check, interleave, redis_server, spread, worker
 
-RELEASE = "ceb219f414f6064cb04785d3d8cbb4d96f14621c"
+RELEASE = "bb7ddca74c3964448e622d532eaa0a5955468242"
 _LONE, _BULK = 100, 20_000
 
 # It uses only the public client, so both versions can run it.
