@@ -10,7 +10,6 @@ import msgspec
 
 from ..base.errors import JitneyError, TaskRejected
 from ..base.records import Reload, ScaleOrder, WorkerCounts
-from ..base.version import UNVERSIONED
 from ..config import ClientSettings, load_client
 from .celery.backlog import Backlog
 from .figures import Figures, Limits, ReloadProgress
@@ -123,14 +122,8 @@ class QueueAdmin:
         """Order every live worker to replace its instances. Returns the reload's id."""
         reload_id, queue = secrets.token_hex(8), repr(self._keys.queue)
         order: Call[bytes] = script("admin/reload", self._keys, (reload_id, model, model_version))
-        match self._call(order):
-            case b"no_worker":
-                raise JitneyError(f"no live worker serves the queue {queue}, so none can reload")
-            case b"old_worker":
-                raise JitneyError(
-                    f"a worker of version {UNVERSIONED} serves the queue {queue}, and cannot "
-                    "reload; upgrade it first. `jitney status` shows which it is"
-                )
+        if self._call(order) == b"no_worker":
+            raise JitneyError(f"no live worker serves the queue {queue}, so none can reload")
         return reload_id
 
     def reload_progress(self) -> ReloadProgress | None:

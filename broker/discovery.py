@@ -37,11 +37,11 @@ class QueueFinder:
         return bool(self._ask(queue, command("EXISTS", keys.state, keys.inbox)))
 
     def was_served(self, queue: str) -> bool:
-        """Every release of the worker sets this field with its first heartbeat."""
+        """A worker sets this field with its first heartbeat."""
         return bool(self._ask(queue, command("HEXISTS", Keys(queue).state, "beat_at")))
 
     def built_in(self, queue: str) -> str:
-        """The queue's built-in handler. Empty for a user's own, or beside a worker of 0.1.0."""
+        """The queue's built-in handler. Empty for a user's own."""
         return self._ask(queue, script("producer/built_in", Keys(queue), parse=bytes.decode))
 
     def workers(self, queue: str) -> tuple[list[WorkerCounts], float]:

@@ -5,7 +5,6 @@ import os
 import typer
 
 from ..base.errors import JitneyError
-from ..base.version import UNVERSIONED
 from ..client.jobs.control import Jobs
 from .arguments import QueueName, RedisUrl
 from .inspected import Inspected, Tenant, inspected, tenant_of
@@ -22,7 +21,6 @@ def pause(queue: QueueName, redis_url: RedisUrl = None) -> None:
     with inspected(queue, redis_url) as known:
         known.admin.pause(True)
         typer.echo(f"Paused the queue {queue!r}.")
-        _warn_of_old_workers(known)
 
 
 @app.command()
@@ -32,7 +30,6 @@ def resume(queue: QueueName, redis_url: RedisUrl = None) -> None:
         known.admin.pause(False)
         was_paused = known.figures.paused
         typer.echo(f"Resumed the queue {queue!r}." if was_paused else f"{queue!r} was not paused.")
-        _warn_of_old_workers(known)
         if paused := [worker.name for worker in known.figures.workers.values() if worker.paused]:
             warn(f"Flower has paused {_listed(paused)}; add the consumer again there")
 
@@ -80,11 +77,6 @@ def _purge(known: Inspected, tenant: str | None) -> int:
 def _refuse_if_served(known: Inspected, queue: str) -> None:
     if names := [worker.name for worker in known.admin.figures().workers.values()]:
         raise JitneyError(f"the queue {queue!r} is served by {_listed(names)}; stop them first")
-
-
-def _warn_of_old_workers(known: Inspected) -> None:
-    if old := [worker.name for worker in known.figures.workers.values() if not worker.version]:
-        warn(f"workers of version {UNVERSIONED} ignore a pause; upgrade {_listed(old)}")
 
 
 def _listed(names: list[str]) -> str:

@@ -14,7 +14,6 @@ from rich.text import Text
 
 from ..base.errors import BrokerUnavailable
 from ..base.records import Hold
-from ..base.version import UNVERSIONED
 from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
 from ..broker.figures import Figures, Limits, ReloadProgress
@@ -56,7 +55,8 @@ def status(
                 if isinstance(seen, str):
                     live.update(Text(seen), refresh=True)
                 else:
-                    live.update(Group(*map(Text, warnings(*seen)), render(*seen)), refresh=True)
+                    above = map(Text, warnings(seen.missing))
+                    live.update(Group(*above, render(*seen)), refresh=True)
         return
     warned: list[str] = []
     with suppress(KeyboardInterrupt):
@@ -68,7 +68,7 @@ def status(
                 typer.echo(json.dumps({"queues": seen.states}))
             else:
                 console.print(render(*seen))
-            lines = warnings(*seen)
+            lines = warnings(seen.missing)
             if lines and lines != warned:
                 typer.echo("\n".join(lines), err=True)
             warned = lines
@@ -95,7 +95,7 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
     workers = figures.workers.values()
     instances = [
         {"id": one.id, "device": one.device, "consumers": one.consumers}
-        | {"running_for_s": _rounded(figures.running_for_s(one)) if worker.version else None}
+        | {"running_for_s": _rounded(figures.running_for_s(one))}
         | {"model_version": one.model_version or None}
         for worker in workers
         for one in worker.instances
@@ -105,7 +105,7 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "instances": instances,
         "loading": sum(worker.loading for worker in workers),
         "workers": [
-            {"name": worker.name, "version": worker.version or UNVERSIONED, "paused": worker.paused}
+            {"name": worker.name, "version": worker.version, "paused": worker.paused}
             | {"unloaded": worker.unloaded, "error": worker.error or None}
             | {"hold": _hold(worker.hold, figures.now), "requests_per_s": worker.pace or None}
             for worker in workers

@@ -7,7 +7,6 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..base.version import UNVERSIONED
 from .terminal import printable
 
 State = dict[str, Any]
@@ -28,14 +27,8 @@ def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
     return Group(*parts)
 
 
-def warnings(states: Mapping[str, State], missing: list[str]) -> list[str]:
+def warnings(missing: list[str]) -> list[str]:
     lines = [f"no queue named {name!r} exists; `jitney status` lists them" for name in missing]
-    for name, state in states.items():
-        if old := [one["name"] for one in state["workers"] if one["version"] == UNVERSIONED]:
-            lines.append(
-                f"{name} has workers of version {UNVERSIONED}, "
-                f"which ignore a pause and rate limits: {', '.join(old)}"
-            )
     return [f"warning: {printable(line)}" for line in lines]
 
 

@@ -70,7 +70,7 @@ class Queues:
         return await self.built_in(name) == "proxy"
 
     async def built_in(self, name: str) -> str:
-        """Empty for a user's own handler, a worker of jitney 0.1.0, or a name that is no model."""
+        """Empty for a user's own handler, or for a name that is no model."""
         try:
             await self.get(name, "model")
         except ApiError:

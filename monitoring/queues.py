@@ -9,7 +9,6 @@ from prometheus_client.core import GaugeMetricFamily
 
 from ..base.errors import JitneyError
 from ..base.records import WorkerCounts
-from ..base.version import UNVERSIONED
 from ..broker.admin import QueueAdmin
 from ..broker.figures import Figures
 
@@ -54,7 +53,7 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
 _VERSIONS: dict[str, tuple[str, Callable[[Figures], Counter[str]], str]] = {
     "workers": (
         "version",
-        lambda figures: Counter(one.version or UNVERSIONED for one in figures.workers.values()),
+        lambda figures: Counter(one.version for one in figures.workers.values()),
         "Live workers, by version.",
     ),
     "model_versions": (

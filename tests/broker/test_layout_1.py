@@ -5,6 +5,8 @@ Each section names the promise that its forms serve, and the file that tests tha
 
 import pytest
 
+from jitney.base import codec
+from jitney.broker import producer
 from jitney.broker.redis.calls import MOST_BYTES
 from support.hand import Hand
 from support.hand_clients import HandProducer
@@ -168,3 +170,14 @@ def test_results_that_the_last_worker_left_unstored_count_as_one_waiting_task(ri
     hand.finish(hand.pull())
     hand.leave()
     assert (job.status()["state"], rig.figures().waiting) == ("running", 1)
+
+
+# A client that is gone gets no second copy of its results. See test_release.py.
+
+
+def test_a_task_that_names_a_stream_of_a_0_1_0_client_ends_without_making_it(rig):
+    hand, stream = Hand(rig.url), "jitney:{q}:results:{py}gone"
+    hand.run([producer.admit(hand.holder.keys, "{py}gone", (), [(b"old", codec.encode("a"))])])
+    rig.redis.delete(stream)  # Such a client never kept it open.
+    hand.serve()
+    assert (rig.queue().task("old").result(0), rig.redis.exists(stream)) == ("a", 0)

@@ -22,7 +22,7 @@ for _, entry in ipairs(pending > 0 and stored[4] and call('XPENDING', LINE, GROU
   local pack = read_pack(ticket)
   if pack then
     local started, waiting = count_rows(pack.states, RUNS), count_rows(pack.states, WAITS)
-    -- Version 0.1.0 hands back a dead worker's pack with its rows still marked as running.
+    -- A worker of version 0.1.0 may have left a pack that nobody holds, with rows marked as running.
     if orphaned[ticket] or entry[2] == NOBODY then
       rows_orphaned, started, waiting = rows_orphaned + started, 0, waiting + started
     end

@@ -2,14 +2,12 @@
 -- Order every live worker to reload. This replaces a reload that is under way.
 --
 -- ARGV: the reload's id, the new model or '', and its version or ''.
--- Returns nothing, or why it is refused: 'no_worker' or 'old_worker'.
+-- Returns nothing, or 'no_worker' if none is live.
 --@include lib/reload
 
 local known, workers = read_reload(), {}
 if known and known.id == ARGV[1] then
   return nil
-elseif any_old_worker() then
-  return 'old_worker'
 end
 for _, worker in ipairs(live_workers()) do
   workers[worker[1]] = { step = 'waiting' }

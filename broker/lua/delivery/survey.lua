@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Follow some routes whose tasks have ended without that: version 0.1.0 knows nothing of routes, but
--- may cancel or expire any task, and a record may be evicted.
+-- Follow some routes whose tasks have ended without that. A record may have been evicted, or version
+-- 0.1.0, which knew nothing of routes, may have cancelled or expired the task.
 --
 -- Returns the queue's neighbours.
 --@include lib/results

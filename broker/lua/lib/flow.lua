@@ -1,7 +1,7 @@
 -- How fast tasks arrive in a queue, and how fast its workers complete them. A row counts as a task.
 --
 -- Heartbeats keep a sample of the queue's totals for each of the last seconds, so a task pays
--- nothing for this. Workers of version 0.1.0 take no samples.
+-- nothing for this.
 --@include lib/lanes
 
 local sample_flow, recent_rates, progress_since

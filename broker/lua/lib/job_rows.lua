@@ -23,7 +23,7 @@ function job_rows.keep_stream(is_needed)
   elseif call('EXISTS', RESULTS) == 0 then
     call('XADD', RESULTS, 'MAXLEN', '0', '*', '', '')
   else
-    call('PERSIST', RESULTS) -- Version 0.1.0 sets an expiry when it publishes a result.
+    call('PERSIST', RESULTS) -- A worker of version 0.1.0 may have left an expiry on it.
   end
 end
 
@@ -147,7 +147,7 @@ end
 local function is_owed_more(job)
   local head = call('ZRANGE', lane_key(PACKED, job.terms[PRIORITY], job.tenant), 0, 0)[1]
   return not (head and job.portion_ticket and string.sub(head, 1, 16) <= job.portion_ticket)
-    and job.fed < (call('HLEN', INSTANCES) + 1) * math.max(4096, 4 * limits.max_batch_size)
+    and job.fed < (call('HLEN', INSTANCES) + 2) * math.max(4096, 4 * limits.max_batch_size)
 end
 
 -- Feed what a running job is owed. A portion is of the size `room`, and at least a batch.
@@ -159,7 +159,7 @@ function job_rows.feed(job, room)
   if job.unfed == 0 or job.owed <= 0 then
     return false
   end
-  -- Even a single row is aimed as packs are, so that no worker of version 0.1.0 pulls it.
+  -- Even a single row is aimed as packs are, since is_owed_more looks for it in their lane.
   local terms = { unpack(job.terms) }
   terms[SINCE], terms[INSTANCE] = now, PACKED
   set_optional_term(terms, NOTIFY, nil) -- It is for the job as a whole.

@@ -1,4 +1,4 @@
--- How a job is stored, and how it ends. Workers of version 0.1.0 read none of these keys.
+-- How a job is stored, and how it ends.
 --
 -- The hash job:ID has the field `head`, which is the table that jobs.read returns, `metadata`, the
 -- bytes kept with pages under k0, k1 and so on, and each run of results under its first row's number.
@@ -22,7 +22,7 @@ local SAMPLE_EVERY_MS = 15000
 
 local loaded, as_stored = {}, {}
 
--- The limits of a worker of version 0.1.0 have none for jobs.
+-- The limits that version 0.1.0 stored have none for jobs.
 local function limit(name)
   return limits[name] or cjson.decode(DEFAULT_LIMITS)[name]
 end

@@ -81,9 +81,6 @@ function join_turns(scope, level, tenant, oldest, paid)
   if scope ~= '' then
     call('SADD', AIMED, scope)
   end
-  if scope == PACKED then
-    call('HSET', INSTANCES, PACKED, 'up ' .. NOBODY) -- Or version 0.1.0 would share its lanes.
-  end
 end
 
 -- `members` is as ZADD takes it: '0' before each member, the oldest first.
@@ -187,7 +184,7 @@ function dequeue(task)
   for _, scope in ipairs({ task.terms[INSTANCE], '' }) do
     local key = lane_key(scope, level, tenant)
     local member = member_of(task.ticket, task.terms, task.input_bytes)
-    -- Version 0.1.0 returns a dead worker's row under its ticket, and not its place.
+    -- A worker of version 0.1.0 may have left a row under its ticket, and not its place.
     if call('ZREM', key, member, task.ticket .. string.match(member, ':%d+:%d+')) > 0 then
       if call('EXISTS', key) == 0 then
         call('ZREM', tenants_key(scope, level), tenant)

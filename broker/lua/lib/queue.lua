@@ -152,16 +152,6 @@ local function live_workers()
   return workers
 end
 
--- Workers of version 0.1.0 state no version. They know nothing of packs.
-local function any_old_worker()
-  for _, worker in ipairs(live_workers()) do
-    if not string.find(worker[2], ',"version":"', 1, true) then
-      return true
-    end
-  end
-  return false
-end
-
 local function chunks_key(id)
   return prefix .. 'chunks:' .. id
 end

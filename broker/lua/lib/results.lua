@@ -14,11 +14,15 @@ function reply_key(name)
   return name == DEFAULT_REPLY and prefix .. 'results' or prefix .. 'results:' .. name
 end
 
--- A stream whose name starts with this takes results only while its client keeps it open. So a
--- client that is gone gets no second copy of them, and one that comes back reads their records.
-local CLOSABLE, OPEN_MS = '^{open}', 60000
+-- A private stream takes results only while its client keeps it open. So a client that is gone gets
+-- no second copy of them, and one that comes back reads their records. Celery's is always open.
+local OPEN_MS = 60000
+local function is_closable(name)
+  return name ~= '{celery}' and string.find(name, '^{.+}')
+end
+
 function keep_open(name)
-  if string.find(name, CLOSABLE) and call('PEXPIRE', reply_key(name), OPEN_MS) == 0 then
+  if is_closable(name) and call('PEXPIRE', reply_key(name), OPEN_MS) == 0 then
     call('XADD', reply_key(name), 'MAXLEN', '0', '*', '', '')
     call('PEXPIRE', reply_key(name), OPEN_MS)
   end
@@ -62,7 +66,7 @@ local function open_streams(replies)
   local list = {}
   for name in string.gmatch(replies, '[^ ]+') do
     streams[name] = streams[name]
-      or { key = reply_key(name), private = string.find(name, '^{.+}'), closable = string.find(name, CLOSABLE) }
+      or { key = reply_key(name), private = string.find(name, '^{.+}'), closable = is_closable(name) }
     list[#list + 1] = streams[name]
   end
   streams_of[replies], writers.replies = list, write_replies

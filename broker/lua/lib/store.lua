@@ -12,7 +12,7 @@ local THEN, NOTIFY = 14, 15
 -- Term 16 is named in celery/admit.lua, which alone sets it: other scripts have no local to spare.
 
 -- Packs, the rows that have left them, and tasks with routes are aimed at this instance. No worker has
--- it, so one of version 0.1.0 keeps them in order and pulls none. Later workers take them as shared tasks.
+-- it, and every worker takes them as shared tasks. Stored tasks name it, so it is part of the layout.
 local PACKED = '{rows}'
 
 -- Set or, with no value, clear a term that the list may end before. This leaves the list no gap.

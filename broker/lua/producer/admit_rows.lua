@@ -18,7 +18,6 @@ local encoded_terms = terms and cjson.encode(terms)
 
 local may_pack = terms and not (fields.reply_to or fields.instance or fields.ttl or terms[SINCE] > now or terms[STREAM] == 1)
 local most_rows = may_pack and rows_in_a_pack(terms) or 0
-most_rows = most_rows > 0 and not any_old_worker() and most_rows or 0
 
 local function rows_to_pack(at)
   local most = math.min(most_rows, #ARGV - at + 1)

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- After someone has destroyed the consumer group, nobody holds anything. Put every task of the
 -- line that is in no lane and in no worker's hands back in its lane. Once the line is empty,
--- drop what version 0.1.0, which does not know them, has left in the indexes of its entries.
+-- drop what versions 0.1.0 and 0.2.0 may have left in the indexes of its entries and instances.
 --
 -- Returns 0 if more remain, or -1.
 --@include lib/lanes
