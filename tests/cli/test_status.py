@@ -42,6 +42,7 @@ def test_it_tells_who_waits_and_why(rig):
     assert (state["paused"], state["done_per_s"], state["drain_s"]) == (True, 0, None)
     assert state["workers"] == [
         {"name": "w0", "version": VERSION, "paused": False, "unloaded": 0, "error": None}
+        | {"hold": None, "requests_per_s": None}
     ]
     assert [state["limits"][name] for name in limits] == [10**12, 500, {"*": 400.5}]
 
