@@ -20,7 +20,7 @@ WITH_TIMES = "msgpack with times"
 This keeps them as they are. It is for Celery's tasks; any msgpack is decoded with them.
 """
 BOTH_FORMS = "msgpack, plain and with times"
-"""For the output of a Celery task, which clients of version 0.1.0 may read too. See `split`."""
+"""For the output of a Celery task, which jitney's own clients may read too. See `split`."""
 INPUT = "msgpack, with the times and secrets of pydantic models"
 """For the Python client's inputs, which no public stream shows. They are sent as "msgpack"."""
 _PAIR = b"\xc1"

@@ -142,7 +142,7 @@ class WorkerCounts(Struct, frozen=True):
     """The id of the last ScaleOrder that was carried out, or that failed with `order_error`."""
     order_error: str = ""
     version: str = ""
-    """Empty for version 0.1.0, which does not state it."""
+    """Empty in the counts that a worker of version 0.1.0 has left in Redis."""
     paused: bool = False
     """Whether this one worker was told to stop pulling, as Flower can tell it."""
     on_demand: bool = False
