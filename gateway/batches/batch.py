@@ -1,6 +1,9 @@
 """One batch: its job, and what the gateway notes about it in that job's metadata."""
 
+import asyncio
+import math
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +13,7 @@ import msgspec
 
 from ...broker.jobs import JobInfo
 from ...client.gateway import GatewayClient
+from .. import limits
 from ..inference.answers import Json
 from .results import ResultLine, ResultLines
 from .shapes import Endpoint, FileObject, window_seconds
@@ -18,7 +22,7 @@ _NAME = r"(?P<job>[0-9a-z]{1,64})_(?P<queue>(?:[0-9a-f]{2})+)"
 BATCH_ID = re.compile(f"batch_{_NAME}")
 RESULT_FILE_ID = re.compile(f"file-{_NAME}_(?P<kind>output|error)")
 """Both hold the queue's name in hex, so that any gateway finds the job with no index."""
-_STATUSES = {"incomplete": "validating", "running": "in_progress", "done": "completed"}
+_ABANDONED = "the gateway stopped while it was creating the batch; create it again"
 
 
 class _Cached(msgspec.Struct):
@@ -65,6 +69,10 @@ class Notes(msgspec.Struct, tag="openai_batch"):
     """None for a batch that version 0.2 made, which never expires."""
     is_overdue: bool = False
     """Set just before its job is cancelled because the window has passed."""
+    alive_at: float | None = None
+    """When the gateway that creates it last renewed its lease. None if version 0.2 made it."""
+    is_abandoned: bool = False
+    """Set just before its job is cancelled because that lease has lapsed."""
 
 
 class Batch(NamedTuple):
@@ -98,8 +106,52 @@ class Batch(NamedTuple):
 
     @property
     def has_expired(self) -> bool:
-        status = self.job.status
-        return self.notes.is_overdue and status["state"] == "cancelled" and not status.get("error")
+        return self.notes.is_overdue and self._state == "cancelled" and not self._failure
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it still runs after its window."""
+        return self._state == "running" and (self.expires_at or math.inf) < time.time()
+
+    @property
+    def has_lapsed(self) -> bool:
+        """Whether its gateway has died while creating it, and it has yet to be ended for that."""
+        if self.notes.is_abandoned:
+            return not self.job.ended_at
+        alive_at = self.notes.alive_at or self.job.created_at
+        return self._state == "incomplete" and alive_at + limits.UPLOAD_PAUSE_S < time.time()
+
+    @property
+    def was_abandoned(self) -> bool:
+        return self.notes.is_abandoned and self._state == "cancelled"
+
+    @property
+    def needs_summary(self) -> bool:
+        return bool(self.job.ended_at) and not self.notes.summary
+
+    @property
+    def status(self) -> str:
+        """It stays in progress until it has a summary, so that a poll ends with the files' ids."""
+        if not self.notes.summary:
+            return "validating" if self._state == "incomplete" else "in_progress"
+        if self._failure:
+            return "failed"
+        if self._state == "done":
+            return "completed"
+        return "expired" if self.has_expired else "cancelled"
+
+    @property
+    def _state(self) -> str:
+        return self.job.status["state"]
+
+    @property
+    def _failure(self) -> str | None:
+        return _ABANDONED if self.was_abandoned else self.job.status.get("error")
+
+    async def annotate(self, notes: Notes, drop_results: bool = False) -> None:
+        """This does nothing if the notes have changed meanwhile, so the caller looks again."""
+        old, new = self.job.metadata, msgspec.json.encode(notes)
+        await asyncio.to_thread(self.client.jobs.annotate, self.job_id, old, new, drop_results)
 
     def lines(self) -> ResultLines:
         return ResultLines(self.client, self.job, self.notes.endpoint, self.has_expired)
@@ -114,12 +166,10 @@ class Batch(NamedTuple):
 
     def shown(self) -> Json:
         """The batch as OpenAI describes one."""
-        notes, state, reason = self.notes, self.job.status["state"], self.job.status.get("error")
-        unfinished = "expired" if self.has_expired else "cancelled"
-        status = "failed" if reason else _STATUSES.get(state, unfinished)
+        notes, status = self.notes, self.status
         began, ended = int(self.job.created_at), self.job.ended_at and int(self.job.ended_at)
         has_lines = notes.summary.lines if notes.summary else {}
-        stopped = [{"code": "stopped", "message": reason, "line": None, "param": None}]
+        stopped = [{"code": "stopped", "message": self._failure, "line": None, "param": None}]
         return {
             "id": self.id,
             "object": "batch",
@@ -128,7 +178,7 @@ class Batch(NamedTuple):
             "input_file_id": notes.input_file_id,
             "completion_window": notes.completion_window or "24h",
             "status": status,
-            "errors": {"object": "list", "data": stopped} if reason else None,
+            "errors": {"object": "list", "data": stopped} if status == "failed" else None,
             **{
                 f"{kind}_file_id": result_file_id(self.id, kind) if kind in has_lines else None
                 for kind in ("output", "error")
@@ -136,12 +186,12 @@ class Batch(NamedTuple):
             "created_at": began,
             "in_progress_at": began if notes.total else None,
             "expires_at": self.expires_at and int(self.expires_at),
-            "expired_at": ended if self.has_expired else None,
-            **dict.fromkeys(("finalizing_at", "completed_at"), ended if state == "done" else None),
-            **dict.fromkeys(
-                ("cancelling_at", "cancelled_at"), ended if status == "cancelled" else None
-            ),
-            "failed_at": ended if reason else None,
+            "finalizing_at": ended if self._state == "done" else None,
+            "cancelling_at": ended if status == "cancelled" else None,
+            **{
+                f"{end}_at": ended if status == end else None
+                for end in ("completed", "failed", "expired", "cancelled")
+            },
             "request_counts": self._counts(),
             "usage": notes.summary and notes.summary.usage,
             "metadata": notes.metadata,

@@ -20,8 +20,9 @@ from ..uploads import Allowance, timed_chunks
 from .batch import Batch, result_file_id
 from .form import FileForm
 from .routes import list_page, wait_for
-from .service import Batches, Own, in_steps
+from .service import Batches, Own
 from .shapes import FileFields, FileObject, not_found
+from .steps import in_steps
 from .stored_files import FileUpload
 
 log = structlog.get_logger()

@@ -12,10 +12,11 @@ from ..responses import json_response, while_connected
 from ..uploads import Upload, UploadRoute
 from .service import Own
 from .shapes import BatchRequest
+from .summaries import lifespan
 
 T = TypeVar("T")
 
-router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
+router = APIRouter(prefix="/v1/batches", tags=["OpenAI"], lifespan=lifespan)
 
 
 async def create_batch(body: BatchRequest, request: Upload, own: Own) -> Response:
@@ -54,7 +55,7 @@ async def cancel_batch(batch_id: str, request: Request, own: Own) -> Response:
     if job.status["state"] == "done":
         message = "the batch has completed, so it cannot be cancelled"
         raise ApiError(409, "batch_completed", message, headers={"x-should-retry": "false"})
-    return await retrieve_batch(batch_id, request, own)
+    return json_response((await wait_for(request, own.get(batch_id, patient=True))).shown())
 
 
 async def wait_for(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -1,14 +1,12 @@
 """Making, finding and freeing one caller's batches.
 
-Reading a whole file takes seconds. So it is done in threads, a step at a time, and each step waits
-for its turn among the large bodies of other requests.
+Each step of reading a file waits for its turn among the large bodies of other requests.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -17,17 +15,21 @@ from fastapi import Depends, Request
 from ...base.errors import TaskNotFound
 from ...client.gateway import GatewayClient
 from ...client.jobs.upload import Upload
-from .. import limits
 from ..callers import Calling
 from ..errors import ApiError
 from ..queues import Known
 from .batch import BATCH_ID, RESULT_FILE_ID, Batch, Notes, Tally, batch_id
 from .inputs import Line, Requests, model_names, read_lines
-from .results import ResultLine
+from .lease import Lease
 from .shapes import BatchRequest, FileObject, not_found
+from .steps import in_turns
 from .stored_files import StoredFiles
+from .summaries import Summaries
 
 T = TypeVar("T")
+
+_PATIENCE_S = 0.25
+"""How long one request waits for summaries in all. It is enough for those of small batches."""
 
 
 class Batches:
@@ -38,6 +40,8 @@ class Batches:
         self.caller = caller
         self._queues = queues
         self._turns: asyncio.Semaphore = request.app.state.allowance.turns
+        self._summaries: Summaries = request.app.state.summaries
+        self._patience_s = _PATIENCE_S
         self._most_line_bytes: int = request.app.state.max_body_bytes
 
     async def create(self, body: BatchRequest) -> Batch:
@@ -60,47 +64,55 @@ class Batches:
             body.metadata,
             completion_window=body.completion_window,
         )
-        begun = msgspec.json.encode(notes)
-        upload = client.begin_job(self.caller.confine({"result_ttl": ttl_s}), begun)
-        try:
-            if body.output_expires_after:
-                max_s = await asyncio.to_thread(_job_ttl_s, client, upload)
-                body.output_expires_after.check("output_expires_after", max_s)
+        lease = Lease(client.jobs, notes)
+        upload = client.begin_job(self.caller.confine({"result_ttl": ttl_s}), lease.metadata)
+
+        async def send_rows() -> None:
             async for _ in self.in_turns(_send_rows(upload, requests, lines())):
                 pass
             notes.total, notes.refused = requests.total, requests.refused
-            counted = msgspec.json.encode(notes)
-            await asyncio.to_thread(client.jobs.annotate, upload.id, begun, counted)
+
+        try:
+            await asyncio.to_thread(upload.send)  # This makes the job, which has no rows yet.
+            if body.output_expires_after:
+                max_s = await asyncio.to_thread(_job_ttl_s, client, upload.id)
+                body.output_expires_after.check("output_expires_after", max_s)
+            await lease.hold(upload.id, send_rows())
             await asyncio.to_thread(upload.finish)
             return await self.get(batch_id(model, upload.id))
         except BaseException:
             await asyncio.to_thread(upload.discard)
             raise
 
-    async def get(self, name: str) -> Batch:
-        if batch := await self.find(name):
+    async def get(self, name: str, patient: bool = False) -> Batch:
+        if batch := await self.find(name, patient):
             return batch
         raise not_found("batch", name)
 
-    async def find(self, name: str) -> Batch | None:
-        """The batch with this id, or with a result file of it. One that has ended has a summary.
+    async def find(self, name: str, patient: bool = False) -> Batch | None:
+        """The batch with this id. It is ended here if it is late, or its creator has died.
 
-        One that is still running after its window is ended here.
+        One that has ended is summed up, but only a patient caller is sure to get the summary.
         """
         while batch := await self._look_up(name):
-            is_late = batch.expires_at and batch.expires_at < time.time()
-            if is_late and batch.job.status["state"] == "running":
-                await _expire(batch)
-                continue
-            if batch.notes.summary or not batch.job.ended_at:
+            if batch.has_lapsed:
+                await _stop(batch, msgspec.structs.replace(batch.notes, is_abandoned=True))
+            elif batch.is_late:
+                await _stop(batch, msgspec.structs.replace(batch.notes, is_overdue=True))
+            elif batch.needs_summary and batch.was_abandoned:
+                # Its rows are only the start of its file, so it gets no result files.
+                empty = msgspec.structs.replace(batch.notes, summary=Tally().summary())
+                await batch.annotate(empty, drop_results=True)
+            elif batch.needs_summary and (patient or self._patience_s > 0):
+                began = time.monotonic()
+                try:
+                    await self._summaries.wait(batch, None if patient else self._patience_s)
+                except TaskNotFound:  # It is gone, or only its files, after another gateway's pass.
+                    batch = await self._look_up(name)
+                    return batch if batch and batch.notes.summary else None
+                self._patience_s -= time.monotonic() - began
+            else:
                 break
-            tally = Tally()
-            try:
-                async for _ in self.in_turns(map(tally.add, in_steps(batch.lines()))):
-                    pass
-            except TaskNotFound:
-                return None
-            await _annotate(batch, msgspec.structs.replace(batch.notes, summary=tally.summary()))
         return batch
 
     async def ids(self) -> list[str]:
@@ -127,15 +139,10 @@ class Batches:
             summary.files = {
                 k: size for k, size in summary.files.items() if not file_id.endswith(k)
             }
-            await _annotate(batch, batch.notes, drop_results=not summary.files)
+            await batch.annotate(batch.notes, drop_results=not summary.files)
 
-    async def in_turns(self, steps: Iterator[T]) -> AsyncGenerator[T, None]:
-        while True:
-            async with self._turns:
-                step = await asyncio.to_thread(_next_as_list, steps)
-            if not step:
-                return
-            yield step[0]
+    def in_turns(self, steps: Iterator[T]) -> AsyncGenerator[T, None]:
+        return in_turns(steps, self._turns)
 
     async def _look_up(self, name: str) -> Batch | None:
         if not (named := BATCH_ID.fullmatch(name)):
@@ -165,16 +172,6 @@ async def _batches(request: Request, queues: Known, caller: Calling) -> Batches:
 Own = Annotated[Batches, Depends(_batches)]
 
 
-def in_steps(lines: Iterable[ResultLine]) -> Iterator[list[ResultLine]]:
-    step, size = [], 0
-    for line in lines:
-        step.append(line)
-        if (size := size + len(line.text)) >= limits.FILE_PAGE_BYTES:
-            yield step
-            step, size = [], 0
-    yield step
-
-
 def _send_rows(upload: Upload, requests: Requests, lines: Iterator[Line]) -> Iterator[None]:
     """Each step makes one trip."""
     for line in lines:
@@ -185,29 +182,17 @@ def _send_rows(upload: Upload, requests: Requests, lines: Iterator[Line]) -> Ite
     upload.send()
 
 
-def _job_ttl_s(client: GatewayClient, upload: Upload) -> int:
+def _job_ttl_s(client: GatewayClient, job_id: str) -> int:
     """The queue's setting, which is how long a job that has no rows yet is kept."""
-    upload.send()
-    job = client.jobs.info(upload.id)
+    job = client.jobs.info(job_id)
     assert job.expires_at
     return round(job.expires_at - job.created_at)
 
 
-async def _expire(batch: Batch) -> None:
+async def _stop(batch: Batch, why: Notes) -> None:
     """Take the next of two steps: note why the job is cancelled, and then cancel it."""
-    if not batch.notes.is_overdue:
-        await _annotate(batch, msgspec.structs.replace(batch.notes, is_overdue=True))
+    if batch.notes != why:
+        await batch.annotate(why)
         return
     with suppress(TaskNotFound):
         await asyncio.to_thread(batch.client.jobs.cancel, batch.job_id)
-
-
-async def _annotate(batch: Batch, notes: Notes, drop_results: bool = False) -> None:
-    """This does nothing if the notes have changed meanwhile, so the caller looks again."""
-    old, new = batch.job.metadata, msgspec.json.encode(notes)
-    await asyncio.to_thread(batch.client.jobs.annotate, batch.job_id, old, new, drop_results)
-
-
-def _next_as_list(steps: Iterator[T]) -> list[T]:
-    """StopIteration cannot pass from a thread to the event loop."""
-    return [*islice(steps, 1)]
