@@ -4,23 +4,29 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from itertools import islice
 
+import msgspec
+
 from ..base.backoff import Backoff
+from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
 from ..broker.redis.calls import MOST_BYTES, MOST_TASKS
-from .encoding import wire_options
+from .byte_budget import ByteBudget
+from .encoding import encode_input, wire_options
 from .intake import Intake
 from .session import Session
 from .tracked import TrackedTask
 from .waiting import Wait
 
 _NO_OUTPUT = "map has no next output"
+_PLAIN = (dict, list, int, float)
 
 
 class Window:
     """The inputs of a `map` whose outputs have not been taken, in order, and never too many.
 
-    An input that finds the queue full keeps its place, and is sent again. The intake's thread runs
-    only `_send_new`, which adds rows at one end while the caller takes them from the other.
+    Both their count and their bytes are bounded. An input that finds the queue full keeps its
+    place, and is sent again. The intake's thread runs only `_send_new`, which adds rows at one end
+    while the caller takes them from the other.
     """
 
     def __init__(
@@ -40,6 +46,7 @@ class Window:
         self._return_exceptions = return_exceptions
         self._options = wire_options(options)
         self._may_stream = bool(options.keys() & {"stream", "streaming"})
+        self._budget = ByteBudget(session._settings, session.keys.queue, options)
         self._intake = Intake(self._send_new)
         self._has_more = True
         self._read = self._sent = self._taken = 0
@@ -54,10 +61,10 @@ class Window:
         return self._has_more or self._taken < self._read
 
     @property
-    def room(self) -> int:
-        """How many inputs to read now. It waits for a quarter, so that they share a trip."""
-        free = self._size - self._read + self._taken
-        return free if self._has_more and 4 * free >= self._size and not self._unsent else 0
+    def room(self) -> bool:
+        """Whether to read inputs now. It waits for a quarter, so that they share a trip."""
+        has_places = 4 * (self._read - self._taken) <= 3 * self._size
+        return self._has_more and has_places and not self._unsent and self._budget.has_room
 
     @property
     def must_send(self) -> bool:
@@ -114,6 +121,7 @@ class Window:
         """The outputs, or errors, that are ready, until it is time to send again."""
         # After the last input, no room opens that could be filled.
         until_room = len(self._rows) - 3 * self._size // 4
+        lacks_bytes = not self._budget.has_room
         for _ in range(until_room if until_room > 0 else len(self._rows)):
             outcome = self._rows[0]
             if outcome is None or self._bytes_to_free > MOST_BYTES:
@@ -125,6 +133,7 @@ class Window:
                 self._bytes_to_free += len(outcome.result[1])
             self._rows.popleft()
             self._taken += 1
+            self._budget.remove_oldest()
             self._wait.restart()
             try:
                 if isinstance(outcome, TaskRejected):
@@ -135,6 +144,8 @@ class Window:
                     raise
                 output = error
             yield output
+            if lacks_bytes and self.room:
+                return
 
     def close(self) -> None:
         """Nobody will read what is still in flight, so cancel it."""
@@ -144,9 +155,16 @@ class Window:
 
     def _add(self, value: object) -> bool:
         """Take one input. Returns whether to read another."""
+        if type(value) is str:
+            size = len(value if value.isascii() else value.encode(errors="replace"))
+        elif type(value) is bytes:
+            size = len(value)
+        else:
+            value, size = _encoded(value)
+        has_bytes = self._budget.add(size)
         self._read += 1
         self._intake.values.append(value)
-        if self._read - self._taken == self._size or self._intake.overdue:
+        if self._read - self._taken == self._size or self._intake.overdue or not has_bytes:
             self._intake.set_timer()
             return False
         return True
@@ -159,6 +177,7 @@ class Window:
         rows = [None if isinstance(one, QueueFull) else one for one in outcomes]
         if not all(rows):
             self._unsent |= {self._sent + at: values[at] for at, row in enumerate(rows) if not row}
+        self._budget.fit_to_workers()
         self._rows.extend(rows)
         self._sent += len(values)
         self._free_results()
@@ -167,3 +186,17 @@ class Window:
         tasks = self._to_free[:]
         del self._to_free[: len(tasks)]
         self._session.discard(tasks, self._may_stream)
+
+
+def _encoded(value: object) -> tuple[object, int]:
+    """An input in a form that is not encoded again, and its bytes."""
+    try:  # For a small row of plain values, the codec's checks would cost more than encoding does.
+        payload = msgspec.msgpack.encode(value) if type(value) in _PLAIN else b""
+    except Exception:  # The codec knows more types, and explains any fault.
+        payload = b""
+    if not 0 < len(payload) <= MAX_DEPTH:
+        try:
+            payload = encode_input(value, payload)
+        except TaskRejected:  # It keeps its place, and is refused when it is to be sent.
+            return value, 0
+    return msgspec.Raw(payload), len(payload)

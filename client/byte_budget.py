@@ -1,0 +1,68 @@
+"""How many bytes of inputs one call of `map` may have in flight."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing, suppress
+
+from ..base.errors import JitneyError
+from ..broker.admin import QueueAdmin
+from ..config import ClientSettings
+
+MAX_WINDOW_BYTES = 64 * 2**20
+_MIN_BATCHES = 3
+"""For each instance. A window is refilled at three quarters, so one runs while another waits."""
+_ASK_EVERY_S = 1.0
+
+
+class ByteBudget:
+    """Counts the bytes of the inputs in flight, which are taken in the order that they were added.
+
+    The budget is `MAX_WINDOW_BYTES`, or as many inputs as keep every instance's batches full if
+    those weigh more. Redis is asked about the instances only when the bytes run short.
+    """
+
+    def __init__(self, settings: ClientSettings, queue: str, options: Mapping[str, object]) -> None:
+        then, size = options.get("then"), options.get("size")
+        self._settings = settings
+        self._queues = [queue, *then] if isinstance(then, list | tuple) else [queue]
+        self._task_size = size if isinstance(size, int) and size > 0 else 1
+        self._sizes: deque[int] = deque()
+        self._bytes = self._min_rows = 0
+        self._ask_at = -math.inf
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a quarter of the budget is free."""
+        return self._is_light or 4 * len(self._sizes) <= 3 * self._min_rows
+
+    def add(self, size: int) -> bool:
+        """Count an input. Returns whether another may follow."""
+        self._sizes.append(size)
+        self._bytes += size
+        return self._bytes < MAX_WINDOW_BYTES or len(self._sizes) < self._min_rows
+
+    def remove_oldest(self) -> None:
+        self._bytes -= self._sizes.popleft()
+
+    def fit_to_workers(self) -> None:
+        """Learn how many inputs the workers need, if that matters now. This may block."""
+        if self._is_light or time.monotonic() < self._ask_at:
+            return
+        # The last answer stands if Redis is away. Sending reports that, and any bad name in `then`.
+        with suppress(JitneyError, ValueError, TypeError):
+            self._min_rows = _MIN_BATCHES * sum(map(self._rows_at_once, self._queues))
+        self._ask_at = time.monotonic() + _ASK_EVERY_S
+
+    @property
+    def _is_light(self) -> bool:
+        return 4 * self._bytes <= 3 * MAX_WINDOW_BYTES
+
+    def _rows_at_once(self, queue: str) -> int:
+        """One batch for each instance, or what runs now if an async handler runs more than that."""
+        with closing(QueueAdmin(self._settings, queue, patient=False)) as admin:
+            figures = admin.figures()
+        instances = sum(len(one.instances) + one.loading for one in figures.workers.values())
+        batch_rows = math.ceil(figures.limits.max_batch_size / self._task_size)
+        return max(instances * batch_rows, figures.running)
