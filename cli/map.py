@@ -12,6 +12,7 @@ from rich.console import Console
 
 from ..broker.admin import QueueAdmin
 from ..client import Queue
+from ..client.diagnosis import log
 from ..client.encoding import BulkOptions
 from ..config import ConfigError, load_worker
 from ..files.inputs import InputFile
@@ -51,7 +52,9 @@ def map_file(
     header_line: HeaderLine = None,
     quoting: QuotingOption = None,
     encoding: Encoding = None,
-    window: Annotated[int, typer.Option(min=1, help="The most rows in flight.")] = 1024,
+    window: Annotated[
+        int, typer.Option(min=1, help="The most rows in flight; fewer if they are large.")
+    ] = 1024,
     priority: Literal["high", "normal", "low"] | None = None,
     tenant: str | None = None,
     then: Then = None,
@@ -158,6 +161,8 @@ def _shared_queue(name: str, url: str | None, console: Console) -> Iterator[Queu
     with closing(QueueAdmin(url, name)) as admin:
         if not admin.figures().workers:
             console.print(f"No worker serves {name!r}, so this waits; --handler would start one.")
+            # The client would say so too, but not while a pipe keeps it waiting for rows.
+            log.addFilter(lambda record: f"serves the queue {name!r}" not in record.getMessage())
     with Queue(name, url) as queue:
         yield queue
 

@@ -8,7 +8,8 @@ import typer
 from ..base import codec
 from ..base.errors import JitneyError, TaskRejected
 from ..base.json_lines import json_line
-from ..client import Queue
+from ..client import Queue, Task
+from ..client.diagnosis import log
 from ..files.readers.columns import Columns
 from ..files.readers.json_values import repeated_key
 from .arguments import Notify, QueueName, RedisUrl, Then
@@ -61,14 +62,21 @@ def submit(
             then=then,
             notify=notify,
         )
-        if timeout is None:
-            try:
-                task.result(_HINT_AFTER_S)
-            except TimeoutError:
-                hint = f"the task {task.id} is {task.status()}; `jitney status` shows the workers"
-                print(hint, file=sys.stderr)
-        output = task.result(timeout)
+        log.disabled = True  # A TimeoutError gives the same reasons for a wait.
+        output = _wait_with_hint(task) if timeout is None else task.result(timeout)
     try:
         typer.echo(json_line(output), nl=False)
     except codec.CodecError as error:
         raise JitneyError(f"the task's output cannot be shown as JSON: {error}") from None
+
+
+def _wait_with_hint(task: Task) -> object:
+    """Say once why the output is slow to come. After that, the client logs only new reasons."""
+    try:
+        return task.result(_HINT_AFTER_S)
+    except TimeoutError as error:
+        hint = f"{error}. It is {task.status()}; `jitney status` shows the workers"
+    print(hint, file=sys.stderr)
+    log.addFilter(lambda record: record.getMessage().partition(" since ")[2] not in hint)
+    log.disabled = False
+    return task.result()
