@@ -89,8 +89,9 @@ class HoldWatch:
 
         own = task.id.encode(errors="surrogateescape").hex()
         holds = [one.hold for one in self._workers if one.hold and stops_task(one.hold)]
-        if all(one.hold or own in one.task_holds for one in self._workers):
-            yield from (one.task_holds[own] for one in self._workers if own in one.task_holds)
+        own_holds = [one.task_holds[own] for one in self._workers if own in one.task_holds]
+        is_refused_by_all = all(one.hold or own in one.task_holds for one in self._workers)
+        yield from (hold for hold in own_holds if hold.is_certain or is_refused_by_all)
         if holds and len(holds) == len(self._workers):
             yield min(holds, key=lambda hold: (hold.kind == "denied", hold.until, -hold.since))
 

@@ -19,6 +19,7 @@ _MAX_REPEATS, _MAX_LIMITED = 3, 12
 """The refusals in a row that lead to a canary. A rate limit first gets a minute to renew itself."""
 _ACCOUNT = re.compile(r"api[ _-]?key|credit balance", re.IGNORECASE)
 """Some APIs answer 400 to a bad key or an empty account, and say so in these words."""
+_REPLACED = "something else answers in the server's place"
 
 
 class Canary:
@@ -45,9 +46,9 @@ class Canary:
             # A canary that gets a 400 does not suit this server, and shows nothing.
             passed = True if answer is None else False if answer.refusal else None
             return replace(failure, refusal=replace(failure.refusal, canary_passed=passed))
-        if disguised := self._as_fault_of_server(failure, request):
+        if disguised := await self._as_fault_of_server(failure, request):
             answer = await self._send(request.canary())
-            if answer and (answer.refusal or self._as_fault_of_server(answer, request)):
+            if answer and (answer.refusal or _blames_account(answer) or _is_foreign(answer)):
                 return disguised
         return failure
 
@@ -70,13 +71,17 @@ class Canary:
             return self._refusals >= _MAX_LIMITED
         return is_another or self._refusals >= _MAX_REPEATS
 
-    def _as_fault_of_server(self, failure: Failure, request: Request) -> Failure | None:
+    async def _as_fault_of_server(self, failure: Failure, request: Request) -> Failure | None:
         """What a final failure is instead, if every request gets it."""
-        if failure.code == "http_400" and _ACCOUNT.search(failure.error):
+        if _blames_account(failure):
             return refused("denied", "the server answered 400, and blames the key or the account")
-        is_page = failure.code == "http_404" and not failure.error.lstrip().startswith("{")
-        if (is_page or failure.code == "bad_answer") and request.path in self._working_paths:
-            return refused("unavailable", "something else answers in the server's place")
+        if not _is_foreign(failure):
+            return None
+        if request.path in self._working_paths:
+            return refused("unavailable", _REPLACED)
+        # Otherwise the server may only lack this path, which is the task's fault.
+        if not self._working_paths and await self._server.is_replaced(self._timeout_s):
+            return refused("unavailable", f"{_REPLACED}; is url its base URL?")
         return None
 
     async def _send(self, canary: Request) -> Failure | None:
@@ -97,6 +102,16 @@ class Canary:
         finally:
             del self._in_flight[canary]
         return None
+
+
+def _blames_account(failure: Failure) -> bool:
+    return failure.code == "http_400" and bool(_ACCOUNT.search(failure.error))
+
+
+def _is_foreign(failure: Failure) -> bool:
+    """Whether the answer is none that such a server gives, as an ingress's own page is not."""
+    is_page = failure.code == "http_404" and not failure.error.lstrip().startswith("{")
+    return is_page or failure.code == "bad_answer"
 
 
 def names_salt(failure: Failure) -> bool:

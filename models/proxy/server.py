@@ -85,6 +85,16 @@ class Server:
             is_up = await self._watch.is_up()
             raise Failing(refused("failed" if is_up else "cut_off", reason)) from None
 
+    async def is_replaced(self, timeout_s: float) -> bool:
+        """Whether even the list of models is a web page, a redirect or a bare 404."""
+        url, limit = self._endpoint.url("/models"), aiohttp.ClientTimeout(total=timeout_s)
+        with suppress(*LOST):
+            async with self._unpooled.get(url, allow_redirects=False, timeout=limit) as response:
+                if response.status == 404 or response.status < 300:
+                    return not (await _read(response, 0)).lstrip().startswith((b"{", b"["))
+                return response.status < 400
+        return False
+
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any]]:
         reader, size, choices = EventReader(), 0, Choices()
         while piece := await response.content.readany():

@@ -22,6 +22,9 @@ class RequestScheduler(BatchScheduler):
     A task that the server has refused returns to the front of the queue, and so is soon pulled
     again. It then rests here until it is due, and the tasks behind it go first. That is how probes
     rotate among tasks, and why a few bad inputs cannot block a queue.
+
+    A resting task reserves nothing of the queue's `rate_limit`, or no other could pass it. So when
+    it falls due it goes through Redis once more, which lets it out at that rate.
     """
 
     def __init__(
@@ -38,13 +41,17 @@ class RequestScheduler(BatchScheduler):
         self._allowance = math.inf
         """How many requests could be sent within the lead, as of the last plan."""
         self._is_troubled = False
+        self._planned_at = -math.inf
 
     def held(self) -> Iterator[HeldTask]:
         return chain(super().held(), self._resting)
 
+    def resting(self) -> set[HeldTask]:
+        return set(self._resting)
+
     def add(self, tasks: list[HeldTask]) -> None:
-        self._resting += [task for task in tasks if task in self._suspects]
-        super().add([task for task in tasks if task not in self._suspects])
+        self._resting += filter(self._must_rest, tasks)
+        super().add([task for task in tasks if not self._must_rest(task)])
 
     def remove(self, instance: str) -> list[Batch]:
         batches = super().remove(instance)
@@ -71,7 +78,9 @@ class RequestScheduler(BatchScheduler):
 
     def plan(self, now: float) -> BatchPlan:
         self.throttle.advance(now)
-        self._wake_resting(now)
+        self._planned_at = now
+        if self.throttle.is_probing and now >= self.throttle.next_at and not self._waiting:
+            self._wake_probe(now)
         plan = super().plan(now)
         plan.expired += self._take_resting(lambda task: task.deadline <= now)
         self._is_troubled = self.throttle.is_troubled(now)
@@ -80,6 +89,7 @@ class RequestScheduler(BatchScheduler):
             plan.returned = self.withdraw(lambda _: True, now)
         elif len(self._waiting) > 2 * self._allowance:
             plan.returned = self._waiting.trim(int(self._allowance))
+        plan.returned += self._take_resting(lambda task: not self._must_rest(task))
         times = [self.throttle.advance(now), next_at - _LEAD_S, next_at]
         for task in self._resting:
             times += self._suspects.due_at(task), task.deadline
@@ -92,16 +102,20 @@ class RequestScheduler(BatchScheduler):
             return 0
         return 1 if self.throttle.is_probing else 1 + _LEAD_S * self.throttle.rate
 
-    def _wake_resting(self, now: float) -> None:
-        """A probe is a task that has not been tried, or else the one that was tried longest ago."""
+    def _must_rest(self, task: HeldTask) -> bool:
+        if task not in self._suspects:
+            return False
+        return self.throttle.is_probing or self._suspects.due_at(task) > self._planned_at
+
+    def _wake_probe(self, now: float) -> None:
+        """With no untried task at hand, the probe is the one that was tried longest ago."""
         due = [task for task in self._resting if self._suspects.due_at(task) <= now]
-        if self.throttle.is_probing:
-            # With no room to pull an untried one, a probe must be one that is not due yet.
-            due = due or (self._resting if self._rests_too_much() else [])
-            has_turn = now >= self.throttle.next_at and not self._waiting
-            due = sorted(due, key=self._suspects.last_tried_at)[: int(has_turn)]
+        if not due and self._rests_too_much():  # There is no room to pull an untried one.
+            due = self._resting
         if due:
-            super().add(self._take_resting(set(due).__contains__))
+            probe = min(due, key=self._suspects.last_tried_at)
+            self._resting.remove(probe)
+            super().add([probe])
 
     def _rests_too_much(self) -> bool:
         size = sum(len(task.input) for task in self._resting)

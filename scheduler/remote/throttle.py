@@ -16,7 +16,9 @@ _LIMITED_IN_A_ROW = 3
 """Fewer 429s in a row only slow the pace. So many stop the requests, but for probes."""
 _MIN_RATE_WITH_CANARY = 2.0
 """While canaries pass, the server limits something other than requests, such as their size."""
-_MAX_TASK_HOLDS, _TASK_HOLD_S = 16, 5.0
+_TASK_HOLD_S = 5.0
+_MAX_TASK_HOLDS = 1024
+"""All the requests that an instance has in flight may be refused at once."""
 
 
 class _Sent(NamedTuple):
@@ -72,8 +74,13 @@ class Throttle:
         return self._breaker.hold(now)
 
     def task_holds(self, now: float) -> dict[str, Hold]:
-        """The tasks that were just told to wait, which their callers may want to know."""
-        return {id_: one for id_, one in self._task_holds if now < one.refused_at + _TASK_HOLD_S}
+        """The tasks that were just told to wait, which their callers may want to know.
+
+        Such a hold is certain if the task is postponed, since then no other worker takes it either.
+        """
+        while self._task_holds and now >= self._task_holds[0][1].refused_at + _TASK_HOLD_S:
+            self._task_holds.popleft()
+        return dict(self._task_holds)
 
     def advance(self, now: float) -> float:
         """Let time pass. Returns when to call this again."""
@@ -135,11 +142,14 @@ class Throttle:
             verdicts.standing.append(ending)
         elif is_own or (refusal.canary_passed and (wait_s > 1 or history.refusals > 1)):
             verdicts.postponed.append((ending, history.wait_s))
-            self._tell_caller(task, refusal, history)
+            self._tell_caller(task, refusal, history, is_postponed=True)
         else:
-            verdicts.returned.append(task)
+            if self._may_block_others(history, refusal, sent):
+                verdicts.postponed.append((ending, 0.0))
+            else:
+                verdicts.returned.append(task)
             self.suspects.rest(task)
-            self._tell_caller(task, refusal, history)
+            self._tell_caller(task, refusal, history, is_postponed=False)
             if not refusal.canary_passed:
                 is_run = sent.is_probe or self._pace.refusals_in_a_row >= _LIMITED_IN_A_ROW
                 slows = refusal.kind != "limited" or is_run
@@ -166,11 +176,24 @@ class Throttle:
             return history.is_guilty
         return not self._breaker.is_certain and (refusal.kind == "failed" or history.is_guilty)
 
-    def _tell_caller(self, task: HeldTask, refusal: Refusal, history: History) -> None:
+    def _may_block_others(self, history: History, refusal: Refusal, sent: _Sent) -> bool:
+        """Whether a refused probe should go to the back of the queue.
+
+        A task probes again only if the worker can reach no untried one. With no canary, as behind
+        `webhook`, all those within reach may be bad, and the sound ones behind them need a turn.
+        """
+        is_unexplained = refusal.canary_passed is None and refusal.kind != "limited"
+        is_again = sent.is_probe and history.refusals > 1
+        return is_again and is_unexplained and self._breaker.is_certain
+
+    def _tell_caller(
+        self, task: HeldTask, refusal: Refusal, history: History, is_postponed: bool
+    ) -> None:
         """The usual brief refusal is not worth a place in the counts."""
         is_denied = refusal.kind == "denied" and not refusal.canary_passed
         if is_denied or history.wait_s > 1:
             kind = "unavailable" if refusal.kind == "denied" and not is_denied else refusal.kind
             now, told_s = history.refused_at, history.retry_after_s
             times = history.first_refused_at, now, now + history.wait_s, told_s and now + told_s
-            self._task_holds.append((task.id.hex(), Hold(kind, refusal.reason, *times)))
+            hold = Hold(kind, refusal.reason, *times, is_certain=is_postponed)
+            self._task_holds.append((task.id.hex(), hold))

@@ -104,6 +104,16 @@ def test_a_request_that_gets_only_keep_alives_times_out_alone(rig, server):
     assert not worker.events("instance_lost")
 
 
+def test_a_task_that_was_told_to_wait_does_not_use_up_the_rate_limit(rig, server):
+    server.start()
+    rig.worker("q=proxy", option=f"url={server.url}", rate_limit=1)
+    queue, refused = rig.queue(), "status 503 30"
+    queue.submit(refused)
+    until(lambda: server.requests(refused))
+    assert queue.submit("fine").result(60)["text"] == "fine"
+    assert len(server.requests(refused)) == 1
+
+
 def test_with_no_worker_a_server_that_is_down_or_silent_fails_the_task(server):
     def run(prompt, **settings):
         return testing.run("proxy", [prompt], options={"url": server.url}, **settings)[0]

@@ -79,6 +79,21 @@ def test_a_fault_of_the_server_in_disguise_holds_the_queue(held, shared, state):
     assert all(task.result(60) for task in tasks)
 
 
+@pytest.mark.parametrize("state", ["html 404", "html 200", "status 302"])
+def test_a_worker_that_starts_while_an_ingress_answers_holds_the_queue(held, shared, state):
+    held.server.behave(state)
+    tasks = held.queue.submit_many([f"row {number}" for number in range(10)])
+    until(lambda: any(worker.hold for worker in shared.figures(held.name).workers.values()))
+    held.server.behave("")
+    assert all(task.result(60) for task in tasks)
+
+
+def test_a_caller_whose_input_must_wait_is_told_though_another_worker_is_free(held, shared):
+    other = shared.worker(f"{held.name}=proxy", option=f"url={held.server.url}")
+    assert held.complete("status 429 7200").status_code == 429
+    other.kill()
+
+
 def test_a_403_for_one_input_reaches_its_caller_and_holds_nothing(held):
     answer = held.complete("say 403 flagged")
     assert (answer.status_code, answer.json()["error"]["message"]) == (403, "flagged")

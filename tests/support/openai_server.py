@@ -113,6 +113,13 @@ async def _answer(request):
         raise
 
 
+async def _list_models(request):
+    """It is refused, which is an answer, unless a page or a status stands in for the server."""
+    state = Path(f"{sys.argv[2]}-state").read_text().split()
+    is_replaced = state[:1] in (["html"], ["status"])
+    return await _act(request, {}, state if is_replaced else ["status", "405"], is_first=False)
+
+
 async def _act(request, body, script, is_first):
     key = request.headers.get("Authorization")
     if script[0] == "once":
@@ -186,7 +193,8 @@ async def _stream(request, script):
 
 if __name__ == "__main__":
     app = web.Application(client_max_size=2**24)
-    app.router.add_post("/{path:.*}", _answer)  # So a probe's GET is refused, which is an answer.
+    app.router.add_post("/{path:.*}", _answer)
+    app.router.add_get("/v1/models", _list_models)
     listener = _bind(int(sys.argv[1]))
     listener.listen()
     print("listening", flush=True)

@@ -58,7 +58,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._pull_stopped = ""
         """Why the last pull left tasks in Redis, as `Pulled.stopped` gives it."""
-        self.rate_usage = RateUsage(self.unstarted)
+        self.rate_usage = RateUsage(self._about_to_start)
         if turns:
             turns.join(self.advance)
 
@@ -235,6 +235,12 @@ class Dispatcher:
     def _held(self) -> list[HeldTask]:
         probes = (instance.leaks.probe for instance in self._instances.values())
         return [*self._scheduler.held(), *filter(None, probes)]
+
+    def _about_to_start(self) -> list[HeldTask]:
+        if not isinstance(self._scheduler, RequestScheduler):
+            return self.unstarted()
+        resting = self._scheduler.resting()
+        return [task for task in self.unstarted() if task not in resting]
 
     def _is_serving(self) -> bool:
         return any(one.serves and not one.closing for one in self._instances.values())

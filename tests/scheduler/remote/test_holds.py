@@ -106,6 +106,12 @@ def test_hundreds_of_bad_inputs_do_not_keep_a_sound_one_waiting_for_long(kind):
     assert 300 in run.run(300 if kind == "limited" else 30).ended
 
 
+@pytest.mark.parametrize("kind", ["failed", "unavailable", "denied"])
+def test_with_no_canary_more_bad_inputs_than_a_worker_holds_do_not_block_a_sound_one(kind):
+    run = Simulation(picky(kind), canaries=False)
+    assert 270 in run.submit([*(f"bad {n}" for n in range(270)), "good"]).run(1500).ended
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("retry_after", [20, 7200])
 def test_inputs_that_alone_are_told_to_wait_do_not_close_the_queue(kind, retry_after):
@@ -146,6 +152,12 @@ def test_a_task_is_not_sent_before_its_retry_after():
     assert times_of(run, "a") == [0, pytest.approx(7200, abs=0.1)]
 
 
+def test_a_task_that_has_rested_returns_to_redis_so_that_a_rate_limit_binds_it():
+    (worker,) = Simulation(outage("limited", retry_after=10)).submit(["a"]).run(5).workers
+    plan = worker.plan(11)
+    assert ([task.input for task in plan.returned], plan.started) == ([b"a"], [])
+
+
 def test_a_long_retry_after_leaves_one_probe_a_minute():
     run = Simulation(outage("limited", 0, 7200, retry_after=7200)).submit(range(300)).run(630)
     assert sum(at > 1 for at, _, _ in run.requests) == 10
@@ -165,6 +177,11 @@ def test_a_hold_is_reported_with_its_cause_and_the_servers_wait():
     run = Simulation(outage("limited", 0, 7200, retry_after=7200)).submit(range(10)).run(2)
     hold = run.workers[0].throttle.hold(run.now)
     assert (hold.kind, hold.is_certain, round(hold.until)) == ("limited", True, 7200)
+
+
+def test_every_caller_whose_request_was_in_flight_can_learn_of_its_wait():
+    run = Simulation(picky("unavailable", 7200)).submit(f"bad {n}" for n in range(32)).run(1)
+    assert len(run.workers[0].throttle.task_holds(run.now)) == 32
 
 
 def test_a_passing_refusal_is_not_reported():
