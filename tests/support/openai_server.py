@@ -87,9 +87,13 @@ async def _gate(name):
 _seen = Counter()
 
 
+def _state():
+    return Path(f"{sys.argv[2]}-state").read_text().split()
+
+
 def _refusal_of_all(body):
     """The script of the server's own state, if that refuses this request."""
-    match state := Path(f"{sys.argv[2]}-state").read_text().split():
+    match state := _state():
         case ["status" | "html" | "say", *_]:
             return state
         case ["limit", each_second]:
@@ -115,7 +119,7 @@ async def _answer(request):
 
 async def _list_models(request):
     """It is refused, which is an answer, unless a page or a status stands in for the server."""
-    state = Path(f"{sys.argv[2]}-state").read_text().split()
+    state = _state()
     is_replaced = state[:1] in (["html"], ["status"])
     return await _act(request, {}, state if is_replaced else ["status", "405"], is_first=False)
 

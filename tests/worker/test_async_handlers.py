@@ -103,6 +103,14 @@ def test_the_mates_of_a_hung_input_run_again_at_no_cost(rig):
     assert (mate.result(30), mate.details["attempts"]) == ("MATE", 1)
 
 
+def test_a_hung_input_at_the_head_of_its_batch_does_not_cost_the_instance(rig):
+    queue = rig.queue()
+    hung, mate = queue.submit_many(["wait:never", "mate"])
+    worker = rig.worker(SCRIPTED, batch_timeout_s=1, max_attempts=1)
+    assert (mate.result(30), hung.status()) == ("MATE", "error")
+    assert not worker.events("instance_lost")
+
+
 def test_an_instance_in_which_every_call_hangs_is_replaced(rig):
     worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=0.5, max_attempts=99)
     (hung,) = start(rig, rig.queue(), "wait:a")

@@ -96,10 +96,11 @@ class Dispatcher:
         return [task for task in self._scheduler.held() if task not in running]
 
     def instance_counts(self) -> list[InstanceCount]:
+        """In the order of their numbers, whichever has loaded first."""
         consumers = self._scheduler.consumers
         return [
             InstanceCount(one.id, one.device, consumers(one.id), self._since(one), one.version)
-            for one in self._instances.values()
+            for one in sorted(self._instances.values(), key=lambda one: (len(one.id), one.id))
             if one.serves
         ]
 

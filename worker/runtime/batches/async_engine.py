@@ -51,7 +51,7 @@ class AsyncBatch(BatchCalls):
             self._invocation = AsyncInvocation(self._stages.handler, inputs)
 
         invocation, raised = self._invocation, False
-        timer = self._timeouts.start(invocation.time_out)
+        timer = self._timeouts.start(invocation.time_out, len(self._running.tasks) == 1)
         try:
             yielded = self._is_wanted() and await invocation.advance()
             if yielded and not invocation.has_hung and self._emit(*yielded, report):

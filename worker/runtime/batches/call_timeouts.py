@@ -13,13 +13,14 @@ class CallTimeouts:
 
     A hang may also mean that the handler is broken, as by a lock that is never released. So if a
     call hangs after another has, and none has returned in between, it is left alone. The worker
-    then replaces the instance.
+    then replaces the instance. A call with several tasks is not counted as the first, since its
+    hung input is bound to hang again when it runs alone.
     """
 
     def __init__(self, limit_s: float) -> None:
         self._limit_s = limit_s
         self._hung_at = math.inf
-        """When a call was first ended, if none has returned since."""
+        """When a call with one task was first ended, if none has returned since."""
 
     @property
     def failure(self) -> Failure:
@@ -28,13 +29,14 @@ class CallTimeouts:
         message = f"this task timed out: the handler did not return within {limit}"
         return Failure("error", "crashed", message, retry=True, delay_s=0.0)
 
-    def start(self, end_call: Callable[[], None]) -> asyncio.TimerHandle:
+    def start(self, end_call: Callable[[], None], is_alone: bool) -> asyncio.TimerHandle:
         """Begin to time a step. The caller cancels the timer when the step ends."""
         began_at = time.monotonic()
 
         def expire() -> None:
             if began_at < self._hung_at:
-                self._hung_at = min(self._hung_at, time.monotonic())
+                if is_alone:
+                    self._hung_at = min(self._hung_at, time.monotonic())
                 end_call()
 
         return asyncio.get_running_loop().call_later(self._limit_s, expire)
