@@ -85,6 +85,10 @@ class Pace:
         elif slows and sent_at > self._cut_at:  # One sent before the last cut is no news.
             self._cut(now)
 
+    def succeeded(self, took_s: float) -> None:
+        """One slow refusal, as on a new connection, must not slow the steps for good."""
+        self._round_trip_s = min(self._round_trip_s, took_s)
+
     def allow(self, rate: float) -> None:
         """The server is known to take at least so many requests a second."""
         self.rate = max(self.rate, rate)

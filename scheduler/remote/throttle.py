@@ -116,6 +116,7 @@ class Throttle:
 
     def _succeeded(self, task: HeldTask, sent: _Sent, now: float) -> None:
         self.suspects.succeeded(task, now)
+        self._pace.succeeded(now - sent.at)
         if self._breaker.is_disproved_by(sent.at):
             if sent.is_probe and self._breaker.is_probing:
                 self._pace.resumed(sent.at)

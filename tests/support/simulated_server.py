@@ -92,7 +92,7 @@ class Simulation:
         self.ended = {}
         """For each input's number, its outcome and its attempts, in the order of their ends."""
         self._servers, self._max_attempts, self._sends_canaries = servers, max_attempts, canaries
-        self._answer_s, self._refusal_s = answer_s, refusal_s
+        self.answer_s, self.refusal_s = answer_s, refusal_s
         policy = BatchPolicy(slots, concurrency=slots, unbatched=True)
         self.workers = [RequestScheduler(policy, lambda _: True, None, Throttle()) for _ in servers]
         self._canaries = {worker: _InstantCanary() for worker in self.workers}
@@ -172,7 +172,7 @@ class Simulation:
             canary.succeeded(REQUEST)
         elif self._sends_canaries:
             answer = canary.check_now(answer, task)
-        took_s = self._answer_s if answer == OK else self._refusal_s
+        took_s = self.answer_s if answer == OK else self.refusal_s
         self._later(self.now + took_s, self._answered, worker, task, answer)
 
     def _answered(self, worker, task, answer):

@@ -42,6 +42,13 @@ def test_answers_that_take_long_do_not_slow_it():
     assert 1000 / (run.submit(range(1000)).run().now - 8) > 0.9 * 20
 
 
+def test_first_refusals_that_are_slow_to_come_do_not_keep_it_low():
+    run = Simulation(fixed_window(20, 1, 1), answer_s=1.5, refusal_s=1.5)
+    run.submit(range(1000)).run(0.001)
+    run.answer_s = run.refusal_s = 0.01
+    assert 1000 / run.run().now > 0.9 * 20
+
+
 @pytest.mark.parametrize("retry_after", [None, "exact"])
 def test_a_limit_by_the_minute_is_used_up_each_minute(retry_after):
     run = Simulation(fixed_window(200, 60, retry_after)).submit(range(1000)).run()
