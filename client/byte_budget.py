@@ -11,8 +11,8 @@ from ..broker.admin import QueueAdmin
 from ..config import ClientSettings
 
 MAX_WINDOW_BYTES = 64 * 2**20
-_MIN_BATCHES = 3
-"""For each instance. A window is refilled at three quarters, so one runs while another waits."""
+_MIN_BATCHES = 4
+"""For each instance. A window is refilled at three: the worker holds two, and Redis has one."""
 _ASK_EVERY_S = 1.0
 
 

@@ -66,14 +66,14 @@ def test_an_async_map_stops_at_the_budget(rig):
     assert inputs.read == BUDGET_ROWS
 
 
-def test_each_instance_gets_three_batches_whatever_they_weigh(rig):
+def test_each_instance_gets_four_batches_whatever_they_weigh(rig):
     rig.worker(ECHO, instances="cpu,cpu", max_batch_size=8)
     rig.admin().pause(True)
     queue, value = rig.queue(), LARGE["bytes"]
-    assert read_ahead(queue, value) == 3 * 2 * 8
-    assert read_ahead(queue, value, size=2) == 3 * 2 * 4
+    assert read_ahead(queue, value) == 4 * 2 * 8
+    assert read_ahead(queue, value, size=2) == 4 * 2 * 4
     assert read_ahead(queue, value, window=20) == 20
-    assert read_ahead(rig.queue("first"), value, then=["q"]) == 3 * 2 * 8
+    assert read_ahead(rig.queue("first"), value, then=["q"]) == 4 * 2 * 8
 
 
 def test_the_window_stays_between_its_marks_as_outputs_are_taken(rig):
@@ -81,7 +81,7 @@ def test_the_window_stays_between_its_marks_as_outputs_are_taken(rig):
     inputs = Endless(LARGE["bytes"])
     outputs = itertools.islice(rig.queue().map(inputs), 200)
     in_flight = [inputs.read - taken for taken, _ in enumerate(outputs)]
-    assert (min(in_flight), max(in_flight)) == (19, 24)
+    assert (min(in_flight), max(in_flight)) == (25, 32)
 
 
 def test_inputs_over_the_whole_budget_run_and_bad_ones_keep_their_places(rig):
