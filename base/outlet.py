@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 _MAX_BYTES = 2**20
+_THREAD = "jitney-outlet"
 _STALL_S = 2.0
 """A reader that takes nothing for this long has stopped."""
 
@@ -33,7 +34,7 @@ class Outlet(io.RawIOBase):
         self._relay: tuple[int, threading.Thread] | None = None
         self.dropped = 0
         if not self._is_file:
-            threading.Thread(target=self._drain, name="jitney-outlet", daemon=True).start()
+            threading.Thread(target=self._drain, name=_THREAD, daemon=True).start()
 
     def writable(self) -> bool:
         return True
@@ -49,7 +50,7 @@ class Outlet(io.RawIOBase):
         with self._changed:
             if self._is_file:
                 self._send(text)
-            elif self._size >= _MAX_BYTES:
+            elif self._size >= _MAX_BYTES and not self._is_notice():
                 self.dropped += text.count(b"\n")
             elif text:
                 if not self._pending:
@@ -77,6 +78,10 @@ class Outlet(io.RawIOBase):
             os.close(sink)
             thread.join(_STALL_S)
         self._wait_for(size=0)
+
+    def _is_notice(self) -> bool:
+        """Whether another outlet is telling of its dropped lines, for which there is extra room."""
+        return threading.current_thread().name == _THREAD and self._size < 2 * _MAX_BYTES
 
     def _copy(self, source: int) -> None:
         # Children go at the pace of a slow reader, and leave half the buffer to this process.
