@@ -64,19 +64,21 @@ class Grammars:
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(_THREADS, "jitney-grammar")
-        self.compile = lru_cache(_KEPT)(self._start)
+        self._start_once = lru_cache(_KEPT)(self._start)
+
+    def compile(self, grammar: str) -> Future[LLMatcher]:
         """A matcher that must be copied before use, or a ValueError if the grammar is refused."""
+        kept = self._start_once(grammar)
+        if kept.done() and not isinstance(kept.exception(), ValueError | None):
+            self._start_once.cache_clear()  # The fault was not the grammar's, so it is tried again.
+            return self._start_once(grammar)
+        return kept
 
     def _start(self, grammar: str) -> Future[LLMatcher]:
         return self._threads.submit(self._compile, grammar)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        try:
-            is_quick = compiles_quickly(grammar)
-        except Exception:
-            self.compile.cache_clear()  # The fault is not the grammar's, so it must not be kept.
-            raise
-        if not is_quick:
+        if not compiles_quickly(grammar):
             raise ValueError(
                 f"the json_schema or regex takes more than {CPU_SECONDS} s to compile; "
                 "make it smaller, with fewer optional parts and no large multipleOf"
