@@ -52,7 +52,7 @@ class SharingQueueSettings(QueueSettings):
     no arguments, so the instance refuses all but the shared ones.
     """
 
-    shared_arguments: dict[str, list[str] | None] = Field(default={})
+    shared_arguments: dict[str, list[str] | None] = Field(default={}, repr=False)
     """For each, the other handlers of which one must be a class; None if that cannot be checked."""
 
 
