@@ -122,7 +122,10 @@ class Hold(Struct, frozen=True):
     until: float = 0.0
     """When the server has told us to come back, if it has."""
     is_certain: bool = True
-    """False while only one input has been refused, which may be that input's own fault."""
+    """False while only one input has been refused, which may be that input's own fault.
+
+    For one task's hold, it is True if the task is postponed, so that no worker takes it.
+    """
 
     def shifted(self, seconds: float) -> "Hold":
         """The same on a clock that is so far ahead."""

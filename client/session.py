@@ -36,17 +36,17 @@ class Session:
             self.keys = Keys(queue)
         except ValueError as error:
             raise InvalidName(str(error)) from None
-        self._settings = where if isinstance(where, ClientSettings) else load_client(where)
+        self.settings = where if isinstance(where, ClientSettings) else load_client(where)
         self._connect()
         _SESSIONS.add(self)
 
     def _connect(self) -> None:
-        self._link = Link(self._settings.redis_url, self.keys.queue)
+        self._link = Link(self.settings.redis_url, self.keys.queue)
         self._lock_type = threading.Lock
-        self.stages = ChainStages(self.keys, self._link, self._settings)
+        self.stages = ChainStages(self.keys, self._link, self.settings)
         self.diagnosis = Diagnosis(self.stages, self._logs)
-        self._reader = ResultReader(self.keys, self._settings, self.diagnosis.log_obstacle)
-        self._submitter = Submitter(self.keys, self._link, self._settings)
+        self._reader = ResultReader(self.keys, self.settings, self.diagnosis.log_obstacle)
+        self._submitter = Submitter(self.keys, self._link, self.settings)
         self._ids = ids_after(random_stem())
         # The threads must not keep a forgotten client alive, nor outlive it.
         self._end_threads = weakref.finalize(self, _end_threads, self._reader, self._submitter)
@@ -66,7 +66,7 @@ class Session:
     def call(self, call: Call[T], patient: bool = False) -> T:
         """A patient call is retried for `redis_outage_s`, and any other for `redis_retry_s`."""
         self.reader.check_open()
-        settings = self._settings
+        settings = self.settings
         return self._link.call(call, settings.redis_outage_s if patient else settings.redis_retry_s)
 
     def admit(self, admissions: Sequence[Call[producer.Admitted]]) -> None:
@@ -131,8 +131,8 @@ class Session:
         reader.add_waiter(marker, waiter)
         try:
             mark = producer.mark_results(self.keys, reader.name, marker.id)
-            if self._link.call(mark, self._settings.redis_retry_s):
-                arrived.wait(self._settings.redis_outage_s)
+            if self._link.call(mark, self.settings.redis_retry_s):
+                arrived.wait(self.settings.redis_outage_s)
         finally:
             reader.remove_waiter(marker, waiter)
 
@@ -145,7 +145,7 @@ class Session:
     ) -> producer.ChunkPage | None:
         """A page of the task's log. From here on, its chunks are also sent to this client."""
         self.reader.check_open()
-        retry_s = self._settings.redis_outage_s if patient else self._settings.redis_retry_s
+        retry_s = self.settings.redis_outage_s if patient else self.settings.redis_retry_s
         if not task.result:
             self._look_up(task, self.reader.name, retry_s)
         ended = task.result is not None
@@ -186,7 +186,7 @@ class Session:
         if not task.forgotten:  # Or it might free a later task of the same id.
             if task.id in self.reader.followed:
                 self.drain()
-            self._link.call(producer.forget(self.keys, [task.id]), self._settings.redis_retry_s)
+            self._link.call(producer.forget(self.keys, [task.id]), self.settings.redis_retry_s)
             task.forgotten = True
         return True
 
@@ -223,7 +223,7 @@ class Session:
         make_call: Callable[[Keys, Sequence[bytes]], Call[list[T]]],
         retry_s: float | None = None,
     ) -> list[T]:
-        retry_s = self._settings.redis_retry_s if retry_s is None else retry_s
+        retry_s = self.settings.redis_retry_s if retry_s is None else retry_s
         return [
             *producer.for_each(
                 ids, lambda page: self._link.call(make_call(self.keys, page), retry_s)
@@ -231,7 +231,7 @@ class Session:
         ]
 
     def _look_up(self, task: TrackedTask, reply: str, retry_s: float = 0) -> str:
-        retry_s = retry_s or self._settings.redis_retry_s
+        retry_s = retry_s or self.settings.redis_retry_s
         look = producer.look_up(self.keys, [task.id], reply)
         is_new = bool(reply) and task.reply != reply and task.id not in self.reader.followed
         if is_new:

@@ -46,7 +46,7 @@ class Window:
         self._return_exceptions = return_exceptions
         self._options = wire_options(options)
         self._may_stream = bool(options.keys() & {"stream", "streaming"})
-        self._budget = ByteBudget(session._settings, session.keys.queue, options)
+        self._budget = ByteBudget(session.settings, session.keys.queue, options)
         self._intake = Intake(self._send_new)
         self._has_more = True
         self._read = self._sent = self._taken = 0

@@ -21,6 +21,7 @@ HELD_BYTES, HELD_BODIES = 256 * 2**20, 8
 RESERVE_BYTES = 32 * 2**20
 """Room beyond that for small bodies, so that large ones cannot keep them out."""
 UPLOAD_PAUSE_S, UPLOAD_S = 30.0, 600.0
+"""The pause is also how long a gateway may be silent while it creates a batch."""
 
 MOST_FILE_BYTES = 200 * 2**20
 FILE_PAGE_BYTES = 2**18 - 64

@@ -74,7 +74,7 @@ def test_map_and_jobs_go_through_queues_far_smaller_than_they_are(shared):
     assert list(queue.map(texts, then=["b", "c"])) == [f"{text} a b c" for text in texts]
     job = queue.submit_job(texts, then=["c", "b"], notify="n")
     assert list(job.results()) == [f"{text} a c b" for text in texts]
-    assert notice_of(shared, job.id) == job.wait(60)
+    assert notice_of(shared, job.id) == job.wait(60) | {"queue": "a"}
     assert len([text for text in seen(shared, "c") if text.startswith("row")]) == 600
 
 

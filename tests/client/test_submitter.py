@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from jitney import AsyncQueue, BrokerUnavailable, QueueFull, TaskRejected
@@ -31,6 +32,7 @@ def test_threads_that_submit_during_a_trip_share_the_next(rig, monkeypatch):
     queue.submit("first")
     before = scripts_run(rig)
     rig.main.process.send_signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(rig.main.process.pid).status() == psutil.STATUS_STOPPED)
     submitter = queue._session._submitter
     monkeypatch.setattr(submitter, "admit", Mock(wraps=submitter.admit))
     with ThreadPoolExecutor(50) as pool:

@@ -33,7 +33,8 @@ class Chains:
             ):
                 self.outputs[task.id] = text + "+" * (1 + len(then))
         job = self._queue.submit_job(texts[2::3], then=["q", "q"], notify=NOTICES, **options)
-        self.jobs[job] = [text + "+++" for text in texts[2::3]]
+        named = {"queue": "q"} | ({"tenant": options["tenant"]} if options.get("tenant") else {})
+        self.jobs[job] = [text + "+++" for text in texts[2::3]], named
 
     def note_fault(self):
         self.faults_met += bool(self._rig.redis.hlen("jitney:{q}:routes") > len(self._given(LAST)))
@@ -64,8 +65,8 @@ class Chains:
         for task_id, output in self.outputs.items():
             if told.get(task_id, {}).get("output") != output:
                 faults.append(("notice", task_id))
-        for job, outputs in self.jobs.items():
-            if (list(job.results()), told.get(job.id)) != (outputs, job.status()):
+        for job, (outputs, named) in self.jobs.items():
+            if (list(job.results()), told.get(job.id)) != (outputs, job.status() | named):
                 faults.append(("job", job.id))
         return faults
 
