@@ -68,7 +68,7 @@ def test_servers_with_tls_and_a_password_serve_and_the_password_is_never_logged(
     await_listening(app, "w0")
     inspect = app.control.inspect(["jitney@w0"], 60)
     assert "hunter2" not in worker.output + repr([inspect.conf(), inspect.stats()])
-    assert b"hunter2" not in b"".join(rig.redis.hgetall("jitney:{q}:state").values())
+    assert b"hunter2" not in rig.inside().settings_bytes()
 
 
 @pytest.mark.parametrize(

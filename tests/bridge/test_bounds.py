@@ -1,7 +1,6 @@
 """What the bridge holds, and what each of its scripts moves, is bounded."""
 
 import json
-import re
 import weakref
 import zlib
 from functools import partial
@@ -18,13 +17,13 @@ from jitney.broker.celery.lists import Taken
 from jitney.broker.celery.tasks import CeleryTask
 from jitney.broker.delivery import collector
 from jitney.broker.keys import Keys
-from jitney.broker.redis.calls import MOST_BYTES
 from jitney.config import QueueSettings, Settings
 from support.celery_rig import message, own_rig
 from support.hand import Hand
+from support.layout import PAGE_BYTES
 from support.waiting import until
 
-KEYS, THIRD = Keys("q"), MOST_BYTES // 3 + 1000
+KEYS, THIRD = Keys("q"), PAGE_BYTES // 3 + 1000
 rig = own_rig
 
 
@@ -57,25 +56,15 @@ def test_a_page_of_results_leaves_out_the_requests_that_do_not_fit(rig):
 
 
 def test_small_messages_that_unpack_to_much_are_admitted_and_delivered_in_pages(rig):
-    rig.redis.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 100_000)
     link = {"task": "next", "args": ["x" * THIRD], "options": {"queue": "links"}}
     body = zlib.compress(json.dumps([[1], {}, {"callbacks": [link]}]).encode())
     packed = {"compression": "application/x-gzip"}
     rig.redis.lpush("q", *(message(body, id=f"t{n}", **packed) for n in range(7)))
-    rig.bridged("q=support.handlers:echo")
-    until(lambda: rig.redis.llen("links") == 7)
-    rig.assert_delivered()
-    calls = [entry[3] for entry in rig.redis.execute_command("SLOWLOG", "GET", -1)]
-    admissions = [words for words in calls if b"{celery}" in words and b"t" in b"".join(words[7:8])]
-    # The log shows 31 words of a longer command, and then how many more it has.
-    lengths = [
-        31 + int(more[1])
-        if (more := re.search(rb"(\d+) more arguments", words[-1]))
-        else len(words)
-        for words in admissions
-        if words[0] == b"EVALSHA"
-    ]
-    assert max(lengths) == 6 + 3 * 9
+    with rig.inside().measure_celery_admissions() as sizes:
+        rig.bridged("q=support.handlers:echo")
+        until(lambda: rig.redis.llen("links") == 7)
+        rig.assert_delivered()
+    assert max(sizes) == 3
 
 
 def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypatch):
@@ -84,7 +73,7 @@ def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypat
     hand = Hand(rig.url)
     admit(hand, 4)
     for task in hand.pull():
-        hand.finish([task], codec.encode("x" * MOST_BYTES))
+        hand.finish([task], codec.encode("x" * PAGE_BYTES))
     settings, delivered = Settings(redis_url=rig.url), []
     config = SimpleNamespace(settings=settings, queues={"q": QueueSettings()})
     delivery.Delivery("q", config, Servers(settings, AppProfile()), "w", delivered.extend).finish()
@@ -93,7 +82,7 @@ def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypat
 
 def test_large_inputs_and_outputs_pass_through_a_chain(rig):
     rig.bridged("q=support.handlers:echo")
-    app, texts = rig.producer(), [letter * 3 * MOST_BYTES for letter in "abc"]
+    app, texts = rig.producer(), [letter * 3 * PAGE_BYTES for letter in "abc"]
     step = partial(app.signature, "echo", queue="q")
     results = [(step((text,)) | step() | step()).delay() for text in texts]
     assert [result.get(60) == text for result, text in zip(results, texts, strict=True)] == [

@@ -105,16 +105,16 @@ def test_chords_of_both_kinds_of_worker(rig, app):
 
 def test_a_chord_outlives_the_worker_that_claimed_its_body(rig, app):
     result = chord([ours(app, "gate:chord")], stock(app, "join"), app=app).delay()
-    claim, stream = f"celery-taskset-meta-{result.parent.id}.c", "jitney:{q}:results:{celery}"
+    claim = f"celery-taskset-meta-{result.parent.id}.c"
     rig.redis.set(claim, "a dead worker's")
     rig.open("chord")
     result_of_next = send(app, "next")
     assert result_of_next.get(60) == "NEXT"
-    until(lambda: rig.redis.xlen(stream) == 1)
-    (entry,) = rig.redis.xpending_range(stream, "workers", "-", "+", 1)
+    until(lambda: rig.inside().celery_results() == 1)
+    assert rig.inside().celery_results_in_hand() == 1
     # Both the claim and the lease run out.
     rig.redis.delete(claim)
-    rig.redis.xclaim(stream, "workers", "gone", 0, [entry["message_id"]], idle=60_000)
+    rig.inside().abandon_celery_result()
     assert result.get(60) == "GATE:CHORD"
 
 

@@ -12,7 +12,6 @@ from support.servers import free_port, tls_listener
 from support.waiting import until
 
 ECHO = "q=support.handlers:echo"
-STREAM = "jitney:{q}:results:{celery}"
 rig = own_rig
 
 
@@ -62,8 +61,8 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     until(set_aside)
     broker.redis.client_pause(60_000, all=False)
     rig.main.process.send_signal(signal.SIGCONT)
-    until(lambda: rig.redis.exists(f"jitney:{{q}}:task:{ids[-600]}"))
-    until(lambda: rig.figures()[:2] == (0, 0) and rig.redis.xpending(STREAM, "workers")["pending"])
+    until(lambda: rig.inside().has_task(ids[-600]))
+    until(lambda: rig.is_idle() and rig.inside().celery_results_in_hand())
     worker.kill()
     until(lambda: not broker.redis.info("clients")["blocked_clients"])
     broker.redis.client_unpause()
@@ -73,8 +72,8 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     worker = start()
     backend.redis.client_pause(60_000, all=False)
     send(600)
-    until(lambda: not any(map(broker.redis.llen, Lists("q").keys)) and rig.figures()[:2] == (0, 0))
-    until(lambda: rig.redis.xpending(STREAM, "workers")["pending"])
+    until(lambda: not any(map(broker.redis.llen, Lists("q").keys)) and rig.is_idle())
+    until(rig.inside().celery_results_in_hand)
     worker.kill()
     until(lambda: not backend.redis.info("clients")["blocked_clients"])
     backend.redis.client_unpause()
@@ -88,7 +87,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     )
     until(lambda: not broker.redis.exists("q") and not broker.redis.keys("jitney:*"))
     assert rig.figures().dead == 7
-    until(lambda: not rig.redis.xinfo_consumers(STREAM, "workers"))
+    until(lambda: not rig.inside().celery_deliverers())
 
 
 def test_messages_stay_in_celerys_lists_while_the_queue_is_full(rig):

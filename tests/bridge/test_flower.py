@@ -151,8 +151,8 @@ def test_pause_and_resume(rig, app):
     assert "ok" in ask(app, "cancel_consumer", queue="q")
     assert ask(app, "active_queues") == []
     native, result = rig.queue().submit("paused"), app.send_task("t", ["paused"], queue="q")
-    beat = rig.redis.hget("jitney:{q}:state", "beat_at")
-    until(lambda: rig.redis.hget("jitney:{q}:state", "beat_at") != beat)
+    beat = rig.inside().last_heartbeat()
+    until(lambda: rig.inside().last_heartbeat() != beat)
     assert "paused" not in rig.seen()
     until(lambda: [worker.paused for worker in rig.figures().workers.values()] == [True])
     shown = rig.cli("status", "q").stdout

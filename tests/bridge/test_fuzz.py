@@ -125,8 +125,7 @@ def test_no_message_stops_a_worker_or_holds_up_its_queue(shared_rig, app):
 
     def is_through():
         assert worker.process.poll() is None, worker.events("internal_error")
-        stream = "jitney:{q}:results:{celery}"
-        return rig.figures()[:2] == (0, 0) and not rig.redis.xlen(stream)
+        return rig.is_idle() and not rig.inside().celery_results()
 
     push()
     rig.redis.lpush("q", *nearly_good_canvases())

@@ -74,7 +74,7 @@ def test_arguments_become_the_input(rig, app, call, expected):
 def test_headers_send_a_task_through_a_chain_and_tell_of_its_end(rig, app):
     headers = {"jitney_then": ["echo", "q"], "jitney_notify": "echo"}
     assert app.send_task("t", ["stage:x"], queue="q", headers=headers).get(60) == "stage:x++"
-    until(lambda: rig.redis.keys("jitney:{echo}:task:notice:q:*"))
+    until(lambda: rig.inside("echo").notices_from("q"))
 
 
 @pytest.mark.parametrize(
@@ -310,5 +310,5 @@ def test_revoke_holds_wherever_the_task_is(rig, app):
 
 
 def test_a_request_whose_result_is_gone_is_not_kept(rig):
-    rig.redis.hset("jitney:{q}:celery:requests", "forgotten", "{}")
+    rig.inside().plant_celery_request("forgotten")
     until(lambda: not rig.requests())

@@ -33,7 +33,7 @@ def test_each_entry_is_served_or_delayed_or_briefly_refused(rig, inside):
     @given(st.lists(st.tuples(INPUTS, FIELDS, STRAYS), min_size=1, max_size=5))
     def check(entries):
         rig.redis.flushall()
-        hand, prefix = Hand(rig.url, max_input_bytes=1000), "jitney:{q}:"
+        hand = Hand(rig.url, max_input_bytes=1000)
         for parts in entries:
             flat = [word for part in parts for pair in part for word in pair]
             # The same id twice is one task, which is another test's matter.
@@ -41,11 +41,11 @@ def test_each_entry_is_served_or_delayed_or_briefly_refused(rig, inside):
                 flat[at] += b"-%d" % next(numbers)
             elif b"id" in flat[::2]:
                 flat[at] = b"%06d" % next(numbers) + flat[at][6:]
-            rig.redis.execute_command("XADD", prefix + "tasks", "*", *flat)
+            rig.redis.execute_command("XADD", "jitney:{q}:tasks", "*", *flat)
         hand.admit_inbox()
         while tasks := hand.pull(idle=True):
             hand.finish(tasks, b"1")
-        keys = rig.redis.keys(prefix + "results*")
+        keys = rig.redis.keys("jitney:{q}:results*")
         results = [fields for key in keys for _, fields in rig.redis.xrange(key)]
         left, unended = rig.counts(), inside.delayed_tasks()
         assert len(results) + unended == len(entries)

@@ -73,9 +73,9 @@ def test_a_killed_submit_is_incomplete_and_purge_and_delete_cover_jobs(rig):
     command = [*JITNEY, "job", "submit", "q"]
     with subprocess.Popen(command, env=rig.environment, stdin=subprocess.PIPE) as submit:
         submit.stdin.write(b"some text\n" * 100_000)
-        (member,) = until(lambda: rig.redis.zrange("jitney:{q}:jobs", 0, -1))
+        (job_id,) = until(rig.inside().job_ids)
         submit.kill()
-    refused = rig.cli("job", "fetch", "q", member.decode().strip(), "-o", "out.jsonl")
+    refused = rig.cli("job", "fetch", "q", job_id, "-o", "out.jsonl")
     assert (refused.returncode, "is incomplete" in refused.stderr) == (1, True)
     assert not (rig.folder / "out.jsonl").exists()
 

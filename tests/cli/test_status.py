@@ -6,10 +6,9 @@ import time
 
 import pytest
 
-from jitney.base import codec
 from jitney.base.version import VERSION
-from jitney.broker import producer
 from support.hand import Hand
+from support.hand_clients import HandProducer
 from support.scraping import get, metric
 from support.servers import free_port
 from support.waiting import until
@@ -74,20 +73,19 @@ def test_a_batch_that_streams_is_timed_from_its_start(rig):
 
 
 def test_it_finds_the_twenty_largest_of_ten_thousand_tenants_in_pages(rig):
-    hand, row = Hand(rig.url), codec.encode(0)
+    Hand(rig.url)  # Rows share entries only once a worker has come.
+    producer = HandProducer(rig.url, rows=True)
     sizes = {f"t{number}": 1 for number in range(10_000)}
     largest = {f"big{size}": size for size in range(60, 40, -1)}
-    hand.run(
-        producer.admit_rows(hand.holder.keys, "{open}me", ("tenant", name), name.encode(), rows)
-        for name, size in (sizes | largest).items()
-        for rows in [[row] * size]
+    producer.admit(
+        [producer.prepare([0] * size, tenant=name) for name, size in (sizes | largest).items()]
     )
-    assert rig.redis.hlen("jitney:{q}:packs") >= 20
-    rig.redis.config_resetstat()
-    tenants = state_of(rig)["tenants"]
+    assert rig.inside().entries_of_rows() >= 20
+    with rig.inside().measure_work() as work:
+        tenants = state_of(rig)["tenants"]
     assert [(name, one["waiting"]) for name, one in tenants.items()] == list(largest.items())
-    calls = rig.redis.info("commandstats")
-    assert ("cmdstat_hgetall" in calls, calls["cmdstat_hscan"]["calls"] >= 5) == (False, True)
+    assert work.whole_tables_read == 0
+    assert work.tenant_pages_read >= 5
 
 
 @pytest.mark.parametrize("terminal", [{}, {"FORCE_COLOR": "1", "TERM": "xterm"}])

@@ -95,7 +95,7 @@ def test_chains_and_a_job_end_after_the_first_stages_last_worker_is_killed(rig):
     rig.queue("a").submit("warm", notify="n").result(60)
     tasks = queue.submit_many(list("uvw"), then=["b"], notify="n")
     job = queue.submit_job(list("xyz"), then=["b"], notify="n")
-    until(lambda: rig.figures("b").waiting == 2 and rig.figures("a")[:2] == (0, 0))
+    until(lambda: rig.figures("b").waiting == 2 and rig.is_idle("a"))
     first.kill()
     rig.admin("b").pause(False)
     assert [notice_of(rig, task.id)["output"] for task in tasks] == ["u a b", "v a b", "w a b"]

@@ -20,7 +20,7 @@ def served(tmp_path_factory):
 
 
 def job_keys(rig):
-    return {name for name in rig.key_names() if "job" in name or name.startswith("pack")}
+    return rig.inside().stored_for_jobs() | rig.inside().stored_for_rows()
 
 
 def test_a_job_far_larger_than_the_queue_gives_its_results_to_any_client_and_again(served):
@@ -53,7 +53,7 @@ def test_each_bad_row_fails_alone_and_in_its_place(served):
     assert next(outputs) == "A"
     with pytest.raises(TaskFailed, match="cannot serve raise"):
         next(outputs)
-    assert not [name for name in served.key_names() if name.startswith(f"task:{job.id}")]
+    assert not served.inside().task_ids(job.id)
     job.delete()
     assert job_keys(served) == set()
 
@@ -139,8 +139,8 @@ def test_a_submit_that_is_cut_off_leaves_an_incomplete_job_that_never_runs(serve
     queue = served.queue()
     with pytest.raises(KeyboardInterrupt):
         queue.submit_job(cut_off())
-    (member,) = served.redis.zrange("jitney:{q}:jobs", 0, -1)
-    job = queue.job(member.decode().strip())
+    (job_id,) = served.inside().job_ids()
+    job = queue.job(job_id)
     assert queue.submit("later", priority="low").result(60) == "LATER"
     assert (job.status()["state"], served.figures().waiting) == ("incomplete", 0)
     assert "never" not in served.seen()
@@ -148,7 +148,7 @@ def test_a_submit_that_is_cut_off_leaves_an_incomplete_job_that_never_runs(serve
         next(job.results())
     with pytest.raises(TimeoutError, match="still incomplete"):
         job.wait(0)
-    assert all(served.redis.ttl("jitney:{q}:" + name) > 0 for name in job_keys(served))
+    assert not served.inside().never_expiring(job_keys(served))
     job.delete()
     assert job_keys(served) == set()
 

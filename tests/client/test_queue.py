@@ -107,9 +107,9 @@ def test_map_is_lazy_ordered_bounded_and_frees_what_it_has_read(rig):
         if number % 500 == 0:
             assert len(rig.key_names()) < 130
     assert len(taken) == 3000
-    assert not [key for key in rig.key_names() if key.startswith("task:")]
-    (stream,) = [key for key in rig.key_names() if key.startswith("results:")]
-    until(lambda: rig.redis.xlen("jitney:{q}:" + stream) == 0)
+    assert not rig.inside().task_ids()
+    (stream,) = rig.inside().reply_streams()
+    until(lambda: not rig.inside().reply_streams().get(stream))
 
 
 def test_map_waits_for_room(rig):

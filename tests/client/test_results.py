@@ -16,7 +16,7 @@ from support.waiting import until
 
 
 def records(rig):
-    return {key for key in rig.key_names() if key.startswith(("task:", "chunks:"))}
+    return rig.inside().task_ids() | rig.inside().stored_for_chunks()
 
 
 def test_forget_frees_an_ended_tasks_result_chunks_and_id_and_nothing_else(rig):
@@ -50,7 +50,10 @@ def test_a_reused_id_never_gets_the_earlier_tasks_result(rig, slow_reader, freed
     with pytest.raises(TimeoutError):
         old.result(0)
     hand.serve()
-    assert old.forget() if freed_by == "forget" else rig.redis.delete("jitney:{q}:task:doc")
+    if freed_by == "forget":
+        assert old.forget()
+    else:
+        rig.inside().lose_tasks("doc")
     new = queue.submit("new", id="doc")
     threading.Timer(0.05, slow_reader.set).start()
     with pytest.raises(TimeoutError):
@@ -100,8 +103,8 @@ def test_result_ttl_shortens_the_stay_of_a_result_and_never_lengthens_it(rig, en
         text = f"flaky:1:{name}" if end == "retried" else name
         task = queue.submit(text, id=name, result_ttl=seconds, stream=True, **options)
         assert task.cancel() if end == "cancelled" else task.result(30)
-        for kind in ("task", "chunks"):
-            assert kept_s - 100 < rig.redis.ttl(f"jitney:{{q}}:{kind}:{name}") <= kept_s
+        assert kept_s - 100 < rig.inside().task_expiry_s(name.encode()) <= kept_s
+        assert kept_s - 100 < rig.inside().chunks_expiry_s(name.encode()) <= kept_s
 
 
 def test_result_ttl_is_a_task_field_on_the_wire_and_its_caller_hears_even_of_0(rig):
@@ -123,18 +126,18 @@ def test_a_client_that_is_gone_gets_no_second_copy_of_its_results(rig):
         ids = [task.id for task in queue.submit_many(list("ab"))]
     until(lambda: set(threading.enumerate()) <= before)
     Hand(rig.url).serve()
-    assert not [key for key in rig.key_names() if key.startswith("results")]
+    assert not rig.inside().stored_for_readers()
     assert [rig.queue().task(task_id).result(0) for task_id in ids] == ["a", "b"]
 
 
 def test_results_that_the_stream_missed_are_all_found_at_the_first_look(rig):
     hand, queue = Hand(rig.url), rig.queue()
     *tasks, lost, also_lost = queue.submit_many(range(502))
-    rig.redis.delete(*(f"jitney:{{q}}:task:{task.id}" for task in (lost, also_lost)))
+    rig.inside().lose_tasks(lost.id, also_lost.id)
 
     def serve_with_no_stream():
         with rig.redis.pipeline() as both:
-            both.delete("nothing", *rig.redis.keys("jitney:{q}:results:*"))
+            rig.inside().lose_reply_streams(both)
             for call in hand.holder.finish([Ending(task, task.input) for task in held]):
                 both.execute_command(*call.command)
             both.execute()
@@ -197,7 +200,7 @@ def test_map_goes_on_after_its_process_has_slept_for_longer_than_an_outage_may_l
         until(lambda: rig.seen() and rig.redis.info("clients")["blocked_clients"] == 2)
         caller.send_signal(signal.SIGSTOP)
         proxy.cut()
-        rig.redis.delete(*rig.redis.keys("jitney:{q}:results:*"), "nothing")
+        rig.inside().lose_reply_streams()
         rig.open()
         rig.redis.set("asleep", "", px=1200)
         until(lambda: not rig.redis.exists("asleep"))

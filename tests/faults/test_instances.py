@@ -141,4 +141,4 @@ def test_a_raised_retry_costs_its_mates_nothing_and_dead_letters_go_after_their_
     rig.worker(max_attempts=1, dead_ttl_s=0.5)
     assert outcomes([mate, doomed])[0] == "MATE"
     assert (mate.details["attempts"], doomed.status()) == (1, "error")
-    until(lambda: "dead" not in rig.key_names())
+    until(lambda: not rig.inside().stored_for_dead_letters())

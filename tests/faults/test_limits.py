@@ -1,7 +1,5 @@
 """Whose limits hold for a queue, and what a worker reports of trouble in Redis."""
 
-import json
-
 import pytest
 
 from jitney import BrokerUnavailable, TaskRejected
@@ -12,7 +10,7 @@ from support.waiting import until
 
 
 def limit(rig, name="max_input_bytes"):
-    return json.loads(rig.redis.hget("jitney:{q}:state", "limits") or "{}").get(name)
+    return rig.inside().limits().get(name)
 
 
 @pytest.mark.parametrize("beside", ["a live worker", "the last limits", "nothing"])
@@ -36,10 +34,10 @@ def test_the_limits_are_the_newest_ready_workers_and_return_when_it_leaves(rig):
     rig.await_delivery()
     with pytest.raises(TaskRejected, match="max_input_bytes is 10"):
         rig.queue().submit("x" * 100)
-    assert not rig.redis.exists("jitney:{q}:weights")
+    assert rig.inside().tenant_weights() == {}
     assert newer.stop() == 0
     until(lambda: limit(rig) == 1000)
-    assert rig.redis.hgetall("jitney:{q}:weights") == {b"a": b"2.0"}
+    assert rig.inside().tenant_weights() == {"a": 2}
 
 
 def test_a_first_workers_limits_hold_while_it_loads(rig):
@@ -52,16 +50,15 @@ def test_after_a_loss_of_data_the_limits_are_back_before_a_task_is_served(rig):
     queue = rig.queue()
     for _ in range(3):
         rig.await_delivery()
-        with rig.redis.pipeline() as both:  # As if a producer were the first to write again.
-            both.flushall().xgroup_create("jitney:{q}:line", "workers", 0, mkstream=True).execute()
+        rig.inside().lose_all_before_a_submit()
         task = queue.submit("x")
         assert task.result(30) == "X"
-        assert rig.redis.ttl(f"jitney:{{q}}:task:{task.id}") <= 400
+        assert rig.inside().task_expiry_s(task.id.encode()) <= 400
 
 
 def test_a_scripts_own_error_is_reported_as_that_and_not_retried_for_ever(rig):
     worker, queue = rig.worker(redis_outage_s=0.5), rig.queue()
-    rig.redis.set("jitney:{q}:running", "another program's")
+    rig.inside().spoil_admission()
     with pytest.raises(BrokerUnavailable, match=r"script producer/admit failed.*kind of value"):
         queue.submit("x")
     rig.xadd(input=1)

@@ -34,7 +34,7 @@ def test_after_a_loss_of_data_callers_get_an_error_and_new_tasks_are_served(rig,
     with pytest.raises(TaskNotFound, match="lost its data"):
         lost.result(30)
     # A pull can list the worker again before a heartbeat has restored its limits.
-    until(lambda: rig.consumers() and rig.redis.hexists("jitney:{q}:state", "limits"))
+    until(lambda: rig.consumers() and rig.inside().limits())
     with pytest.raises(QueueFull, match="max_queue_size is 7"):
         queue.submit_many(["new"] * 8)
     rig.open()
@@ -72,7 +72,7 @@ def test_work_resumes_with_no_reload(rig, trouble):
     elif trouble == "script flush":
         rig.redis.script_flush()
     else:
-        rig.redis.xgroup_destroy("jitney:{q}:line", "workers")
+        rig.inside().destroy_consumer_group()
     assert queue.submit("after").result(60) == "AFTER"
     assert [task.result(60) for task in tasks] == texts
     assert sorted(int(result["output"][1:]) for result in rig.results(2000, "me")) == list(
@@ -109,8 +109,8 @@ def test_a_result_is_found_even_if_its_reply_stream_is_lost(rig):
     task = rig.queue(url=proxy.url).submit("x")
     proxy.swallow()
     rig.worker()
-    (stream,) = until(lambda: rig.redis.keys("jitney:{q}:results:*"))
-    rig.redis.delete(stream)
+    assert len(until(rig.inside().reply_streams)) == 1
+    rig.inside().lose_reply_streams()
     proxy.recover()
     proxy.cut()
     assert task.result(30) == "X"

@@ -6,6 +6,7 @@ Jobs bring a quarter as many rows again, and chains a sixteenth.
 
 import contextlib
 import json
+import math
 import os
 import random
 import shutil
@@ -131,7 +132,7 @@ class Storm:
 
     def restart_empty(self):
         """What Redis has answered must be right, and no caller of the rest may be left waiting."""
-        server, prefix = self.rig.main, "jitney:{q}:"
+        server, inside = self.rig.main, self.rig.inside()
         with (
             self.maps.losing_data(self.rig.admin()),
             self.jobs.losing_data(),
@@ -139,11 +140,11 @@ class Storm:
         ):
             server.redis.client_pause(600_000, all=False)
             faults = faults_in(server.redis, AUDIT, self.accepted)
-            inbox = server.redis.xrange(prefix + "tasks")
+            inbox = server.redis.xrange("jitney:{q}:tasks")
             in_inbox = {fields[b"id"].decode() for _, fields in inbox}
             for kind, task_id in faults:
                 assert kind == "lost", (kind, task_id)
-                has_record = server.redis.ttl(f"{prefix}task:{task_id}") == -1
+                has_record = inside.task_expiry_s(task_id.encode()) == math.inf
                 assert task_id in in_inbox or has_record, task_id
             server.kill()
             shutil.rmtree(server.folder / "appendonlydir")
@@ -215,7 +216,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
             victims = until(lambda: storm.at_work() or not rig.figures().waiting, 120)
             mid_batch += victims is not True
             mid_map += bool(maps.running())
-            storm.jobs.note_fault(rig.redis)
+            storm.jobs.note_fault(rig.inside())
             storm.chains.note_fault()
             able = [worker for worker in storm.workers if worker not in storm.paused]
             storm.strike(kind, rng.choice(able if victims is True else victims))
@@ -230,7 +231,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     storm.send(160, always_crash=True)  # The last fault may have emptied Redis.
     until(lambda: storm.mend() or not maps.running(), 120, "every map to end")
     storm.chains.finish(storm.mend)
-    until(lambda: storm.mend() or not (storm.paused or any(rig.figures()[:2])), 120)
+    until(lambda: storm.mend() or (not storm.paused and rig.is_idle()), 120)
 
     assert faults_in(rig.redis, AUDIT, storm.accepted) == []
     assert all(task.result(60) == storm.accepted[task.id] for task in storm.handles)
@@ -241,8 +242,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     assert storm.chains.faults_met > 0, "no fault met a running chain"
     rig.assert_drained()
     # A map that cannot reach Redis leaves the results that it has read to expire.
-    named = {name for name in rig.key_names() if ":" in name} - {"instances:since"}
-    assert [name for name in named if rig.redis.ttl("jitney:{q}:" + name) == -1] == []
+    assert not rig.inside().never_expiring(rig.inside().stored_for_anyone())
     runs_repeated = runs_repeated_by_faults(rig.journal())
     assert runs_repeated > 0, "no fault met a running batch"
     assert mid_map > 0, "no fault met a running map"
@@ -270,8 +270,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     texts[:2] = texts[1::-1]
     assert [text for _, text, _ in storm.jobs.faults()] == texts[:2]
 
-    ((_, notice),) = rig.redis.xrange("jitney:{notices}:line", count=1)
-    rig.redis.xadd("jitney:{notices}:line", notice, f"{10**17}-0")
+    rig.inside("notices").double_first_task()
     assert [kind for kind, _ in storm.chains.faults()] == ["given twice"]
 
     # So is the judge of rows: on a loss, a duplicate, a swap, an unexcused TaskNotFound, and the

@@ -8,6 +8,7 @@ from redis.crc import key_slot
 
 from jitney import BrokerUnavailable, Queue
 from jitney.config import ConfigError
+from support.layout import Inside
 from support.servers import free_port, tls_listener
 from support.waiting import until
 
@@ -149,7 +150,7 @@ def test_a_stage_on_another_node_gets_each_task_once_through_kills(rig):
     tasks += queue.submit_many(texts[300:], then=["b"], notify="c")
     until(lambda: first[1].events("delivery_put_off"))
     node_of["b"].start()
-    until(lambda: rig.figures("b").waiting == 400 and not any(rig.figures("a")[:2]))
+    until(lambda: rig.figures("b").waiting == 400 and rig.is_idle("a"))
     first[1].kill()
     assert (tasks[0].status(), tasks[0].cancel()) == ("waiting", True)
     rig.admin("b").pause(False)
@@ -157,7 +158,7 @@ def test_a_stage_on_another_node_gets_each_task_once_through_kills(rig):
     assert [task.result(60) for task in tasks[1:]] == [f"{text} a b" for text in texts[1:]]
     given = sorted(text for batch in rig.journal("b") for text in batch)
     assert given == sorted(f"{text} a" for text in texts[1:])
-    until(lambda: not node_of["a"].redis.exists("jitney:{a}:deliveries"))
+    until(lambda: not Inside(node_of["a"].redis, "a").stored_for_deliveries())
     assert rig.figures("c").waiting == 600
 
 

@@ -63,7 +63,7 @@ def test_an_input_that_takes_the_whole_worker_down_is_the_only_dead_letter(rig):
     def restart_until_done():
         if not rig.workers or rig.workers[-1].process.poll() is not None:
             rig.worker(name="same", lease_s=1, max_attempts=2, wait=False)
-        return rig.figures()[:2] == (0, 0)
+        return rig.is_idle()
 
     until(restart_until_done, 120)
     with pytest.raises(TaskFailed, match="whole worker died"):
@@ -73,9 +73,9 @@ def test_an_input_that_takes_the_whole_worker_down_is_the_only_dead_letter(rig):
     ]
     assert (guilty.details["attempts"], rig.figures().dead) == (2, 1)
     # Every one of those workers is forgotten but the last.
-    consumers = rig.redis.xinfo_consumers("jitney:{q}:line", "workers")
-    assert len([one for one in consumers if one["name"] != b"{}"]) <= 1
-    assert [rig.redis.hlen("jitney:{q}:workers"), rig.redis.zcard("jitney:{q}:leases")] == [1, 1]
+    inside = rig.inside()
+    assert inside.processes_that_have_held_tasks() <= 1
+    assert (inside.listed_workers(), inside.workers_with_leases()) == (1, ["same"])
     rig.assert_drained()
 
 

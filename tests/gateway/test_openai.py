@@ -40,7 +40,7 @@ def test_a_users_own_handlers_serve_openais_routes(shared, stock):
     assert stock.embeddings.create(model="a/b", input="abcd").data[0].embedding == [4, 0.5]
     assert {"q", "a/b", "parrot"} <= {model.id for model in stock.models.list()}
     assert stock.models.retrieve("a/b").id == "a/b"
-    until(lambda: not shared.redis.keys("jitney:{parrot}:task:@acme/*"), what="freed results")
+    until(lambda: not shared.inside("parrot").task_ids("@acme/"), what="freed results")
 
 
 @pytest.mark.parametrize(

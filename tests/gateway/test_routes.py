@@ -45,7 +45,7 @@ def test_a_waiting_task_tells_its_place_and_an_ended_one_does_not(web, shared):
 
 def test_result_ttl_shortens_the_stay_of_a_result(web, shared):
     answer = web.post("/queues/q/tasks?wait=30", json={"input": "a", "result_ttl": 50}).json()
-    assert 0 < shared.redis.ttl(f"jitney:{{q}}:task:{answer['id']}") <= 50
+    assert 0 < shared.inside().task_expiry_s(answer["id"].encode()) <= 50
 
 
 def raw_post(path, body):
@@ -171,7 +171,7 @@ def test_tenants_cannot_reach_each_others_tasks_or_streams(shared, gateway, web)
     held = {"delay": 600, "stream": True}
     named = acme.post("/queues/q/tasks", json={"input": "a", "id": "doc", **held}).json()["id"]
     given = acme.post("/queues/q/batches", json={"inputs": ["a"], **held}).json()["tasks"][0]["id"]
-    assert shared.redis.hget("jitney:{q}:unstarted", "acme") == b"2"
+    assert shared.admin().most_waiting(100)[b"acme"] == 2
     for task_id in (named, given, f"@acme/{named}", f"../@acme/{named}"):
         path = f"/queues/q/tasks/{quote(task_id, safe='')}"
         for response in (globex.get(path), globex.delete(path), globex.get(path + "/events")):
@@ -180,8 +180,8 @@ def test_tenants_cannot_reach_each_others_tasks_or_streams(shared, gateway, web)
     own = globex.post("/queues/q/tasks?wait=60", json={"input": "raise", "id": "doc"}).json()
     assert (own["id"], own["status"], "traceback" in own) == ("doc", "error", False)
     globex.post("/queues/q/tasks?wait=60", json={"input": "g", "reply_to": "@acme/inbox"})
-    assert [key for key in shared.key_names() if key.endswith("/inbox")] == [
-        "results:@globex/@acme/inbox"
+    assert [name for name in shared.inside().reply_streams() if name.endswith("/inbox")] == [
+        "@globex/@acme/inbox"
     ]
     posing = globex.post("/queues/q/tasks", json={"input": "g", "tenant": "acme"})
     assert fault(posing) == (403, "wrong_tenant")
@@ -254,7 +254,7 @@ def test_a_queue_that_no_worker_has_served_takes_tasks_but_is_no_model(shared, s
         refused = web.post(f"/v1/{route}", json={"model": "typo", **fields})
         assert fault(refused) == (404, "model_not_found")
 
-    shared.redis.delete(*shared.redis.keys("jitney:{typo}:*"))
+    shared.inside("typo").lose_queue()
     assert fault(web.post("/queues/typo/tasks", json={"input": "x"})) == (404, "queue_not_found")
     shared.worker("typo=support.handlers:echo").stop()
     assert web.get("/v1/models/typo").status_code == 200

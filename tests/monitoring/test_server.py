@@ -89,6 +89,6 @@ def test_a_deleted_queue_gives_its_place_in_the_exporter_to_another(rig, monkeyp
         rig.xadd(queue, input=1)
     subject = exporter.Exporter(ClientSettings(redis_url=rig.url), ["named"])
     list(subject.collect())
-    rig.redis.delete(*rig.redis.keys("jitney:{a}:*"))
+    rig.inside("a").lose_queue()
     readable, *_ = subject.collect()
     assert [sample.labels["queue"] for sample in readable.samples] == ["named", "b", "c"]

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from celery import Celery
 
-from .rig import Rig
+from .rig import Counts, Rig
 from .scraping import HTTP
 from .servers import free_port
 from .waiting import until
@@ -83,15 +83,14 @@ class CeleryRig(Rig):
         return Flower(port)
 
     def requests(self, queue="q"):
-        return self.redis.hlen(f"jitney:{{{queue}}}:celery:requests")
+        return self.inside(queue).celery_requests()
 
     def assert_delivered(self, queue="q"):
         """Nothing is left of any Celery task but its record and its result."""
-        stream = f"jitney:{{{queue}}}:results:{{celery}}"
-        until(lambda: self.figures(queue)[:4] == (0, 0, 0, 0), what="the queue to drain")
-        until(lambda: not self.redis.xlen(stream) and not self.requests(queue), what="delivery")
-        for key in self.redis.keys(f"jitney:{{{queue}}}:*celery*"):
-            assert self.redis.ttl(key) != -1, key
+        inside = self.inside(queue)
+        until(lambda: self.counts(queue) == Counts(), what="the queue to drain")
+        until(lambda: not inside.celery_results() and not self.requests(queue), what="delivery")
+        assert not inside.never_expiring(inside.stored_for_celery())
 
     def _spawn(self, name, *args, **variables):
         environment = self.environment | {"TZ": "Asia/Tokyo", "C_FORCE_ROOT": "1"} | variables

@@ -1,19 +1,22 @@
-"""All that the broker's tests know of how a queue is stored in Redis.
+"""All that the tests know of how a queue is stored in Redis.
 
 A test uses the broker's Python interface and the public streams wherever it can. Where it must look
 inside, or move a time that Redis keeps, it asks `Inside`. So a new key layout changes this module,
-and deletes tests/broker/test_layout_1*.py.
+and deletes tests/broker/test_layout_1*.py. tests/test_private_keys.py keeps it so.
 """
 
 import contextlib
 import hashlib
+import json
 import math
+import re
 from dataclasses import dataclass
 
 import msgspec
 
 from jitney.broker.keys import LAYOUT
 from jitney.broker.redis import calls, scripts
+from jitney.broker.wire import read_body
 
 PAGE_BYTES = calls.MOST_BYTES
 """A script takes no further input or output once it has copied this much."""
@@ -33,6 +36,7 @@ _KEYS_AT_REST |= {"aimed", "recalls", "pull"}
 _GROUP = "workers"
 _NOBODY = "{}"
 """The consumer under which handed-back tasks stay pending."""
+_CELERY_RESULTS = "results:{celery}"
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Work:
     inbox_entries_read: int = 0
     results_read: int = 0
     backlog_pages_read: int = 0
+    tenant_pages_read: int = 0
+    whole_tables_read: int = 0
 
 
 class Inside:
@@ -78,6 +84,20 @@ class Inside:
         """The reply streams, and the chunks of streaming tasks."""
         return self._names_starting("results", "chunks")
 
+    def stored_for_rows(self):
+        """The keys that keep the states and results of the rows of `map` and of jobs."""
+        return self._names_starting("pack")
+
+    def stored_for_chunks(self):
+        return self._names_starting("chunks:")
+
+    def stored_for_dead_letters(self):
+        return self._names_starting("dead")
+
+    def stored_for_deliveries(self):
+        """What tells workers that results wait to be taken to another queue."""
+        return self._names_starting("deliveries")
+
     def stored_for_jobs(self):
         return {name for name in self.key_names() if "job" in name}
 
@@ -86,6 +106,71 @@ class Inside:
 
     def stored_for_celery_requests(self):
         return self._names_starting("celery:requests")
+
+    def stored_for_celery(self):
+        return {name for name in self.key_names() if "celery" in name}
+
+    def stored_for_anyone(self):
+        """The keys of single tasks, jobs, readers, tenants and workers, and not of the queue."""
+        return {name for name in self.key_names() if ":" in name} - {"instances:since"}
+
+    def never_expiring(self, names):
+        return {name for name in names if self._expiry_s(name) == math.inf}
+
+    # Tasks and results
+
+    def task_ids(self, start=""):
+        """The ids that begin so, of the tasks that are known. Rows are left out."""
+        return {name.removeprefix("task:") for name in self._names_starting(f"task:{start}")}
+
+    def has_task(self, task_id):
+        return self._expiry_s(f"task:{task_id}") > 0
+
+    def notices_from(self, queue):
+        """The ids of the notices that this queue has admitted from that one."""
+        return self.task_ids(f"notice:{queue}:")
+
+    def waiting_inputs(self):
+        """The decoded inputs of all tasks, in a queue that no worker has served."""
+        tasks = (read_body(fields[b"task"]) for _, fields in self._redis.xrange(self._key("line")))
+        return [getattr(msgspec, terms.codec).decode(payload) for terms, _, payload in tasks]
+
+    def entries(self):
+        """How many entries hold the tasks that have not ended. Many rows may share one."""
+        return self._redis.xlen(self._key("line"))
+
+    def entries_of_rows(self):
+        return self._redis.hlen(self._key("packs"))
+
+    def handed_back_tasks(self):
+        """How many a worker has handed back, and no other has pulled yet."""
+        pending = self._redis.xpending(self._key("line"), _GROUP)["consumers"]
+        return sum(one["pending"] for one in pending if one["name"] == _NOBODY.encode())
+
+    def tasks_with_routes(self):
+        """How many tasks of this queue's chains have not ended, at whichever stage they are."""
+        return self._redis.hlen(self._key("routes"))
+
+    def has_deadlines(self):
+        """Whether some task has a ttl that Redis has not yet seen run out."""
+        return bool(self._redis.exists(self._key("expiries")))
+
+    def due_times_ms(self):
+        """When each delayed task falls due, on Redis's clock."""
+        return [at for _, at in self._redis.zrange(self._key("delayed"), 0, -1, withscores=True)]
+
+    def reply_streams(self):
+        """The number of entries in each, by its name. Those of the Python clients count too."""
+        names = self._names_starting("results:")
+        return {name.removeprefix("results:"): self._redis.xlen(self._key(name)) for name in names}
+
+    def job_ids(self):
+        """Of the jobs that have no tenant, be they complete or not."""
+        return [one.decode().strip() for one in self._redis.zrange(self._key("jobs"), 0, -1)]
+
+    def has_fed_jobs(self):
+        """Whether a worker has begun on any job. This costs one command."""
+        return self._redis.hexists(self._key("state"), "fed_rows")
 
     def delayed_tasks(self):
         """How many were admitted with a delay and have not joined the others, be it over or not."""
@@ -101,6 +186,9 @@ class Inside:
         """For a row, the id must be the first of those that were sent together."""
         return max(self._expiry_s(f"{kind}:{task_id.decode()}") for kind in ("task", "pack"))
 
+    def chunks_expiry_s(self, task_id):
+        return self._expiry_s(f"chunks:{task_id.decode()}")
+
     def job_expiry_s(self, job_id):
         return self._expiry_s(f"job:{job_id}")
 
@@ -112,7 +200,61 @@ class Inside:
         """Of the results that wait for room in another queue."""
         return min(map(self._expiry_s, self._names_starting("results:{to}")))
 
+    # What workers have stored of their settings
+
+    def limits(self):
+        """By their names in `Limits`. There are none while the defaults hold."""
+        return json.loads(self._redis.hget(self._key("state"), "limits") or "{}")
+
+    def tenant_weights(self):
+        """All that are stored, whether or not the limits put them in force."""
+        table = self._redis.hgetall(self._key("weights"))
+        return {name.decode(): float(weight) for name, weight in table.items()}
+
+    def settings_bytes(self):
+        """All that is stored of the queue as a whole, to be searched for what must not be there."""
+        return b"".join(self._redis.hgetall(self._key("state")).values())
+
+    # Celery
+
+    def knows_celery_lists(self):
+        """Whether a worker has noted where messages wait that it has not admitted."""
+        return self._redis.hexists(self._key("state"), "celery_backlog")
+
+    def celery_requests(self):
+        return self._redis.hlen(self._key("celery:requests"))
+
+    def plant_celery_request(self, task_id):
+        """Store a request that belongs to no task."""
+        self._redis.hset(self._key("celery:requests"), task_id, "{}")
+
+    def lose_celery_request(self, task_id):
+        """Its task's result is then delivered without its callbacks."""
+        self._redis.hdel(self._key("celery:requests"), task_id)
+
+    def celery_results(self):
+        """How many results are on their way to Celery's backend."""
+        return self._redis.xlen(self._key(_CELERY_RESULTS))
+
+    def celery_results_in_hand(self):
+        """How many of those a worker has taken to deliver."""
+        return self._redis.xpending(self._key(_CELERY_RESULTS), _GROUP)["pending"]
+
+    def celery_deliverers(self):
+        """The workers that have taken results to deliver, and have not been forgotten."""
+        return self._redis.xinfo_consumers(self._key(_CELERY_RESULTS), _GROUP)
+
+    def abandon_celery_result(self):
+        """As if the worker that has the one result in hand had died a minute ago."""
+        stream = self._key(_CELERY_RESULTS)
+        for entry in self._redis.xpending_range(stream, _GROUP, "-", "+", 1):
+            self._redis.xclaim(stream, _GROUP, "gone", 0, [entry["message_id"]], idle=60_000)
+
     # Workers
+
+    def listed_workers(self):
+        """How many workers have left their counts, be they live or not."""
+        return self._redis.hlen(self._key("workers"))
 
     def workers_with_leases(self):
         """The names of the workers that have not been reclaimed, even if their leases are over."""
@@ -121,6 +263,11 @@ class Inside:
     def workers_that_have_held_tasks(self):
         consumers = self._redis.xinfo_consumers(self._key("line"), _GROUP)
         return {_worker_name(one["name"]) for one in consumers} - {_NOBODY}
+
+    def processes_that_have_held_tasks(self):
+        """How many Redis remembers. Workers of the same name count apart."""
+        consumers = self._redis.xinfo_consumers(self._key("line"), _GROUP)
+        return sum(one["name"] != _NOBODY.encode() for one in consumers)
 
     def lease_ends(self):
         """A value that changes whenever a worker renews its lease."""
@@ -147,6 +294,10 @@ class Inside:
     def expire_leases(self, *hands):
         self._redis.zadd(self._key("leases"), {hand.holder.name: 1 for hand in hands})
 
+    def end_only_lease_now(self):
+        (holder,) = self._redis.zrange(self._key("leases"), 0, -1)
+        self._redis.zadd(self._key("leases"), {holder: self._now_ms()})
+
     def end_grace_period(self):
         """End the time that workers get to renew their leases, after a start or an outage."""
         self._redis.hset(self._key("state"), "calm_at", 1)
@@ -168,6 +319,10 @@ class Inside:
         """Make the results and ids of all tasks expire. Every task must have ended."""
         self._redis.delete(*map(self._key, self.stored_for_tasks()))
 
+    def lose_tasks(self, *task_ids):
+        """Make Redis forget these ids, as it does once their results have expired."""
+        assert self._redis.delete(*(self._key(f"task:{one}") for one in task_ids)) == len(task_ids)
+
     def pass_time_for_rate_limits(self, seconds):
         self._lower_scores("buckets", seconds * 1e6)
         self._lower_scores("throttled", seconds * 1e3)
@@ -184,9 +339,9 @@ class Inside:
     def pass_a_second_for_figures(self):
         """Space the samples of the queue's totals a second apart, the last of them a second ago."""
         samples = msgspec.msgpack.decode(self._redis.hget(self._key("state"), "flow"))
-        seconds, microseconds = self._redis.time()
+        now_ms = self._now_ms()
         for age_s, sample in enumerate(reversed(samples), 1):
-            sample[0] = (seconds - age_s) * 1000 + microseconds // 1000
+            sample[0] = now_ms - age_s * 1000
         self._redis.hset(self._key("state"), "flow", msgspec.msgpack.encode(samples))
 
     # What others may do to Redis
@@ -194,6 +349,28 @@ class Inside:
     def destroy_consumer_group(self):
         """Make Redis forget which worker holds which task."""
         self._redis.xgroup_destroy(self._key("line"), _GROUP)
+
+    def lose_queue(self):
+        self._redis.delete(*map(self._key, self.key_names()))
+
+    def lose_reply_streams(self, pipeline=None):
+        """With a pipeline, they are lost in one step with its other commands."""
+        streams = map(self._key, self._names_starting("results:"))
+        (self._redis if pipeline is None else pipeline).delete("nothing", *streams)
+
+    def lose_all_before_a_submit(self):
+        """Empty Redis, as if a producer, and no worker, had been the first to write again."""
+        with self._redis.pipeline() as both:
+            both.flushall().xgroup_create(self._key("line"), _GROUP, 0, mkstream=True).execute()
+
+    def spoil_admission(self):
+        """Put another program's value in a key that each admission reads."""
+        self._redis.set(self._key("running"), "another program's")
+
+    def double_first_task(self):
+        """Store it again, as a faulty delivery would."""
+        ((_, fields),) = self._redis.xrange(self._key("line"), count=1)
+        self._redis.xadd(self._key("line"), fields, f"{10**17}-0")
 
     def forget_scripts(self, but_for=None):
         """As after a restart, when another process may have loaded the script of one call again."""
@@ -224,6 +401,28 @@ class Inside:
         work.inbox_entries_read = counts.get("xrange", 0)
         work.results_read = counts.get("get", 0)
         work.backlog_pages_read = counts.get("hmget", 0)
+        work.tenant_pages_read = counts.get("hscan", 0)
+        work.whole_tables_read = counts.get("hgetall", 0)
+
+    @contextlib.contextmanager
+    def measure_celery_admissions(self):
+        """When the block ends, the list has the number of tasks in each call that admitted some.
+
+        The id of each task must begin with a t.
+        """
+        sizes = []
+        self._redis.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 100_000)
+        yield sizes
+        for entry in self._redis.execute_command("SLOWLOG", "GET", -1):
+            words = entry[3]
+            if words[0] == b"EVALSHA" and b"{celery}" in words and b"t" in b"".join(words[7:8]):
+                # The log shows 31 words of a longer command, and then how many more it has.
+                more = re.search(rb"(\d+) more arguments", words[-1])
+                sizes.append(((31 + int(more[1]) if more else len(words)) - 6) / 9)
+
+    def _now_ms(self):
+        seconds, microseconds = self._redis.time()
+        return seconds * 1000 + microseconds // 1000
 
     def _key(self, name):
         return (self._prefix + name).encode(errors="surrogateescape")

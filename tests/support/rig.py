@@ -190,6 +190,11 @@ class Rig:
         figures = self.figures(queue)
         return Counts(*(getattr(figures, name) for name in Counts._fields))
 
+    def is_idle(self, queue="q"):
+        """Whether no task waits or runs. Some may be delayed."""
+        counts = self.counts(queue)
+        return not counts.waiting and not counts.running
+
     def consumers(self, queue="q"):
         workers = self.figures(queue).workers.values()
         return {one.id: one.consumers for listed in workers for one in listed.instances}

@@ -7,10 +7,6 @@ storm is over, and nobody serves the notices. So all that those two were given c
 import contextlib
 from collections import Counter
 
-import msgspec
-
-from jitney.broker.wire import read_body
-
 from .checker import faults_in
 from .waiting import until
 
@@ -37,7 +33,7 @@ class Chains:
         self.jobs[job] = [text + "+++" for text in texts[2::3]], named
 
     def note_fault(self):
-        self.faults_met += bool(self._rig.redis.hlen("jitney:{q}:routes") > len(self._given(LAST)))
+        self.faults_met += self._rig.inside().tasks_with_routes() > len(self._given(LAST))
 
     @contextlib.contextmanager
     def losing_data(self):
@@ -75,6 +71,4 @@ class Chains:
         return [("given twice", name) for name, count in given.items() if count > 1]
 
     def _given(self, queue):
-        entries = self._rig.redis.xrange(f"jitney:{{{queue}}}:line")
-        tasks = (read_body(fields[b"task"]) for _, fields in entries)
-        return [getattr(msgspec, terms.codec).decode(payload) for terms, _, payload in tasks]
+        return self._rig.inside(queue).waiting_inputs()

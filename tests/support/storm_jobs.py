@@ -22,9 +22,9 @@ class Jobs:
             texts[place] = poison + texts[place]
         self.texts[self._queue.submit_job(texts, **options)] = texts
 
-    def note_fault(self, redis):
+    def note_fault(self, inside):
         """One quick call, since the batch that the fault is meant for must still be running."""
-        self.faults_met += redis.hexists("jitney:{q}:state", "fed_rows")
+        self.faults_met += inside.has_fed_jobs()
 
     @contextlib.contextmanager
     def losing_data(self):

@@ -145,7 +145,7 @@ def test_a_ttl_does_not_end_a_task_that_has_started(rig):
     task, ttl = submit_with_short_ttl(queue, "gate:a", rig.seen)
     with pytest.raises(TaskExpired):
         queue.submit("witness", ttl=ttl).result(60)
-    until(lambda: not rig.redis.exists("jitney:{q}:expiries"), what="Redis to pass both deadlines")
+    until(lambda: not rig.inside().has_deadlines(), what="Redis to pass both deadlines")
     assert task.status() == "running"
     rig.open()
     assert task.result(30) == "GATE:A"
@@ -154,7 +154,7 @@ def test_a_ttl_does_not_end_a_task_that_has_started(rig):
 def test_1000_tasks_that_fall_due_together_keep_to_the_batch_limit(rig):
     queue, texts = rig.queue(), [str(number) for number in range(1000)]
     tasks = queue.submit_many(texts, delay=0.1)
-    due = [at for _, at in rig.redis.zrange("jitney:{q}:delayed", 0, -1, withscores=True)]
+    due = rig.inside().due_times_ms()
     assert len(due) == 1000
     until(lambda: redis_ms(rig) > max(due))
     rig.worker()
@@ -197,8 +197,7 @@ def test_a_gone_instances_tasks_return_to_the_shared_line_in_order(rig, how):
     until(lambda: rig.consumers().get("gone/1") == -1)
     if how == "killed":
         gone.kill()
-        (holder,) = rig.redis.zrange("jitney:{q}:leases", 0, -1)
-        rig.redis.zadd("jitney:{q}:leases", {holder: redis_ms(rig)})  # Its lease ends now.
+        rig.inside().end_only_lease_now()
         rig.open()
         rig.worker(max_batch_size=1)
     else:
@@ -264,7 +263,7 @@ def test_queues_that_share_a_resource_take_turns_by_weight_and_never_overlap(rig
     for turn in range(31):
         until(lambda turn=turn: len(rig.seen()) > turn)
         # Each holds all that it may, so both want the device when this turn ends.
-        until(lambda: all(sum(rig.figures(name)[1:3]) == 2 for name in "ab"))
+        until(lambda: all(one.running + one.deferred == 2 for one in map(rig.counts, "ab")))
         rig.open(rig.seen()[turn].removeprefix("gate:"))
     for text in texts["a"] + texts["b"]:
         rig.open(text.removeprefix("gate:"))

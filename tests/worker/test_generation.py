@@ -4,6 +4,7 @@ import re
 import pytest
 
 from jitney import TaskCancelled, TaskFailed
+from support.rig import Counts
 from support.scraping import metric
 from support.servers import free_port
 from support.tiny_models import save_language_model
@@ -97,7 +98,10 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
 
     second, waiting = queue.submit_many([endless, request])
     until(lambda: rig.consumers() == {"w0/0": 0})
-    until(lambda: rig.figures()[:3] == (1, 2, 0), what="the worker to pull only what fits")
+    until(
+        lambda: rig.counts() == Counts(waiting=1, running=2),
+        what="the worker to pull only what fits",
+    )
     assert metric(port, "cache_blocks") == 2 * CONTEXT // 16 > metric(port, "cache_blocks_used") > 0
     assert metric(port, "tokens_total", kind="cached") == 64
     assert long.cancel()

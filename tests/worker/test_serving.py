@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jitney import TaskFailed, TaskRejected
-from support.rig import is_gone
+from support.rig import Counts, is_gone
 from support.scraping import metric
 from support.servers import free_port
 from support.waiting import until
@@ -166,7 +166,7 @@ def test_a_worker_holds_the_running_batch_and_one_more(rig):
     rig.block(queue)
     queue.submit_many(map(str, range(100)))
     until(lambda: rig.consumers() == {"w0/0": -1})
-    assert rig.figures()[:3] == (100, 1, 4)
+    assert rig.counts() == Counts(waiting=100, running=1, deferred=4)
 
 
 def test_sigterm_finishes_the_running_batch_and_hands_back_the_rest_at_once(rig):
@@ -177,9 +177,7 @@ def test_sigterm_finishes_the_running_batch_and_hands_back_the_rest_at_once(rig)
     (instance,) = worker.children()
     for process in (worker.process, instance):  # A service manager signals them all.
         process.send_signal(signal.SIGTERM)
-    until(
-        lambda: len(rig.redis.xpending_range("jitney:{q}:line", "workers", "-", "+", 9, "{}")) == 2
-    )
+    until(lambda: rig.inside().handed_back_tasks() == 2)
     rig.worker(max_batch_size=2)
     assert [task.result(30) for task in waiting] == list("ABCDEF")
     assert {(task.details["instance"], task.details["attempts"]) for task in waiting} == {
