@@ -7,9 +7,6 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support import shared_servers  # noqa: E402
-from support.rig import Rig  # noqa: E402
-
 # Test processes share the cores, and torch's spinning threads would only slow each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell's background job ignores Ctrl-C, which the processes that tests interrupt would inherit.
@@ -17,6 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test's spans may go to a collector that the machine names.
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
+
+# The rig takes the variables as they are now to be the usual ones.
+from support import shared_servers  # noqa: E402
+from support.rig import Rig, launcher  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -65,6 +66,7 @@ def pytest_itemcollected(item):
 
 
 def pytest_unconfigure():
+    launcher.close()
     shared_servers.stop_all()
 
 

@@ -38,6 +38,7 @@ CRASH_EVERY = 5
 class Storm:
     def __init__(self, rig, rng):
         rig.main = rig.server("appendonly yes", "appendfsync always")
+        rig.forks = False  # Forks share such things as the seed of their hashes. A fleet does not.
         self.rig, self.rng, self.proxy = rig, rng, rig.proxy()
         self.queue = rig.queue(url=self.proxy.url)
         self.maps = Maps(self.proxy.url)

@@ -8,7 +8,7 @@ import sys
 import httpx2
 import pytest
 
-from support.rig import JITNEY, SCRIPTED, Rig, flags_of
+from support.rig import SCRIPTED, Rig, flags_of, launcher
 from support.waiting import until
 
 HANDLERS = """
@@ -52,15 +52,18 @@ class Gateway:
             f"from jitney.gateway import limits; vars(limits).update({limits}); "
             "from jitney.cli.main import main; main()"
         )
-        jitney = [sys.executable, "-P", "-c", patched] if limits else JITNEY
+        args = ["gateway", "--port", "0", *flags_of(settings)]
         self._log = rig.folder / f"gateway-{id(self)}.log"
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*jitney, "gateway", "--port", "0", *flags_of(settings)],
-                cwd=rig.folder,
-                env=rig.environment,
-                stderr=log,
-            )
+            if limits:
+                command = [sys.executable, "-P", "-c", patched, *args]
+                self.process = subprocess.Popen(
+                    command, cwd=rig.folder, env=rig.environment, stderr=log
+                )
+            else:
+                self.process = launcher.start(
+                    args, rig.folder, rig.environment, stderr=log.fileno()
+                )
         self._clients = []
         self.url = until(self._listening)[0]["url"]
 

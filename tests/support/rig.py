@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from jitney import Queue
 from jitney.broker.admin import QueueAdmin
 
 from . import shared_servers
+from .forks import JITNEY as JITNEY
+from .forks import Launcher
 from .layout import Inside
 from .proxy import Proxy
 from .servers import PROGRAM, Server
@@ -22,8 +23,16 @@ from .waiting import until
 
 TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent
-JITNEY = [sys.executable, "-P", "-m", "jitney.cli"]
 SCRIPTED = "q=support.handlers:Scripted"
+
+
+def _environment():
+    path = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
+    modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": modules, "PATH": path}
+
+
+launcher = Launcher(_environment())
 
 
 class Counts(NamedTuple):
@@ -52,12 +61,12 @@ class Worker:
         self._log = rig.folder / f"{name}-{len(rig.workers)}.log"
         self._reader = None
         with self._log.open("wb") as log:
-            streams = {"stderr": log}
+            streams = {"stderr": log.fileno()}
             if piped:
                 self._reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log)
-                streams = dict.fromkeys(["stdout", "stderr"], self._reader.stdin)
-            self.process = subprocess.Popen(
-                [*JITNEY, "worker", *args], cwd=cwd, env=environment, **streams
+                streams = dict.fromkeys(["stdout", "stderr"], self._reader.stdin.fileno())
+            self.process = launcher.start(
+                ["worker", *args], cwd, environment, fork=rig.forks, **streams
             )
 
     def stall_log(self):
@@ -114,6 +123,8 @@ class Rig:
     def __init__(self, folder):
         self.folder = folder
         self.workers = []
+        self.forks = True
+        """Whether workers and commands may be forked. If not, each gets a new Python."""
         self._cleanup = contextlib.ExitStack()
         self._admins = {}
         self.main = self._cleanup.enter_context(shared_servers.borrow())
@@ -132,9 +143,7 @@ class Rig:
 
     @property
     def environment(self):
-        path = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
-        modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-        return os.environ | {"JITNEY_REDIS_URL": self.url, "PYTHONPATH": modules, "PATH": path}
+        return _environment() | {"JITNEY_REDIS_URL": self.url}
 
     def server(self, *config, **options):
         """Start a server of this test's own."""
@@ -167,15 +176,7 @@ class Rig:
         return self._cleanup.enter_context(Queue(name, url or self.url))
 
     def cli(self, *args, stdin=None, **variables):
-        return subprocess.run(
-            [*JITNEY, *args],
-            cwd=self.folder,
-            env=self.environment | variables,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=200,
-        )
+        return launcher.run(args, self.folder, self.environment | variables, stdin, fork=self.forks)
 
     def admin(self, queue="q"):
         if (self.url, queue) not in self._admins:
