@@ -14,6 +14,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test's spans may go to a collector that the machine names.
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
+_FIRST_VARIABLES = dict(os.environ)
 
 # The rig takes the variables as they are now to be the usual ones.
 from support import shared_servers  # noqa: E402
@@ -68,6 +69,15 @@ def pytest_itemcollected(item):
 def pytest_unconfigure():
     launcher.close()
     shared_servers.stop_all()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_leftover_variables():
+    """Libraries set variables as they load, which the processes of later files would inherit."""
+    for name in os.environ.keys() - _FIRST_VARIABLES.keys():
+        if not name.startswith("PYTEST_"):
+            del os.environ[name]
+    os.environ.update(_FIRST_VARIABLES)
 
 
 @pytest.fixture(autouse=True)

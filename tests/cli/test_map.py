@@ -53,7 +53,7 @@ def test_bad_rows_are_reported_by_line_and_the_others_run(shared):
         "4 rows, 2 failed, .*\n",
         done.stderr,
     )
-    assert not shared.redis.keys("jitney:{q}:task:*")
+    assert not shared.inside().task_ids()
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

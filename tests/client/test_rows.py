@@ -23,7 +23,7 @@ def test_each_row_has_its_own_fate_and_only_a_spent_one_becomes_a_dead_letter(ri
     letters = [codec.decode(one.input, "msgpack") for one in rig.admin().dead_letters()]
     assert sorted(letters) == ["exit", "retry:x"]
     rig.assert_drained()
-    assert not [key for key in rig.key_names() if key.startswith(("task:", "pack:"))]
+    assert not rig.inside().stored_for_tasks()
 
 
 def test_rows_share_entries_and_batches_keep_to_their_limit(rig):
@@ -34,7 +34,7 @@ def test_rows_share_entries_and_batches_keep_to_their_limit(rig):
     reader = threading.Thread(target=lambda: outputs.extend(queue.map(texts, size=2)))
     reader.start()
     until(lambda: rig.figures().waiting == 300)
-    assert rig.redis.xlen("jitney:{q}:line") < 70
+    assert rig.inside().entries() < 70
     rig.open()
     reader.join()
     assert outputs == [text.upper() for text in texts]

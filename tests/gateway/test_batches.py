@@ -12,6 +12,7 @@ from openai.types.chat import ChatCompletion
 
 from jitney.client.jobs.upload import Upload
 from jitney.client.session import Session
+from support.layout import keys_of_files_and_jobs, keys_of_single_jobs, uploaded_bytes
 from support.openai_server import REFUSAL, OpenAIServer
 from support.servers import free_port
 from support.waiting import until
@@ -381,10 +382,10 @@ def test_50000_requests_run_and_one_more_is_refused(shared, stock):
     lines = [
         request(str(at), EMBEDDINGS, "a/vectors", input="x" * (at % 7 + 1)) for at in range(50_001)
     ]
-    before = set(shared.redis.keys("*:job:*"))
+    before = keys_of_single_jobs(shared.redis)
     with pytest.raises(openai.BadRequestError, match="at line 50001, the file has over 50000"):
         create(stock, lines, EMBEDDINGS)
-    assert set(shared.redis.keys("*:job:*")) <= before
+    assert keys_of_single_jobs(shared.redis) <= before
     batch = ended(stock, create(stock, lines[:-1], EMBEDDINGS))
     outputs = read(stock, batch.output_file_id)
     got = [(one["custom_id"], one["response"]["body"]["data"][0]["embedding"]) for one in outputs]
@@ -412,7 +413,7 @@ def test_uploads_that_are_too_large_refused_or_cut_off_leave_nothing(shared, con
     client = connect("small", limited)
 
     def stored():
-        return int(shared.redis.hget("jitney:{/v1/files}:files:bytes", " small") or 0)
+        return uploaded_bytes(shared.redis, "small")
 
     for size in (600_001, 5_000_000):
         with pytest.raises(openai.APIStatusError, match="over the limit of 600000 bytes"):
@@ -456,4 +457,4 @@ def test_on_a_cluster_files_and_batches_expire_and_leave_no_key(rig, connect, st
     upload(client, b"x", expires_after=soon)
     client.files.delete(file.id)
     own.close()
-    until(lambda: not rig.redis.keys("*file*") + rig.redis.keys("*job*"))
+    until(lambda: not keys_of_files_and_jobs(rig.redis))

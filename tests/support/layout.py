@@ -439,5 +439,20 @@ class Inside:
             self._redis.zincrby(self._key(name), -amount, member)
 
 
+def uploaded_bytes(redis, tenant):
+    """What the gateway counts against this tenant, for whole files and for uploads under way."""
+    return int(redis.hget("jitney:{/v1/files}:files:bytes", f" {tenant}") or 0)
+
+
+def keys_of_single_jobs(redis):
+    """In all queues. The lists of jobs are left out."""
+    return set(redis.keys("*:job:*"))
+
+
+def keys_of_files_and_jobs(redis):
+    """In all queues, with the lists of them."""
+    return {*redis.keys("*file*"), *redis.keys("*job*")}
+
+
 def _worker_name(holder):
     return holder.decode().partition(" ")[0]
