@@ -36,6 +36,8 @@ _LONG_TESTS = {
         "tests/models/*",
         "*real_models.py::*",
         "tests/worker/test_generation.py::*",
+        "tests/gateway/test_generate_chats.py::*",
+        "tests/gateway/test_long_inputs.py::*",
         "tests/test_examples.py::*",
         "tests/benchmarks/test_gpu_check.py::test_vectors_*",
         "tests/benchmarks/test_gpu_check.py::test_tokens_*",
