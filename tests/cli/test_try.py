@@ -1,10 +1,8 @@
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.rig import JITNEY
+from support.rig import command_environment, launcher
 
 MINE = """
 def size(value): return len(value)
@@ -21,9 +19,9 @@ class Broken:
 
 def jitney_try(*args, stdin=""):
     Path("mine.py").write_text(MINE)
-    environment = os.environ | {"JITNEY_REDIS_URL": "unix:///nowhere", "PYTHONBREAKPOINT": ""}
-    command = [*JITNEY, "try", *args]
-    return subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True)
+    environment = command_environment() | {"JITNEY_REDIS_URL": "unix:///nowhere"}
+    environment.pop("PYTHONBREAKPOINT", None)
+    return launcher.run(["try", *args], Path.cwd(), environment, stdin)
 
 
 def test_it_prints_outputs_in_order_and_failures_apart():

@@ -7,7 +7,6 @@ import pytest
 
 from jitney.gateway.inference.logprobs import Logprobs
 from jitney.gateway.inference.shapes import ChatRequest
-from support.reasoning_model import save_reasoning_model
 from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
@@ -18,6 +17,8 @@ CHAT = {"model": "thinker", "messages": [USER]}
 
 @pytest.fixture(scope="module")
 def stock(shared, start_gateway):
+    from support.reasoning_model import save_reasoning_model  # Collecting must not import torch.
+
     # At this temperature, only the checkpoint's top_k keeps the model to its script.
     model = save_reasoning_model(shared.folder / "m", do_sample=True, temperature=100.0, top_k=1)
     shared.worker("thinker=generate", model=model)

@@ -26,13 +26,13 @@ ROOT = TESTS.parent
 SCRIPTED = "q=support.handlers:Scripted"
 
 
-def _environment():
+def command_environment():
     path = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
     modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": modules, "PATH": path}
 
 
-launcher = Launcher(_environment())
+launcher = Launcher(command_environment())
 
 
 class Counts(NamedTuple):
@@ -143,7 +143,7 @@ class Rig:
 
     @property
     def environment(self):
-        return _environment() | {"JITNEY_REDIS_URL": self.url}
+        return command_environment() | {"JITNEY_REDIS_URL": self.url}
 
     def server(self, *config, **options):
         """Start a server of this test's own."""

@@ -7,7 +7,6 @@ from jitney import TaskCancelled, TaskFailed
 from support.rig import Counts
 from support.scraping import metric
 from support.servers import free_port
-from support.tiny_models import save_language_model
 from support.waiting import until
 
 MODEL = "distilbert/distilgpt2"
@@ -58,6 +57,12 @@ sys.addaudithook(hook)
 
 def serve(rig, **settings):
     return rig.worker("q=generate", **{"model": MODEL, "max_cache_tokens": 4096} | settings)
+
+
+def save_language_model(*args, **options):
+    from support import tiny_models  # Collecting must not import torch.
+
+    return tiny_models.save_language_model(*args, **options)
 
 
 def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
