@@ -11,14 +11,19 @@ from support.rig import ROOT
 from support.servers import free_port
 from support.waiting import until
 
-with pytest.MonkeyPatch.context() as patch:
-    # Only for this import, since the checkout's folders have names like config and worker.
-    patch.syspath_prepend(ROOT)
-    from benchmarks.peers.gguf_file import write_gguf
+
+@pytest.fixture
+def write_gguf():
+    """It imports torch, which collecting must not."""
+    with pytest.MonkeyPatch.context() as patch:
+        # Only for this import, since the checkout's folders have names like config and worker.
+        patch.syspath_prepend(ROOT)
+        from benchmarks.peers.gguf_file import write_gguf
+    return write_gguf
 
 
 @needs("llama-server")
-def test_no_row_fails_when_the_server_is_stopped_and_then_killed(rig):
+def test_no_row_fails_when_the_server_is_stopped_and_then_killed(rig, write_gguf):
     port, file = free_port(), rig.folder / "model.gguf"
     write_gguf("HuggingFaceTB/SmolLM2-135M-Instruct", file, eight_bit=True)
     flags = "--model", file, "--host", "127.0.0.1", "--port", port, "--threads", 1, "-c", 1024
