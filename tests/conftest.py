@@ -39,6 +39,7 @@ _LONG_TESTS = {
         "tests/gateway/test_generate_chats.py::*",
         "tests/gateway/test_long_inputs.py::*",
         "tests/test_examples.py::*",
+        "tests/test_example_limits.py::*",
         "tests/benchmarks/test_gpu_check.py::test_vectors_*",
         "tests/benchmarks/test_gpu_check.py::test_tokens_*",
     ],
