@@ -1,5 +1,6 @@
 """A real Flower in Tokyo's time zone, and workers in that of Los Angeles."""
 
+import base64
 import json
 import os
 import time
@@ -88,11 +89,13 @@ def test_a_batch_is_told_of_in_one_message(rig, flower):
     with rig.redis.pubsub() as listener:
         listener.subscribe("/0.celeryev/task.multi")
         assert listener.get_message(timeout=60)["type"] == "subscribe"
-        flower.ended([task.id for task in rig.queue().submit_many(map(str, range(32)))])
+        ids = [task.id for task in rig.queue().submit_many(map(str, range(32)))]
+        flower.ended(ids)
         listener.ping()
         messages = 0
-        while listener.get_message(timeout=60)["type"] == "message":
-            messages += 1
+        while (message := listener.get_message(timeout=60))["type"] == "message":
+            events = json.loads(base64.b64decode(json.loads(message["data"])["body"]))
+            messages += any(event["uuid"] in ids for event in events)  # Not an earlier test's.
     assert messages in (1, 2)  # Its start and its end, which may travel together.
 
 
