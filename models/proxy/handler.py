@@ -89,8 +89,9 @@ class Proxy(Remote, Metered):
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
         """A tenant's request goes with its salt, unless the server refuses that field."""
         if request.salt and request.path not in self._saltless_paths:
+            salted = request.salted(reuses_prompts=not self._server.ignores_salts)
             try:
-                async with aclosing(self._server.post(request.salted())) as parts:
+                async with aclosing(self._server.post(salted)) as parts:
                     async for part in parts:
                         yield part
                 return

@@ -49,10 +49,11 @@ class Request(NamedTuple):
         }
         return Request(self.path, codec.encode(_CANARIES[self.path] | model, "json"), False, True)
 
-    def salted(self) -> Self:
+    def salted(self, reuses_prompts: bool = True) -> Self:
+        """A server that would ignore the salt must be told to reuse no cached prompt at all."""
+        added = {"cache_salt": self.salt} | ({} if reuses_prompts else {"cache_prompt": False})
         comma = b"," if self.body != b"{}" else b""
-        field = b'%s"cache_salt":"%s"}' % (comma, self.salt.encode())
-        return self._replace(body=self.body[:-1] + field)
+        return self._replace(body=self.body[:-1] + comma + codec.encode(added, "json")[1:])
 
 
 class RequestReader(NamedTuple):
@@ -79,7 +80,7 @@ class RequestReader(NamedTuple):
         if tenant:
             self._refuse_operators_choices(body)
             salt = hashlib.sha256(codec.encode([tenant, body.get("cache_salt")])).hexdigest()
-            body = _without(body, "cache_salt")
+            body = _without(_without(body, "cache_salt"), "cache_prompt")
         return Request(path, codec.encode(body, "json"), bool(body.get("stream")), is_whole, salt)
 
     def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:

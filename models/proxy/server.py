@@ -42,6 +42,8 @@ class Server:
     def __init__(self, endpoint: Endpoint, max_bytes: int) -> None:
         self._endpoint = endpoint
         self._max_bytes = max_bytes
+        self.ignores_salts = False
+        """Whether it has said that it is llama.cpp. It is asked before it gets any task."""
 
     @asynccontextmanager
     async def connect(self, tell: Callable[[str], None]) -> AsyncIterator[None]:
@@ -148,7 +150,8 @@ class Server:
         """Any HTTP answer will do."""
         url, limit = self._endpoint.url("/models"), aiohttp.ClientTimeout(total=CONNECT_S)
         try:
-            async with self._unpooled.get(url, allow_redirects=False, timeout=limit):
+            async with self._unpooled.get(url, allow_redirects=False, timeout=limit) as response:
+                self.ignores_salts |= response.headers.get("Server") == "llama.cpp"
                 return ""
         except Exception as error:  # Whatever it is, the watch must go on.
             return _why_down(error)

@@ -1,4 +1,4 @@
-"""llama.cpp's own server behind `proxy`, with a real model, restarted in the middle of a job."""
+"""llama.cpp's own server behind `proxy`, with a real model."""
 
 import signal
 import subprocess
@@ -11,23 +11,26 @@ from support.rig import ROOT
 from support.servers import free_port
 from support.waiting import until
 
+pytestmark = needs("llama-server")
 
-@pytest.fixture
-def write_gguf():
-    """It imports torch, which collecting must not."""
+
+@pytest.fixture(scope="module")
+def model_file(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Only for this import, since the checkout's folders have names like config and worker.
         patch.syspath_prepend(ROOT)
-        from benchmarks.peers.gguf_file import write_gguf
-    return write_gguf
-
-
-@needs("llama-server")
-def test_no_row_fails_when_the_server_is_stopped_and_then_killed(rig, write_gguf):
-    port, file = free_port(), rig.folder / "model.gguf"
+        from benchmarks.peers.gguf_file import write_gguf  # It imports torch, so not at collection.
+    file = tmp_path_factory.mktemp("gguf") / "model.gguf"
     write_gguf("HuggingFaceTB/SmolLM2-135M-Instruct", file, eight_bit=True)
-    flags = "--model", file, "--host", "127.0.0.1", "--port", port, "--threads", 1, "-c", 1024
+    return file
 
+
+@pytest.fixture
+def start_server(rig, model_file):
+    """The queue q has a worker, whose server this starts."""
+    port = free_port()
+    flags = "--model", model_file, "--host", "127.0.0.1", "--port", port, "--threads", 1, "-c", 1024
+    rig.worker("q=proxy", option=f"url=http://127.0.0.1:{port}/v1", wait=False)
     with ExitStack() as stack:
 
         def start():
@@ -37,19 +40,34 @@ def test_no_row_fails_when_the_server_is_stopped_and_then_killed(rig, write_gguf
             stack.callback(server.kill)
             return server
 
-        server = start()
-        rig.worker("q=proxy", option=f"url=http://127.0.0.1:{port}/v1", wait=False)
-        rows = [{"prompt": f"{number}, {number + 1},", "max_tokens": 2} for number in range(120)]
-        job = rig.queue().submit_job(rows, tenant="acme")
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            done = job.status()["ok"]
-            until(lambda done=done: job.status()["ok"] > done, 200)
-            server.send_signal(number)
-            with suppress(subprocess.TimeoutExpired):  # It may wait for its queued requests.
-                server.wait(2)
-            server.kill()
-            server.wait()
-            assert job.status()["state"] == "running"
-            server = start()
-        assert (job.wait(300)["ok"], rig.figures().dead) == (120, 0)
-        assert all(output["output_tokens"] for output in job.results())
+        yield start
+
+
+def test_no_row_fails_when_the_server_is_stopped_and_then_killed(rig, start_server):
+    server = start_server()
+    rows = [{"prompt": f"{number}, {number + 1},", "max_tokens": 2} for number in range(120)]
+    job = rig.queue().submit_job(rows, tenant="acme")
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        done = job.status()["ok"]
+        until(lambda done=done: job.status()["ok"] > done, 200)
+        server.send_signal(number)
+        with suppress(subprocess.TimeoutExpired):  # It may wait for its queued requests.
+            server.wait(2)
+        server.kill()
+        server.wait()
+        assert job.status()["state"] == "running"
+        server = start_server()
+    assert (job.wait(300)["ok"], rig.figures().dead) == (120, 0)
+    assert all(output["output_tokens"] for output in job.results())
+
+
+def test_a_tenant_learns_nothing_from_the_cache_of_anothers_prompt(rig, start_server):
+    def cached_tokens(**options):
+        body = {"prompt": "The code of the safe is one two three", "max_tokens": 1}
+        task = {"path": "/completions", "body": body | {"cache_prompt": True}}
+        answer = rig.queue().submit(task, **options).result(200)
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    start_server()
+    assert [cached_tokens(tenant="acme"), cached_tokens(tenant="globex")] == [0, 0]
+    assert cached_tokens() > 0  # The operator's own request shows that the prompt was there.
