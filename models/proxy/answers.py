@@ -89,9 +89,8 @@ def as_generated(answer: object) -> dict[str, object]:
     if not isinstance(choice := _at(answer, "choices", 0), dict):
         raise bad_answer("the server's answer has no choices")
     ending = {"text": text_of(answer), "finish_reason": choice.get("finish_reason") or "stop"}
-    if reasoning := _at(choice, "message", "reasoning") or _at(
-        choice, "message", "reasoning_content"
-    ):
+    message = choice.get("message")
+    if reasoning := _at(message, "reasoning") or _at(message, "reasoning_content"):
         ending["reasoning"] = reasoning
     return ending | {"prompt_tokens": 0, "cached_tokens": 0, "output_tokens": 0} | usage_of(answer)
 

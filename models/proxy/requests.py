@@ -41,12 +41,12 @@ class Request(NamedTuple):
     """The task gave the body, and gets the server's JSON. Else it speaks as to `generate`."""
     salt: str = ""
     """What keeps a tenant's prompts apart in the server's cache. `body` does not hold it."""
+    model: object = None
+    """The one that `body` names, if it names any."""
 
     def canary(self) -> "Request":
         """A trivial request for the same path and model, which holds nothing of the task's."""
-        model = {
-            name: one for name, one in codec.decode(self.body, "json").items() if name == "model"
-        }
+        model = {} if self.model is None else {"model": self.model}
         return Request(self.path, codec.encode(_CANARIES[self.path] | model, "json"), False, True)
 
     def salted(self, reuses_prompts: bool = True) -> Self:
@@ -81,7 +81,8 @@ class RequestReader(NamedTuple):
             self._refuse_operators_choices(body)
             salt = hashlib.sha256(codec.encode([tenant, body.get("cache_salt")])).hexdigest()
             body = _without(_without(body, "cache_salt"), "cache_prompt")
-        return Request(path, codec.encode(body, "json"), bool(body.get("stream")), is_whole, salt)
+        encoded, model = codec.encode(body, "json"), body.get("model")
+        return Request(path, encoded, bool(body.get("stream")), is_whole, salt, model)
 
     def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:
         for key, value in body.items():
