@@ -69,7 +69,7 @@ class Demand(Struct, frozen=True):
     """What its instances can start soon."""
     idle_room: int
     """The part of `room` that they can start now."""
-    aimed_room: dict[str, int]
+    pinned_room: dict[str, int]
     """Each instance's room for tasks aimed at it."""
     idle: bool
     batch_size: int

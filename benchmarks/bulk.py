@@ -13,7 +13,7 @@ import redis
 
 from .harness import Row, check, worker
 
-_MOST_GROWTH_MIB = 4
+_MAX_GROWTH_MIB = 4
 
 
 def million_lines(url: str, count: int = 1_000_000) -> Iterator[Row]:
@@ -45,8 +45,8 @@ def million_lines(url: str, count: int = 1_000_000) -> Iterator[Row]:
             f"{late:.1f} MiB",
             f"{early:.1f} MiB",
             f"{late / early:.2f}",
-            f"{_MOST_GROWTH_MIB} MiB more",
-            late - early <= _MOST_GROWTH_MIB,
+            f"{_MAX_GROWTH_MIB} MiB more",
+            late - early <= _MAX_GROWTH_MIB,
         )
 
 

@@ -11,7 +11,7 @@ from .harness import Row, check, worker
 from .sending import as_tasks
 
 _COUNT, _SAMPLE_EVERY, _IDLE_S = 1_000_000, 1000, 20
-_MOST_MB, _MOST_GROWTH_MB, _MOST_IDLE_SHARE = 100, 2, 0.01
+_MAX_MB, _MAX_GROWTH_MB, _MAX_IDLE_SHARE = 100, 2, 0.01
 _SERVED = ("benchmarks.handlers:noop", "--max-batch-size", "64")
 
 
@@ -51,8 +51,8 @@ def _memory(what: str, process: psutil.Process, sending: Iterator[None]) -> Row:
         f"{late:.1f} MB",
         f"{early:.1f} MB",
         f"{late / early:.2f}",
-        f"{_MOST_MB} MB, flat",
-        max(samples_mb) < _MOST_MB and late - early <= _MOST_GROWTH_MB,
+        f"{_MAX_MB} MB, flat",
+        max(samples_mb) < _MAX_MB and late - early <= _MAX_GROWTH_MB,
     )
 
 
@@ -63,6 +63,6 @@ def _idle_share(process: psutil.Process) -> Row:
     return Row(
         "an idle worker's share of a core",
         f"{share:.2%}",
-        target=f"{_MOST_IDLE_SHARE:.0%}",
-        met=share < _MOST_IDLE_SHARE,
+        target=f"{_MAX_IDLE_SHARE:.0%}",
+        met=share < _MAX_IDLE_SHARE,
     )

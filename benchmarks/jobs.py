@@ -9,7 +9,7 @@ from jitney.base import codec
 
 from .harness import Row, check, compare, interleave, worker
 
-_MOST_BYTES_A_ROW, _SAMPLE_EVERY = 100, 10_000
+_MAX_BYTES_A_ROW, _SAMPLE_EVERY = 100, 10_000
 _LENGTH = len(codec.encode("row 0000000"))
 """That of each encoded input, and so of each output."""
 
@@ -47,6 +47,6 @@ def million_rows(url: str, count: int = 1_000_000, rounds: int = 5) -> Iterator[
     yield Row(
         "Redis's memory during that job, beyond its inputs and outputs",
         f"{least:.1f} to {most:.1f} bytes a row",
-        target=f"under {_MOST_BYTES_A_ROW}",
-        met=most < _MOST_BYTES_A_ROW,
+        target=f"under {_MAX_BYTES_A_ROW}",
+        met=most < _MAX_BYTES_A_ROW,
     )

@@ -13,19 +13,19 @@ from jitney import JitneyError, Queue, Task
 from jitney.base import codec
 from jitney.broker import producer
 from jitney.broker.admin import QueueAdmin
-from jitney.broker.holder import Holder
+from jitney.broker.consumer import Consumer
 from jitney.broker.keys import Keys
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from jitney.broker.unended import UnendedTasks
 from jitney.config import QueueSettings, Settings, load_client
 
 from .harness import Row, check, worker
-from .scale import MOST_STALL_MS, longest_script, watch_scripts
+from .scale import MAX_STALL_MS, longest_script, watch_scripts
 
 _DEEP, _TENANTS, _CALL = 1_000_000, 10_000, 100
 _INPUT = codec.encode(f"task {0:027}")
 _SERVED = ("benchmarks.handlers:ten_ms", "--max-batch-size", "4")
-_STEADY_S, _MOST_ERROR = 5, 0.3
+_STEADY_S, _MAX_ERROR = 5, 0.3
 
 
 def purge_stalls(url: str) -> Iterator[Row]:
@@ -52,17 +52,17 @@ def purge_stalls(url: str) -> Iterator[Row]:
             yield Row(
                 f"{_DEEP:,} tasks wait, {what}: the longest script",
                 f"{longest_ms:.1f} ms, of {seconds:.1f} s in all",
-                target=f"{MOST_STALL_MS} ms",
-                met=longest_ms <= MOST_STALL_MS,
+                target=f"{MAX_STALL_MS} ms",
+                met=longest_ms <= MAX_STALL_MS,
             )
 
 
 def _fill(url: str, server: Any) -> str:
     """Of ten calls, six send tasks, two rows, one delayed tasks, and one goes to the inbox."""
     keys, reply = Keys("q"), producer.private_reply_name()
-    holder = Holder("q", Settings(lease_s=0.5), QueueSettings(max_queue_size=2 * _DEEP))
-    with closing(Link(url, "q")) as link:
-        link.call(holder.heartbeat([], {}, True))
+    holder = Consumer("q", Settings(lease_s=0.5), QueueSettings(max_queue_size=2 * _DEEP))
+    with closing(Connection(url, "q")) as connection:
+        connection.call(holder.heartbeat([], {}, True))
         for call in range(_DEEP // _CALL):
             kind, tenant = call % 10, f"tenant-{call % _TENANTS}"
             options = ("tenant", tenant, *(("delay", "3600") if kind == 1 else ()))
@@ -73,10 +73,12 @@ def _fill(url: str, server: Any) -> str:
                         pipeline.xadd(keys.inbox, fields)
                     pipeline.execute()
             elif kind in (2, 3):
-                link.call(producer.admit_rows(keys, reply, options, b"%d" % call, [_INPUT] * _CALL))
+                connection.call(
+                    producer.admit_rows(keys, reply, options, b"%d" % call, [_INPUT] * _CALL)
+                )
             else:
                 tasks = [(b"%d-%d" % (call, number), _INPUT) for number in range(_CALL)]
-                link.call(producer.admit(keys, reply, options, tasks))
+                connection.call(producer.admit(keys, reply, options, tasks))
     return tasks[-1][0].decode()
 
 
@@ -109,8 +111,8 @@ def estimates(url: str) -> Iterator[Row]:
             ", ".join(f"{seconds:.1f} s" for seconds in expected),
             ", ".join(f"{seconds:.1f} s" for seconds in waited),
             ", ".join(f"{ratio:.2f}" for ratio in ratios),
-            target=f"{1 - _MOST_ERROR:.1f} to {1 + _MOST_ERROR:.1f}",
-            met=all(abs(ratio - 1) <= _MOST_ERROR for ratio in ratios),
+            target=f"{1 - _MAX_ERROR:.1f} to {1 + _MAX_ERROR:.1f}",
+            met=all(abs(ratio - 1) <= _MAX_ERROR for ratio in ratios),
         )
 
 

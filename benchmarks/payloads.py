@@ -9,13 +9,13 @@ import redis
 
 from jitney import Queue
 from jitney.broker.admin import QueueAdmin
-from jitney.broker.redis.calls import MOST_BYTES
+from jitney.broker.redis.calls import MAX_BYTES
 
 from .harness import Row, check, redis_server, until, worker
-from .scale import MOST_STALL_MS, longest_script, watch_scripts
+from .scale import MAX_STALL_MS, longest_script, watch_scripts
 
 _RESULTS, _RESULT_BYTES, _WINDOW = 100_000, 16_000, 250
-_MOST_GROWTH = 4 * 2**20
+_MAX_GROWTH = 4 * 2**20
 _SIZES = {"256 KiB": 2**18, "0.9 MiB": 9 * 2**20 // 10, "16 MiB": 2**24 - 100}
 
 
@@ -25,9 +25,9 @@ def large_stalls(_: str) -> Iterator[Row]:
         with redis_server() as url:
             server: Any = redis.Redis.from_url(url)
             server.config_set("auto-aof-rewrite-percentage", 0)
-            allowed_ms = MOST_STALL_MS + (_copy_ms(server, size) if size > MOST_BYTES else 0)
+            allowed_ms = MAX_STALL_MS + (_copy_ms(server, size) if size > MAX_BYTES else 0)
             watch_scripts(server)
-            _move_about(url, bytes(size), count=16 if size > MOST_BYTES else 64)
+            _move_about(url, bytes(size), count=16 if size > MAX_BYTES else 64)
             longest_ms, script = longest_script(server)
         what, measured = f"the longest script, with items of {name}", f"{longest_ms:.1f} ms"
         target = f"{allowed_ms:.0f} ms"
@@ -84,5 +84,5 @@ def kept_results(url: str) -> Iterator[Row]:
                 f"{last / first:.2f}",
                 "flat",
                 # With a ttl, a second's results stay, so it moves with the machine's speed.
-                last <= 1.5 * first + _MOST_GROWTH,
+                last <= 1.5 * first + _MAX_GROWTH,
             )

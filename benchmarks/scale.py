@@ -16,14 +16,14 @@ from jitney.broker import producer
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.keys import Keys
 from jitney.broker.redis import scripts
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from jitney.client.encoding import ids_after, random_stem
 
 from .harness import Row, check, compare, redis_server, until, worker
 
 _TURN, _DEEP, _TENANTS = 10_000, 1_000_000, 10_000
 _INPUT = codec.encode(f"task {0:027}")
-_MOST_BYTES, MOST_STALL_MS = 400, 20
+_MAX_BYTES, MAX_STALL_MS = 400, 20
 
 
 class _Backlog:
@@ -32,7 +32,7 @@ class _Backlog:
     def __init__(self, url: str, process: subprocess.Popen[bytes], tenants: int) -> None:
         self.server: Any = redis.Redis.from_url(url)
         self._process = process
-        self._link, self._admin = Link(url, "q"), QueueAdmin(url, "q")
+        self._connection, self._admin = Connection(url, "q"), QueueAdmin(url, "q")
         self._reply, self._ids = producer.private_reply_name(), ids_after(random_stem())
         self._tenants = itertools.cycle([f"tenant-{number}" for number in range(tenants)])
 
@@ -49,7 +49,7 @@ class _Backlog:
             for _ in range(0, missing, together)
         )
         while trip := list(itertools.islice(calls, 50)):
-            check(not any(one.refused for one in self._link.trip(trip)), "admission")
+            check(not any(one.refused for one in self._connection.pipeline(trip)), "admission")
 
     def serve(self) -> float:
         """The seconds that a turn's tasks take. The last twentieth is left, to keep it busy."""
@@ -114,8 +114,8 @@ def backlogs(_: str) -> Iterator[Row]:
             yield Row(
                 "the same: Redis's memory for each, beyond its input",
                 f"{overheads[name]:.0f} bytes",
-                target=f"{_MOST_BYTES} bytes" if together > 1 else "",
-                met=overheads[name] < _MOST_BYTES or together == 1,
+                target=f"{_MAX_BYTES} bytes" if together > 1 else "",
+                met=overheads[name] < _MAX_BYTES or together == 1,
             )
 
 
@@ -143,8 +143,8 @@ def stalls(url: str) -> Iterator[Row]:
             until(lambda: admin.figures()[:2] == (0, 0), every_s=0.1)
 
     longest_ms, name = longest_script(server)
-    measured, met = f"{longest_ms:.1f} ms (`{name}`)", longest_ms <= MOST_STALL_MS
-    yield Row("the longest script", measured, target=f"{MOST_STALL_MS} ms", met=met)
+    measured, met = f"{longest_ms:.1f} ms (`{name}`)", longest_ms <= MAX_STALL_MS
+    yield Row("the longest script", measured, target=f"{MAX_STALL_MS} ms", met=met)
 
 
 def watch_scripts(server: Any, slower_than_us: int = 1000) -> None:

@@ -13,7 +13,7 @@ from jitney.broker.redis.embedded import free_port
 
 from .harness import Row, check, worker
 
-_TASKS, _MOST_LOADS, _MAX_WAIT_S = 300, 4, 10
+_TASKS, _MAX_LOADS, _MAX_WAIT_S = 300, 4, 10
 _SLOW = "benchmarks.handlers:SlowToLoad", "text"
 _EMBED, _GENERATE = ("embed", "text"), ("generate", {"prompt": "The bus", "max_tokens": 4})
 
@@ -50,7 +50,7 @@ def _in_turn(url: str, what: str, served: Served) -> Row:
         check(all(task.result() is not None for task in tasks), "queues that take turns")
         loads = _total(port, "jitney_loads_total")
     what = f"{what}, room for one, {_TASKS} tasks in turn"
-    return Row(what, f"{loads:.0f} loads", target=f"{_MOST_LOADS} loads", met=loads <= _MOST_LOADS)
+    return Row(what, f"{loads:.0f} loads", target=f"{_MAX_LOADS} loads", met=loads <= _MAX_LOADS)
 
 
 def _behind_a_flood(url: str, what: str, served: Served) -> Row:

@@ -9,7 +9,7 @@ from ..broker.celery import backlog
 from ..broker.celery.backlog import BacklogNote
 from ..broker.celery.lists import Lists
 from ..broker.keys import Keys
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .loops import Loop
 from .servers import Servers
@@ -29,8 +29,8 @@ class BacklogNotes(Loop):
         own_url = config.settings.redis_url
         self._queues, self._naming = config.queues, servers.profile.naming
         self._is_connected = is_connected
-        self._own = {queue: Link(own_url, queue) for queue in config.queues}
-        self._broker = Link(servers.broker.url)
+        self._own = {queue: Connection(own_url, queue) for queue in config.queues}
+        self._broker = Connection(servers.broker.url)
         is_own = servers.broker.url == own_url
         self._database = None if is_own else servers.broker.database_on(own_url)
         self._is_elsewhere = not is_own and self._database is None

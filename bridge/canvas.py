@@ -19,7 +19,7 @@ from .servers import OUTAGES, Expiry
 # Celery keeps in a global whether it is inside a worker. Outside one, it would subscribe to the
 # result of every task that it sends.
 _AS_A_WORKER = threading.Lock()
-_MOST_UNCONCLUDED = 10_000
+_MAX_UNCONCLUDED = 10_000
 """Another worker may conclude a task that this one has put off, and no word of that comes."""
 
 
@@ -83,7 +83,7 @@ class Canvas:
         if context.chain:
             *later, step = context.chain
             following.append((step, lineage | {"chain": later}))
-        if context.id not in self._sent and len(self._sent) >= _MOST_UNCONCLUDED:
+        if context.id not in self._sent and len(self._sent) >= _MAX_UNCONCLUDED:
             del self._sent[next(iter(self._sent))]
         sent = self._sent.setdefault(context.id, [])
         for signature, options in following[len(sent) :]:

@@ -10,7 +10,7 @@ from ..worker.observer import RunningWorker, ServedQueue
 
 log = structlog.get_logger()
 
-_MOST_CHANGE, _MOST_RESIZES = 64, 64
+_MAX_CHANGE, _MAX_RESIZES = 64, 64
 
 
 class WorkerControls:
@@ -37,10 +37,10 @@ class WorkerControls:
 
     def resize(self, count: object, direction: int) -> dict[str, str]:
         """Give each queue more instances, or fewer. The answer does not wait for a model."""
-        if type(count) is not int or not 1 <= count <= _MOST_CHANGE:
-            raise JitneyError(f"n must be a whole number from 1 to {_MOST_CHANGE}, not {count!r}")
-        if len(self._resizing) >= _MOST_RESIZES:
-            raise JitneyError(f"{_MOST_RESIZES} resizes are waiting; try again when they are done")
+        if type(count) is not int or not 1 <= count <= _MAX_CHANGE:
+            raise JitneyError(f"n must be a whole number from 1 to {_MAX_CHANGE}, not {count!r}")
+        if len(self._resizing) >= _MAX_RESIZES:
+            raise JitneyError(f"{_MAX_RESIZES} resizes are waiting; try again when they are done")
         able = {
             queue: served
             for queue, served in self._worker.queues.items()

@@ -15,7 +15,7 @@ from ..broker.celery.tasks import StoredResult
 from ..broker.delivery.collector import Collector, Page, Reply
 from ..broker.keys import Keys
 from ..broker.redis.calls import command
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .app.process import AppCanvas, AppProcess
 from .canvas import Canvas, Origin
@@ -40,12 +40,15 @@ class Delivery(Loop):
     ) -> None:
         super().__init__("delivery", queue=queue)
         self._keys = Keys(queue)
-        self._own, self._backend = Link(config.settings.redis_url, queue), Link(servers.backend.url)
+        self._own, self._backend = (
+            Connection(config.settings.redis_url, queue),
+            Connection(servers.backend.url),
+        )
         name, lease_s = config.settings.name, config.settings.lease_s
         self._collector = Collector(self._own, self._keys, name, lease_s, celery_tasks.REPLY)
         self._origin = Origin(hostname, queue, servers.expiry(config.queues[queue]))
         self._is_extended = servers.profile.result_extended
-        self._broker = Link(servers.broker.url)
+        self._broker = Connection(servers.broker.url)
         app: Any = servers.app()
         self._key_prefix: bytes = app.backend.task_keyprefix
         self._has_app = app_process is not None
@@ -89,7 +92,7 @@ class Delivery(Loop):
             else:
                 plain.append(stored)
         if plain:
-            self._backend.trip([*celery_tasks.store(self._keys, plain)])
+            self._backend.pipeline([*celery_tasks.store(self._keys, plain)])
         return {task[0].entry_id for task in in_canvas if not self._conclude(*task)}
 
     def _as_stored(self, task_id: bytes, outcome: Outcome, request: Request) -> StoredResult:
@@ -113,8 +116,8 @@ class Delivery(Loop):
                 self._log.warning("celery_canvas_broken", error_type=error_type)
         except OUTAGES as error:
             # Servers that answer have refused just this, and it must not hold up the rest.
-            for link in (self._broker, self._backend):
-                link.call(command("PING"))
+            for connection in (self._broker, self._backend):
+                connection.call(command("PING"))
             self._log.warning("celery_canvas_put_off", error_type=type(error).__name__)
             return False
         # At once, so that a kill sends at most this one task's links twice.

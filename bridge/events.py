@@ -25,8 +25,8 @@ HEARTBEAT_S = 2.0
 _LAG_S = 0.05
 """Flower puts a task under the worker that it last heard of it from. So what a task's worker has
 to tell lags behind the task-received of the bridge that moved its message."""
-_MOST_IN_A_MESSAGE, _MOST_WAITING = 3000, 10_000
-_MOST_BYTES = 64 * 2**20
+_MAX_IN_A_MESSAGE, _MAX_WAITING = 3000, 10_000
+_MAX_BYTES = 64 * 2**20
 """The limit on the inputs and outputs that waiting notes keep in memory."""
 
 
@@ -82,7 +82,7 @@ class Events(Loop):
     def later(self, make: Callable[[], Iterable[Event]], weight: int = 0) -> None:
         """From any thread: have events made and sent in this one. `make` holds `weight` bytes."""
         with self._lock:
-            while len(self._waiting) >= _MOST_WAITING or (weight and self._bytes >= _MOST_BYTES):
+            while len(self._waiting) >= _MAX_WAITING or (weight and self._bytes >= _MAX_BYTES):
                 self._bytes -= self._waiting.popleft()[1]
             self._waiting.append((make, weight))
             self._bytes += weight
@@ -119,7 +119,7 @@ class Events(Loop):
                 else:
                     self._send_tasks(gathered)
                     self._publisher.send(event["type"].replace("-", "."), event)
-            if len(gathered) >= _MOST_IN_A_MESSAGE:
+            if len(gathered) >= _MAX_IN_A_MESSAGE:
                 self._send_tasks(gathered)
         self._send_tasks(gathered)
 

@@ -11,8 +11,8 @@ from ..base.errors import QueueFull
 from ..broker.celery import tasks as celery_tasks
 from ..broker.celery.lists import WAIT_S, Lists, Taken
 from ..broker.keys import Keys
-from ..broker.redis.calls import MOST_BYTES
-from ..broker.redis.link import Link
+from ..broker.redis.calls import MAX_BYTES
+from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .logs import warn_once
 from .loops import Loop
@@ -22,7 +22,7 @@ from .servers import Servers
 from .shared_lists import SharedLists
 from .task_names import TaskNames
 
-_MOST_LEASE_S = 2.0
+_MAX_LEASE_S = 2.0
 """Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
 _BUSY_S, _FULL_S = 0.02, 0.05
 _FIX = "name the tasks that the handler stands for in celery_tasks; others need a Celery worker"
@@ -42,11 +42,14 @@ class Intake(Loop):
     ) -> None:
         super().__init__("intake", queue=queue)
         self._keys = Keys(queue)
-        self._own, self._broker = Link(config.settings.redis_url, queue), Link(servers.broker.url)
+        self._own, self._broker = (
+            Connection(config.settings.redis_url, queue),
+            Connection(servers.broker.url),
+        )
         self._lists = Lists(queue, servers.profile.naming)
         self._shared = self._share() if names.patterns else None
         self._mover = secrets.token_hex(8)
-        self._lease_s = min(config.settings.lease_s, _MOST_LEASE_S)
+        self._lease_s = min(config.settings.lease_s, _MAX_LEASE_S)
         max_input_bytes, has_app = config.queues[queue].max_input_bytes, config.settings.celery_app
         self._rules = Rules(max_input_bytes, names, servers.profile, calls_errbacks=bool(has_app))
         self._first_name = ""
@@ -104,7 +107,7 @@ class Intake(Loop):
         if self._rules.names.are_known or not name:
             return False
         if not self._first_name:
-            *_, first = self._own.trip(celery_tasks.first_name(self._keys, shorten(name)))
+            *_, first = self._own.pipeline(celery_tasks.first_name(self._keys, shorten(name)))
             self._first_name = first.decode()
         return shorten(name) != self._first_name
 
@@ -133,7 +136,7 @@ class Intake(Loop):
                 continue
             page[at] = message
             self._remark_on(message)
-            if (weight := weight + message.task.weight) >= MOST_BYTES:
+            if (weight := weight + message.task.weight) >= MAX_BYTES:
                 yield page
                 page, weight = {}, 0
         yield page

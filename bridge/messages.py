@@ -22,8 +22,8 @@ from .previews import shorten
 from .task_names import LOOPS, TaskNames
 
 _OPTION = "jitney_"
-MOST_ID_BYTES = 1024
-_AN_ID = f"printable text of 1 to {MOST_ID_BYTES} bytes"
+MAX_ID_BYTES = 1024
+_AN_ID = f"printable text of 1 to {MAX_ID_BYTES} bytes"
 _CANVAS_BYTES = 16 * 2**20
 """What a body may hold besides its input."""
 _SHOWN = ("task", "shadow", "argsrepr", "kwargsrepr", "root_id", "parent_id", "eta", "expires")
@@ -250,7 +250,7 @@ def _encoded(request: Request) -> bytes:
 
 def _id(task_id: object) -> str:
     if isinstance(task_id, str) and task_id.isprintable():
-        return task_id if len(task_id.encode()) <= MOST_ID_BYTES else ""
+        return task_id if len(task_id.encode()) <= MAX_ID_BYTES else ""
     return ""
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..base import codec
 
-MOST_CHARACTERS = 200
-_MOST_DECODED_BYTES = 64 * 1024
+MAX_CHARACTERS = 200
+_MAX_DECODED_BYTES = 64 * 1024
 
 
 class _Brief(reprlib.Repr):
@@ -25,20 +25,20 @@ _brief = _Brief().repr
 
 
 def shorten(text: str) -> str:
-    short = text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS - 3] + "..."
+    short = text if len(text) <= MAX_CHARACTERS else text[: MAX_CHARACTERS - 3] + "..."
     return short if short.isascii() else short.encode(errors="replace").decode()
 
 
 def preview(data: bytes, codec_name: str) -> str:
     if codec_name == "json":
-        return shorten(data[: 4 * MOST_CHARACTERS].decode(errors="replace"))
-    if len(data) <= _MOST_DECODED_BYTES:
+        return shorten(data[: 4 * MAX_CHARACTERS].decode(errors="replace"))
+    if len(data) <= _MAX_DECODED_BYTES:
         try:
             value = codec.decode(data, codec_name)
         except codec.CodecError:
             pass
         else:
-            return shorten(repr(value[:MOST_CHARACTERS]) if type(value) is str else _brief(value))
+            return shorten(repr(value[:MAX_CHARACTERS]) if type(value) is str else _brief(value))
     return size_of(data)
 
 

@@ -8,10 +8,10 @@ from ..broker import producer
 from ..broker.celery import tasks as celery_tasks
 from ..broker.keys import Keys
 from ..broker.redis.calls import Call, T, pages, scan_all
-from ..broker.redis.link import Link
-from .messages import MOST_ID_BYTES, read_request, stamp_digests
+from ..broker.redis.connection import Connection
+from .messages import MAX_ID_BYTES, read_request, stamp_digests
 
-_MOST_LISTED = 1000
+_MAX_LISTED = 1000
 
 
 class Revocation:
@@ -19,22 +19,22 @@ class Revocation:
 
     def __init__(self, queue: str, redis_url: str) -> None:
         self._keys = Keys(queue)
-        self._link = Link(redis_url, queue)
+        self._connection = Connection(redis_url, queue)
 
     def revoke(self, ids: Sequence[bytes], terminate: bool) -> None:
         """As in Celery, a running task goes on unless it is to be terminated."""
-        for page in pages([one for one in ids if len(one) <= MOST_ID_BYTES], len):
+        for page in pages([one for one in ids if len(one) <= MAX_ID_BYTES], len):
             # Remembered first: a message admitted before that is found by the cancel.
-            self._link.call(celery_tasks.remember_revoked(self._keys, page))
+            self._connection.call(celery_tasks.remember_revoked(self._keys, page))
             self._cancel(page, terminate)
 
     def revoke_stamped(self, stamps: Mapping[str, Any], terminate: bool) -> None:
         """Revoke each task that has any of these values under its header."""
         digests = stamp_digests(stamps)
         for page in pages(digests, len):
-            self._link.call(celery_tasks.remember_revoked_stamps(self._keys, page))
+            self._connection.call(celery_tasks.remember_revoked_stamps(self._keys, page))
         revoked, scan = set(digests), partial(celery_tasks.scan_requests, self._keys)
-        for requests in scan_all(lambda cursor: self._link.call(scan(cursor))):
+        for requests in scan_all(lambda cursor: self._connection.call(scan(cursor))):
             doomed = [
                 task_id
                 for task_id, request in requests.items()
@@ -44,7 +44,7 @@ class Revocation:
             self._cancel(doomed, terminate)
 
     def revoked(self) -> list[bytes]:
-        return self._link.call(celery_tasks.revoked(self._keys, _MOST_LISTED))
+        return self._connection.call(celery_tasks.revoked(self._keys, _MAX_LISTED))
 
     def _cancel(self, ids: Sequence[bytes], terminate: bool) -> None:
         if doomed := ids if terminate else self._unstarted(ids):
@@ -55,4 +55,4 @@ class Revocation:
         return [i for i, state in zip(ids, states, strict=True) if state in ("waiting", "delayed")]
 
     def _ask(self, make: Callable[[Keys, Sequence[bytes]], Call[T]], ids: Sequence[bytes]) -> T:
-        return self._link.call(make(self._keys, ids))
+        return self._connection.call(make(self._keys, ids))

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 import msgspec
 from celery import Celery
-from kombu import Connection
+import kombu
 from kombu.exceptions import OperationalError
 from kombu.transport.redis import get_redis_error_classes
 
 from ..base.errors import JitneyError, StartError
+from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisNotReady
-from ..broker.redis.link import Link
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
 from ..config import ConfigError, QueueSettings, Settings
@@ -87,8 +87,8 @@ class Server:
     def check(self, allow_volatile: bool) -> dict[str, str]:
         """Returns any warning to log. Raises StartError, or RedisNotReady while it is loading."""
         try:
-            with closing(Link(self.url)) as link:
-                return check_server(link, allow_volatile)
+            with closing(Connection(self.url)) as connection:
+                return check_server(connection, allow_volatile)
         except RedisNotReady:
             raise
         except JitneyError as error:
@@ -173,7 +173,7 @@ class _App(Celery):
 
     broker_at: str
 
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
+    def connection_for_write(self, url: str | None = None, **options: Any) -> kombu.Connection:
         return super().connection_for_write(self.broker_at, **options)
 
     connection_for_read = connection_for_write

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from ..broker.celery.lists import Cursor, Lists, Taken
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 
 _RESCAN_S, _RESCANNED_PER_S = 1.0, 200
 """A message can return to the front, behind the cursor. The longer the list, the rarer the look."""
@@ -16,7 +16,7 @@ _RESCAN_S, _RESCANNED_PER_S = 1.0, 200
 class SharedLists:
     """Reads each list once from front to back, and then follows what arrives."""
 
-    def __init__(self, lists: Lists, broker: Link, is_ours: Callable[[Taken], bool]) -> None:
+    def __init__(self, lists: Lists, broker: Connection, is_ours: Callable[[Taken], bool]) -> None:
         self._lists, self._broker, self._is_ours = lists, broker, is_ours
         self._cursors = [Cursor() for _ in lists.steps]
         self._began = time.monotonic()

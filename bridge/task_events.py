@@ -20,7 +20,7 @@ from ..broker import producer
 from ..broker.celery import tasks as celery_tasks
 from ..broker.delivery.collector import Reply
 from ..broker.keys import Keys
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .events import Event, Events
 from .messages import Message
@@ -29,7 +29,7 @@ from .servers import OUTAGES
 
 _LINEAGE = ("root_id", "parent_id", "eta", "expires")
 _WITHHELD = {"error": "...", "traceback": ""}
-_MOST_LOOK_UPS, _MOST_OPEN = 500, 100_000
+_MAX_LOOK_UPS, _MAX_OPEN = 500, 100_000
 
 
 class TaskEvents:
@@ -38,7 +38,7 @@ class TaskEvents:
     def __init__(self, queue: str, config: WorkerConfig, events: Events) -> None:
         self._queue = queue
         self._keys = Keys(queue)
-        self._link = Link(config.settings.redis_url, queue)
+        self._connection = Connection(config.settings.redis_url, queue)
         self._instance_prefix = f"{config.settings.name}/"
         self._events = events
         self._event = events.event
@@ -110,8 +110,10 @@ class TaskEvents:
         ids = [task.id for task in new]
         answers: list[int] = []
         while len(answers) < len(ids):
-            answers += self._link.call(celery_tasks.recognize(self._keys, ids[len(answers) :]))
-        if len(self._open) > _MOST_OPEN:  # Their last events were dropped.
+            answers += self._connection.call(
+                celery_tasks.recognize(self._keys, ids[len(answers) :])
+            )
+        if len(self._open) > _MAX_OPEN:  # Their last events were dropped.
             self._open.clear()
         for task, from_celery in zip(new, answers, strict=True):
             self._open[task.id] = bool(from_celery)
@@ -130,8 +132,8 @@ class TaskEvents:
     def _strays(self, running: set[bytes]) -> Iterator[Event]:
         # Twice in a row, since a task stops running a moment before its result is published.
         before, self._astray = self._astray, self._open.keys() - running
-        ids = [*before & self._astray][:_MOST_LOOK_UPS]
-        standings = self._link.call(producer.look_up(self._keys, ids)) if ids else []
+        ids = [*before & self._astray][:_MAX_LOOK_UPS]
+        standings = self._connection.call(producer.look_up(self._keys, ids)) if ids else []
         for task_id, standing in zip(ids, standings, strict=False):
             if isinstance(standing, str):
                 continue

@@ -9,8 +9,8 @@ from ..broker.celery.backlog import Backlog
 from ..broker.celery.lists import Lists, Taken
 from ..broker.celery.tasks import CeleryTask
 from ..broker.keys import Keys
-from ..broker.redis.calls import MOST_BYTES, MOST_TASKS, Call, T
-from ..broker.redis.link import Link
+from ..broker.redis.calls import MAX_BYTES, MAX_TASKS, Call, T
+from ..broker.redis.connection import Connection
 from ..config import ClientSettings
 from .messages import Rules, read_message
 from .task_names import TaskNames
@@ -23,7 +23,7 @@ class UnadmittedMessages:
 
     def __init__(self, settings: ClientSettings, queue: str, max_input_bytes: int) -> None:
         self._keys = Keys(queue)
-        self._own = Link(settings.redis_url, queue)
+        self._own = Connection(settings.redis_url, queue)
         self._retry_s = settings.redis_retry_s
         self._backlog = Backlog(settings, self._keys, self._own, self._retry_s)
         note = self._backlog.note()
@@ -39,13 +39,13 @@ class UnadmittedMessages:
         """In the order in which they would be admitted."""
         for step in self._lists.steps:
             # The list's length leaves out the page that a worker may have set aside.
-            most = self._call(self._lists.length(step)) + MOST_TASKS
+            most = self._call(self._lists.length(step)) + MAX_TASKS
             done, count = 0, 1  # The first tell how many fit a page.
             while done < most and (page := self._call(self._lists.peek(step, done, count))):
                 yield from filter(None, map(self._read, page))
                 done += len(page)
                 largest = max(len(one.message) for one in page)
-                count = max(1, min(2 * count, MOST_TASKS, MOST_BYTES // (largest + 1)))
+                count = max(1, min(2 * count, MAX_TASKS, MAX_BYTES // (largest + 1)))
 
     def cancel(self, is_unwanted: Callable[[CeleryTask], bool]) -> int:
         """End the unwanted ones as cancelled, and return their count. A worker tells their callers.

@@ -15,7 +15,7 @@ from .celery.backlog import Backlog
 from .figures import Figures, Limits, ReloadProgress
 from .keys import Keys
 from .redis.calls import Call, T, command, scan_all
-from .redis.link import Link
+from .redis.connection import Connection
 from .redis.scripts import script
 from .wire import read_body, read_fields, rejection
 
@@ -42,13 +42,13 @@ class QueueAdmin:
     ) -> None:
         settings = where if isinstance(where, ClientSettings) else load_client(where)
         self._keys = Keys(queue)
-        self._link = Link(settings.redis_url, queue)
+        self._connection = Connection(settings.redis_url, queue)
         self._retry_s = settings.redis_retry_s if patient else 0
         self._celery = settings.celery
-        self._backlog = Backlog(settings, self._keys, self._link, self._retry_s)
+        self._backlog = Backlog(settings, self._keys, self._connection, self._retry_s)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
         self._backlog.close()
 
     def figures(self) -> Figures:
@@ -164,7 +164,7 @@ class QueueAdmin:
         return fields
 
     def _call(self, call: Call[T]) -> T:
-        return self._link.call(call, self._retry_s)
+        return self._connection.call(call, self._retry_s)
 
 
 def _dead_letter(entry: list[Any]) -> DeadLetter:

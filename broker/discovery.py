@@ -7,20 +7,24 @@ from ..base.records import WorkerCounts
 from . import producer
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .redis.calls import Call, T, command, scan_all
-from .redis.link import Link
+from .redis.connection import Connection
 from .redis.scripts import script
 
 
 def find_queues(url: str) -> list[str]:
     """Scan for queues, since a plain XADD can make one that no list would know of."""
-    found = {queue_of(key) for link in Link(url).to_each_primary() for key in _queue_keys(link)}
+    found = {
+        queue_of(key)
+        for connection in Connection(url).to_each_primary()
+        for key in _queue_keys(connection)
+    }
     return sorted(name for name in found if name)
 
 
-def _queue_keys(link: Link) -> Iterator[bytes]:
+def _queue_keys(connection: Connection) -> Iterator[bytes]:
     options = "MATCH", QUEUE_PATTERN, "COUNT", 5000
-    with closing(link):
-        for keys in scan_all(lambda at: link.call(command("SCAN", at, *options))):
+    with closing(connection):
+        for keys in scan_all(lambda at: connection.call(command("SCAN", at, *options))):
             yield from keys
 
 
@@ -30,7 +34,7 @@ class QueueFinder:
     def __init__(self, url: str, retry_s: float) -> None:
         self._url = url
         self._retry_s = retry_s
-        self._link = Link(url)
+        self._connection = Connection(url)
 
     def exists(self, queue: str) -> bool:
         keys = Keys(queue)
@@ -46,8 +50,8 @@ class QueueFinder:
 
     def workers(self, queue: str) -> tuple[list[WorkerCounts], float]:
         """The queue's live workers, and the time on Redis's clock."""
-        with self._link_to(queue) as link:
-            (workers, _), (seconds, microseconds) = link.trip(
+        with self._connection_to(queue) as connection:
+            (workers, _), (seconds, microseconds) = connection.pipeline(
                 [producer.workers(Keys(queue)), command("TIME")]
             )
         return workers, int(seconds) + int(microseconds) / 1e6
@@ -56,13 +60,13 @@ class QueueFinder:
         return list(filter(self.was_served, find_queues(self._url)))
 
     def _ask(self, queue: str, ask: Call[T]) -> T:
-        with self._link_to(queue) as link:
-            return link.call(ask, self._retry_s)
+        with self._connection_to(queue) as connection:
+            return connection.call(ask, self._retry_s)
 
-    def _link_to(self, queue: str) -> AbstractContextManager[Link]:
-        if self._link.topology.kind != "cluster":
-            return nullcontext(self._link)
-        return closing(Link(self._url, queue))  # The name decides the node.
+    def _connection_to(self, queue: str) -> AbstractContextManager[Connection]:
+        if self._connection.topology.kind != "cluster":
+            return nullcontext(self._connection)
+        return closing(Connection(self._url, queue))  # The name decides the node.
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()

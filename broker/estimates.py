@@ -15,7 +15,7 @@ from .redis.scripts import script
 
 _LOWER_SHARE = 0.06
 """What a lower priority gets of all that is served, as in the fair order."""
-_MOST_PASSING = 0.95
+_MAX_PASSING = 0.95
 _ROUNDS = 12
 
 
@@ -167,4 +167,4 @@ def _passing_per_s(place: Place, done_per_s: float, arrivals_per_s: float) -> fl
     own_size = place.advance * place.own.weight
     own_tasks = own_size * (place.own.tasks + place.tasks) / (place.own.size + place.size)
     _, tasks = _started(place, place.advance, own_size, own_tasks, place.done / done_per_s)
-    return min(arrivals_per_s, done_per_s * max(0, min(_MOST_PASSING, 1 - tasks / place.done)))
+    return min(arrivals_per_s, done_per_s * max(0, min(_MAX_PASSING, 1 - tasks / place.done)))

@@ -12,7 +12,7 @@ import msgspec
 from ..base.errors import QueueFull, TaskRejected
 from ..base.records import WorkerCounts
 from .keys import Keys
-from .redis.calls import MOST_TASKS, Argument, Call, T, command, raw, uncopied
+from .redis.calls import MAX_TASKS, Argument, Call, T, command, raw, uncopied
 from .redis.scripts import script
 from .wire import read_fields, read_private_replies, rejection
 
@@ -145,7 +145,7 @@ def for_each(ids: Sequence[bytes], ask: Callable[[Sequence[bytes]], list[T]]) ->
     """An answer for every id, from as many calls as it takes of one that may stop short."""
     done = 0
     while done < len(ids):
-        answers = ask(ids[done : done + MOST_TASKS])
+        answers = ask(ids[done : done + MAX_TASKS])
         done += len(answers)
         yield from answers
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..base.errors import JitneyError
 from .keys import Keys
-from .redis.async_link import AsyncLink
+from .redis.async_connection import AsyncConnection
 from .redis.calls import command
 
 _KEPT = 32
@@ -20,7 +20,7 @@ class Signals:
     """
 
     def __init__(self, url: str, keys: Keys, on_arrival: Callable[[], None]) -> None:
-        self._link = AsyncLink(url, keys.queue)
+        self._connection = AsyncConnection(url, keys.queue)
         self._keys = keys
         self._on_arrival = on_arrival
         self._cursor = b"0-0"
@@ -43,7 +43,7 @@ class Signals:
         if self._reading:
             self._reading.cancel()
             await asyncio.wait([self._reading])
-        await self._link.close()
+        await self._connection.close()
 
     async def _read(self) -> set[str]:
         signals, inbox = self._keys.signals, self._keys.inbox.encode()
@@ -51,7 +51,7 @@ class Signals:
         streams = ("STREAMS", signals, inbox, self._cursor, 0)
         wait = command("XREAD", "COUNT", 1, "BLOCK", 1000 * _BLOCK_S, *streams, blocks_s=_BLOCK_S)
         try:
-            woken_by, entries = await self._link.trip(
+            woken_by, entries = await self._connection.pipeline(
                 [wait, command("XRANGE", signals, b"(" + self._cursor, "+")]
             )
         except JitneyError:  # The worker's own trips will meet the error too, and report it.

@@ -16,7 +16,7 @@ from ..config import ClientSettings
 from .keys import Keys
 from .producer import await_recalls
 from .redis.calls import Argument, Call, T, command, pages, scan_all
-from .redis.link import Link
+from .redis.connection import Connection
 from .redis.scripts import script
 
 _INBOX, _PARKED, _LINE = "tasks", "parked", "line"
@@ -62,11 +62,11 @@ class UnendedTasks:
 
     def __init__(self, settings: ClientSettings, queue: str) -> None:
         self._keys = Keys(queue)
-        self._link = Link(settings.redis_url, queue)
+        self._connection = Connection(settings.redis_url, queue)
         self._retry_s = settings.redis_retry_s
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def oldest_first(
         self, tenant: bytes | None = None, status: str = "", with_inputs: bool = False
@@ -134,4 +134,4 @@ class UnendedTasks:
             yield answer
 
     def _call(self, call: Call[T]) -> T:
-        return self._link.call(call, self._retry_s)
+        return self._connection.call(call, self._retry_s)

@@ -18,8 +18,8 @@ from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
 from ..broker.figures import Figures, Limits, ReloadProgress
 from ..broker.redis.calls import command
+from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisNotReady
-from ..broker.redis.link import Link
 from ..config import ClientSettings, load_client
 from .arguments import RedisUrl, queue_name
 from .status_table import COUNTS, State, render, warnings
@@ -27,7 +27,7 @@ from .status_table import COUNTS, State, render, warnings
 app = typer.Typer()
 
 _REFRESH_S, _RESCAN_S = 1.0, 15.0
-_MOST_TENANTS = 20
+_MAX_TENANTS = 20
 
 
 class Seen(NamedTuple):
@@ -75,8 +75,10 @@ def status(
 
 
 def _once(settings: ClientSettings, named: list[str]) -> Seen:
-    with closing(Link(settings.redis_url)) as link:  # The scan would not wait for a load.
-        link.call(command("PING"), settings.redis_retry_s)
+    with closing(
+        Connection(settings.redis_url)
+    ) as connection:  # The scan would not wait for a load.
+        connection.call(command("PING"), settings.redis_retry_s)
     return _states(settings, named or find_queues(settings.redis_url), patient=True)
 
 
@@ -100,7 +102,7 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         for worker in workers
         for one in worker.instances
     ]
-    tenants = admin.most_waiting(_MOST_TENANTS)
+    tenants = admin.most_waiting(_MAX_TENANTS)
     return {name: getattr(figures, name) for name in (*COUNTS, "oldest_wait_s", "paused")} | {
         "instances": instances,
         "loading": sum(worker.loading for worker in workers),

@@ -13,7 +13,7 @@ State = dict[str, Any]
 """One queue, as --json prints it."""
 
 COUNTS = ("waiting", "running", "deferred", "delayed", "dead")
-_MOST_TABLE_ENTRIES = 10
+_MAX_TABLE_ENTRIES = 10
 
 
 def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
@@ -142,8 +142,8 @@ def _limits(limits: State) -> Iterator[str]:
     for name, table in limits.items():
         if isinstance(table, dict) and table:
             entries = [f"{tenant}={value:,.12g}" for tenant, value in table.items()]
-            if (more := len(entries) - _MOST_TABLE_ENTRIES) > 0:
-                entries[_MOST_TABLE_ENTRIES:] = [f"and {more:,} more in --json"]
+            if (more := len(entries) - _MAX_TABLE_ENTRIES) > 0:
+                entries[_MAX_TABLE_ENTRIES:] = [f"and {more:,} more in --json"]
             yield f"{name}: {' '.join(entries)}"
 
 

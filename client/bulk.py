@@ -7,14 +7,14 @@ from typing import NamedTuple
 from ..base.errors import BrokerUnavailable, QueueFull, TaskRejected
 from ..broker import producer
 from ..broker.keys import Keys
-from ..broker.redis.calls import MOST_BYTES, Call, pages
+from ..broker.redis.calls import MAX_BYTES, Call, pages
 from ..broker.wire import row_ids
 from .encoding import encode_inputs
 from .results import ResultReader
 from .submitter import Submitter
 from .tracked import TrackedTask
 
-_MOST_CALLS = 16
+_MAX_CALLS = 16
 _UNSENT = "Redis failed before it was sent"
 
 
@@ -37,7 +37,7 @@ def send_all(
     encoded = encode_inputs(values)
     payloads = [payload for payload in encoded if isinstance(payload, bytes)]
     outcomes: list[TrackedTask | TaskRejected] = []
-    for trip in _trips(payloads, _MOST_CALLS if bulk.as_rows else 1):
+    for trip in _trips(payloads, _MAX_CALLS if bulk.as_rows else 1):
         tasks, calls = zip(*(_admission(keys, reader, page, bulk) for page in trip), strict=True)
         try:
             answers = submitter.admit(calls, sum(map(len, trip)))
@@ -64,7 +64,7 @@ def _trips(payloads: Sequence[bytes], most_calls: int) -> Iterator[list[Sequence
     for page in pages(payloads, len):
         trip.append(page)
         size += sum(map(len, page))
-        if size >= MOST_BYTES or len(trip) == most_calls:
+        if size >= MAX_BYTES or len(trip) == most_calls:
             yield trip
             trip, size = [], 0
     if trip:

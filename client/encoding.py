@@ -15,7 +15,7 @@ from ..base.errors import TaskRejected
 from ..base.tracing.context import current_traceparent
 from ..broker import producer
 
-_MOST_ID_BYTES = 1024
+_MAX_ID_BYTES = 1024
 _TABLE_ROWS = {
     "to_pylist": ".to_pylist()",
     "to_dicts": ".to_dicts()",
@@ -83,8 +83,8 @@ def ids_after(stem: bytes) -> Iterator[bytes]:
 
 def encode_id(task_id: object) -> bytes:
     encoded = _text("id", task_id).encode()
-    if len(encoded) > _MOST_ID_BYTES:
-        raise TaskRejected(f"id is {len(encoded)} bytes long; the limit is {_MOST_ID_BYTES}")
+    if len(encoded) > _MAX_ID_BYTES:
+        raise TaskRejected(f"id is {len(encoded)} bytes long; the limit is {_MAX_ID_BYTES}")
     return encoded
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..base.errors import BrokerUnavailable, TaskRejected
 from ..broker.estimates import Estimate
-from ..broker.redis.calls import MOST_TASKS
+from ..broker.redis.calls import MAX_TASKS
 from ..broker.redis.errors import RedisRefuses
 from ..config import ClientSettings
 from .asynchronous import AsyncTask, _wait, submit
@@ -134,7 +134,7 @@ class GatewayClient:
             else:
                 statuses += await asyncio.to_thread(self._session.statuses, tracked)
             most_bytes -= (weight := output_bytes(page))
-            count = max(1, min(MOST_TASKS, most_bytes * count // (weight + 1)))
+            count = max(1, min(MAX_TASKS, most_bytes * count // (weight + 1)))
         return statuses + [None] * (len(tasks) - len(statuses))
 
     async def estimate(self, task: AsyncTask) -> Estimate | None:

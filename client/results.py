@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from ..base.errors import BrokerUnavailable, JitneyError, TaskNotFound
 from ..broker import producer
 from ..broker.keys import Keys
-from ..broker.redis.calls import MOST_BYTES, MOST_TASKS, pages
+from ..broker.redis.calls import MAX_BYTES, MAX_TASKS, pages
+from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisRefuses
-from ..broker.redis.link import Link
-from ..broker.redis.trip import RetryBudget
+from ..broker.redis.round_trip import RetryBudget
 from ..config import ClientSettings
 from .threads import start_thread
 from .tracked import TrackedTask
@@ -51,7 +51,7 @@ class ResultReader:
         self.name = producer.private_reply_name()
         self._keys = keys
         self._outage_s = settings.redis_outage_s
-        self._link = Link(settings.redis_url, keys.queue)
+        self._connection = Connection(settings.redis_url, keys.queue)
         # Reentrant, since the collector may close an abandoned stream() while we hold it.
         self._lock = threading.RLock()
         # Weak, so that tasks which nobody holds any more can be dropped. Sweeping them out costs
@@ -129,11 +129,11 @@ class ResultReader:
                 if largest > _LIGHT_BYTES or time.monotonic() - trimmed_at > _TRIM_EVERY_S:
                     calls.insert(0, producer.trim_results(self._keys, self.name, cursor))
                     trimmed_at = time.monotonic()
-                cursor, results, largest, caught_up = self._link.trip(calls)[-1]
+                cursor, results, largest, caught_up = self._connection.pipeline(calls)[-1]
                 self._deliver(results)
                 del results  # A large output must not stay in memory for the next read's length.
                 if largest:
-                    count = max(1, min(4 * count, MOST_TASKS, MOST_BYTES // largest))
+                    count = max(1, min(4 * count, MAX_TASKS, MAX_BYTES // largest))
                 if missing and caught_up:  # A result can outlive its record in the stream.
                     self._fail(missing, self._lost)
                     missing = []
@@ -144,11 +144,11 @@ class ResultReader:
                 cursor = b"0-0"  # Another server may have taken over, with other entry ids.
                 self._wait_out(error)
         try:
-            self._link.call(producer.drop_results(self._keys, self.name))
+            self._connection.call(producer.drop_results(self._keys, self.name))
         except JitneyError:
             pass  # The stream expires by itself.
         finally:
-            self._link.close()
+            self._connection.close()
 
     def _wait_out(self, error: JitneyError) -> None:
         outage_s = 0 if isinstance(error, RedisRefuses) else self._outage_s
@@ -161,7 +161,7 @@ class ResultReader:
     def _look_up_awaited(self, since: float) -> list[bytes]:
         """Keep the stream open, and deliver what it has missed. Returns the ids that are gone."""
         if self._tracked or self._waiters or self._listeners:
-            self._link.call(producer.look_up(self._keys, [], self.name))
+            self._connection.call(producer.look_up(self._keys, [], self.name))
         awaited = self._look_up(self._awaited_since(since))
         if any(isinstance(answer, tuple) or answer is None for answer in awaited.values()):
             self._catch_up()
@@ -185,7 +185,7 @@ class ResultReader:
 
     def _look_up(self, ids: Sequence[bytes]) -> dict[bytes, producer.Result | str | None]:
         def ask(page: Sequence[bytes]) -> list[producer.Result | str | None]:
-            return self._link.call(producer.look_up(self._keys, page, self.name))
+            return self._connection.call(producer.look_up(self._keys, page, self.name))
 
         answers = dict(zip(ids, producer.for_each(ids, ask), strict=True))
         self._deliver((id_, got) for id_, got in answers.items() if isinstance(got, tuple))

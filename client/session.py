@@ -10,7 +10,7 @@ from ..base.errors import BrokerUnavailable, TaskRejected
 from ..broker import estimates, producer
 from ..broker.keys import Keys
 from ..broker.redis.calls import Call, T, pages
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..broker.wire import IN_PACK
 from ..config import ClientSettings, load_client
 from .bulk import Bulk, send_all
@@ -41,12 +41,12 @@ class Session:
         _SESSIONS.add(self)
 
     def _connect(self) -> None:
-        self._link = Link(self.settings.redis_url, self.keys.queue)
+        self._connection = Connection(self.settings.redis_url, self.keys.queue)
         self._lock_type = threading.Lock
-        self.stages = ChainStages(self.keys, self._link, self.settings)
+        self.stages = ChainStages(self.keys, self._connection, self.settings)
         self.diagnosis = Diagnosis(self.stages, self._logs)
         self._reader = ResultReader(self.keys, self.settings, self.diagnosis.log_obstacle)
-        self._submitter = Submitter(self.keys, self._link, self.settings)
+        self._submitter = Submitter(self.keys, self._connection, self.settings)
         self._ids = ids_after(random_stem())
         # The threads must not keep a forgotten client alive, nor outlive it.
         self._end_threads = weakref.finalize(self, _end_threads, self._reader, self._submitter)
@@ -67,7 +67,9 @@ class Session:
         """A patient call is retried for `redis_outage_s`, and any other for `redis_retry_s`."""
         self.reader.check_open()
         settings = self.settings
-        return self._link.call(call, settings.redis_outage_s if patient else settings.redis_retry_s)
+        return self._connection.call(
+            call, settings.redis_outage_s if patient else settings.redis_retry_s
+        )
 
     def admit(self, admissions: Sequence[Call[producer.Admitted]]) -> None:
         """Make calls that must all succeed, and be on `min_replicas`. Raises the first refusal."""
@@ -78,7 +80,7 @@ class Session:
 
     def close(self) -> None:
         self._end_threads()
-        self._link.close()
+        self._connection.close()
         self.stages.close()
 
     def submit(
@@ -131,7 +133,7 @@ class Session:
         reader.add_waiter(marker, waiter)
         try:
             mark = producer.mark_results(self.keys, reader.name, marker.id)
-            if self._link.call(mark, self.settings.redis_retry_s):
+            if self._connection.call(mark, self.settings.redis_retry_s):
                 arrived.wait(self.settings.redis_outage_s)
         finally:
             reader.remove_waiter(marker, waiter)
@@ -149,7 +151,7 @@ class Session:
         if not task.result:
             self._look_up(task, self.reader.name, retry_s)
         ended = task.result is not None
-        page = self._link.call(producer.read_chunks(self.keys, task.id, epoch, seq), retry_s)
+        page = self._connection.call(producer.read_chunks(self.keys, task.id, epoch, seq), retry_s)
         return page and page._replace(after_end=ended)
 
     def status(self, task: TrackedTask) -> str:
@@ -186,7 +188,9 @@ class Session:
         if not task.forgotten:  # Or it might free a later task of the same id.
             if task.id in self.reader.followed:
                 self.drain()
-            self._link.call(producer.forget(self.keys, [task.id]), self.settings.redis_retry_s)
+            self._connection.call(
+                producer.forget(self.keys, [task.id]), self.settings.redis_retry_s
+            )
             task.forgotten = True
         return True
 
@@ -204,7 +208,7 @@ class Session:
         with suppress(BrokerUnavailable):
             self._for_each([task.id for task in tasks if not task.result], producer.cancel, 0)
             if calls:
-                self._link.trip(calls)
+                self._connection.pipeline(calls)
 
     def timed_out(self, task: TrackedTask, timeout: float | None) -> TimeoutError:
         """The error for a wait that was too long, with the cause if Redis tells it at once."""
@@ -226,7 +230,7 @@ class Session:
         retry_s = self.settings.redis_retry_s if retry_s is None else retry_s
         return [
             *producer.for_each(
-                ids, lambda page: self._link.call(make_call(self.keys, page), retry_s)
+                ids, lambda page: self._connection.call(make_call(self.keys, page), retry_s)
             )
         ]
 
@@ -236,7 +240,7 @@ class Session:
         is_new = bool(reply) and task.reply != reply and task.id not in self.reader.followed
         if is_new:
             self.reader.followed.add(task.id)
-        (answer,) = self._link.call(look, retry_s)
+        (answer,) = self._connection.call(look, retry_s)
         if answer is None and task.reply == self.reader.name and self._end_threads.alive:
             self.drain()  # With a short result_ttl, the result may be there alone.
             answer = task.result
@@ -244,7 +248,9 @@ class Session:
         # The bound keeps a steady flow into the inbox from holding us here.
         rounds = None
         while answer is None and rounds != 0:
-            left, (answer,) = self._link.trip([producer.admit_inbox(self.keys), look], retry_s)
+            left, (answer,) = self._connection.pipeline(
+                [producer.admit_inbox(self.keys), look], retry_s
+            )
             rounds = left if rounds is None else min(left, rounds - 1)
         if is_new and not isinstance(answer, str):
             self.reader.followed.discard(task.id)

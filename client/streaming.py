@@ -12,7 +12,7 @@ from .tracked import TrackedTask
 from .waiting import Wait
 
 _LOOK_AGAIN_S = 2.0
-_MOST_PUSHED_BYTES = 2**20
+_MAX_PUSHED_BYTES = 2**20
 _CHUNK_OVERHEAD = 512
 """About what a pushed chunk takes in memory besides its data."""
 
@@ -132,7 +132,7 @@ class ChunkReader:
     def _push(self, result: Result) -> None:
         fields, data = result
         pushed = self._bytes_pushed + len(data) + _CHUNK_OVERHEAD
-        if fields["status"] == "chunk" and pushed - self._bytes_taken <= _MOST_PUSHED_BYTES:
+        if fields["status"] == "chunk" and pushed - self._bytes_taken <= _MAX_PUSHED_BYTES:
             self._bytes_pushed = pushed
             self._pushed.append(result)
         elif fields["status"] in FINAL:

@@ -14,7 +14,7 @@ from ..broker import producer
 from ..broker.keys import Keys
 from ..broker.producer import Admitted
 from ..broker.redis.calls import Call, pages
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..config import ClientSettings
 from .threads import start_thread
 
@@ -39,9 +39,9 @@ class Submitter:
     interrupts, or that submits from a signal's handler, holds up no one.
     """
 
-    def __init__(self, keys: Keys, link: Link, settings: ClientSettings) -> None:
+    def __init__(self, keys: Keys, connection: Connection, settings: ClientSettings) -> None:
         self._keys = keys
-        self._link = link
+        self._connection = connection
         self._settings = settings
         self._caller_sending = threading.Lock()
         self._waiting: queue.SimpleQueue[Submission | None] = queue.SimpleQueue()
@@ -49,7 +49,7 @@ class Submitter:
         self._thread_sending = self._closed = False
 
     def admit(
-        self, admissions: Sequence[Call[Admitted]], count: int, link: Link | None = None
+        self, admissions: Sequence[Call[Admitted]], count: int, connection: Connection | None = None
     ) -> list[Admitted]:
         """Make one trip now, with calls that admit `count` tasks in all."""
         calls: list[Call[Any]] = [*admissions]
@@ -58,7 +58,10 @@ class Submitter:
             calls += producer.wait_for_replicas(self._keys, wanted)
         give_up_at, repeated = time.monotonic() + retry_s, False
         while True:
-            answers, repeated = (link or self._link).trip(calls, retry_s, repeated), True
+            answers, repeated = (
+                (connection or self._connection).pipeline(calls, retry_s, repeated),
+                True,
+            )
             admitted: list[Admitted] = answers[: len(admissions)]
             all_refused = sum(len(one.refused) for one in admitted) == count
             if not wanted or answers[-1] >= wanted or all_refused:
@@ -72,7 +75,7 @@ class Submitter:
     def send(self, submission: Submission, may_block: bool) -> None:
         if may_block and not self._thread_sending and self._caller_sending.acquire(blocking=False):
             try:
-                self._send_all([submission], self._link)
+                self._send_all([submission], self._connection)
             finally:
                 self._caller_sending.release()
             return
@@ -86,14 +89,14 @@ class Submitter:
         self._waiting.put(None)
 
     def _run(self) -> None:
-        with closing(self._link.copy()) as link:
+        with closing(self._connection.copy()) as connection:
             while True:
                 waiting = [self._waiting.get()]
                 self._thread_sending, is_last = True, self._closed
                 with suppress(queue.Empty):
                     while True:
                         waiting.append(self._waiting.get_nowait())
-                self._send_all([one for one in waiting if one], link)
+                self._send_all([one for one in waiting if one], connection)
                 waiting.clear()  # Or their payloads would stay until the next submit.
                 self._thread_sending = False
                 if self._closed:
@@ -101,12 +104,12 @@ class Submitter:
                 if is_last:
                     return
 
-    def _send_all(self, submissions: list[Submission], link: Link) -> None:
+    def _send_all(self, submissions: list[Submission], connection: Connection) -> None:
         failure: Exception | None = None
         for page in pages(submissions, lambda one: len(one.payload)):
             try:
                 if not failure:  # Or each page would wait out the same outage in turn.
-                    self._send_page(page, link)
+                    self._send_page(page, connection)
             except Exception as error:
                 failure = error
             for one in page:
@@ -114,7 +117,7 @@ class Submitter:
                     one.error = failure if one is submissions[0] else copy.copy(failure)
                 one.wake()
 
-    def _send_page(self, page: Sequence[Submission], link: Link) -> None:
+    def _send_page(self, page: Sequence[Submission], connection: Connection) -> None:
         groups: dict[tuple[str, producer.WireOptions], list[Submission]] = {}
         for one in page:
             groups.setdefault((one.reply, one.options), []).append(one)
@@ -122,7 +125,7 @@ class Submitter:
             producer.admit(self._keys, reply, options, [(one.id, one.payload) for one in group])
             for (reply, options), group in groups.items()
         ]
-        answers = self.admit(admissions, len(page), link)
+        answers = self.admit(admissions, len(page), connection)
         for group, admitted in zip(groups.values(), answers, strict=True):
             for index, refusal in admitted.refused.items():
                 group[index].error = refusal

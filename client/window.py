@@ -9,7 +9,7 @@ import msgspec
 from ..base.backoff import Backoff
 from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
-from ..broker.redis.calls import MOST_BYTES, MOST_TASKS
+from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from .byte_budget import ByteBudget
 from .encoding import encode_input, wire_options
 from .intake import Intake
@@ -68,7 +68,7 @@ class Window:
 
     @property
     def must_send(self) -> bool:
-        if self._bytes_to_free > MOST_BYTES:
+        if self._bytes_to_free > MAX_BYTES:
             return True
         return not self.room and (self._sent < self._read or self._first_is_unsent())
 
@@ -98,7 +98,7 @@ class Window:
         self._intake.flush()
         self._free_results()
         self._bytes_to_free = 0
-        if not has_new and (due := dict(islice(self._unsent.items(), MOST_TASKS))):
+        if not has_new and (due := dict(islice(self._unsent.items(), MAX_TASKS))):
             outcomes = self._session.submit_all([*due.values()], self._options, as_rows=True)
             for place, outcome in zip(due, outcomes, strict=True):
                 if not isinstance(outcome, QueueFull):
@@ -124,7 +124,7 @@ class Window:
         lacks_bytes = not self._budget.has_room
         for _ in range(until_room if until_room > 0 else len(self._rows)):
             outcome = self._rows[0]
-            if outcome is None or self._bytes_to_free > MOST_BYTES:
+            if outcome is None or self._bytes_to_free > MAX_BYTES:
                 return
             if isinstance(outcome, TrackedTask):
                 if outcome.result is None:

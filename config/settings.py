@@ -24,11 +24,11 @@ from .values import (
     table_of_texts,
 )
 
-MOST_INPUT_BYTES = 500 * 2**20
+MAX_INPUT_BYTES = 500 * 2**20
 """The highest max_input_bytes. Redis drops a connection that sends over 512 MiB in one piece."""
 
 _JOB_TTL_S = 7 * 24 * 3600
-MOST_CONCURRENCY = 1024
+MAX_CONCURRENCY = 1024
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 _Keys = Annotated[tuple[str, ...], Field(min_length=1)]
 
@@ -124,7 +124,7 @@ class QueueSettings(_Group):
     """How long the oldest task may wait for its batch to fill."""
     preferred_batch_sizes: Annotated[tuple[Count, ...], BeforeValidator(items)] = ()
     """Sizes that leave at once, separated by commas."""
-    concurrency: Annotated[Count, Field(le=MOST_CONCURRENCY)] = 1
+    concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
     """The batches that one instance of an async def handler runs at once."""
     preprocess: str | None = None
     """A function of one input: module:function, or a method of the handler's class."""
@@ -166,7 +166,7 @@ class QueueSettings(_Group):
     """The most that a job's encoded inputs add up to, and also its outputs."""
     max_tenant_job_bytes: Count = 8 * 2**30
     """The most that one tenant's jobs store together. Jobs without a tenant have no such cap."""
-    max_input_bytes: Annotated[Count, Field(le=MOST_INPUT_BYTES)] = 16 * 2**20
+    max_input_bytes: Annotated[Count, Field(le=MAX_INPUT_BYTES)] = 16 * 2**20
     """The largest encoded input."""
     max_output_bytes: Annotated[Count, Field(le=500 * 2**20)] = 64 * 2**20
     """The largest encoded output."""
@@ -211,10 +211,10 @@ class QueueSettings(_Group):
                 "preprocess, postprocess and concurrency do not apply to generate, "
                 "which runs up to max_batch_size sequences token by token"
             )
-        if self.unbatched and (self.concurrency > 1 or self.max_batch_size > MOST_CONCURRENCY):
+        if self.unbatched and (self.concurrency > 1 or self.max_batch_size > MAX_CONCURRENCY):
             raise ValueError(
                 f"{self.handler} runs max_batch_size tasks at once; set that, "
-                f"to at most {MOST_CONCURRENCY}, and not concurrency"
+                f"to at most {MAX_CONCURRENCY}, and not concurrency"
             )
         if self.resources and self.batches_at_once > 1:
             raise ValueError(

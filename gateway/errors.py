@@ -57,7 +57,7 @@ class ApiError(HTTPException):
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status, shorten(message, limits.MOST_MESSAGE_CHARACTERS), headers)
+        super().__init__(status, shorten(message, limits.MAX_MESSAGE_CHARACTERS), headers)
         self.code = code
         self.param = param
 
@@ -94,7 +94,7 @@ class ServerRefusal(ApiError):
         return Response(self._said, self.status_code, self.headers, "application/json")
 
 
-def shorten(text: str, most: int = limits.MOST_QUOTED_CHARACTERS) -> str:
+def shorten(text: str, most: int = limits.MAX_QUOTED_CHARACTERS) -> str:
     """Cut the middle out of a long text, since a message ends with its fix."""
     return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 + 3 :]}"
 

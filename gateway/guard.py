@@ -37,7 +37,7 @@ class Guard:
         scope["path"] = scope["raw_path"].decode("latin-1")
         most_bytes = self._most_bytes
         if scope["path"] == "/v1/files":
-            most_bytes = limits.MOST_FILE_BYTES + limits.SMALL_BODY_BYTES
+            most_bytes = limits.MAX_FILE_BYTES + limits.SMALL_BODY_BYTES
         try:
             if scope["path"] not in _OPEN_PATHS:
                 scope["state"]["caller"] = self._admit(scope, most_bytes)

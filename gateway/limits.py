@@ -1,16 +1,16 @@
 """The gateway's fixed limits. docs/reliability.md says what happens past each."""
 
-MOST_INPUTS = 10_000
+MAX_INPUTS = 10_000
 """In a batch."""
-MOST_TEXTS = 2048
+MAX_TEXTS = 2048
 """To embed or to continue, in one request."""
-MOST_MESSAGES = 10_000
-MOST_ITEMS = 65_536
+MAX_MESSAGES = 10_000
+MAX_ITEMS = 65_536
 """JSON values in a body, not counting those inside a task's input."""
-MOST_STAGES = 8
-MOST_OPTION_BYTES = 1024
+MAX_STAGES = 8
+MAX_OPTION_BYTES = 1024
 """Admission's own limit, which the gateway need not send a longer text to learn."""
-MOST_REPEATED_BYTES = 4 * 2**20
+MAX_REPEATED_BYTES = 4 * 2**20
 """The copies of `stop`, a schema, an embedding's `prompt` and the like in later tasks."""
 
 SMALL_BODY_BYTES = 64 * 2**10
@@ -23,12 +23,12 @@ RESERVE_BYTES = 32 * 2**20
 UPLOAD_PAUSE_S, UPLOAD_S = 30.0, 600.0
 """The pause is also how long a gateway may be silent while it creates a batch."""
 
-MOST_FILE_BYTES = 200 * 2**20
+MAX_FILE_BYTES = 200 * 2**20
 FILE_PAGE_BYTES = 2**18 - 64
 """Just under one of the sizes that Redis allocates, so that a page wastes no memory."""
-MOST_BATCH_REQUESTS, MOST_BATCH_TEXTS = 50_000, 1_000_000
+MAX_BATCH_REQUESTS, MAX_BATCH_TEXTS = 50_000, 1_000_000
 """In one file for OpenAI's Batch API."""
 
-MOST_ANSWER_BYTES = 256 * 2**20
+MAX_ANSWER_BYTES = 256 * 2**20
 """The outputs that one answer gathers, as Redis holds them."""
-MOST_MESSAGE_CHARACTERS, MOST_QUOTED_CHARACTERS = 600, 100
+MAX_MESSAGE_CHARACTERS, MAX_QUOTED_CHARACTERS = 600, 100

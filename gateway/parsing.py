@@ -19,7 +19,7 @@ from .errors import ApiError
 from .outline import Outline
 
 _PIECE_BYTES = 2**16
-_MOST_LENIENT_BYTES = 2**21
+_MAX_LENIENT_BYTES = 2**21
 _TOO_MANY_FIELDS = 100
 """No route has so many, so such a body is not searched for an input."""
 _LIST, _OBJECT, _TEXT = b"[]", b"{}", b'""'
@@ -74,10 +74,10 @@ class _Packer:
         span = self._find(name) if name else None
         before, after = (span.start, span.stop) if span else (0, 0)
         others = map(self._outline.count, (slice(0, before), slice(after, len(self._text))))
-        if (count := sum(others)) > limits.MOST_ITEMS:
+        if (count := sum(others)) > limits.MAX_ITEMS:
             message = (
                 f"the body has {count} values{f' outside {name}' if name else ''}; "
-                f"the limit is {limits.MOST_ITEMS}, so send fewer in one request"
+                f"the limit is {limits.MAX_ITEMS}, so send fewer in one request"
             )
             raise ApiError(400, "invalid_request", message)
         if not (name and span):
@@ -98,9 +98,9 @@ class _Packer:
     def _inputs(self, span: slice) -> list[object] | None:
         if (inside := self._outline.inside(span, _LIST)) is None:
             return None
-        items = list(islice(self._outline.items(inside, 2), limits.MOST_INPUTS + 1))
-        if len(items) > limits.MOST_INPUTS:
-            message = f"inputs: a batch has at most {limits.MOST_INPUTS}; send several batches"
+        items = list(islice(self._outline.items(inside, 2), limits.MAX_INPUTS + 1))
+        if len(items) > limits.MAX_INPUTS:
+            message = f"inputs: a batch has at most {limits.MAX_INPUTS}; send several batches"
             raise ApiError(400, "invalid_request", message, "inputs")
         return [self._input(item, 2) for item in items]
 
@@ -164,7 +164,7 @@ def _decode(text: bytearray, span: slice) -> Any:
         return msgspec.json.decode(view)
     except msgspec.DecodeError as error:
         reason = str(error)
-    if len(view) <= _MOST_LENIENT_BYTES:
+    if len(view) <= _MAX_LENIENT_BYTES:
         with suppress(ValueError):
             return json.loads(str(view, "utf-8"))
     where = f", in the value at character {span.start}" if span.start else ""

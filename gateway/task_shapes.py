@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from ..base.errors import TaskRejected
 from .errors import ApiError, shorten
-from .limits import MOST_INPUTS, MOST_OPTION_BYTES, MOST_STAGES
+from .limits import MAX_INPUTS, MAX_OPTION_BYTES, MAX_STAGES
 from .shapes import Shape
 
 
@@ -38,7 +38,7 @@ class _Options(Shape):
     """Another spelling of stream."""
     traceparent: str | None = None
     """A W3C trace context. Default: the request's."""
-    then: list[str] | None = Field(None, max_length=MOST_STAGES)
+    then: list[str] | None = Field(None, max_length=MAX_STAGES)
     """Queues. Each output is the next one's input, and the task's result is the last output."""
     notify: str | None = None
     """A queue that gets a notice when the task ends."""
@@ -49,10 +49,9 @@ class _Options(Shape):
         if {self.stream, self.streaming} >= {True, False}:
             raise TaskRejected("stream and streaming are one field, but differ; give one of them")
         for name, value in options.items():
-            if isinstance(value, str) and len(value) > MOST_OPTION_BYTES:
+            if isinstance(value, str) and len(value) > MAX_OPTION_BYTES:
                 raise TaskRejected(
-                    f"{name} is {len(value)} characters long; "
-                    f"the limit is {MOST_OPTION_BYTES} bytes"
+                    f"{name} is {len(value)} characters long; the limit is {MAX_OPTION_BYTES} bytes"
                 )
         return options
 
@@ -87,7 +86,7 @@ class NewTasks(_Options):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": ["hello", "world"]}]})
 
-    inputs: list[Any] = Field(min_length=1, max_length=MOST_INPUTS)
+    inputs: list[Any] = Field(min_length=1, max_length=MAX_INPUTS)
 
 
 class TaskState(Shape):

@@ -209,7 +209,7 @@ async def _wait(
     async def wait() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await client.wait(tasks, limits.MOST_ANSWER_BYTES)
+                await client.wait(tasks, limits.MAX_ANSWER_BYTES)
 
     if seconds:
         holds = await request.app.state.queues.hold_watch(unquote(request.path_params["queue"]))
@@ -245,7 +245,7 @@ async def _admitted_states(
     with suppress(errors.BrokerUnavailable):
         with suppress(errors.TaskNotFound):
             held = await _wait(request, client, tasks, wait_s)
-        statuses = await client.statuses(tasks, limits.MOST_ANSWER_BYTES)
+        statuses = await client.statuses(tasks, limits.MAX_ANSWER_BYTES)
     pairs = zip(tasks, statuses, strict=True)
     states = await build(
         output_bytes(tasks), lambda: [_state(caller, task, got or "unknown") for task, got in pairs]

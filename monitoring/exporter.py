@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
-from ..broker.redis.link import Link
+from ..broker.redis.connection import Connection
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
 from ..config import ClientSettings
@@ -19,7 +19,7 @@ from .queues import consumer_counts, queue_metrics, read_figures
 
 _SCAN_SHARE = 0.01
 """The part of Redis's time that looking for new queues may take."""
-_MOST_QUEUES = 1000
+_MAX_QUEUES = 1000
 """Each queue keeps a connection and a dozen series, and a plain XADD can make one."""
 
 
@@ -30,7 +30,7 @@ class Exporter:
         if settings.celery_broker_url:  # A bad one must stop the start, not hide each queue.
             RedisUrl(settings.celery_broker_url, "celery_broker_url")
         self._settings = settings
-        self._link = Link(settings.redis_url)
+        self._connection = Connection(settings.redis_url)
         self._admins = {queue: QueueAdmin(settings, queue, patient=False) for queue in queues}
         self._named = set(queues)
         self._left_out = 0
@@ -49,7 +49,7 @@ class Exporter:
 
     def why_not_ready(self) -> str:
         try:
-            check_server(self._link, allow_volatile=True)
+            check_server(self._connection, allow_volatile=True)
         except JitneyError as error:
             return str(error)
         return ""
@@ -61,10 +61,10 @@ class Exporter:
         with suppress(JitneyError):
             found = find_queues(self._settings.redis_url)
             new = [queue for queue in found if queue not in self._admins]
-            if len(self._admins) + len(new) > _MOST_QUEUES:  # Deleted ones give up their places.
+            if len(self._admins) + len(new) > _MAX_QUEUES:  # Deleted ones give up their places.
                 for queue in self._admins.keys() - self._named - set(found):
                     self._admins.pop(queue).close()
-            room = max(0, _MOST_QUEUES - len(self._admins))
+            room = max(0, _MAX_QUEUES - len(self._admins))
             for queue in new[:room]:
                 self._admins[queue] = QueueAdmin(self._settings, queue, patient=False)
             if (left_out := len(new) - room) > self._left_out:

@@ -14,10 +14,10 @@ from prometheus_client.exposition import choose_encoder
 
 from ..base.errors import StartError
 
-_MOST_CONNECTIONS = 256
-_MOST_SCRAPES = 16
+_MAX_CONNECTIONS = 256
+_MAX_SCRAPES = 16
 """This is far below the connections, so that scrapes which wait leave room for the probes."""
-_MOST_HEAD_BYTES = 32 * 1024
+_MAX_HEAD_BYTES = 32 * 1024
 
 
 class Subject(Protocol):
@@ -52,7 +52,7 @@ class _Server(ThreadingTCPServer):
     """
 
     allow_reuse_address = daemon_threads = True
-    request_queue_size = _MOST_CONNECTIONS
+    request_queue_size = _MAX_CONNECTIONS
 
     def __init__(self, subject: Subject, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -60,8 +60,8 @@ class _Server(ThreadingTCPServer):
         self.registry.register(subject)
         ProcessCollector(registry=self.registry)
         self.probes = {"/healthz": subject.why_not_alive, "/readyz": subject.why_not_ready}
-        self.scrapes = threading.Semaphore(_MOST_SCRAPES)
-        self.connections = threading.Semaphore(_MOST_CONNECTIONS)
+        self.scrapes = threading.Semaphore(_MAX_SCRAPES)
+        self.connections = threading.Semaphore(_MAX_CONNECTIONS)
         super().__init__((host, port), _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -91,22 +91,22 @@ class _Handler(BaseHTTPRequestHandler):
     def handle(self) -> None:
         head = bytearray()
         with self.rfile:
-            while (line := self.rfile.readline(_MOST_HEAD_BYTES - len(head))).strip():
+            while (line := self.rfile.readline(_MAX_HEAD_BYTES - len(head))).strip():
                 head += line
-        self._is_cut, self.rfile = len(head) >= _MOST_HEAD_BYTES, io.BytesIO(head)
+        self._is_cut, self.rfile = len(head) >= _MAX_HEAD_BYTES, io.BytesIO(head)
         super().handle()
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if self._is_cut:
-            self._answer(431, f"a request may have {_MOST_HEAD_BYTES} bytes\n".encode())
+            self._answer(431, f"a request may have {_MAX_HEAD_BYTES} bytes\n".encode())
         elif path in self.server.probes:
             reason = self.server.probes[path]()
             self._answer(503 if reason else 200, f"{reason or 'ok'}\n".encode())
         elif path != "/metrics":
             self._answer(404, b"try /metrics, /healthz or /readyz\n")
         elif not self.server.scrapes.acquire(blocking=False):
-            self._answer(503, f"{_MOST_SCRAPES} scrapes are under way; try later\n".encode())
+            self._answer(503, f"{_MAX_SCRAPES} scrapes are under way; try later\n".encode())
         else:
             try:
                 encode, kind = choose_encoder(self.headers.get("Accept", ""))

@@ -138,7 +138,7 @@ class BatchScheduler(Scheduler):
         return Demand(
             room=max(0, sum(aimed.values()) + self._ahead * bool(aimed) - waiting.total()),
             idle_room=max(0, sum(one.consumers for one in idle) * size - waiting.total()),
-            aimed_room=aimed,
+            pinned_room=aimed,
             idle=bool(idle),
             batch_size=size,
         )
@@ -191,7 +191,7 @@ class BatchScheduler(Scheduler):
             if not pending:
                 return False
             candidate = pending[0]
-            if self.demand().room and self.demand().aimed_room[instance.id]:
+            if self.demand().room and self.demand().pinned_room[instance.id]:
                 plan.wake_at = min(plan.wake_at, *(candidate.due_at for candidate in pending))
                 return False
             # Many batch keys have filled the worker, so no batch can grow by waiting.

@@ -1,7 +1,7 @@
 """How large a batch a device has memory for."""
 
 _FIRST_PATIENCE = 16
-_MOST_PATIENCE = 256
+_MAX_PATIENCE = 256
 
 
 class MemoryLimit:
@@ -31,7 +31,7 @@ class MemoryLimit:
     def ran_out(self, size: int) -> None:
         """Several tasks, whose sizes add up to `size`, did not fit together."""
         if self._probing:
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            self._patience = min(2 * self._patience, _MAX_PATIENCE)
         self.size = max(1, size // 2)
         self._fitted, self._probing = 0, False
 

@@ -10,7 +10,7 @@ from statistics import median
 
 NEAR_S = 0.003
 """Redis is near if any recent trip took less. The others were slowed by work, not distance."""
-MOST_BATCHES = 32
+MAX_BATCHES = 32
 _REMEMBERED_TRIPS, _TYPICAL_OF = 64, 9
 
 
@@ -32,5 +32,5 @@ class PullAhead:
         if not self._runs or min(self._trips, default=0) < NEAR_S:
             return 0
         trip_s = median(list(self._trips)[-_TYPICAL_OF:])
-        batch_s = max(median(self._runs), running_for_s, 2 * trip_s / (MOST_BATCHES + 1))
-        return min(math.ceil(2 * trip_s / batch_s) - 1, MOST_BATCHES)
+        batch_s = max(median(self._runs), running_for_s, 2 * trip_s / (MAX_BATCHES + 1))
+        return min(math.ceil(2 * trip_s / batch_s) - 1, MAX_BATCHES)

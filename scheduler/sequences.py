@@ -10,7 +10,7 @@ from .crash_policy import resumes_alone
 from .interface import Batch, BatchPlan, Scheduler
 from .local_queue import SHARED
 
-_MOST_JOINS = 64
+_MAX_JOINS = 64
 """Batches that may pile up before an instance within one step; its socket holds only so many."""
 
 
@@ -130,7 +130,7 @@ class SequenceScheduler(Scheduler):
 
     def _may_take(self, instance: _Instance, plan: BatchPlan, now: float) -> bool:
         if instance.running:
-            return instance.joins < _MOST_JOINS
+            return instance.joins < _MAX_JOINS
         pending = list(candidates(self._waiting.usable_by(SHARED, instance.id), self._policy, now))
         if any(one.due for one in pending):
             return True

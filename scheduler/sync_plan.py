@@ -13,7 +13,7 @@ from ..base.records import Demand, ModelState, WorkerCounts
 
 RETRY_S = 0.2
 _AT_ONCE = -math.inf
-_USUAL_CALL, _MOST_CALLS = 256, 16
+_USUAL_CALL, _MAX_CALLS = 256, 16
 """The size that one call of a pull is first expected to bring, and the most calls in a trip."""
 _INBOX_CALL = 100
 """The entries that one call admits."""
@@ -165,4 +165,4 @@ def plan_trip(sync: SyncState, worker: WorkerState, now: float) -> TripPlan:
 
 
 def _calls(size: int, call_size: int) -> int:
-    return max(1, min(math.ceil(size / call_size), _MOST_CALLS))
+    return max(1, min(math.ceil(size / call_size), _MAX_CALLS))

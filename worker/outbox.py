@@ -7,7 +7,7 @@ from typing import Any
 from ..base.backoff import backoff
 from ..base.engine import Chunk
 from ..base.records import Ending, Failure, HeldTask, Progress
-from ..broker.holder import Holder, PlacedChunk
+from ..broker.consumer import Consumer, PlacedChunk
 from ..broker.redis.calls import Call
 from ..config import QueueSettings
 from ..config.built_ins import traits_of
@@ -20,8 +20,8 @@ class Outbox:
     It ignores the tasks that are lost, which this worker may no longer publish.
     """
 
-    def __init__(self, holder: Holder, settings: QueueSettings) -> None:
-        self.holder = holder
+    def __init__(self, holder: Consumer, settings: QueueSettings) -> None:
+        self.consumer = holder
         self._backoff_range_s = settings.retry_backoff_s, traits_of(settings.handler).max_backoff_s
         self._just_started: list[Batch] = []
         self._started: list[Batch] = []
@@ -79,23 +79,23 @@ class Outbox:
         """Have the task tried again after a delay, without spending an attempt."""
         if not ending.task.lost:
             self._entries.add(ending.task.entry)
-            self._handed_back.append(self.holder.retry(ending, delay_s, self.trip, spends=False))
+            self._handed_back.append(self.consumer.retry(ending, delay_s, self.trip, spends=False))
 
     def hand_back(self, tasks: list[HeldTask], suspect: bool = False) -> None:
         ours = [task for task in tasks if not task.lost]
         self._entries.update(task.entry for task in ours)
-        self._handed_back += self.holder.hand_back(ours, suspect)
+        self._handed_back += self.consumer.hand_back(ours, suspect)
 
     def seal(self) -> list[Call[Any]]:
         """The calls for the next trip, with those of failed trips first."""
         if self._chunks:  # A task whose chunks can be read must not be seen as waiting.
             self._started, self._just_started = self._started + self._just_started, []
         running = [t for batch in self._started for t in batch.tasks.values() if not t.lost]
-        self._sealed += self.holder.publish_chunks(self._chunks)
-        self._sealed += self.holder.finish(self._endings, self.trip)
-        self._sealed += [self.holder.retry(*retry, self.trip) for retry in self._retries]
+        self._sealed += self.consumer.publish_chunks(self._chunks)
+        self._sealed += self.consumer.finish(self._endings, self.trip)
+        self._sealed += [self.consumer.retry(*retry, self.trip) for retry in self._retries]
         self._sealed += self._handed_back
-        self._sealed += self.holder.start(running)
+        self._sealed += self.consumer.start(running)
         self.sealed_entries |= self._entries
         self._started, self._just_started = self._just_started, []
         self._chunks, self._endings, self._retries, self._handed_back = [], [], [], []

@@ -13,12 +13,12 @@ import structlog
 from ..base.errors import JitneyError, StartError
 from ..base.records import Ending, ModelState, Reload, Rival
 from ..broker import jobs, producer
+from ..broker.consumer import Heartbeat, Pulled, Upkeep
 from ..broker.delivery import routes
-from ..broker.holder import Heartbeat, Pulled, Upkeep
-from ..broker.redis.async_link import AsyncLink
+from ..broker.redis.async_connection import AsyncConnection
 from ..broker.redis.calls import Call
 from ..broker.redis.errors import NewerLayout, RedisRefuses, ScriptFailed
-from ..broker.redis.trip import RetryBudget
+from ..broker.redis.round_trip import RetryBudget
 from ..broker.signals import Signals
 from ..config import Settings
 from ..scheduler.sync_plan import SyncState, TripPlan, WorkerState, plan_trip
@@ -40,10 +40,10 @@ class QueueLoop:
         self._dispatcher = worker.dispatcher
         self._queue = worker.queue
         self._outbox = worker.outbox
-        self._holder = worker.outbox.holder
+        self._consumer = worker.outbox.consumer
         self._observers = observers
-        self._link = AsyncLink(settings.redis_url, self._queue)
-        self._signals = Signals(settings.redis_url, self._holder.keys, worker.changed.set)
+        self._connection = AsyncConnection(settings.redis_url, self._queue)
+        self._signals = Signals(settings.redis_url, self._consumer.keys, worker.changed.set)
         self._forwarding = Forwarding(self._queue, settings)
         self._has_routing = False
         self._sync = SyncState(settings.lease_s)
@@ -74,7 +74,7 @@ class QueueLoop:
         finally:
             self._forwarding.stop(self._has_routing and self._outbox.connected)
             await self._signals.close()
-            await self._link.close()
+            await self._connection.close()
             await forwarding
 
     def leave(self) -> None:
@@ -102,7 +102,7 @@ class QueueLoop:
         pulls: list[Pulled | None] = []
         parts = list(self._parts(plan, state, pulls.append))
         try:
-            answers = await self._link.trip([call for call, _ in parts])
+            answers = await self._connection.pipeline([call for call, _ in parts])
         except JitneyError as error:
             self._failed(error)
             return
@@ -125,27 +125,29 @@ class QueueLoop:
         if plan.heartbeat:
             # Entries that this trip releases count as held, in case only that part of it fails.
             entries = self._dispatcher.entries() | self._outbox.sealed_entries
-            call = self._holder.heartbeat(entries, state.instances, state.ready, self._outbox.trip)
+            call = self._consumer.heartbeat(
+                entries, state.instances, state.ready, self._outbox.trip
+            )
             yield call, self._on_heartbeat
-            yield routes.any_routing(self._holder.keys), self._on_routing
+            yield routes.any_routing(self._consumer.keys), self._on_routing
             if not plan.leave:
-                yield self._holder.state_model(state.model), partial(self._on_model, state.model)
+                yield self._consumer.state_model(state.model), partial(self._on_model, state.model)
         if plan.upkeep:
-            yield from ((call, self._on_upkeep) for call in self._holder.upkeep())
+            yield from ((call, self._on_upkeep) for call in self._consumer.upkeep())
         for _ in range(plan.inbox):
-            yield producer.admit_inbox(self._holder.keys), self._sync.admitted
+            yield producer.admit_inbox(self._consumer.keys), self._sync.admitted
         if plan.jobs:
-            keys, portion = self._holder.keys, self._sync.job_portion(state.offer.demand.room)
+            keys, portion = self._consumer.keys, self._sync.job_portion(state.offer.demand.room)
             yield jobs.advance(keys, portion, self._sync.redis_is_full), self._on_jobs
             if self._sync.has_jobs:
                 yield jobs.is_redis_full(keys), self._on_memory
         if plan.pull:
-            yield self._holder.pull(*state.offer, self._dispatcher.rate_usage.take()), on_pull
-            yield from ((self._holder.pull_more(), on_pull) for _ in range(plan.pull - 1))
+            yield self._consumer.pull(*state.offer, self._dispatcher.rate_usage.take()), on_pull
+            yield from ((self._consumer.pull_more(), on_pull) for _ in range(plan.pull - 1))
             if self._worker.loads_on_demand:
-                yield self._holder.has_backlog(), self._worker.note_backlog
+                yield self._consumer.has_backlog(), self._worker.note_backlog
         if plan.leave:
-            yield self._holder.leave(), self._on_leave
+            yield self._consumer.leave(), self._on_leave
 
     def _on_published(self, endings: Sequence[Ending] | None) -> None:
         if endings:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..base.records import Demand, HeldTask, Reload, Rival, ScaleOrder, WorkerCounts
 from ..base.version import VERSION
-from ..broker.holder import Holder, Pulled
+from ..broker.consumer import Consumer, Pulled
 from ..config import WorkerConfig
 from ..scheduler import ResourcePool
 from ..scheduler.crash_policy import Trials
@@ -55,7 +55,7 @@ class QueueWorker:
         self.paused = False
         self.changed = asyncio.Event()
         """Set whenever `state` may have changed."""
-        self.outbox = Outbox(Holder(queue, config.settings, own), own)
+        self.outbox = Outbox(Consumer(queue, config.settings, own), own)
         self.dispatcher = Dispatcher(
             queue, config, self.outbox, shared.observers, self._on_change, turns, throttle
         )
@@ -143,7 +143,7 @@ class QueueWorker:
             unloaded=placements.unloaded(),
             error=placements.error(),
         )
-        clock_offset = self.outbox.holder.clock_offset
+        clock_offset = self.outbox.consumer.clock_offset
         return self._holds.add_to(counts, clock_offset) if self._holds else counts
 
     def devices(self) -> dict[str, str]:

@@ -6,8 +6,8 @@ from contextlib import closing, suppress
 import structlog
 
 from ..base.errors import BrokerUnavailable, StartError
+from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisNotReady, RedisRefuses
-from ..broker.redis.link import Link
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
 from ..config import WorkerConfig
@@ -30,8 +30,11 @@ class RedisCheck:
     def run(self) -> None:
         """Check each server that is ready. Raises a JitneyError if one cannot be used."""
         for queue in list(self._unchecked):
-            with suppress(RedisNotReady), closing(Link(self._settings.redis_url, queue)) as link:
-                warning = check_server(link, self._settings.allow_volatile_redis)
+            with (
+                suppress(RedisNotReady),
+                closing(Connection(self._settings.redis_url, queue)) as connection,
+            ):
+                warning = check_server(connection, self._settings.allow_volatile_redis)
                 self._unchecked.remove(queue)
                 if warning and warning not in self._warned:
                     self._warned.append(warning)

@@ -17,9 +17,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from ..version import VERSION
 
-_MOST_UNSENT_SPANS = 16_384
+_MAX_UNSENT_SPANS = 16_384
 """The SDK's own default is too few for the spans of one request with 2,048 texts."""
-_MOST_LINKS = 4096
+_MAX_LINKS = 4096
 """A batch's span links to each of its tasks, and the SDK's own default would keep only 128."""
 _LAST_EXPORT_S = 2.0
 _WARN_EVERY_S = 30.0
@@ -37,9 +37,9 @@ class Provider:
         logging.getLogger("opentelemetry").addHandler(_Warnings(logging.WARNING))
         defaults = Resource.create({"service.name": service, "service.version": VERSION})
         resource = defaults.merge(OTELResourceDetector().detect())
-        limits = SpanLimits(max_links=_unless_set("OTEL_SPAN_LINK_COUNT_LIMIT", _MOST_LINKS))
+        limits = SpanLimits(max_links=_unless_set("OTEL_SPAN_LINK_COUNT_LIMIT", _MAX_LINKS))
         self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=limits)
-        most = _unless_set("OTEL_BSP_MAX_QUEUE_SIZE", _MOST_UNSENT_SPANS)
+        most = _unless_set("OTEL_BSP_MAX_QUEUE_SIZE", _MAX_UNSENT_SPANS)
         for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
             exporter = _exporter(name.strip().lower())
             self._sdk.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=most))

@@ -26,8 +26,8 @@ from ..outcomes import Outcome, failure, to_json
 from .messages import Answer, Conclude, Load
 
 _EXIT_GRACE_S = 5.0
-_MOST_SUSPECTS = 10_000
-_MOST_POLL_S = 2e6
+_MAX_SUSPECTS = 10_000
+_MAX_POLL_S = 2e6
 """The system call counts milliseconds in 32 bits."""
 log = structlog.get_logger()
 
@@ -114,7 +114,7 @@ class AppProcess:
         reason = f"its process did not answer within {setting} = {timeout_s:g}"
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(message))
-            if self._connection.poll(min(timeout_s, _MOST_POLL_S)):
+            if self._connection.poll(min(timeout_s, _MAX_POLL_S)):
                 return msgspec.msgpack.decode(self._connection.recv_bytes(), type=Answer)
         except (EOFError, OSError):
             reason = "its process has died"
@@ -144,7 +144,7 @@ class AppCanvas(Canvas):
         except RecursionError:
             return self._conclude_in_steps(task_id, request, outcome, origin)
         except AppLost:
-            if len(self._suspects) >= _MOST_SUSPECTS:  # Other workers have concluded them.
+            if len(self._suspects) >= _MAX_SUSPECTS:  # Other workers have concluded them.
                 self._suspects.clear()
             self._suspects.add(task_id)
             raise

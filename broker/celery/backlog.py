@@ -12,7 +12,7 @@ from ...base.errors import JitneyError
 from ...config import ClientSettings
 from ..keys import Keys
 from ..redis.calls import Call, command
-from ..redis.link import Link
+from ..redis.connection import Connection
 from ..redis.url import RedisUrl
 from .lists import DEFAULT_NAMING, ListNaming, Lists
 
@@ -35,22 +35,24 @@ def publish(keys: Keys, note: BacklogNote) -> Call[Any]:
     return command("HSET", keys.state, _FIELD, msgspec.json.encode(note))
 
 
-def count(broker: Link, lists: Lists, retry_s: float = 0) -> int:
-    return int(sum(broker.trip([command("LLEN", key) for key in lists.keys], retry_s)))
+def count(broker: Connection, lists: Lists, retry_s: float = 0) -> int:
+    return int(sum(broker.pipeline([command("LLEN", key) for key in lists.keys], retry_s)))
 
 
 class Backlog:
-    """One queue's messages that no worker has admitted yet. `own` is the link to its Redis."""
+    """One queue's messages that no worker has admitted yet. `own` connects to its Redis."""
 
-    def __init__(self, settings: ClientSettings, keys: Keys, own: Link, retry_s: float) -> None:
+    def __init__(
+        self, settings: ClientSettings, keys: Keys, own: Connection, retry_s: float
+    ) -> None:
         if settings.celery_broker_url:
             RedisUrl(settings.celery_broker_url, "celery_broker_url")  # An error names the setting.
         self._settings, self._keys, self._own, self._retry_s = settings, keys, own, retry_s
-        self._links: dict[str, Link] = {}
+        self._connections: dict[str, Connection] = {}
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
+        for connection in self._connections.values():
+            connection.close()
 
     def count(self) -> int:
         note = self.note()
@@ -65,7 +67,7 @@ class Backlog:
         stored = self._own.call(command("HGET", self._keys.state, _FIELD), self._retry_s)
         return msgspec.json.decode(stored or b"{}", type=BacklogNote)
 
-    def broker(self, note: BacklogNote) -> Link:
+    def broker(self, note: BacklogNote) -> Connection:
         """Raises JitneyError if the settings do not say where it is."""
         if not (url := self._settings.celery_broker_url):
             if note.counted is not None:
@@ -78,6 +80,6 @@ class Backlog:
             # The first db in a query outranks the database in the path.
             server, _, query = self._settings.redis_url.strip().partition("?")
             url = f"{server}?db={note.database}&{query}"
-        if url not in self._links:
-            self._links[url] = Link(url)
-        return self._links[url]
+        if url not in self._connections:
+            self._connections[url] = Connection(url)
+        return self._connections[url]

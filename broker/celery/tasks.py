@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..keys import Keys
-from ..redis.calls import MOST_TASKS, Argument, Call, command, pages
+from ..redis.calls import MAX_TASKS, Argument, Call, command, pages
 from ..redis.scripts import script
 
 REPLY = b"{celery}"
@@ -88,7 +88,7 @@ def request_of(keys: Keys, task_id: bytes) -> Call[bytes | None]:
 
 def scan_requests(keys: Keys, cursor: bytes) -> Call[tuple[bytes, dict[bytes, bytes]]]:
     """A page of the requests of tasks whose results have not been delivered, by task id."""
-    words = "HSCAN", keys.prefix + "celery:requests", cursor, "COUNT", MOST_TASKS
+    words = "HSCAN", keys.prefix + "celery:requests", cursor, "COUNT", MAX_TASKS
     return Call(words, lambda r: (r[0], dict(zip(r[1][::2], r[1][1::2], strict=True))))
 
 
@@ -112,4 +112,4 @@ def revoked(keys: Keys, most: int) -> Call[list[bytes]]:
 
 def recognize(keys: Keys, ids: Sequence[bytes]) -> Call[list[int]]:
     """For each id, 1 if it came from Celery. The answer may stop short."""
-    return script("celery/recognize", keys, (REPLY, *ids[:MOST_TASKS]))
+    return script("celery/recognize", keys, (REPLY, *ids[:MAX_TASKS]))

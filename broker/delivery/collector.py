@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..keys import Keys
 from ..producer import FINAL
 from ..redis.calls import Argument, Call, command
-from ..redis.link import Link
+from ..redis.connection import Connection
 from ..redis.scripts import script
 from ..wire import read_private_replies
 
@@ -50,9 +50,9 @@ class Collector:
     """
 
     def __init__(
-        self, link: Link, keys: Keys, name: str, lease_s: float, stream: bytes = b""
+        self, connection: Connection, keys: Keys, name: str, lease_s: float, stream: bytes = b""
     ) -> None:
-        self._link, self._keys, self._stream = link, keys, stream
+        self._connection, self._keys, self._stream = connection, keys, stream
         self._lease = f"{name} {secrets.token_hex(4)}", round(lease_s * 1000)
         self._cursor = b""
         """Empty while there may be more to collect."""
@@ -63,7 +63,7 @@ class Collector:
         cursor, self._cursor = self._cursor, b""
         again, self._interrupted = self._interrupted, True
         calls = [self._wait(cursor)] if wait and cursor else []
-        page: Page = self._link.trip([*calls, self.collect(again)])[-1]
+        page: Page = self._connection.pipeline([*calls, self.collect(again)])[-1]
         if page.entry_ids or (page.stream and not self._stream):
             deliver(page)
         self._interrupted = again and page.more
@@ -93,7 +93,9 @@ class Collector:
     ) -> None:
         """`requests` are tasks' ids. The rest of a stream for a `queue` is due after `pause_s`."""
         args: list[Argument] = [stream, queue, round(pause_s * 1000), len(entry_ids)]
-        self._link.call(script("delivery/acknowledge", self._keys, [*args, *entry_ids, *requests]))
+        self._connection.call(
+            script("delivery/acknowledge", self._keys, [*args, *entry_ids, *requests])
+        )
 
     def _wait(self, cursor: bytes) -> Call[Any]:
         streams = ("STREAMS", self._keys.results(self._stream.decode()), cursor)

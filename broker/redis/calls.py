@@ -11,8 +11,8 @@ T = TypeVar("T")
 Argument = bytes | memoryview | str | int
 Command = tuple[Argument, ...]
 
-MOST_TASKS = 128
-MOST_BYTES = 2**20
+MAX_TASKS = 128
+MAX_BYTES = 2**20
 """What one call carries at most, so that no script blocks Redis for long."""
 
 
@@ -37,7 +37,7 @@ def command(*words: Argument, blocks_s: float = 0) -> Call[Any]:
 
 def uncopied(payload: bytes) -> bytes | memoryview:
     """A payload as an argument. A large one is then sent from where it lies."""
-    return payload if len(payload) < MOST_BYTES else memoryview(payload)
+    return payload if len(payload) < MAX_BYTES else memoryview(payload)
 
 
 def scan_all(scan_from: Callable[[bytes], tuple[bytes, T]]) -> Iterator[T]:
@@ -51,7 +51,7 @@ def scan_all(scan_from: Callable[[bytes], tuple[bytes, T]]) -> Iterator[T]:
 def pages(items: Sequence[T], weigh: Callable[[T], int]) -> Iterator[Sequence[T]]:
     """Cut items into pages that each fit one call. An item over the byte cap ends its page."""
     start = 0
-    while page := items[start : start + MOST_TASKS]:
-        count = bisect_left(list(accumulate(map(weigh, page))), MOST_BYTES) + 1
+    while page := items[start : start + MAX_TASKS]:
+        count = bisect_left(list(accumulate(map(weigh, page))), MAX_BYTES) + 1
         yield page[:count]
         start += min(count, len(page))

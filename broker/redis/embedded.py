@@ -16,8 +16,8 @@ from ...base.errors import BrokerUnavailable, StartError
 from ...base.host_memory import usable_memory
 from ...base.orphans import Child
 from .calls import command
+from .connection import Connection
 from .errors import RedisRefuses
-from .link import Link
 from .url import RedisUrl
 
 _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
@@ -44,7 +44,7 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
             "no redis-server or valkey-server is on PATH; install one, "
             "as with `apt install redis-server` or `brew install redis`"
         )
-    link = Link(url)
+    link = Connection(url)
     config = _configure(link, folder)
     with _locked(folder):
         log = folder / "redis.log"
@@ -61,7 +61,7 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
             server.wait()
 
 
-def _configure(link: Link, folder: Path) -> str:
+def _configure(link: Connection, folder: Path) -> str:
     settings = _listener(link.topology) | {
         "dir": str(folder.resolve()),
         "requirepass": link.topology.options.get("password", ""),
@@ -133,7 +133,7 @@ def _make_private(folder: Path) -> None:
     (folder / ".gitignore").write_text("*\n")
 
 
-def _await_server(link: Link, server: Child) -> None:
+def _await_server(link: Connection, server: Child) -> None:
     while server.poll() is None:
         try:
             link.call(command("PING"))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ...base.errors import JitneyError
 from .calls import command
+from .connection import Connection
 from .errors import RedisNotReady, RedisRefuses
-from .link import Link
 
 _OLDEST_REDIS = (7, 0)
 _SAFE_LINES = "`appendonly yes` and `maxmemory-policy noeviction`"
@@ -20,7 +20,7 @@ class _Risk(NamedTuple):
     is_refused: bool
 
 
-def check_server(link: Link, allow_volatile: bool) -> dict[str, str]:
+def check_server(link: Connection, allow_volatile: bool) -> dict[str, str]:
     """Refuse a server that is unreachable, too old or, unless that is allowed, can lose tasks.
 
     Returns the fields of a warning to log, if there is one. Raises RedisNotReady while the server
@@ -51,7 +51,7 @@ def check_server(link: Link, allow_volatile: bool) -> dict[str, str]:
     return {}
 
 
-def _check_kind(link: Link, info: Mapping[str, str]) -> None:
+def _check_kind(link: Connection, info: Mapping[str, str]) -> None:
     version = info.get("redis_version", "7.0")
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
         raise RedisRefuses(

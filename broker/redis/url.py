@@ -20,7 +20,7 @@ _TEXT_OPTION = re.compile(
 )
 """redis-py passes on any other option that it has no parser for, as text where an object is due."""
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0}
-_MOST_SHOWN = 4096
+_MAX_SHOWN = 4096
 _ENCODE = "percent-encode the password, as in %23 for #, %2F for /, %3F for ? and %40 for @"
 
 
@@ -61,7 +61,7 @@ class RedisUrl:
                 )
         try:
             url.encode()
-            if len(self.shown) > _MOST_SHOWN:
+            if len(self.shown) > _MAX_SHOWN:
                 raise ValueError
             seeds = [
                 self._read_one(login + at, host, path, query)

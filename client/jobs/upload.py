@@ -6,8 +6,8 @@ from contextlib import suppress
 from ...base.errors import BrokerUnavailable, JitneyError, QueueFull, TaskRejected
 from ...broker import jobs
 from ...broker.jobs import UploadPage
-from ...broker.redis.calls import MOST_BYTES
-from ...config.settings import MOST_INPUT_BYTES
+from ...broker.redis.calls import MAX_BYTES
+from ...config.settings import MAX_INPUT_BYTES
 from ..encoding import JobOptions, encode_input, timed_id, wire_options
 from ..session import Session
 from .control import Jobs
@@ -49,7 +49,7 @@ class Upload:
             payload = encode_input(value)
         except TaskRejected as error:
             return self._add_failure(error, kept)
-        if len(payload) > MOST_INPUT_BYTES:
+        if len(payload) > MAX_INPUT_BYTES:
             message = f"the input is {len(payload)} bytes, more than max_input_bytes can be"
             return self._add_failure(TaskRejected(message), kept)
         size = len(payload) + len(kept)
@@ -100,7 +100,7 @@ class Upload:
 
     def _is_due(self) -> bool:
         """The first row makes the job, so that a wrong option is told before more is read."""
-        is_full = self._unsent_bytes >= MOST_BYTES or len(self._calls) >= _PAGES_A_TRIP
+        is_full = self._unsent_bytes >= MAX_BYTES or len(self._calls) >= _PAGES_A_TRIP
         return is_full or self.rows == 1
 
     def _end_page(self) -> None:

@@ -23,7 +23,7 @@ from .staged import StagedFormat
 from .writer import ExistingRecord
 
 _GROUP_BYTES, _GROUP_ROWS = 8 * 2**20, 20_000
-_MOST_FIELDS = 1000
+_MAX_FIELDS = 1000
 """Objects with more keys than this between them are data, such as word counts, not records."""
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _COERCED = {bool, bytes, datetime}
@@ -50,7 +50,7 @@ class _Column:
             self.type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except _MISFIT:
             self.type = _JSON
-        if self.type.num_fields > _MOST_FIELDS or (self.type != _JSON and self._is_mixed(values)):
+        if self.type.num_fields > _MAX_FIELDS or (self.type != _JSON and self._is_mixed(values)):
             self.type = _JSON
 
     def settle(self) -> None:

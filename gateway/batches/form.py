@@ -47,7 +47,7 @@ class FileForm:
         with _parsing():
             self._parser.write(chunk)
         self._all_bytes += len(chunk)
-        if self._file_bytes > limits.MOST_FILE_BYTES:
+        if self._file_bytes > limits.MAX_FILE_BYTES:
             raise file_too_large()
         if self._all_bytes - self._file_bytes > limits.SMALL_BODY_BYTES:
             raise _invalid(f"it has over {limits.SMALL_BODY_BYTES} bytes besides the part `file`")
@@ -92,7 +92,7 @@ class FileForm:
 
 
 def file_too_large() -> ApiError:
-    message = f"the file is over the limit of {limits.MOST_FILE_BYTES} bytes; split it"
+    message = f"the file is over the limit of {limits.MAX_FILE_BYTES} bytes; split it"
     return ApiError(413, "file_too_large", message)
 
 

@@ -31,8 +31,8 @@ _BODIES: dict[Endpoint, tuple[type[Body], dict[str, object]]] = {
     "/v1/chat/completions": (ChatRequest, {"messages": [{"role": "user", "content": "-"}]}),
 }
 """Each endpoint's shape, and what stands in for the texts of a request whose answer is made."""
-_LINES_FOR_MODEL, _MOST_NAMES = 1000, 20
-_MOST_LINES = 500_000
+_LINES_FOR_MODEL, _MAX_NAMES = 1000, 20
+_MAX_LINES = 500_000
 
 
 class Kept(msgspec.Struct, array_like=True):
@@ -63,7 +63,7 @@ def read_lines(file: io.BufferedReader, endpoint: Endpoint, most_bytes: int) -> 
     """A line of over `most_bytes` is refused, and is never held whole."""
     text = decoded(file, None)
     try:
-        for number in range(1, _MOST_LINES + 2):
+        for number in range(1, _MAX_LINES + 2):
             if not (line := text.readline(most_bytes + 1)):
                 return
             data = bytearray(line.removeprefix("\ufeff"), "utf-8", "surrogateescape")
@@ -76,7 +76,7 @@ def read_lines(file: io.BufferedReader, endpoint: Endpoint, most_bytes: int) -> 
                 yield _read_line(number, data, endpoint)
     except UnicodeError as error:
         raise ApiError(400, "invalid_request", f"the file is not text: {error}") from None
-    message = f"the file has over {_MOST_LINES} lines, blank ones included; split it"
+    message = f"the file has over {_MAX_LINES} lines, blank ones included; split it"
     raise ApiError(400, "batch_too_large", message, "input_file_id")
 
 
@@ -86,8 +86,8 @@ def model_names(lines: Iterator[Line]) -> list[str]:
     for number, _, body in islice(lines, _LINES_FOR_MODEL):
         if isinstance(body, ApiError):
             fault = fault or f"line {number}: {body.detail}"
-        elif len(names) < _MOST_NAMES:
-            names[shorten(body["model"], limits.MOST_OPTION_BYTES)] = None
+        elif len(names) < _MAX_NAMES:
+            names[shorten(body["model"], limits.MAX_OPTION_BYTES)] = None
     if not names:
         message = f"the file does not begin with requests; {fault or 'it is blank'}"
         raise ApiError(400, "invalid_request", message, "input_file_id")
@@ -113,10 +113,10 @@ class Requests:
             inputs, kept = [TaskRejected(message)], Kept(line.custom_id, refusal=refusal)
             self.refused += 1
         self.total, self._rows = self.total + 1, self._rows + len(inputs)
-        if self.total > limits.MOST_BATCH_REQUESTS or self._rows > limits.MOST_BATCH_TEXTS:
+        if self.total > limits.MAX_BATCH_REQUESTS or self._rows > limits.MAX_BATCH_TEXTS:
             message = (
-                f"at line {line.number}, the file has over {limits.MOST_BATCH_REQUESTS} requests, "
-                f"or over {limits.MOST_BATCH_TEXTS} texts in them; split it"
+                f"at line {line.number}, the file has over {limits.MAX_BATCH_REQUESTS} requests, "
+                f"or over {limits.MAX_BATCH_TEXTS} texts in them; split it"
             )
             raise ApiError(400, "batch_too_large", message, "input_file_id")
         for index, value in enumerate(inputs):

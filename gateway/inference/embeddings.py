@@ -14,7 +14,7 @@ from ...base.errors import TaskFailed
 from ...client import AsyncTask
 from ...client.gateway import output as output_of
 from ..errors import ApiError
-from ..limits import MOST_OPTION_BYTES, MOST_REPEATED_BYTES
+from ..limits import MAX_OPTION_BYTES, MAX_REPEATED_BYTES
 from .answers import Json, usage_total, wrong_kind
 from .shapes import Strict, Texts
 
@@ -32,7 +32,7 @@ class EmbeddingRequest(Strict):
     """With the built-in `embed`, any up to the model's own. Otherwise only that."""
     prompt: str | None = None
     """Goes before each text. Only for the built-in `embed`, as are the next two."""
-    prompt_name: str | None = Field(default=None, max_length=MOST_OPTION_BYTES)
+    prompt_name: str | None = Field(default=None, max_length=MAX_OPTION_BYTES)
     long_text: Literal["refuse", "truncate"] | None = None
     """For a text that the model cannot read whole, in place of the queue's option."""
 
@@ -64,10 +64,10 @@ class EmbeddingRequest(Strict):
         if not (shared and self._is_for_embed):
             return self.input
         repeated = len((self.prompt or "").encode(errors="replace")) * (len(self.input) - 1)
-        if repeated > MOST_REPEATED_BYTES:
+        if repeated > MAX_REPEATED_BYTES:
             message = (
                 f"the prompt, repeated for each text, comes to {repeated} bytes; "
-                f"the limit is {MOST_REPEATED_BYTES}, so send fewer texts in one request"
+                f"the limit is {MAX_REPEATED_BYTES}, so send fewer texts in one request"
             )
             raise ApiError(400, "invalid_request", message, "prompt")
         return [shared | {"text": text} for text in self.input]

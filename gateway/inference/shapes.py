@@ -10,7 +10,7 @@ from ...base import codec
 from ...base.errors import TaskRejected
 from ...config.built_ins import NO_TOKEN_LIMIT
 from ..errors import ApiError
-from ..limits import MOST_MESSAGES, MOST_REPEATED_BYTES, MOST_TEXTS
+from ..limits import MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
 from ..parsing import packed_text
 from ..shapes import Shape
 from .formats import ResponseFormat
@@ -22,7 +22,7 @@ Fields = Annotated[T, WrapValidator(lambda fields, _: fields), Body()]
 
 _LIKELIEST_ONLY = 1e-9
 _OPENAI_DEFAULTS: dict[str, object] = {"temperature": 1, "top_p": 1}
-_MOST_TOP_LOGPROBS = 20
+_MAX_TOP_LOGPROBS = 20
 _USE_PROXY = "a queue with the proxy handler passes them on to a server that takes them"
 
 _BOOKKEEPING = {
@@ -99,13 +99,13 @@ def _texts(value: object) -> object:
     return _listed(value)
 
 
-_TextList = Annotated[list[str], Field(min_length=1, max_length=MOST_TEXTS, fail_fast=True)]
+_TextList = Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
 Texts = Annotated[
     _TextList,
     BeforeValidator(_texts, json_schema_input_type=str | _TextList),
 ]
 TokenCount = Annotated[int, Field(ge=1, le=NO_TOKEN_LIMIT)]
-TopCount = Annotated[int, Field(ge=0, le=_MOST_TOP_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 
 
 class PassedRequest(BaseModel):
@@ -209,11 +209,11 @@ class CompletionRequest(Sampling):
                 each += len(codec.encode(optional))
             except codec.CodecError as error:
                 raise TaskRejected(f"the input cannot be sent: {error}") from None
-        if (repeated := each * (len(self.prompt) - 1)) > MOST_REPEATED_BYTES:
+        if (repeated := each * (len(self.prompt) - 1)) > MAX_REPEATED_BYTES:
             message = (
                 "stop, cache_salt, logit_bias, regex and response_format, "
                 f"repeated for each prompt, come to {repeated} bytes; "
-                f"the limit is {MOST_REPEATED_BYTES}, so send fewer prompts in one request"
+                f"the limit is {MAX_REPEATED_BYTES}, so send fewer prompts in one request"
             )
             raise ApiError(400, "invalid_request", message, "stop")
         shared = self._sampling() | {"max_tokens": self.max_tokens}
@@ -281,7 +281,7 @@ class Message(Strict):
 class ChatRequest(Sampling):
     """A request for the next turn of a conversation."""
 
-    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: TokenCount | None = None
     """Default: all that the model's context leaves."""
     max_tokens: TokenCount | None = None

@@ -59,7 +59,7 @@ class Submission:
             self.tasks[1:] = [self.client.task(task.id) for task in self.tasks[1:]]
 
     async def answer(self, shape: Callable[[Sequence[AsyncTask], Iterable[Any]], Json]) -> Response:
-        tasks, most = self.tasks, limits.MOST_ANSWER_BYTES
+        tasks, most = self.tasks, limits.MAX_ANSWER_BYTES
         if not await self.wait_for(self.client.wait(tasks, most, until_failure=True)):
             message = f"the outputs are over the limit of {most} bytes; send fewer texts at once"
             raise ApiError(400, "answer_too_large", message)

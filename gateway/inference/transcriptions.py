@@ -21,7 +21,7 @@ from .answers import Json, usage_total, wrong_kind
 from .shapes import PassedRequest
 from .submission import NewSubmission
 
-_MOST_FIELDS = 32
+_MAX_FIELDS = 32
 _PIECE_BYTES = 2**16
 _GRANULARITIES = "timestamp_granularities[]"
 
@@ -102,7 +102,7 @@ async def _read_form(request: Upload) -> dict[str, object]:
             yield bytes(body[start : start + _PIECE_BYTES])
             await asyncio.sleep(0)  # Other requests go on meanwhile.
 
-    parser = MultiPartParser(request.headers, pieces(), max_files=1, max_fields=_MOST_FIELDS)
+    parser = MultiPartParser(request.headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
     parser.spool_max_size = len(body)  # Nothing goes to the disk.
     try:
         form = await parser.parse()

@@ -13,7 +13,7 @@ from jitney.bridge.messages import Rules, read_message, read_request
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
 from jitney.broker.keys import Keys
-from jitney.broker.redis.trip import pack
+from jitney.broker.redis.round_trip import pack
 from support.celery_rig import await_listening, message, send
 from support.waiting import until
 

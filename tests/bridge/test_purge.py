@@ -7,7 +7,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from jitney.broker.celery.lists import Lists
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from support.celery_rig import message, own_rig, send
 from support.waiting import until
 
@@ -48,7 +48,7 @@ def test_a_flood_that_a_full_queue_has_left_in_celerys_lists_is_listed_and_purge
 def test_messages_that_are_set_aside_keep_their_places_in_a_list(rig):
     messages, lists = [b"m%d" % number for number in range(9)], Lists("q")
     rig.redis.lpush("q", *messages)
-    with closing(Link(rig.url)) as link:
+    with closing(Connection(rig.url)) as link:
         assert len(link.call(lists.take("mover", 60, 4))) == 4
         for skip in range(11):
             page = link.call(lists.peek(0, skip, 3))

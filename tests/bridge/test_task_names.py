@@ -10,7 +10,7 @@ from celery.exceptions import TaskRevokedError
 from jitney import TaskRejected
 from jitney.bridge.shared_lists import SharedLists
 from jitney.broker.celery.lists import Lists
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from support.celery_rig import message, own_rig
 from support.waiting import until
 
@@ -143,7 +143,7 @@ def test_a_long_backlog_of_other_tasks_keeps_its_order_and_holds_up_nothing(rig)
 
 
 def test_no_message_is_passed_over_when_celerys_workers_shorten_the_list(rig):
-    with closing(Link(rig.url)) as link:
+    with closing(Connection(rig.url)) as link:
         shared = SharedLists(Lists("q"), link, lambda taken: taken.message == b"ours")
         rig.redis.lpush("q", "a", "b", "c")
         assert shared.take("mover", 60, 10) == []

@@ -4,7 +4,7 @@ import pytest
 
 from jitney import TaskRejected
 from jitney.base import codec
-from jitney.broker.holder import PlacedChunk
+from jitney.broker.consumer import PlacedChunk
 from support.hand import Hand, inputs
 from support.layout import PAGE_BYTES
 

@@ -10,8 +10,8 @@ import redis
 
 from jitney.base.errors import StartError
 from jitney.base.host_memory import usable_memory
+from jitney.broker.redis.connection import Connection
 from jitney.broker.redis.embedded import embedded_redis
-from jitney.broker.redis.link import Link
 from jitney.broker.redis.server_check import check_server
 from support.servers import free_port
 
@@ -37,8 +37,8 @@ def test_it_may_use_half_of_the_memory(url, tmp_path):
 
 
 def test_a_worker_finds_nothing_to_warn_of_in_it(url, tmp_path):
-    with embedded_redis(url, tmp_path), closing(Link(url)) as link:
-        assert check_server(link, allow_volatile=False) == {}
+    with embedded_redis(url, tmp_path), closing(Connection(url)) as connection:
+        assert check_server(connection, allow_volatile=False) == {}
 
 
 def test_a_data_folder_that_others_could_read_is_closed_to_them(url, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
 from jitney.base import codec
-from jitney.broker.holder import PlacedChunk
+from jitney.broker.consumer import PlacedChunk
 from support.hand import Hand, inputs
 from support.layout import CURRENT_LAYOUT
 from support.waiting import until

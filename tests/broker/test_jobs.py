@@ -212,7 +212,7 @@ def test_a_job_that_needs_a_worker_to_end_counts_as_waiting_once_the_last_has_le
 
 
 def test_an_input_that_no_queue_can_take_fails_alone_and_is_not_sent(rig, monkeypatch):
-    monkeypatch.setattr("jitney.client.jobs.upload.MOST_INPUT_BYTES", 1000)
+    monkeypatch.setattr("jitney.client.jobs.upload.MAX_INPUT_BYTES", 1000)
     hand = Hand(rig.url, max_job_bytes=1000)
     job = rig.queue().submit_job([1, bytes(2000), 2])
     assert serve(hand) == [1, 2]
@@ -233,8 +233,8 @@ def test_an_upload_that_is_sent_twice_counts_once_and_one_with_a_gap_never_start
     create = jobs.create(keys, "j", (), b"")
     sent = [create, jobs.upload(keys, "j", first), jobs.upload(keys, "j", second)]
     start = jobs.start(keys, "j", 2)
-    assert producer.trip([create, sent[2], start])[-1].refused[0].code == "job_gone"
-    assert not any(answer.refused for answer in producer.trip([*sent, start] * 2))
+    assert producer.pipeline([create, sent[2], start])[-1].refused[0].code == "job_gone"
+    assert not any(answer.refused for answer in producer.pipeline([*sent, start] * 2))
     assert (serve(hand), serve(hand)) == ([0, 1], [])
     assert list(rig.queue().job("j").results()) == [0, 1]
 

@@ -7,12 +7,12 @@ import pytest
 
 from jitney.base import codec
 from jitney.broker import producer
-from jitney.broker.redis.calls import MOST_BYTES
+from jitney.broker.redis.calls import MAX_BYTES
 from support.hand import Hand
 from support.hand_clients import HandProducer
 
 LINE = "jitney:{q}:line"
-LARGE, COUNT = bytes(4 * MOST_BYTES + 1), 3
+LARGE, COUNT = bytes(4 * MAX_BYTES + 1), 3
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def test_a_look_up_that_expires_tasks_stops_short(rig, producer):
 
 def test_a_purge_takes_one_large_input_at_a_time(rig, operator):
     Hand(rig.url)
-    rig.queue().submit_many([bytes(MOST_BYTES)] * 3)
+    rig.queue().submit_many([bytes(MAX_BYTES)] * 3)
     waiting = set()
     operator.before_each_call = lambda: waiting.add(rig.figures().waiting)
     assert (operator.purge(), waiting) == (3, {3, 2, 1, 0})
@@ -177,7 +177,7 @@ def test_results_that_the_last_worker_left_unstored_count_as_one_waiting_task(ri
 
 def test_a_task_that_names_a_stream_of_a_0_1_0_client_ends_without_making_it(rig):
     hand, stream = Hand(rig.url), "jitney:{q}:results:{py}gone"
-    hand.run([producer.admit(hand.holder.keys, "{py}gone", (), [(b"old", codec.encode("a"))])])
+    hand.run([producer.admit(hand.consumer.keys, "{py}gone", (), [(b"old", codec.encode("a"))])])
     rig.redis.delete(stream)  # Such a client never kept it open.
     hand.serve()
     assert (rig.queue().task("old").result(0), rig.redis.exists(stream)) == ("a", 0)

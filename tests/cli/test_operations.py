@@ -139,7 +139,7 @@ def test_delete_asks_on_a_terminal_and_is_refused_while_a_worker_serves(rig):
     hand.admit_inbox()
     hand.pull()
     assert "is served by 'w'" in refusal(rig, "queue", "delete", "q", "--yes")
-    hand.run([hand.holder.leave()])
+    hand.run([hand.consumer.leave()])
     assert answering(rig, b"\n", "queue", "delete", "q").returncode == 1
     assert rig.figures().waiting == 1
     done = answering(rig, b"y\n", "queue", "delete", "q")

@@ -138,7 +138,7 @@ def test_results_that_the_stream_missed_are_all_found_at_the_first_look(rig):
     def serve_with_no_stream():
         with rig.redis.pipeline() as both:
             rig.inside().lose_reply_streams(both)
-            for call in hand.holder.finish([Ending(task, task.input) for task in held]):
+            for call in hand.consumer.finish([Ending(task, task.input) for task in held]):
                 both.execute_command(*call.command)
             both.execute()
 

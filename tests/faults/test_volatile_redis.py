@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from jitney.broker.redis.server_check import check_server
 from support.servers import free_port
 from support.waiting import until
@@ -15,8 +15,8 @@ STOCK = "appendonly no"
 
 
 def warning_for(url, allow_volatile=False):
-    with closing(Link(url, "q")) as link:
-        return check_server(link, allow_volatile)
+    with closing(Connection(url, "q")) as connection:
+        return check_server(connection, allow_volatile)
 
 
 def refusal(rig):

@@ -60,7 +60,7 @@ def gateway(shared, start_gateway):
 
 @pytest.fixture(scope="module")
 def limited(gateway, start_gateway):
-    limits = {"MOST_FILE_BYTES": 600_000, "UPLOAD_PAUSE_S": 1.0}
+    limits = {"MAX_FILE_BYTES": 600_000, "UPLOAD_PAUSE_S": 1.0}
     return start_gateway(limits=limits, max_tenant_file_bytes=1_000_000, job_ttl_s=500, **KEYS)
 
 

@@ -45,7 +45,7 @@ def web(shared, start_gateway):
 @pytest.fixture(scope="module")
 def tight(web, start_gateway):
     """A gateway with limits that a test can reach."""
-    limits = {"HELD_BYTES": 0, "HELD_BODIES": 1, "MOST_ANSWER_BYTES": 10_000, "UPLOAD_PAUSE_S": 2}
+    limits = {"HELD_BYTES": 0, "HELD_BODIES": 1, "MAX_ANSWER_BYTES": 10_000, "UPLOAD_PAUSE_S": 2}
     return start_gateway(limits=limits, max_body_bytes=200_000)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from support.waiting import until
 
-MOST_BYTES = 100_000
+MAX_BYTES = 100_000
 
 
 def fault(response):
@@ -203,13 +203,13 @@ def test_only_health_and_the_description_need_no_key(gateway):
 
 def test_an_oversized_body_is_refused_before_it_is_sent(gateway, web):
     connection = http.client.HTTPConnection(*address(gateway), timeout=60)
-    headers = {"Authorization": "Bearer key-of-acme", "Content-Length": str(MOST_BYTES + 1)}
+    headers = {"Authorization": "Bearer key-of-acme", "Content-Length": str(MAX_BYTES + 1)}
     connection.request("POST", "/queues/q/tasks", headers=headers)
     assert connection.getresponse().status == 413
     connection.close()
 
     as_json = {"Content-Type": "application/json"}
-    chunked = web.post("/queues/q/tasks", content=iter([b" " * MOST_BYTES, b"{}"]), headers=as_json)
+    chunked = web.post("/queues/q/tasks", content=iter([b" " * MAX_BYTES, b"{}"]), headers=as_json)
     assert fault(chunked) == (413, "body_too_large")
     assert fault(web.post("/queues/q/tasks", data={"input": "x"})) == (415, "not_json")
 

@@ -75,7 +75,7 @@ def test_a_bad_request_gets_a_short_refusal(slow, head, status):
 
 
 def test_the_exporter_finds_only_so_many_queues(rig, monkeypatch):
-    monkeypatch.setattr(exporter, "_MOST_QUEUES", 3)
+    monkeypatch.setattr(exporter, "_MAX_QUEUES", 3)
     for queue in "abcd":
         rig.xadd(queue, input=1)
     readable, *_ = exporter.Exporter(ClientSettings(redis_url=rig.url), ["named"]).collect()
@@ -83,7 +83,7 @@ def test_the_exporter_finds_only_so_many_queues(rig, monkeypatch):
 
 
 def test_a_deleted_queue_gives_its_place_in_the_exporter_to_another(rig, monkeypatch):
-    monkeypatch.setattr(exporter, "_MOST_QUEUES", 3)
+    monkeypatch.setattr(exporter, "_MAX_QUEUES", 3)
     monkeypatch.setattr(exporter, "_SCAN_SHARE", math.inf)
     for queue in "abc":
         rig.xadd(queue, input=1)

@@ -82,7 +82,7 @@ def test_work_aimed_at_a_busy_instance_takes_no_room_from_an_idle_one():
     clock = Clockwork(1, instances="AB")
     clock.arrive(*(clock.task(instance="A") for _ in range(5)))
     demand = clock.scheduler.demand()
-    assert (demand.room, demand.aimed_room, demand.idle) == (2, {"A": 0, "B": 2}, True)
+    assert (demand.room, demand.pinned_room, demand.idle) == (2, {"A": 0, "B": 2}, True)
 
 
 def test_only_a_full_batch_is_staged():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from jitney.scheduler.pull_ahead import MOST_BATCHES
+from jitney.scheduler.pull_ahead import MAX_BATCHES
 from support.clockwork import Clockwork
 
 SIZE = 4
@@ -37,7 +37,7 @@ class Distant:
                 self.handed_back += scheduler.record_trip(trip_s, clock.now)
                 self._trip = None
             most_held = max(most_held, len(list(scheduler.held())))
-        instances = len(scheduler.demand().aimed_room)
+        instances = len(scheduler.demand().pinned_room)
         return len(finished) * batch_s / seconds / instances, most_held / SIZE / instances
 
 
@@ -62,7 +62,7 @@ def test_with_redis_near_two_batches_are_held_even_if_some_trips_are_slow(batch_
 
 
 def test_however_quick_the_batches_are_only_so_many_are_held():
-    assert Distant().run(1, 0.05, 0.0002)[1] == 2 + MOST_BATCHES
+    assert Distant().run(1, 0.05, 0.0002)[1] == 2 + MAX_BATCHES
 
 
 def test_large_batches_and_large_inputs_are_not_pulled_far_ahead():

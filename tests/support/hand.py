@@ -4,8 +4,8 @@ from jitney.base import codec
 from jitney.base.records import Demand, Ending, Failure, WorkerCounts
 from jitney.base.version import VERSION
 from jitney.broker import jobs, producer
-from jitney.broker.holder import Holder, TenantSizes
-from jitney.broker.redis.link import Link
+from jitney.broker.consumer import Consumer, TenantSizes
+from jitney.broker.redis.connection import Connection
 from jitney.config import QueueSettings, Settings
 
 
@@ -15,22 +15,22 @@ class Hand:
     def __init__(self, url, name="w", lease_s=1000, instances=(), queue="q", **settings):
         self.queue = queue
         self.settings = QueueSettings(**settings)
-        self.link = Link(url, queue)
-        self.holder = Holder(queue, Settings(name=name, lease_s=lease_s), self.settings)
+        self.connection = Connection(url, queue)
+        self.consumer = Consumer(queue, Settings(name=name, lease_s=lease_s), self.settings)
         self._counts = WorkerCounts(name, [], version=VERSION)
         self.instances = dict.fromkeys(instances, True)
-        self.link.call(self.holder.heartbeat([], self.instances, True))
+        self.connection.call(self.consumer.heartbeat([], self.instances, True))
 
     def run(self, calls):
         calls = list(calls)
-        return self.link.trip(calls) if calls else []
+        return self.connection.pipeline(calls) if calls else []
 
     def pull(self, room=32, aimed=None, idle=False, may_try=False):
         size = self.settings.max_batch_size
         return self.pull_for(Demand(room, room * idle, aimed or {}, idle, size), may_try).tasks
 
     def pull_for(self, demand, may_try=False, sizes=()):
-        return self.link.call(self.holder.pull(demand, self._counts, may_try, sizes))
+        return self.connection.call(self.consumer.pull(demand, self._counts, may_try, sizes))
 
     def pull_under_rate_limits(self, room=1000, held=(), started=()):
         """Report the tasks that it holds unstarted, and those started since its last pull."""
@@ -45,11 +45,11 @@ class Hand:
     def pull_calls(self, room, count=1):
         """The calls of a round trip with a pull that may go on, for a test to send."""
         demand = Demand(room, 0, {}, False, room)
-        first = self.holder.pull(demand, self._counts, False)
-        return [first] + [self.holder.pull_more()] * (count - 1)
+        first = self.consumer.pull(demand, self._counts, False)
+        return [first] + [self.consumer.pull_more()] * (count - 1)
 
     def start(self, tasks):
-        self.run(self.holder.start(tasks))
+        self.run(self.consumer.start(tasks))
 
     def finish(self, tasks, output=None):
         """Echo the inputs. Returns how many results were fenced off."""
@@ -58,7 +58,7 @@ class Hand:
     def end(self, outcomes):
         """End each task with its output or Failure. Returns how many results were fenced off."""
         endings = [Ending(task, outcome) for task, outcome in outcomes]
-        published = self.run(self.holder.finish(endings))
+        published = self.run(self.consumer.finish(endings))
         return len(endings) - sum(len(done) for done in published if done)
 
     def serve(self, room=32):
@@ -68,22 +68,22 @@ class Hand:
 
     def crash(self, task):
         """Charge it an attempt, as when its instance has died."""
-        self.run([self.holder.retry(Ending(task, Failure("error", "crashed", "it died")), None)])
+        self.run([self.consumer.retry(Ending(task, Failure("error", "crashed", "it died")), None)])
 
     def retry_later(self, tasks, delay_s):
         again = Failure("error", "handler_error", "later", retry=True)
-        self.run(self.holder.retry(Ending(task, again), delay_s) for task in tasks)
+        self.run(self.consumer.retry(Ending(task, again), delay_s) for task in tasks)
 
     def hand_back(self, tasks):
-        self.run(self.holder.hand_back(tasks))
+        self.run(self.consumer.hand_back(tasks))
 
     def publish_chunks(self, chunks):
-        self.run(self.holder.publish_chunks(chunks))
+        self.run(self.consumer.publish_chunks(chunks))
 
     def beat(self, tasks=()):
         """Send a heartbeat which says that it holds these tasks and no others."""
         entries = {task.entry for task in tasks}
-        return self.link.call(self.holder.heartbeat(entries, self.instances, False))
+        return self.connection.call(self.consumer.heartbeat(entries, self.instances, False))
 
     def lost_among(self, tasks):
         """Send a heartbeat, and return those of the tasks that it says have been taken away."""
@@ -97,18 +97,18 @@ class Hand:
 
     def reload_phase(self, model_state):
         """State its model, and return the phase that the reload is in after that."""
-        return self.link.call(self.holder.state_model(model_state))[1].phase
+        return self.connection.call(self.consumer.state_model(model_state))[1].phase
 
     def has_backlog(self):
-        return self.link.call(self.holder.has_backlog())
+        return self.connection.call(self.consumer.has_backlog())
 
     def leave(self):
         """Make one call. Returns False while more remains to hand back."""
-        return self.link.call(self.holder.leave())
+        return self.connection.call(self.consumer.leave())
 
     def upkeep_once(self):
         """Returns the seconds until more is due."""
-        return min(done.due_in_s for done in self.run(self.holder.upkeep()))
+        return min(done.due_in_s for done in self.run(self.consumer.upkeep()))
 
     def upkeep(self):
         while self.upkeep_once() == 0:
@@ -116,7 +116,7 @@ class Hand:
 
     def admit_inbox_once(self):
         """Returns how many entries remain."""
-        return self.link.call(producer.admit_inbox(self.holder.keys))
+        return self.connection.call(producer.admit_inbox(self.consumer.keys))
 
     def admit_inbox(self):
         while self.admit_inbox_once():
@@ -124,8 +124,8 @@ class Hand:
 
     def advance_jobs(self, room=32):
         """Do what a worker does for jobs before a pull: store results, and line up more rows."""
-        is_full = self.link.call(jobs.is_redis_full(self.holder.keys))
-        while self.link.call(jobs.advance(self.holder.keys, room, is_full)).has_more:
+        is_full = self.connection.call(jobs.is_redis_full(self.consumer.keys))
+        while self.connection.call(jobs.advance(self.consumer.keys, room, is_full)).has_more:
             pass
 
 

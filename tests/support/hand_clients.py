@@ -15,7 +15,7 @@ from jitney.broker.delivery.collector import Collector
 from jitney.broker.delivery.forwarder import Forwarder
 from jitney.broker.keys import Keys
 from jitney.broker.redis.calls import Call
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
 from jitney.broker.unended import UnendedTasks
 from jitney.broker.wire import row_ids
 from jitney.config import load_client
@@ -40,15 +40,15 @@ class HandProducer:
 
     def __init__(self, url, queue="q", rows=False):
         self.keys = Keys(queue)
-        self._link = Link(url, queue)
+        self._connection = Connection(url, queue)
         self._reply = producer.private_reply_name()
         self._rows = rows
 
     def call(self, call):
-        return self._link.call(call)
+        return self._connection.call(call)
 
-    def trip(self, calls):
-        return self._link.trip(calls)
+    def pipeline(self, calls):
+        return self._connection.pipeline(calls)
 
     def prepare(self, values, rows=None, **options):
         wire = tuple(str(part) for pair in options.items() for part in pair)
@@ -70,7 +70,7 @@ class HandProducer:
 
     def admit(self, admissions):
         """Send them in one round trip, and return the ids. None may be refused."""
-        assert not any(answer.refused for answer in self.trip([one.call for one in admissions]))
+        assert not any(answer.refused for answer in self.pipeline([one.call for one in admissions]))
         return [task_id for one in admissions for task_id in one.ids]
 
     def send(self, values, **options):
@@ -115,7 +115,7 @@ class HandProducer:
 
     def free(self, ids):
         """Free results, as `map` does with those that it has yielded."""
-        self.trip([producer.drop_records(self.keys, ids), producer.drop_packs(self.keys, ids)])
+        self.pipeline([producer.drop_records(self.keys, ids), producer.drop_packs(self.keys, ids)])
 
 
 class HandForwarder(Forwarder):
@@ -137,10 +137,10 @@ class HandForwarder(Forwarder):
 
         Returns a function that sends the page, and tells how many results the destination took.
         """
-        link = Link(self._rig.url)
-        page = link.call(Collector(link, Keys(queue), "dead", 1000).collect())
+        connection = Connection(self._rig.url)
+        page = connection.call(Collector(connection, Keys(queue), "dead", 1000).collect())
         receive = routes.receive(queue, routes.Destination.of(page.stream), page.replies)
-        return lambda: link.call(receive)
+        return lambda: connection.call(receive)
 
 
 class HandOperator(UnendedTasks):

@@ -18,9 +18,9 @@ from jitney.broker.keys import LAYOUT
 from jitney.broker.redis import calls, scripts
 from jitney.broker.wire import read_body
 
-PAGE_BYTES = calls.MOST_BYTES
+PAGE_BYTES = calls.MAX_BYTES
 """A script takes no further input or output once it has copied this much."""
-MAX_TASKS_PER_CALL = calls.MOST_TASKS
+MAX_TASKS_PER_CALL = calls.MAX_TASKS
 MAX_TASKS_PER_PULL = 256
 MAX_JOB_ROWS_UNDER_WAY = 8192
 MAX_JOB_ROWS_PER_READ = 4096
@@ -292,7 +292,7 @@ class Inside:
     # Redis's clock cannot be set, so these move the times that are stored.
 
     def expire_leases(self, *hands):
-        self._redis.zadd(self._key("leases"), {hand.holder.name: 1 for hand in hands})
+        self._redis.zadd(self._key("leases"), {hand.consumer.name: 1 for hand in hands})
 
     def end_only_lease_now(self):
         (holder,) = self._redis.zrange(self._key("leases"), 0, -1)

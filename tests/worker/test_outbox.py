@@ -13,7 +13,7 @@ def test_a_start_goes_with_the_second_trip_or_with_the_first_chunk(rig, streams,
     rig.queue().submit_many(list("ab"), stream=True)
     first, brief = tasks = hand.pull()
     outbox, batch = (
-        Outbox(hand.holder, QueueSettings()),
+        Outbox(hand.consumer, QueueSettings()),
         Batch(1, "w/0", {t.key: t for t in tasks}, "full"),
     )
     outbox.start(batch)

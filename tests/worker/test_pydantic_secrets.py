@@ -28,7 +28,7 @@ class Login(BaseModel):
 @pytest.mark.parametrize("strict", [False, True], ids=["lax", "strict"])
 @pytest.mark.parametrize(("kind", "value"), SECRETS.values(), ids=SECRETS)
 def test_a_handler_gets_the_secret_of_an_input(kind, value, strict):
-    holder = pydantic.create_model("Holder", value=kind, __config__={"strict": strict})
+    holder = pydantic.create_model("Consumer", value=kind, __config__={"strict": strict})
     sent = holder.model_validate({"value": value}, strict=False)
 
     def handler(models: list[holder]):

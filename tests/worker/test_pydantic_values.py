@@ -172,14 +172,14 @@ VALUES = {
 @pytest.mark.parametrize("name", VALUES)
 def test_a_model_makes_the_round_trip(name, strict, route):
     kind, value = VALUES[name]
-    holder = pydantic.create_model("Holder", value=kind, __config__={"strict": strict})
+    holder = pydantic.create_model("Consumer", value=kind, __config__={"strict": strict})
     model = holder.model_validate({"value": value}, strict=False)
     assert round_trip(model, route) == model
 
 
 def test_a_time_in_an_input_keeps_its_offset():
     kind, value = VALUES["aware"]
-    model = pydantic.create_model("Holder", at=kind)(at=value)
+    model = pydantic.create_model("Consumer", at=kind)(at=value)
     assert round_trip(model).at.isoformat() == "2024-05-01T00:30:00+09:00"
 
 
@@ -228,11 +228,11 @@ def test_a_models_own_dump_may_choose_its_aliases_itself():
 
 
 def test_a_class_with_no_serializer_is_named():
-    class Holder(BaseModel, arbitrary_types_allowed=True):
+    class Consumer(BaseModel, arbitrary_types_allowed=True):
         value: Foreign
 
     with pytest.raises(TaskRejected, match="type Foreign cannot be sent; give its field a ser"):
-        testing.run(list, [Holder(value=Foreign("a"))])
+        testing.run(list, [Consumer(value=Foreign("a"))])
 
 
 def test_a_path_outside_a_model_is_not_taken_for_its_text():

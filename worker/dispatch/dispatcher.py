@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 
 from ...base.engine import Report
 from ...base.records import EXPIRED, Demand, Ending, Failure, HeldTask, InstanceCount
-from ...broker.holder import Pulled
+from ...broker.consumer import Pulled
 from ...config import QueueSettings, WorkerConfig
 from ...scheduler import Batch, BatchPolicy, BatchScheduler, Scheduler, SequenceScheduler
 from ...scheduler.crash_policy import Trials
@@ -231,7 +231,7 @@ class Dispatcher:
             began = next((batch.started_at for batch in own), None)
         if began is None or time.monotonic() - began < _BRIEF_BATCH_S:
             return 0.0
-        return began - self._outbox.holder.clock_offset
+        return began - self._outbox.consumer.clock_offset
 
     def _held(self) -> list[HeldTask]:
         probes = (instance.leaks.probe for instance in self._instances.values())

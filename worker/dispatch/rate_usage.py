@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from ...base.records import HeldTask
-from ...broker.holder import TenantSizes
+from ...broker.consumer import TenantSizes
 
 
 class RateUsage:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ....base.records import Failure
 
-_MOST_ARGUMENTS, _MOST_CHARACTERS = 32, 16_000
+_MAX_ARGUMENTS, _MAX_CHARACTERS = 32, 16_000
 
 
 def with_exception(failure: Failure, error: BaseException) -> Failure:
@@ -24,7 +24,7 @@ def with_exception(failure: Failure, error: BaseException) -> Failure:
     If its class does not take its own arguments, the nearest base that does stands in for it.
     Nothing is added if that would be Exception itself, nor for SystemExit and its like.
     """
-    if len(error.args) > _MOST_ARGUMENTS:
+    if len(error.args) > _MAX_ARGUMENTS:
         return failure
     for kind in type(error).__mro__:
         if not issubclass(kind, Exception) or (kind is Exception and kind is not type(error)):
@@ -44,11 +44,11 @@ def with_exception(failure: Failure, error: BaseException) -> Failure:
 def _sendable(arg: object) -> object:
     """The argument, or a text in its place if it is too long or JSON cannot hold it."""
     if isinstance(arg, str | bytes):
-        return arg[:_MOST_CHARACTERS]
+        return arg[:_MAX_CHARACTERS]
     with suppress(TypeError, ValueError, RecursionError):
-        if len(json.dumps(arg, default=_typed)) <= _MOST_CHARACTERS:
+        if len(json.dumps(arg, default=_typed)) <= _MAX_CHARACTERS:
             return arg
-    return repr(arg)[:_MOST_CHARACTERS]
+    return repr(arg)[:_MAX_CHARACTERS]
 
 
 def _typed(value: object) -> dict[str, Any]:

@@ -10,14 +10,14 @@ import redis.asyncio
 from ...config import ConfigError
 from .calls import Call, Command
 from .errors import FAULTS
+from .round_trip import RoundTrip, pack
 from .topology import Primary
-from .trip import Trip, pack
 
-_MOST_TIMEOUTS = 3
+_MAX_TIMEOUTS = 3
 """How often in a trip the socket's timeout may pass, each time with part of a reply read."""
 
 
-class AsyncLink:
+class AsyncConnection:
     """One connection to the server that holds a queue, for one coroutine at a time.
 
     It raises only JitneyErrors, and repeats a failed trip only if a Cluster slot has moved.
@@ -29,9 +29,9 @@ class AsyncLink:
         self._timeout_s = self._primary.topology.options["socket_timeout"]
         self._connection = _connection(self._primary.topology.options)
 
-    async def trip(self, calls: Sequence[Call[Any]]) -> list[Any]:
+    async def pipeline(self, calls: Sequence[Call[Any]]) -> list[Any]:
         """Run calls in order, in one round trip."""
-        trip = Trip(calls, self._primary, 0, False)
+        trip = RoundTrip(calls, self._primary, 0, False)
         timeout_s = max(self._timeout_s, trip.least_timeout_s)
         while True:
             try:
@@ -74,7 +74,7 @@ class AsyncLink:
                 # A large reply may be on a slow network, or this process have been stopped.
                 await asyncio.sleep(0)
                 timeouts += 1
-                if timeouts == _MOST_TIMEOUTS or not await self._connection.can_read():
+                if timeouts == _MAX_TIMEOUTS or not await self._connection.can_read():
                     raise
         return replies
 

@@ -9,11 +9,11 @@ import pytest
 from jitney import BrokerUnavailable
 from jitney.broker import producer as producer_calls
 from jitney.broker.keys import Keys
-from jitney.broker.redis.async_link import AsyncLink
+from jitney.broker.redis.async_connection import AsyncConnection
 from jitney.broker.redis.calls import command, pages
-from jitney.broker.redis.link import Link
+from jitney.broker.redis.connection import Connection
+from jitney.broker.redis.round_trip import pack
 from jitney.broker.redis.topology import Topology
-from jitney.broker.redis.trip import pack
 from jitney.config import ConfigError
 from support.hand import Hand
 from support.layout import MAX_TASKS_PER_CALL, PAGE_BYTES
@@ -22,17 +22,19 @@ from support.waiting import until
 
 def async_trip(url, calls):
     async def main():
-        link = AsyncLink(url, "q")
+        connection = AsyncConnection(url, "q")
         try:
-            return await link.trip(calls)
+            return await connection.pipeline(calls)
         finally:
-            await link.close()
+            await connection.close()
 
     return asyncio.run(main())
 
 
 @pytest.mark.parametrize(
-    "trip", [async_trip, lambda url, calls: Link(url, "q").trip(calls)], ids=["async", "blocking"]
+    "trip",
+    [async_trip, lambda url, calls: Connection(url, "q").pipeline(calls)],
+    ids=["async", "blocking"],
 )
 def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
     rig, inside, producer, trip
@@ -40,7 +42,7 @@ def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
     hand = Hand(rig.url)
     rig.queue().submit("x")
     (held,) = hand.pull()
-    (start,), (hand_back,) = hand.holder.start([held]), hand.holder.hand_back([held])
+    (start,), (hand_back,) = hand.consumer.start([held]), hand.consumer.hand_back([held])
     inside.forget_scripts(but_for=hand_back)
     admit = producer.prepare([1]).call
     admitted, *others = trip(rig.url, [admit, start, hand_back, command("PING")])
@@ -51,7 +53,7 @@ def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
 
 def test_commands_keep_their_order_when_scripts_must_be_loaded(rig, inside, producer):
     inside.forget_scripts()
-    admitted, keys_by_then = producer.trip([producer.prepare([1]).call, command("DBSIZE")])
+    admitted, keys_by_then = producer.pipeline([producer.prepare([1]).call, command("DBSIZE")])
     assert admitted.refused == {}
     assert keys_by_then == rig.redis.dbsize() > 0
 
@@ -61,7 +63,7 @@ def test_scripts_lost_in_mid_trip_do_not_give_two_workers_the_same_task(rig, ins
     rig.queue().submit("x")
     (pull,) = hand.pull_calls(room=1)
     inside.forget_scripts(but_for=pull)
-    _, pulled = hand.run([hand.holder.heartbeat([], {}, True), pull])
+    _, pulled = hand.run([hand.consumer.heartbeat([], {}, True), pull])
     assert (len(pulled.tasks), other.pull()) == (1, [])
 
 
@@ -92,12 +94,12 @@ def test_a_reply_that_has_begun_may_outlast_the_socket_timeout_but_not_silence(r
 
 def test_the_timeout_is_for_each_reply_and_a_connection_that_was_closed_is_no_outage(rig):
     async def main():
-        link = AsyncLink(rig.url + "?socket_timeout=1", "q")
-        assert await link.trip([command("BLPOP", "nothing", "0.3")] * 4) == [None] * 4
+        connection = AsyncConnection(rig.url + "?socket_timeout=1", "q")
+        assert await connection.pipeline([command("BLPOP", "nothing", "0.3")] * 4) == [None] * 4
         rig.redis.client_kill_filter(_type="normal")
         await asyncio.to_thread(until, lambda: len(rig.redis.client_list()) == 1)
-        assert await link.trip([command("PING")]) == [b"PONG"]
-        await link.close()
+        assert await connection.pipeline([command("PING")]) == [b"PONG"]
+        await connection.close()
 
     asyncio.run(main())
 
@@ -112,15 +114,15 @@ def test_a_workers_trips_go_on_while_sentinel_is_being_asked(rig, monkeypatch):
         return ask(topology, queue)
 
     async def main():
-        link = AsyncLink(f"redis+sentinel://127.0.0.1:{sentinel.port}/mine", "q")
-        await link.trip([command("PING")])
+        connection = AsyncConnection(f"redis+sentinel://127.0.0.1:{sentinel.port}/mine", "q")
+        await connection.pipeline([command("PING")])
         monkeypatch.setattr(Topology, "locate", ask_slowly)
         async with asyncio.timeout(30):
             while not asked.is_set():
-                await link.trip([command("PING")])
-            assert await link.trip([command("PING")]) == [b"PONG"]
+                await connection.pipeline([command("PING")])
+            assert await connection.pipeline([command("PING")]) == [b"PONG"]
         answered.set()
-        await link.close()
+        await connection.close()
 
     asyncio.run(main())
 
@@ -140,7 +142,7 @@ def test_a_worker_that_was_stopped_in_mid_trip_reports_no_outage(rig):
 
 def test_an_option_that_only_the_blocking_client_has_is_named():
     with pytest.raises(ConfigError, match=r"a worker cannot use.*ssl_validate_ocsp"):
-        AsyncLink("rediss://localhost?ssl_validate_ocsp=1", "q")
+        AsyncConnection("rediss://localhost?ssl_validate_ocsp=1", "q")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from ...base.records import (
 )
 from ...config import QueueSettings, Settings
 from ..keys import Keys
-from ..redis.calls import MOST_BYTES, MOST_TASKS, Argument, Call, pages, uncopied
+from ..redis.calls import MAX_BYTES, MAX_TASKS, Argument, Call, pages, uncopied
 from ..redis.scripts import script
 from ..wire import encode_limits, encode_result_fields, encode_tenant_tables, join_outputs
 from .addresses import address, ending_runs, ranges_over, task_runs
@@ -71,7 +71,7 @@ class Upkeep(NamedTuple):
     reclaimed: int = 0
 
 
-class Holder:
+class Consumer:
     """Makes the calls of one worker on one queue. The scripts' headers say what each does.
 
     Its name is the consumer that holds the worker's tasks, and differs in each run of a worker.
@@ -248,7 +248,7 @@ def _output_bytes(run: list[Ending]) -> int:
 
 def _work_to_return(run: list[HeldTask]) -> int:
     """In bytes copied. A row may have to be unpacked, so it counts as a task does in a page."""
-    return sum(max(len(task.input), task.packed * MOST_BYTES // MOST_TASKS) for task in run)
+    return sum(max(len(task.input), task.packed * MAX_BYTES // MAX_TASKS) for task in run)
 
 
 def _published(sent: Sequence[Ending], fenced: list[bytes]) -> Sequence[Ending]:

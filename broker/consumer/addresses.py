@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 
 from ...base.records import Ending, HeldTask
-from ..redis.calls import MOST_BYTES
+from ..redis.calls import MAX_BYTES
 
 
 def address(first: HeldTask, count: int = 1) -> bytes:
@@ -38,13 +38,13 @@ def ending_runs(endings: Iterable[Ending]) -> list[list[Ending]]:
     for ending in endings:
         task, outcome = ending.task, ending.outcome
         # A result with fields of its own counts as a full call, and so stays alone.
-        own = len(outcome) if type(outcome) is bytes and not ending.usage else MOST_BYTES + 1
+        own = len(outcome) if type(outcome) is bytes and not ending.usage else MAX_BYTES + 1
         size += own
         if (
             task.ticket == following
             and task.entry == entry
             and ending.run is run
-            and size <= MOST_BYTES
+            and size <= MAX_BYTES
         ):
             runs[-1].append(ending)
         else:

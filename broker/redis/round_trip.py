@@ -16,7 +16,7 @@ from .calls import Call, Command
 from .errors import RedisNotReady, explain
 from .topology import Primary
 
-_MOST_MOVES = 3
+_MAX_MOVES = 3
 _LONGEST_TRY_S = 8.0
 """A try that took longer than its timeouts allow was made by a process that slept."""
 _PIECE_BYTES = 2**20
@@ -41,7 +41,7 @@ class RetryBudget:
         return more_s < self._left_s
 
 
-class Trip:
+class RoundTrip:
     """Calls that go to Redis together and run in order, and whether to try again if that fails.
 
     A failed try may have run in part or whole, which is why every call must be safe to repeat.
@@ -101,7 +101,7 @@ class Trip:
         pause_s = self._backoff.next_s()
         in_time = self._primary.has_answered and self._retry_budget.lasts(pause_s)
         # A Cluster slot that has moved is no outage, so its new node is always tried.
-        if not (in_time or (moved and self._moves <= _MOST_MOVES)):
+        if not (in_time or (moved and self._moves <= _MAX_MOVES)):
             raise ours from None
         return pause_s
 

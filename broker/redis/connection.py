@@ -10,8 +10,8 @@ import redis
 
 from .calls import Call, Command, T
 from .errors import FAULTS, explain
+from .round_trip import RoundTrip, pack
 from .topology import Primary
-from .trip import Trip, pack
 from .url import Address
 
 
@@ -24,11 +24,11 @@ class _ReentrantQueue(queue.LifoQueue[Any]):
         self.not_empty, self.not_full = threading.Condition(lock), threading.Condition(lock)
 
 
-_MOST_LINKS = 64
+_MAX_LINKS = 64
 _POOL = {"max_connections": 16, "timeout": 20, "queue_class": _ReentrantQueue}
 
 
-class Link:
+class Connection:
     """A thread-safe pool of connections to the server of a queue. It raises only JitneyErrors.
 
     It follows the queue through failovers, unless it is pinned to an `address`.
@@ -43,14 +43,14 @@ class Link:
         self._options: dict[str, Any] | None = None
 
     def call(self, call: Call[T], retry_s: float = 0) -> T:
-        result: T = self.trip([call], retry_s)[0]
+        result: T = self.pipeline([call], retry_s)[0]
         return result
 
-    def trip(
+    def pipeline(
         self, calls: Sequence[Call[Any]], retry_s: float = 0, repeated: bool = False
     ) -> list[Any]:
         """Run calls in order, in one round trip. A server never reached is not retried."""
-        trip = Trip(calls, self._primary, retry_s, repeated)
+        trip = RoundTrip(calls, self._primary, retry_s, repeated)
         while True:
             try:
                 replies = self._exchange(trip.commands, trip.least_timeout_s)
@@ -60,15 +60,15 @@ class Link:
                 pause_s = trip.pause_after(error)
             time.sleep(pause_s)
 
-    def copy(self) -> "Link":
+    def copy(self) -> "Connection":
         """A link to the same server that shares no connection and no lock with this one."""
-        twin = Link(self._url)
+        twin = Connection(self._url)
         twin._primary = self._primary
         return twin
 
-    def to_each_primary(self) -> list["Link"]:
+    def to_each_primary(self) -> list["Connection"]:
         try:
-            return [Link(self._url, address=address) for address in self.topology.primaries()]
+            return [Connection(self._url, address=address) for address in self.topology.primaries()]
         except redis.RedisError as error:
             raise explain(error, self.topology, "") from None
 
@@ -109,20 +109,22 @@ class Link:
             return pool
 
 
-class Links:
-    """A Link for each queue that is asked for, since in a Cluster the name decides the server."""
+class Connections:
+    """A Connection for each queue, since in a Cluster the name decides the server."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._links: dict[str, Link] = {}
+        self._connections: dict[str, Connection] = {}
 
-    def __getitem__(self, queue: str) -> Link:
-        if len(self._links) > _MOST_LINKS:  # Producers choose the names.
+    def __getitem__(self, queue: str) -> Connection:
+        if len(self._connections) > _MAX_LINKS:  # Producers choose the names.
             self.close()
-        return self._links.get(queue) or self._links.setdefault(queue, Link(self._url, queue))
+        return self._connections.get(queue) or self._connections.setdefault(
+            queue, Connection(self._url, queue)
+        )
 
     def close(self) -> None:
-        links, self._links = self._links, {}
+        links, self._connections = self._connections, {}
         for link in list(links.values()):
             link.close()
 
