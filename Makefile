@@ -28,6 +28,7 @@ test-quick: setup
 lint: .venv/installed
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
+	luacheck --quiet broker
 	mkdir -p .tools/src && ln -sfn ../.. .tools/src/jitney
 	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
 		$(addprefix -p jitney.,base bridge broker cli client config files gateway models monitoring scheduler testing worker)

@@ -19,12 +19,8 @@ WITH_TIMES = "msgpack with times"
 
 This keeps them as they are. It is for Celery's tasks; any msgpack is decoded with them.
 """
-BOTH_FORMS = "msgpack, plain and with times"
-"""For the output of a Celery task, which jitney's own clients may read too. See `split`."""
 INPUT = "msgpack, with the times and secrets of pydantic models"
 """For the Python client's inputs, which no public stream shows. They are sent as "msgpack"."""
-_PAIR = b"\xc1"
-"""No msgpack begins with this byte."""
 _ARRAY_EXTENSION, _TIME_EXTENSION, _SECRET_EXTENSION = 1, 2, 3
 _HIDDEN = "**********"
 _TIMES: dict[str, Any] = {"datetime": datetime, "date": date, "time": time}
@@ -213,18 +209,6 @@ def _with_times(value: Any) -> object:
     return _with_times(msgspec.to_builtins(value, builtin_types=kept, enc_hook=_for_msgpack))
 
 
-def _both_forms(value: object) -> bytes:
-    plain, exact = _ENCODE["msgpack"](value), _ENCODE[WITH_TIMES](value)
-    return plain if plain == exact else _PAIR + msgspec.msgpack.encode((plain, exact))
-
-
-def split(encoded: bytes) -> tuple[bytes, bytes]:
-    """An encoded output's plain form, and the one with times if it has another."""
-    if encoded.startswith(_PAIR):
-        return msgspec.msgpack.decode(encoded[1:], type=tuple[bytes, bytes])
-    return encoded, b""
-
-
 def _is_large(value: object) -> bool:
     size = getattr(value, "nbytes", None)
     return isinstance(size, int) and 2**20 <= size < 2**31
@@ -279,12 +263,11 @@ _ENCODE: dict[str, Callable[[Any], bytes]] = {
     "json": msgspec.json.Encoder(enc_hook=_for_json).encode,
     INPUT: msgspec.msgpack.Encoder(enc_hook=_for_input).encode,
     WITH_TIMES: lambda value: _ENCODE["msgpack"](_with_times(value)),
-    BOTH_FORMS: _both_forms,
 }
 _DECODE = {
     "msgpack": msgspec.msgpack.Decoder(ext_hook=_from_extension).decode,
     "json": msgspec.json.Decoder().decode,
 }
-_DECODE[WITH_TIMES] = _DECODE[BOTH_FORMS] = _DECODE["msgpack"]
+_DECODE[WITH_TIMES] = _DECODE["msgpack"]
 _DECODE_WITH_SECRETS = dict.fromkeys(_DECODE, msgspec.msgpack.Decoder(ext_hook=_revealing).decode)
 _DECODE_WITH_SECRETS["json"] = _DECODE["json"]

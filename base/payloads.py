@@ -18,6 +18,6 @@ def read_input(task: EngineTask) -> Any:
 
 def encode_output(task: EngineTask, output: object, max_output_bytes: int) -> bytes:
     encoded = codec.encode(output, task.codec)
-    if (size := len(codec.split(encoded)[0])) > max_output_bytes:
+    if (size := len(encoded)) > max_output_bytes:
         raise ValueError(f"the output is {size} bytes; max_output_bytes is {max_output_bytes}")
     return encoded

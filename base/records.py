@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .options import DEFAULTS, Options
+
 _TEXT_LIMIT = 16_000
 LONG_WAIT_S = 30.0
 """A caller is told of a longer wait for another server, and is not kept waiting."""
@@ -42,12 +44,11 @@ class HeldTask(Struct, eq=False, gc=False):
     batch_key: bytes = b""
     instance: str = ""
     traceparent: str = ""
-    keeps_times: bool = False
-    """It is Celery's, so its output is encoded as `codec.BOTH_FORMS`."""
-    entry: int = 0
-    """The ticket of the stream entry that stores it, under which Redis knows who holds it."""
-    packed: bool = False
-    """It is a row of a pack. It shares that entry with the others, whose tickets follow on."""
+    options: Options = DEFAULTS
+    """All of its options. The fields above repeat those that the scheduler reads."""
+    entry: str = ""
+    """The name of the entry that stores it."""
+    offset: int = 0
     attempts: int = 0
     """Attempts spent before this one."""
     alone: bool = False
@@ -145,7 +146,6 @@ class WorkerCounts(Struct, frozen=True):
     """The id of the last ScaleOrder that was carried out, or that failed with `order_error`."""
     order_error: str = ""
     version: str = ""
-    """Empty in the counts that a worker of version 0.1.0 has left in Redis."""
     paused: bool = False
     """Whether this one worker was told to stop pulling, as Flower can tell it."""
     on_demand: bool = False
@@ -258,8 +258,6 @@ class Ending(Struct, gc=False):
     outcome: bytes | Failure
     run: Run | None = None
     usage: dict[str, int] | None = None
-    exact_output: bytes = b""
-    """For Celery: the output with its times as they were, if the plain one has changed them."""
 
 
 EXPIRED = Failure("expired", "expired", "the task's ttl ran out before it started")

@@ -6,9 +6,9 @@ from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import kombu
 import msgspec
 from celery import Celery
-import kombu
 from kombu.exceptions import OperationalError
 from kombu.transport.redis import get_redis_error_classes
 

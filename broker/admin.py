@@ -2,33 +2,23 @@
 
 import heapq
 import secrets
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from ..base.errors import JitneyError, TaskRejected
 from ..base.records import Reload, ScaleOrder, WorkerCounts
 from ..config import ClientSettings, load_client
+from . import dead_letters, producer
 from .celery.backlog import Backlog
-from .figures import Figures, Limits, ReloadProgress
+from .dead_letters import DeadLetter
+from .figures import Figures, ReloadProgress
 from .keys import Keys
+from .limits import Limits, decode_limits
 from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
-from .wire import read_body, read_fields, rejection
-
-
-class DeadLetter(NamedTuple):
-    """A task that used up its attempts, with the result that it ended in."""
-
-    entry_id: bytes
-    id: str
-    input: bytes
-    codec: str
-    tenant: str
-    result: dict[str, str]
 
 
 class QueueAdmin:
@@ -53,18 +43,22 @@ class QueueAdmin:
 
     def figures(self) -> Figures:
         reply: list[Any] = self._call(script("admin/count", self._keys))
-        waiting, running, deferred, delayed, dead, oldest_ms, listed, stored, encoded = reply
-        limits, rest = msgspec.json.decode(stored, type=Limits), msgspec.json.decode(encoded)
-        waiting += self.count_celery_messages(limits)
-        live = {name: msgspec.json.decode(text, type=WorkerCounts) for name, text in sorted(listed)}
+        counts, limits = msgspec.json.decode(reply[0]), decode_limits(reply[2])
+        waiting = counts["waiting"] + self.count_celery_messages(limits)
+        live = {
+            name: msgspec.json.decode(text, type=WorkerCounts) for name, text in sorted(reply[1])
+        }
         return Figures(
-            *(waiting, running, deferred, delayed, dead, oldest_ms / 1000, live),
-            now=rest["now_ms"] / 1000,
-            exists=rest["exists"] or waiting > 0,
-            paused=rest["paused"],
+            waiting=waiting,
+            **{name: counts[name] for name in ("running", "deferred", "delayed", "dead", "held")},
+            oldest_wait_s=counts["oldest_wait_ms"] / 1000,
+            workers=live,
+            now=counts["now_ms"] / 1000,
+            exists=counts["exists"] or waiting > 0,
+            paused=counts["paused"],
             limits=limits,
-            arrivals_per_s=rest.get("arrivals_per_s"),
-            done_per_s=rest.get("done_per_s"),
+            arrivals_per_s=counts.get("arrivals_per_s"),
+            done_per_s=counts.get("done_per_s"),
         )
 
     def count_celery_messages(self, limits: Limits) -> int:
@@ -73,21 +67,21 @@ class QueueAdmin:
 
     def most_waiting(self, count: int) -> dict[bytes, int]:
         """The tenants with the most admitted tasks that have not started, the largest first."""
-        tenants = Counter[bytes]()
-        for key in (self._keys.unstarted, self._keys.unfed):
-            tenants.update({name: int(tasks) for name, tasks in self._read_hash(key).items()})
+        totals = self._read_hash(self._keys.tenants).items()
+        unstarted = ((name, msgspec.msgpack.decode(one).get("unstarted")) for name, one in totals)
+        tenants = {name: tasks for name, tasks in unstarted if tasks}
         largest = heapq.nsmallest(count, tenants, key=lambda name: (-tenants[name], name))
         return {name: tenants[name] for name in largest}
 
     def tenant_tables(self, limits: Limits) -> tuple[dict[bytes, float], dict[bytes, float]]:
         """The tenants' weights and their rate limits, where these limits put them in force."""
+        in_force = limits.weighted or limits.tenant_rates
+        stored = sorted(self._read_hash(self._keys.tenant_settings).items()) if in_force else []
 
-        def read(key: str, in_force: bool) -> dict[bytes, float]:
-            table = self._read_hash(key) if in_force else {}
-            return {name: float(table[name]) for name in sorted(table)}
+        def table(start: bytes) -> dict[bytes, float]:
+            return {name[len(start) :]: float(n) for name, n in stored if name.startswith(start)}
 
-        keys = self._keys
-        return read(keys.weights, limits.weighted), read(keys.rates, limits.tenant_rates)
+        return table(b"weight "), table(b"rate ")
 
     def ended_so_far(self) -> int:
         """How many tasks have ended, over all workers. Its growth is the queue's rate."""
@@ -95,7 +89,7 @@ class QueueAdmin:
 
     def pause(self, paused: bool) -> None:
         """Pause the queue for all workers, or resume it."""
-        self._call(script("admin/pause", self._keys, (int(paused),)))
+        self._call(script("admin/pause", self._keys, {"paused": paused}))
 
     def find_worker(self, name: str) -> bytes:
         """The holder name of the live worker of that name."""
@@ -110,18 +104,19 @@ class QueueAdmin:
         return max(holders)  # A restarted worker's predecessor is listed until its lease ends.
 
     def pending_order(self, holder: bytes) -> ScaleOrder | None:
-        stored = self._call(command("HGET", self._keys.orders, holder))
+        stored = self._call(command("HGET", self._keys.worker(holder), "order"))
         return msgspec.json.decode(stored, type=ScaleOrder) if stored else None
 
     def order(self, holder: bytes, devices: tuple[str, ...]) -> ScaleOrder:
         order = ScaleOrder(secrets.token_hex(8), devices)
-        self._call(script("admin/order", self._keys, (holder, msgspec.json.encode(order))))
+        self._call(script("admin/order", self._keys, None, (holder, msgspec.json.encode(order))))
         return order
 
     def reload(self, model: str = "", model_version: str = "") -> str:
         """Order every live worker to replace its instances. Returns the reload's id."""
         reload_id, queue = secrets.token_hex(8), repr(self._keys.queue)
-        order: Call[bytes] = script("admin/reload", self._keys, (reload_id, model, model_version))
+        args = {"id": reload_id, "model": model, "model_version": model_version}
+        order: Call[bytes] = script("admin/reload", self._keys, args)
         if self._call(order) == b"no_worker":
             raise JitneyError(f"no live worker serves the queue {queue}, so none can reload")
         return reload_id
@@ -134,27 +129,20 @@ class QueueAdmin:
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         """Those there now, oldest first; a retried one that dies again is not met twice."""
-        self.figures()  # Refuses a newer layout.
-        dead = self._keys.dead
-        start, newest = b"-", self._call(command("XREVRANGE", dead, "+", "-", "COUNT", 1))
-        while newest and (
-            entries := self._call(command("XRANGE", dead, start, newest[0][0], "COUNT", 16))
-        ):
-            yield from map(_dead_letter, entries)
-            start = b"(" + entries[-1][0]
+        self._call(producer.limits(self._keys))  # This refuses another layout.
+        yield from dead_letters.read_all(self._keys, self._call)
 
     def revive(self, letter: DeadLetter) -> str:
         """Admit the letter's task again, and return its new id. Raises TaskRejected."""
         if letter.result["code"] == "invalid_task":
             raise TaskRejected("it is a malformed message; send it again mended, and purge it")
-        new_id = secrets.token_hex(16)
-        revive: Call[list[bytes]] = script("admin/revive", self._keys, (letter.entry_id, new_id))
-        if refusal := self._call(revive):
-            raise rejection(*(text.decode(errors="replace") for text in refusal))
+        new_id, revive = dead_letters.revive(self._keys, letter)
+        for refusal in self._call(revive).values():
+            raise refusal
         return new_id
 
     def purge(self, letter: DeadLetter) -> bool:
-        return bool(self._call(command("XDEL", self._keys.dead, letter.entry_id)))
+        return bool(self._call(dead_letters.delete(self._keys, letter)))
 
     def _read_hash(self, key: str) -> dict[bytes, bytes]:
         """Read it in pages, so that Redis serves others in between, however long it is."""
@@ -165,10 +153,3 @@ class QueueAdmin:
 
     def _call(self, call: Call[T]) -> T:
         return self._connection.call(call, self._retry_s)
-
-
-def _dead_letter(entry: list[Any]) -> DeadLetter:
-    entry_id, (_, body, _, _, _, result) = entry
-    terms, task_id, payload = read_body(body)
-    names = task_id.decode(errors="replace"), terms.tenant.decode(errors="replace")
-    return DeadLetter(entry_id, names[0], payload, terms.codec, names[1], read_fields(result))

@@ -8,7 +8,6 @@ from . import producer
 from .keys import QUEUE_PATTERN, Keys, queue_of
 from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
-from .redis.scripts import script
 
 
 def find_queues(url: str) -> list[str]:
@@ -46,7 +45,7 @@ class QueueFinder:
 
     def built_in(self, queue: str) -> str:
         """The queue's built-in handler. Empty for a user's own."""
-        return self._ask(queue, script("producer/built_in", Keys(queue), parse=bytes.decode))
+        return self._ask(queue, producer.limits(Keys(queue))).built_in
 
     def workers(self, queue: str) -> tuple[list[WorkerCounts], float]:
         """The queue's live workers, and the time on Redis's clock."""

@@ -40,10 +40,9 @@ class Tokens(msgspec.Struct):
 
 
 class Backlog(msgspec.Struct):
-    """What one tenant has waiting at one priority. A pack is one entry, and many tasks."""
+    """What one tenant has waiting at one priority."""
 
     level: int
-    entries: int
     size: float
     tasks: float
     weight: float
@@ -57,11 +56,11 @@ class Backlog(msgspec.Struct):
 
     def share_started(self, turn: float, seconds: float) -> float:
         """The part of it that starts by a virtual time, and that its rate allows in a real one."""
-        step = self.size / self.entries / self.weight
+        step = self.size / self.tasks / self.weight
         first = step if self.turn is None else self.turn
-        entries = math.floor(min(self.entries, (turn - first) / step + 1))
+        tasks = math.floor(min(self.tasks, (turn - first) / step + 1))
         allowed = self.tokens.rate * (seconds + self.tokens.saved_s) if self.tokens else math.inf
-        return max(0.0, min(entries / self.entries, allowed / self.size))
+        return max(0.0, min(tasks / self.tasks, allowed / self.size))
 
 
 class Place(msgspec.Struct):
@@ -70,8 +69,6 @@ class Place(msgspec.Struct):
     own: Backlog
     """What its tenant has before it, at its priority."""
     size: float
-    tasks: int
-    """Like the size, this is of its whole entry."""
     turn: float
     """The virtual time until it is served."""
     others: int
@@ -88,7 +85,7 @@ class Outlook(msgspec.Struct):
     is_served: bool
     delay_s: float
     held: int
-    """The tasks before it that workers hold, or that share its pack."""
+    """The tasks before it that workers hold."""
     place: Place | None = None
     """None once a worker holds it."""
     tokens: Tokens | None = None
@@ -102,7 +99,7 @@ def ask(keys: Keys, task_id: bytes) -> Call[Estimate | None]:
     def parse(reply: bytes | None) -> Estimate | None:
         return estimate(msgspec.json.decode(reply, type=Outlook)) if reply else None
 
-    return script("producer/estimate", keys, (task_id,), parse)
+    return script("producer/estimate", keys, None, [task_id], parse)
 
 
 def estimate(outlook: Outlook) -> Estimate:
@@ -165,6 +162,6 @@ def _passing_per_s(place: Place, done_per_s: float, arrivals_per_s: float) -> fl
     if not (place.done and done_per_s):
         return 0
     own_size = place.advance * place.own.weight
-    own_tasks = own_size * (place.own.tasks + place.tasks) / (place.own.size + place.size)
+    own_tasks = own_size * (place.own.tasks + 1) / (place.own.size + place.size)
     _, tasks = _started(place, place.advance, own_size, own_tasks, place.done / done_per_s)
     return min(arrivals_per_s, done_per_s * max(0, min(_MAX_PASSING, 1 - tasks / place.done)))

@@ -5,26 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-import msgspec
-
 from ..base.records import InstanceCount, Reload, ReloadStep, WorkerCounts
-
-
-class Limits(msgspec.Struct, frozen=True):
-    """The limits that Redis applies to a queue, as `encode_limits` of any release stored them."""
-
-    max_queue_size: int
-    max_tenant_share: float
-    max_batch_size: int
-    max_input_bytes: int
-    max_attempts: int
-    result_ttl_ms: int
-    dead_ttl_ms: int
-    celery: bool = False
-    weighted: bool = False
-    rate_limit: float | bool = False
-    """False if there is none."""
-    tenant_rates: bool = False
+from .limits import Limits
 
 
 class Figures(NamedTuple):
@@ -47,6 +29,8 @@ class Figures(NamedTuple):
     arrivals_per_s: float | None
     done_per_s: float | None
     """Like the arrivals, this is taken over the last 5 to 10 s, and is None where it is unknown."""
+    held: int = 0
+    """The results that wait for another queue, or for Celery's backend."""
 
     @property
     def drain_s(self) -> float | None:

@@ -1,15 +1,18 @@
-"""The calls on jobs. lua/lib/job_store.lua describes how they are stored."""
+"""The calls on jobs. lua/lib/jobs.lua describes how they are stored."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 
+from ..base.options import Options, encode_options
+from . import entries
 from .keys import Keys
-from .producer import Admitted, WireOptions, admitted_one, encode_options
+from .payloads import Payloads
+from .producer import Refusals, read_refusal
 from .redis.calls import Argument, Call, uncopied
 from .redis.scripts import script
-from .wire import join_outputs, read_fields, split_joined
+from .results import read_fields
 
 
 class JobStatus(TypedDict):
@@ -66,55 +69,53 @@ class ResultPage(NamedTuple):
     """How many pages of the upload had bytes to keep."""
 
 
-class Advanced(NamedTuple):
-    """What is left for later calls of `advance`."""
+class Cancelled(NamedTuple):
+    """What one call to cancel a job has done."""
 
-    has_jobs: bool
+    rows: int
     has_more: bool
-    """Another call would get further at once."""
+    """Some of its rows are still under way, and another call would cancel more of them."""
 
 
-def create(keys: Keys, job_id: str, options: WireOptions, metadata: bytes) -> Call[Admitted]:
-    return script("job/create", keys, (job_id, encode_options(options), metadata), admitted_one)
+def create(keys: Keys, job_id: str, options: Options, metadata: bytes) -> Call[Refusals]:
+    of_rows = msgspec.structs.replace(options, notify="", result_ttl=None)
+    blobs = encode_options(options), encode_options(of_rows), metadata
+    return script("job/create", keys, {"id": job_id}, blobs, read_refusal)
 
 
-def upload(keys: Keys, job_id: str, page: UploadPage) -> Call[Admitted]:
-    lengths, joined = join_outputs(page.inputs)
-    args: list[Argument] = [job_id, page.first, lengths, uncopied(joined)]
-    args.append(msgspec.msgpack.encode((page.first, page.kept)) if any(page.kept) else b"")
+def upload(keys: Keys, job_id: str, page: UploadPage) -> Call[Refusals]:
+    args = {"id": job_id, "first": page.first, "count": len(page.inputs)}
+    args["bytes"] = sum(map(len, page.inputs))
+    blobs: list[Argument] = [b"", b""]
+    if any(page.kept):
+        blobs[0] = msgspec.msgpack.encode((page.first, page.kept))
     if page.failure:
         code, message = page.failure
-        args.append(msgspec.json.encode(["status", "rejected", "code", code, "error", message]))
-    else:
-        args.append(b"")
-    return script("job/upload", keys, args, admitted_one)
+        blobs[1] = msgspec.json.encode(["status", "rejected", "code", code, "error", message])
+    row = page.first
+    for inputs in entries.split(page.inputs):
+        blobs.append(uncopied(Payloads.of(inputs).encode(b"%d" % row)))
+        row += len(inputs)
+    return script("job/upload", keys, args, blobs, read_refusal)
 
 
-def start(keys: Keys, job_id: str, total: int) -> Call[Admitted]:
-    return script("job/start", keys, (job_id, total), admitted_one)
+def start(keys: Keys, job_id: str, total: int) -> Call[Refusals]:
+    return script("job/start", keys, {"id": job_id, "total": total}, parse=read_refusal)
 
 
-def advance(keys: Keys, room: int = 0, is_full: bool = False, job_id: str = "") -> Call[Advanced]:
-    args = room, int(is_full), job_id
-    return script("job/advance", keys, args, lambda reply: Advanced(*map(bool, reply)))
-
-
-def is_redis_full(keys: Keys) -> Call[bool]:
-    """This write changes nothing, since its key never exists, but a full Redis refuses it."""
-    return Call(("SET", keys.absent, "", "XX"), lambda _: False, if_full=lambda _: True)
-
-
-def cancel(keys: Keys, job_id: str, delete: bool = False) -> Call[int]:
-    """The answer is how many rows were cancelled."""
-    return script("job/cancel", keys, (job_id, int(delete)), int)
+def cancel(keys: Keys, job_id: str, delete: bool = False) -> Call[Cancelled]:
+    args = {"id": job_id, "delete": delete}
+    return script("job/cancel", keys, args, parse=lambda r: Cancelled(r[0], bool(r[1])))
 
 
 def annotate(keys: Keys, job_id: str, old: bytes, new: bytes, drop_results: bool) -> Call[bool]:
-    return script("job/annotate", keys, (job_id, old, new, int(drop_results)), bool)
+    args = {"id": job_id, "drop_results": drop_results}
+    return script("job/annotate", keys, args, (old, new), bool)
 
 
 def describe(keys: Keys, ids: Sequence[str]) -> Call[list[JobInfo | None]]:
-    return script("job/describe", keys, ids, lambda reply: [one and _info(*one) for one in reply])
+    args = {"ids": ids}
+    return script("job/describe", keys, args, parse=lambda r: [one and _info(*one) for one in r])
 
 
 def scan(keys: Keys, cursor: bytes) -> Call[tuple[bytes, dict[str, str]]]:
@@ -141,7 +142,8 @@ def read_results(keys: Keys, job_id: str, row: int, skip_unended: bool) -> Call[
         status, end, runs, kept_pages = reply
         return ResultPage(_status(status), end, [_run(*run) for run in runs], kept_pages)
 
-    return script("job/read", keys, (job_id, row, int(skip_unended)), parse)
+    args = {"id": job_id, "row": row, "skip_unended": skip_unended}
+    return script("job/read", keys, args, parse=parse)
 
 
 def read_kept(keys: Keys, job_id: str, pages: range) -> Call[dict[int, bytes]]:
@@ -168,5 +170,5 @@ def _info(
 
 
 def _run(first: int, stored: bytes) -> ResultRun:
-    _, fields, lengths, outputs = stored.split(b"\n", 3)
-    return ResultRun(first, read_fields(fields), split_joined(lengths, outputs))
+    outputs, fields = Payloads.decode(stored)
+    return ResultRun(first, read_fields(fields), outputs.items())

@@ -1,11 +1,11 @@
-"""The keys that Python names. The rest are named in lua/lib/ and described in the docs."""
+"""The keys that Python names. docs/architecture.md describes them all."""
 
 import re
 
-from ..config import check_name
+from ..base.names import check_name
 
-LAYOUT = 1
-"""The version of the key layout. A change that older code cannot read raises it, and migrates."""
+LAYOUT = 2
+"""The version of the key layout. A change to what is stored raises it, and migrates."""
 
 QUEUE_PATTERN = "jitney:{*}:?????"
 """Matches each queue's inbox and state, and few other keys."""
@@ -20,37 +20,27 @@ class Keys:
         self.prefix = f"jitney:{{{queue}}}:"
         self.inbox = self.prefix + "tasks"
         self.signals = self.prefix + "signals"
-        self.dead = self.prefix + "dead"
-        self.orders = self.prefix + "orders"
+        self.dead_letters = self.prefix + "dead_letters"
         self.reload = self.prefix + "reload"
         self.state = self.prefix + "state"
-        self.unstarted = self.prefix + "unstarted"
-        self.weights = self.prefix + "weights"
-        self.rates = self.prefix + "rates"
-        self.routing = [self.prefix + name for name in ("deliveries", "routes", "neighbours")]
-        """While none of these exists, nothing is to be taken to another queue."""
+        self.tenants = self.prefix + "tenants"
+        self.tenant_settings = self.prefix + "tenant_settings"
+        self.outboxes = self.prefix + "outboxes"
         self.jobs = self.prefix + "jobs"
         self.job_bytes = self.prefix + "jobs:bytes"
-        self.unfed = self.prefix + "jobs:unfed"
         self.absent = self.prefix + "absent"
-        self._record = f"{self.prefix}task:".encode()
 
     def results(self, reply_to: str) -> str:
         return f"{self.prefix}results:{reply_to}"
 
-    def record(self, task_id: bytes) -> bytes:
-        return self._record + task_id
-
     def job(self, job_id: str) -> str:
         return f"{self.prefix}job:{job_id}"
 
-    def pack(self, pack_id: bytes) -> bytes:
-        return f"{self.prefix}pack:".encode() + pack_id
+    def worker(self, worker: bytes) -> bytes:
+        return f"{self.prefix}worker:".encode() + worker
 
-
-def queue_named(name: bytes) -> str:
-    """A name from `then` or `notify`. Scripts know only ASCII, so it is made valid if it is not."""
-    return re.sub(r"\s", "\ufffd", name.decode(errors="replace"))
+    def outboxes_for(self, destination: bytes) -> bytes:
+        return f"{self.outboxes}:".encode() + destination
 
 
 def queue_of(key: bytes) -> str | None:

@@ -1,49 +1,55 @@
 """The calls that a producer makes, and the results that it reads."""
 
-import hashlib
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..base.errors import QueueFull, TaskRejected
+from ..base.options import Options, decode_options
 from ..base.records import WorkerCounts
+from .entries import NewEntry, blobs_of, ids_of
 from .keys import Keys
-from .redis.calls import MAX_TASKS, Argument, Call, T, command, raw, uncopied
+from .limits import Limits, decode_limits
+from .payloads import Payloads
+from .redis.calls import MAX_TASKS, Call, T, command, raw
 from .redis.scripts import script
-from .wire import read_fields, read_private_replies, rejection
-
-Result = tuple[dict[str, str], bytes]
-"""A result's fields, which its neighbours may share, and its output."""
-
-WireOptions = tuple[str, ...]
-"""The names and values of a task's options, in turn."""
+from .results import Result, read_fields, rejection
 
 BLOCK_MS = 1000
 _RECALL_WAIT_S = 1.0
 UNSTARTED = {"delayed", "waiting"}
-AWAY = "away"
+FORWARDED = "forwarded"
 """What a look-up tells of a task that is at a later stage of its chain."""
-FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
+
+Refusals = dict[int, TaskRejected]
+"""The tasks of one call that were not admitted, by their index among all of its tasks."""
 
 
-class Admitted(NamedTuple):
-    """What became of the tasks of one call."""
+class Range(msgspec.Struct, frozen=True):
+    """Neighbouring tasks of an entry."""
 
-    refused: dict[int, TaskRejected]
-    """By index."""
-    packs: list[tuple[int, int]]
-    """For the rows that share an entry: the index of the first, and their count."""
+    entry: str
+    first: int
+    count: int
+
+
+class Arrival(NamedTuple):
+    """Results with equal fields, as a private reply stream brings them."""
+
+    fields: dict[str, str]
+    ids: list[bytes]
+    outputs: list[bytes]
 
 
 class Arrivals(NamedTuple):
     """What one read of a private reply stream brought."""
 
     cursor: bytes
-    results: list[tuple[bytes, Result]]
+    results: list[Arrival]
     largest_entry: int
     caught_up: bool
 
@@ -64,104 +70,112 @@ class Cancellation(NamedTuple):
 
     state: str
     """cancelled, ended (in another way, before) or missing."""
-    still_held: Call[int] | None
-    """Asks whether the worker that held the task unstarted has yet to let go of it."""
+    recalled: list[Range]
+    """The task, if a worker holds it unstarted and has yet to let go of it."""
 
 
-def encode_options(options: WireOptions) -> bytes:
-    """The options as a script takes them. The Python clients always send msgpack."""
-    return msgspec.json.encode(("codec", "msgpack", *options))
+class Stage(NamedTuple):
+    """Where a task is that has got to a later stage of its chain."""
+
+    queue: str
+    id: bytes
 
 
-def admitted_one(refusal: list[bytes]) -> Admitted:
+class Unended(NamedTuple):
+    """What Redis tells of a task that has not ended."""
+
+    options: Options
+    """Its ttl and delay are what is left of them."""
+    stage: Stage | None
+
+
+def stage_name(origin: str, stage: int) -> str:
+    """The entry that has a chain's tasks at a later stage, under the same offsets."""
+    return f"{origin}>{stage}"
+
+
+def read_refusal(refusal: list[bytes]) -> Refusals:
     """Read the reply of a script that admits one thing: nothing, or a code and a message."""
     texts = [text.decode(errors="replace") for text in refusal]
-    return Admitted({0: rejection(*texts)} if texts else {}, [])
+    return {0: rejection(*texts)} if texts else {}
 
 
-def admit(
-    keys: Keys, reply: str, options: WireOptions, tasks: Sequence[tuple[bytes, bytes]]
-) -> Call[Admitted]:
-    """Admit (id, msgpack input) pairs."""
-    args: list[Argument] = [reply, encode_options(options)]
-    sha1 = hashlib.sha1
-    for task_id, payload in tasks:
-        args += task_id, sha1(payload, usedforsecurity=False).hexdigest()[:16], uncopied(payload)
-    call = script("producer/admit", keys, args, lambda refused: Admitted(_refusals(refused), []))
-    return call._replace(if_full=partial(_all_refused, len(tasks)))
+def admit(keys: Keys, entries: Sequence[NewEntry], reply: str, retry_s: float) -> Call[Refusals]:
+    """Admit entries, and keep the private stream `reply` open.
 
-
-def admit_rows(
-    keys: Keys, reply: str, options: WireOptions, stem: bytes, inputs: Sequence[bytes]
-) -> Call[Admitted]:
-    """Admit msgpack inputs under the ids that `row_ids` makes of a stem, which must be new."""
-    args: list[Argument] = [reply, encode_options(options), stem + b"/"]
-    args += *inputs[:-1], uncopied(inputs[-1])  # Only the last of a page can be large.
-    call = script(
-        "producer/admit_rows", keys, args, lambda got: Admitted(_refusals(got[0]), got[1])
-    )
-    return call._replace(if_full=partial(_all_refused, len(inputs)))
+    The call may be repeated for `retry_s`, and admits each task once even if it has ended since.
+    """
+    receipt = {"receipt_ms": round(1000 * retry_s)}
+    args = {"keep_open": reply, "entries": [entry.header() | receipt for entry in entries]}
+    counts = [entry.inputs.length for entry in entries]
+    call = script("producer/admit", keys, args, blobs_of(entries), partial(_refusals, counts))
+    return call._replace(if_full=partial(_all_refused, sum(counts)))
 
 
 def wait_for_replicas(keys: Keys, count: int) -> list[Call[Any]]:
-    """The last answer is how many replicas have all that went before it in the trip."""
+    """The last answer is how many replicas have all that went before it in the round trip."""
     # WAIT covers only this connection's writes, and a task that is sent again makes none.
     write = Call(("HINCRBY", keys.state, "waits", 1), raw, if_full=raw)
     return [write, command("WAIT", count, BLOCK_MS, blocks_s=BLOCK_MS / 1000)]
 
 
-def admit_inbox(keys: Keys) -> Call[int]:
-    return script("producer/admit_inbox", keys, (), int)
-
-
 def look_up(keys: Keys, ids: Sequence[bytes], reply: str = "") -> Call[list[Result | str | None]]:
     """For each id: its result, its status until then, or None. The answer may stop short."""
-    return script("producer/look_up", keys, (reply, *ids), _results_or_statuses)
+    return script("producer/look_up", keys, {"reply": reply}, ids, _results_or_statuses)
+
+
+def describe(keys: Keys, task_id: bytes) -> Call[Unended | None]:
+    """The answer is None once the task has ended."""
+    return script("producer/describe", keys, None, [task_id], lambda r: r and _unended(*r))
 
 
 def read_chunks(keys: Keys, task_id: bytes, epoch: int, seq: int) -> Call[ChunkPage | None]:
-    """None if the task does not stream."""
+    """The answer is None if the task does not stream."""
 
     def parse(reply: list[Any]) -> ChunkPage | None:
         return ChunkPage(reply[0], reply[1].decode(), reply[2], bool(reply[3])) if reply else None
 
-    return script("producer/read_chunks", keys, (task_id, epoch, seq), parse)
+    return script("producer/read_chunks", keys, {"epoch": epoch, "seq": seq}, [task_id], parse)
 
 
 def cancel(keys: Keys, ids: Sequence[bytes]) -> Call[list[Cancellation]]:
     """The answer may stop short."""
-    return script("producer/cancel", keys, ids, _cancellations)
+    return script("producer/cancel", keys, None, ids, _cancellations)
 
 
-def await_recalls(still_held: Iterable[Call[int]], call: Callable[[Call[int]], int]) -> None:
-    """Give workers a moment to drop the cancelled tasks that they hold and have not started."""
-    give_up_at = time.monotonic() + _RECALL_WAIT_S
-    for ask in still_held:
-        while time.monotonic() < give_up_at and call(ask):
+def await_recalls(keys: Keys, ranges: Sequence[Range], call: Callable[[Call[int]], int]) -> int:
+    """Give workers a moment to let go of cancelled or purged tasks. Returns how many are left."""
+    give_up_at, still_held = time.monotonic() + _RECALL_WAIT_S, 0
+    for start in range(0, len(ranges), MAX_TASKS):
+        args = {"ranges": ranges[start : start + MAX_TASKS]}
+        ask: Call[int] = script("producer/still_held", keys, args)
+        while (count := call(ask)) and time.monotonic() < give_up_at:
             time.sleep(0.002)
+        still_held += count
+    return still_held
 
 
-def for_each(ids: Sequence[bytes], ask: Callable[[Sequence[bytes]], list[T]]) -> Iterator[T]:
-    """An answer for every id, from as many calls as it takes of one that may stop short."""
+def for_each(items: Sequence[Any], ask: Callable[[Sequence[Any]], list[T]]) -> Iterator[T]:
+    """An answer for every item, from as many calls as it takes of one that may stop short."""
     done = 0
-    while done < len(ids):
-        answers = ask(ids[done : done + MAX_TASKS])
+    while done < len(items):
+        answers = ask(items[done : done + MAX_TASKS])
         done += len(answers)
         yield from answers
 
 
-def forget(keys: Keys, ids: Sequence[bytes]) -> Call[None]:
-    return script("producer/forget", keys, ids)
+def forget(keys: Keys, runs: Sequence[tuple[bytes, int]], cancel: bool = False) -> Call[list[None]]:
+    """Free the tasks that have ended, after cancelling the others if asked to.
+
+    Each run is an id, and a count of neighbours from it on. The answer may stop short.
+    """
+    args = {"counts": [count for _, count in runs], "cancel": cancel}
+    ids = [task_id for task_id, _ in runs]
+    return script("producer/forget", keys, args, ids, lambda done: [None] * done)
 
 
-def drop_records(keys: Keys, ids: Sequence[bytes]) -> Call[Any]:
-    """A cheaper `forget`, for tasks that are known to have ended, and to have no chunks."""
-    return command("UNLINK", *map(keys.record, ids))
-
-
-def drop_packs(keys: Keys, ids: Sequence[bytes]) -> Call[Any]:
-    """Free the results of all rows that ended in these packs."""
-    return command("UNLINK", *map(keys.pack, ids))
+def limits(keys: Keys) -> Call[Limits]:
+    return script("producer/limits", keys, parse=decode_limits)
 
 
 def workers(keys: Keys) -> Call[tuple[list[WorkerCounts], bool]]:
@@ -171,26 +185,21 @@ def workers(keys: Keys) -> Call[tuple[list[WorkerCounts], bool]]:
         live = [msgspec.json.decode(counts, type=WorkerCounts) for _, counts in reply[0]]
         return live, bool(reply[1])
 
-    return script("producer/workers", keys, (), parse)
+    return script("producer/workers", keys, parse=parse)
 
 
 def private_reply_name() -> str:
-    return f"{{open}}{secrets.token_urlsafe(9)}"
+    return f"{{client}}{secrets.token_urlsafe(9)}"
 
 
 def read_results(keys: Keys, reply: str, after: bytes, count: int) -> Call[Arrivals]:
     """Wait for entries on a private reply stream."""
 
     def arrivals(streams: list[Any] | None) -> Arrivals:
-        entries, largest = streams[0][1] if streams else [], 0
-        results: list[tuple[bytes, Result]] = []
-        for _, flat in entries:
-            fields, outputs = read_private_replies(flat)
-            results += [(task_id, (fields, output)) for task_id, output in outputs]
-            largest = max(largest, sum(map(len, flat)))
-        return Arrivals(
-            entries[-1][0] if entries else after, results, largest, len(entries) < count
-        )
+        found = streams[0][1] if streams else []
+        results = [_arrival(*flat[1::2]) for _, flat in found]
+        largest = max((sum(map(len, flat)) for _, flat in found), default=0)
+        return Arrivals(found[-1][0] if found else after, results, largest, len(found) < count)
 
     read = ("XREAD", "COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", keys.results(reply), after)
     return Call(read, arrivals, blocks_s=BLOCK_MS / 1000)
@@ -203,12 +212,46 @@ def trim_results(keys: Keys, reply: str, read_to: bytes) -> Call[Any]:
 
 def mark_results(keys: Keys, reply: str, marker: bytes) -> Call[Any]:
     """Put a result with the id `marker` at the stream's end. The answer is None if it is closed."""
-    entry = (b'["status","ok"]', b"", marker, b"")
+    offsets = Payloads.of([b""]).offsets
+    entry = (
+        "fields",
+        '["status","ok"]',
+        "address",
+        marker,
+        "ids",
+        "",
+        "offsets",
+        offsets,
+        "data",
+        "",
+    )
     return Call(("XADD", keys.results(reply), "NOMKSTREAM", "*", *entry), raw, lambda _: None)
 
 
 def drop_results(keys: Keys, reply: str) -> Call[Any]:
     return command("UNLINK", keys.results(reply))
+
+
+def _arrival(fields: bytes, address: bytes, chosen: bytes, offsets: bytes, data: bytes) -> Arrival:
+    name, _, first = address.rpartition(b".")
+    outputs = Payloads(offsets, data).items()
+    return Arrival(read_fields(fields), ids_of(name, int(first), len(outputs), chosen), outputs)
+
+
+def _unended(
+    name: bytes, offset: int, stage: int, stored: bytes, trace: bytes, delay_ms: int, ttl_ms: int
+) -> Unended:
+    options = decode_options(stored)
+    options = msgspec.structs.replace(
+        options,
+        traceparent=trace.decode() or options.traceparent,
+        delay=delay_ms / 1000,
+        ttl=None if ttl_ms is None else ttl_ms / 1000,
+    )
+    if not stage:
+        return Unended(options, None)
+    (task_id,) = ids_of(stage_name(name.decode(), stage).encode(), offset, 1)
+    return Unended(options, Stage(options.then[stage - 1], task_id))
 
 
 def _results_or_statuses(reply: list[Any]) -> list[Result | str | None]:
@@ -218,19 +261,20 @@ def _results_or_statuses(reply: list[Any]) -> list[Result | str | None]:
     ]
 
 
-def _refusals(reply: list[Any]) -> dict[int, TaskRejected]:
+def _refusals(counts: list[int], reply: list[Any]) -> Refusals:
     return {
-        index: rejection(code.decode(), message.decode(errors="replace"))
-        for index, code, message in reply
+        sum(counts[:entry]) + offset: rejection(code.decode(), message.decode(errors="replace"))
+        for entry, first, count, code, message in reply
+        for offset in range(first, first + count)
     }
 
 
-def _all_refused(count: int, full: QueueFull) -> Admitted:
-    return Admitted({index: QueueFull(str(full), full.code) for index in range(count)}, [])
+def _all_refused(count: int, full: QueueFull) -> Refusals:
+    return {index: QueueFull(str(full), full.code) for index in range(count)}
 
 
-def _cancellations(reply: list[list[bytes]]) -> list[Cancellation]:
+def _cancellations(reply: list[list[Any]]) -> list[Cancellation]:
     return [
-        Cancellation(state.decode(), command("SISMEMBER", *recall) if recall else None)
-        for state, *recall in reply
+        Cancellation(state.decode(), [Range(held[0].decode(), held[1], 1)] if held else [])
+        for state, *held in reply
     ]

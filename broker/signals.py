@@ -61,5 +61,5 @@ class Signals:
         self._cursor = entries[-1][0] if entries else self._cursor
         kinds = {kind.decode() for _, (_, kind) in entries}
         if len(entries) >= _KEPT:
-            kinds |= {"chores", "heartbeat"}
+            kinds |= {"upkeep", "heartbeat"}
         return kinds | {"inbox"} if inbox in dict(woken_by or ()) else kinds

@@ -1,10 +1,10 @@
-"""The calls on uploaded files. lua/lib/file_store.lua describes how they are stored."""
+"""The calls on uploaded files. lua/lib/files.lua describes how they are stored."""
 
 from typing import Any
 
 from .jobs import scan_index
 from .keys import Keys
-from .producer import Admitted, admitted_one
+from .producer import Refusals, read_refusal
 from .redis.calls import Call, command
 from .redis.scripts import script
 
@@ -15,11 +15,18 @@ _KEYS = Keys(HOME)
 
 
 def write(
-    file_id: str, tenant: str, pages: int, field: int | str, data: bytes, ttl_s: float, most: int
-) -> Call[Admitted]:
+    file_id: str,
+    tenant: str,
+    pages: int,
+    field: int | str,
+    data: bytes,
+    ttl_s: float,
+    max_bytes: int,
+) -> Call[Refusals]:
     """Add a page under its number, or the HEAD, to a file that has so many `pages`."""
-    args = file_id, tenant, pages, field, data, round(ttl_s * 1000), most
-    return script("file/write", _KEYS, args, admitted_one)
+    args = {"id": file_id, "tenant": tenant, "pages": pages, "field": str(field)}
+    args |= {"ttl_ms": round(ttl_s * 1000), "max_bytes": max_bytes}
+    return script("file/write", _KEYS, args, [data], read_refusal)
 
 
 def read(file_id: str, field: int | str) -> Call[bytes | None]:
@@ -31,4 +38,4 @@ def scan(cursor: bytes) -> Call[tuple[bytes, dict[str, str]]]:
 
 
 def delete(file_id: str, tenant: str) -> Call[Any]:
-    return script("file/delete", _KEYS, (file_id, tenant))
+    return script("file/delete", _KEYS, {"id": file_id, "tenant": tenant})

@@ -12,27 +12,38 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..base.errors import JitneyError
+from ..base.options import Options, as_bytes, decode_options
 from ..config import ClientSettings
+from . import inbox, producer
+from .entries import ids_of
+from .inbox import InboxPage, Sent
 from .keys import Keys
-from .producer import await_recalls
-from .redis.calls import Argument, Call, T, command, pages, scan_all
+from .outboxes import messages
+from .outboxes.messages import Outbox
+from .payloads import Payloads
+from .redis.calls import Call, T, command, pages, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
 
-_INBOX, _PARKED, _LINE = "tasks", "parked", "line"
-_STREAMS: dict[str, tuple[str, ...]] = {"running": (_LINE,), "delayed": (_PARKED, _INBOX)}
-_STREAMS |= dict.fromkeys(["", "waiting"], (_LINE, _PARKED, _INBOX))
-"""Where the tasks of each status can be."""
-_PRIORITIES = ("high", "normal", "low")
+_INDEXES = {
+    "": ("running", "waiting", "delayed"),
+    "waiting": ("running", "waiting", "delayed"),
+    "running": ("running",),
+    "delayed": ("delayed",),
+}
+"""Where the tasks of each status can be. A dead worker's are waiting, as are those that are due."""
+_HELD_KINDS = ("stage", "notice", "result", "celery")
+_PURGED_KINDS = ("stage", "notice")
+"""The other messages in outboxes are results that a caller waits for, or cancels."""
 _REFUSALS = {
     b"served": "a worker serves it; stop its workers first",
     b"tasks": "tasks keep coming; stop its producers first",
-    b"deliveries": "its results wait for room in another queue; serve or purge that one first",
+    b"outboxes": "its results wait for room in another queue; serve or purge that one first",
 }
 
 
 class ListedTask(NamedTuple):
-    """A task that has not ended."""
+    """A task that has not ended, or a result that is held in an outbox."""
 
     id: bytes
     status: str
@@ -43,19 +54,13 @@ class ListedTask(NamedTuple):
     """None for a Celery message, which does not say when it was sent."""
     codec: str
     input: bytes | None
-    """None unless it was asked for."""
-
-
-class _Cursor(msgspec.Struct):
-    """The part of a stream that is left to read. Its end is empty until Redis has told it."""
-
-    stream: str
-    after: bytes = b"0-0"
-    last: bytes = b""
+    """None unless it was asked for. For a held result, this is its output."""
+    held_for: str = ""
+    """The queue that a held result waits for, or "celery"."""
 
 
 class UnendedTasks:
-    """The tasks in one queue's inbox, among its parked tasks, and in its line.
+    """The tasks in one queue's inbox, its entries and its outboxes.
 
     Where a method takes a `tenant`, None stands for all, and b"" for the tasks that have none.
     """
@@ -72,66 +77,166 @@ class UnendedTasks:
         self, tenant: bytes | None = None, status: str = "", with_inputs: bool = False
     ) -> Iterator[ListedTask]:
         """A task that moves on while the pages are read may be missed, or listed twice."""
-        now_ms = 0
-
-        def read(stream: str) -> Iterator[ListedTask]:
-            nonlocal now_ms
-            for page in self._pages(
-                "admin/list", _Cursor(stream), tenant, status, int(with_inputs)
-            ):
-                for task_id, found, owner, level, since_ms, read_ms, codec, payload in page:
-                    now_ms = now_ms or read_ms  # All ages are of one moment, so they are in order.
-                    shown = task_id, found.decode(), owner, _PRIORITIES[level], since_ms
-                    age_s = max(0, now_ms - since_ms) / 1000
-                    yield ListedTask(*shown, age_s, codec.decode(), payload)
-
-        return heapq.merge(*map(read, _STREAMS[status]), key=attrgetter("since_ms"))
+        now_ms = self._now_us() // 1000  # All ages are of one moment, so they are in order.
+        lists = [self._entries(i, tenant, status, with_inputs) for i in _INDEXES.get(status, ())]
+        if status in ("", "waiting", "delayed"):
+            lists.append(self._inbox(tenant, status))
+        if status in ("", "held"):
+            held = self._outboxes(tenant, _HELD_KINDS)
+            lists += (self._held(outbox, with_inputs) for outbox in held)
+        for task in heapq.merge(*lists, key=attrgetter("since_ms")):
+            age_s = max(0, now_ms - task.since_ms) / 1000
+            yield task._replace(age_s=age_s, input=task.input if with_inputs else None)
 
     def options(self, task_id: bytes) -> dict[str, Any] | None:
         """None once the task has ended, since Redis then keeps only its result."""
-        text: bytes | None = self._call(script("admin/options", self._keys, (task_id,)))
-        options = msgspec.json.decode(text.decode(errors="replace")) if text else {}
-        return dict(sorted(options.items())) or None
+        if not (unended := self._call(producer.describe(self._keys, task_id))):
+            return None
+        options = unended.options
+        always = ("priority", "tenant", "codec", "size", "stream")
+        shown = options.given() | {name: getattr(options, name) for name in always}
+        return dict(sorted(shown.items()))
 
     def purge(self, tenant: bytes | None = None) -> int:
-        """Cancel the tasks that have not started, and return how many there were."""
-        count, recalls, line = 0, [], _Cursor(_LINE)
-        # In the order in which tasks move, so that none slips behind the purge. Rows that leave
-        # their pack meanwhile go to the line's end, so what has joined that is purged too.
-        for cursor in (_Cursor(_INBOX), _Cursor(_PARKED), line, line):
-            cursor.last = b""
-            for cancelled, held in self._pages("admin/purge", cursor, tenant):
+        """Cancel the tasks that have not started, the chains that have a stage to come, and the
+        notices that wait in outboxes. Returns how many they were."""
+        began_us, purged_before = self._now_us(), self._total("purged")
+        count = self._purge_outboxes(tenant, began_us) + self._purge_inbox(tenant)
+        marked: list[producer.Range] = []
+        # In the order in which tasks move, so that none slips behind the purge.
+        for index in ("delayed", "waiting", "running", "forwarded"):
+            for cancelled, ranges in self._pages("admin/purge", index, tenant):
                 count += cancelled
-                recalls += held
-        await_recalls((command("SISMEMBER", *recall) for recall in recalls), self._call)
-        return count
+                marked += (producer.Range(name.decode(), *rest) for name, *rest in ranges)
+        still_held = producer.await_recalls(self._keys, marked, self._call)
+        return count + still_held + self._total("purged") - purged_before
 
     def delete_queue(self) -> None:
         """Delete every key of the queue. It must have been purged, and have no live worker."""
         keys = self._keys
-        # Last and together, since the state says that the line has its consumer group.
-        last = [keys.state.encode(), keys.inbox.encode(), (keys.prefix + _LINE).encode()]
+        last = [keys.state.encode(), keys.inbox.encode()]  # While these are there, the queue is.
         options = "MATCH", re.sub(r"([*?[\]\\])", r"\\\1", keys.prefix) + "*", "COUNT", 1000
         for found in scan_all(lambda at: self._call(command("SCAN", at, *options))):
             for page in pages([key for key in found if key not in last], len):
                 self._delete(*page)
         self._delete(*last)
 
+    def _entries(
+        self, index: str, tenant: bytes | None, status: str, with_inputs: bool
+    ) -> Iterator[ListedTask]:
+        args = {"wanted": status, "with_inputs": with_inputs}
+        for ranges in self._pages("admin/list", index, tenant, args):
+            for name, first, found, since_ms, options, chosen, offsets, data in ranges:
+                inputs, shown = Payloads(offsets, data).items(), (decode_options(options), since_ms)
+                for task_id, payload in zip(
+                    ids_of(name, first, len(inputs), chosen), inputs, strict=True
+                ):
+                    yield _listed(task_id, found.decode(), *shown, payload)
+
+    def _inbox(self, tenant: bytes | None, wanted: str) -> Iterator[ListedTask]:
+        for page, sent in self._inbox_pages(tenant):
+            for _, task, _ in sent:
+                sent_ms, options = task.times.sent_ms, task.options
+                status = "delayed" if sent_ms + 1000 * options.delay > page.now_ms else "waiting"
+                if wanted in ("", status):
+                    yield _listed(task.id, status, options, sent_ms, task.input)
+
+    def _held(self, outbox: Outbox, with_outputs: bool) -> Iterator[ListedTask]:
+        index = 0
+        while page := self._call(messages.read(self._keys, outbox, index, with_outputs)):
+            index += len(page)
+            for message in page:
+                options = msgspec.structs.replace(
+                    message.options, codec=message.fields().get("codec", "")
+                )
+                for task_id, output in zip(message.ids, message.outputs.items(), strict=True):
+                    listed = _listed(task_id, "held", options, message.serial // 1000, output)
+                    yield listed._replace(held_for=outbox.queue or outbox.kind)
+
+    def _purge_inbox(self, tenant: bytes | None) -> int:
+        count = 0
+        for page, sent in self._inbox_pages(tenant):
+            while sent:
+                calls = inbox.admit(self._keys, page, sent, cancel=True)
+                answers = [self._call(call) for call in calls]
+                count += sum(filter(None, answers))
+                if None not in answers:
+                    break
+                # A worker has admitted some since they were read, so see which are left.
+                first, last = page.sent[0].inbox_id, page.sent[-1].inbox_id
+                page, sent = self._inbox_page(tenant, _before(first), last)
+        return count
+
+    def _purge_outboxes(self, tenant: bytes | None, began_us: int) -> int:
+        through = max(began_us, self._total("ticket"))  # The purge's own notices come later.
+        count = 0
+        for outbox in list(self._outboxes(tenant, _PURGED_KINDS)):
+            has_more = True
+            while has_more:
+                dropped, has_more = self._call(messages.purge(self._keys, outbox, through))
+                count += dropped
+        return count
+
+    def _outboxes(self, tenant: bytes | None, kinds: tuple[str, ...]) -> Iterator[Outbox]:
+        found = messages.all_outboxes(self._keys, self._call)
+        return (one for one in found if one.kind in kinds and tenant in (None, one.tenant))
+
+    def _inbox_pages(self, tenant: bytes | None) -> Iterator[tuple[InboxPage, list[Sent]]]:
+        newest = self._call(command("XREVRANGE", self._keys.inbox, "+", "-", "COUNT", 1))
+        after, last = "0-0", newest[0][0].decode() if newest else "0-0"
+        while after != last:
+            page, sent = self._inbox_page(tenant, after, last)
+            after = page.sent[-1].inbox_id if page.sent else last
+            yield page, sent
+
+    def _inbox_page(
+        self, tenant: bytes | None, after: str, last: str
+    ) -> tuple[InboxPage, list[Sent]]:
+        """A page, and the tenant's tasks in it."""
+        page = self._call(inbox.read(self._keys, after=after, last=last))
+        assert page
+        return page, [
+            one for one in page.sent if tenant in (None, as_bytes(one.task.options.tenant))
+        ]
+
+    def _pages(
+        self, name: str, index: str, tenant: bytes | None, more: dict[str, Any] | None = None
+    ) -> Iterator[Any]:
+        """The answers of a script that uses lua/lib/paging.lua, up to the end of an index."""
+        after, last = b"0", b""
+        while after != last:
+            args: dict[str, Any] = {"status": index, "after": after.decode(), "last": last.decode()}
+            args |= {"has_tenant": tenant is not None} | (more or {})
+            reply: list[Any] = self._call(script(name, self._keys, args, [tenant or b""]))
+            after, last, answer = reply
+            yield answer
+
     def _delete(self, *keys: bytes) -> None:
-        refusal: bytes | None = self._call(script("admin/delete", self._keys, keys))
+        refusal: bytes | None = self._call(script("admin/delete", self._keys, None, keys))
         if refusal:
             raise JitneyError(f"the queue {self._keys.queue!r} stays: {_REFUSALS[refusal]}")
 
-    def _pages(
-        self, name: str, cursor: _Cursor, tenant: bytes | None, *more: Argument
-    ) -> Iterator[Any]:
-        """The answers of a script that includes lua/lib/paging.lua, up to the cursor's end."""
-        wanted = int(tenant is not None), tenant or b""
-        while cursor.after != cursor.last:
-            args = (cursor.stream, cursor.after, cursor.last, *wanted, *more)
-            reply: list[Any] = self._call(script(name, self._keys, args))
-            cursor.after, cursor.last, answer = reply
-            yield answer
+    def _now_us(self) -> int:
+        seconds, microseconds = self._call(command("TIME"))
+        return int(seconds) * 10**6 + int(microseconds)
+
+    def _total(self, name: str) -> int:
+        return int(self._call(command("HGET", self._keys.state, name)) or 0)
 
     def _call(self, call: Call[T]) -> T:
         return self._connection.call(call, self._retry_s)
+
+
+def _listed(
+    task_id: bytes, status: str, options: Options, since_ms: int, payload: bytes
+) -> ListedTask:
+    tenant = as_bytes(options.tenant)
+    return ListedTask(
+        task_id, status, tenant, options.priority, since_ms, 0, options.codec, payload
+    )
+
+
+def _before(entry_id: str) -> str:
+    """The stream id just before one."""
+    ms, sequence = map(int, entry_id.split("-"))
+    return f"{ms}-{sequence - 1}" if sequence else f"{ms - 1}-{2**64 - 1}"

@@ -12,7 +12,8 @@ import typer
 from ..base import codec
 from ..base.errors import QueueFull, TaskNotFound, TaskRejected
 from ..base.json_lines import json_line, to_json
-from ..broker.admin import DeadLetter, QueueAdmin
+from ..broker.admin import QueueAdmin
+from ..broker.dead_letters import DeadLetter
 from .arguments import QueueName, RedisUrl
 from .terminal import Yes, confirm
 

@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
+from ..base.options import BulkOptions
 from ..broker.admin import QueueAdmin
 from ..client import Queue
 from ..client.diagnosis import log
-from ..client.encoding import BulkOptions
 from ..config import ConfigError, load_worker
 from ..files.inputs import InputFile
 from ..files.outputs import Output, check_output, open_output

@@ -16,7 +16,8 @@ from ..base.errors import BrokerUnavailable
 from ..base.records import Hold
 from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
-from ..broker.figures import Figures, Limits, ReloadProgress
+from ..broker.figures import Figures, ReloadProgress
+from ..broker.limits import Limits
 from ..broker.redis.calls import command
 from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisNotReady

@@ -15,7 +15,7 @@ import typer
 from ..base import codec
 from ..base.errors import JitneyError, TaskNotFound
 from ..broker.celery.tasks import CeleryTask
-from ..broker.producer import Result
+from ..broker.results import Result
 from ..broker.unended import ListedTask
 from ..client.session import Session
 from ..client.tracked import TrackedTask

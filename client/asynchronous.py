@@ -14,9 +14,10 @@ from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
+from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import BulkOptions, JobOptions, Options, check_inputs, encode_id, wire_options
+from .encoding import check_inputs, check_options, encode_id
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
@@ -112,14 +113,14 @@ class AsyncQueue:
     def __init__(self, name: str, url: str | None = None) -> None:
         self._session = Session(name, url, logs=True)
 
-    async def submit(self, input: object, **options: Unpack[Options]) -> AsyncTask:
+    async def submit(self, input: object, **options: Unpack[TaskOptions]) -> AsyncTask:
         return await submit(self._session, input, options)
 
     async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
         check_inputs(inputs)
-        wire = wire_options(options)
+        checked = check_options(options)
         values = [value async for value in _each(inputs)]
-        outcomes = await asyncio.to_thread(self._session.submit_all, values, wire)
+        outcomes = await asyncio.to_thread(self._session.submit_all, values, checked)
         return all_admitted(outcomes, partial(AsyncTask, self._session))
 
     def map(

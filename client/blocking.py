@@ -7,9 +7,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Self, Unpack
 
+from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import BulkOptions, JobOptions, Options, check_inputs, encode_id, wire_options
+from .encoding import check_inputs, check_options, encode_id
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
@@ -105,7 +106,7 @@ class Queue:
     def __init__(self, name: str, url: str | None = None) -> None:
         self._session = Session(name, url, logs=True)
 
-    def submit(self, input: object, **options: Unpack[Options]) -> Task:
+    def submit(self, input: object, **options: Unpack[TaskOptions]) -> Task:
         """Send one task, and return once Redis has it."""
         if self._session.must_drain(options.get("id")):
             self._session.drain()
@@ -120,8 +121,8 @@ class Queue:
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
         """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
         check_inputs(inputs)
-        wire = wire_options(options)
-        outcomes = self._session.submit_all(list(inputs), wire)
+        checked = check_options(options)
+        outcomes = self._session.submit_all(list(inputs), checked)
         return all_admitted(outcomes, partial(Task, self._session))
 
     def map(

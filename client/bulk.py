@@ -1,87 +1,70 @@
-"""Sending many inputs at once, in few trips."""
+"""Sending many inputs at once, in few round trips."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from ..base.errors import BrokerUnavailable, QueueFull, TaskRejected
-from ..broker import producer
-from ..broker.keys import Keys
-from ..broker.redis.calls import MAX_BYTES, Call, pages
-from ..broker.wire import row_ids
+from ..base.options import Options
+from ..broker import entries
+from ..broker.entries import NewEntry
+from ..broker.payloads import Payloads
+from ..broker.redis.calls import MAX_BYTES
 from .encoding import encode_inputs
 from .results import ResultReader
 from .submitter import Submitter
 from .tracked import TrackedTask
 
-_MAX_CALLS = 16
+_MAX_TASKS_PER_ROUND_TRIP = 2048
 _UNSENT = "Redis failed before it was sent"
 
 
 class Bulk(NamedTuple):
     """How the inputs of one bulk submit are sent."""
 
-    options: producer.WireOptions
-    ids: Iterator[bytes]
-    """They have never been used."""
-    as_rows: bool
-    """No caller will see the ids, so Redis may pack the inputs."""
+    options: Options
+    names: Iterator[str]
+    """For its entries. They have never been used."""
+    shows_ids: bool
+    """A caller will see the ids, and may send a task again under its id."""
     keep_part: bool
-    """An outage after the first trip only refuses the inputs that were not sent."""
+    """An outage after the first round trip only refuses the inputs that were not sent."""
 
 
 def send_all(
-    keys: Keys, submitter: Submitter, reader: ResultReader, values: Sequence[object], bulk: Bulk
+    submitter: Submitter, reader: ResultReader, values: Sequence[object], bulk: Bulk
 ) -> list[TrackedTask | TaskRejected]:
     """One task or refusal for each value."""
     encoded = encode_inputs(values)
     payloads = [payload for payload in encoded if isinstance(payload, bytes)]
     outcomes: list[TrackedTask | TaskRejected] = []
-    for trip in _trips(payloads, _MAX_CALLS if bulk.as_rows else 1):
-        tasks, calls = zip(*(_admission(keys, reader, page, bulk) for page in trip), strict=True)
+    for sent in _round_trips(payloads, entries.reply_names(reader.name, bulk.options), bulk):
+        tasks = [TrackedTask(one, reader.name) for entry in sent for one in entry.task_ids()]
+        reader.expect(tasks)
         try:
-            answers = submitter.admit(calls, sum(map(len, trip)))
+            refused = submitter.admit_entries(sent, reader.name)
         except BrokerUnavailable:
             if not (outcomes and bulk.keep_part):
                 raise
-            outcomes += (task for page in tasks for task in page)
+            outcomes += tasks
             outcomes += (QueueFull(_UNSENT, "redis_unavailable") for _ in payloads[len(outcomes) :])
             break
-        for page, (refused, packs) in zip(tasks, answers, strict=True):
-            for first, count in packs:
-                page[first + count - 1].last_of = page[first].id
-            outcomes += [refused.get(at, task) for at, task in enumerate(page)] if refused else page
+        outcomes += [refused.get(at, task) for at, task in enumerate(tasks)] if refused else tasks
     if len(payloads) == len(encoded):
         return outcomes
-    sent = iter(outcomes)
-    return [next(sent) if isinstance(payload, bytes) else payload for payload in encoded]
+    answers = iter(outcomes)
+    return [next(answers) if isinstance(payload, bytes) else payload for payload in encoded]
 
 
-def _trips(payloads: Sequence[bytes], most_calls: int) -> Iterator[list[Sequence[bytes]]]:
-    """Pages share a trip, up to the bytes of one, so that distance does not limit small inputs."""
-    trip: list[Sequence[bytes]] = []
-    size = 0
-    for page in pages(payloads, len):
-        trip.append(page)
-        size += sum(map(len, page))
-        if size >= MAX_BYTES or len(trip) == most_calls:
-            yield trip
-            trip, size = [], 0
-    if trip:
-        yield trip
-
-
-def _admission(
-    keys: Keys, reader: ResultReader, page: Sequence[bytes], bulk: Bulk
-) -> tuple[list[TrackedTask], Call[producer.Admitted]]:
-    reply = reader.name
-    if bulk.as_rows:
-        stem = next(bulk.ids)
-        ids = row_ids(stem, range(len(page)))
-        call = producer.admit_rows(keys, reply, bulk.options, stem, page)
-    else:
-        ids = list(islice(bulk.ids, len(page)))
-        call = producer.admit(keys, reply, bulk.options, list(zip(ids, page, strict=True)))
-    tasks = [TrackedTask(task_id, reply) for task_id in ids]
-    reader.expect(tasks)
-    return tasks, call
+def _round_trips(payloads: Sequence[bytes], replies: bytes, bulk: Bulk) -> Iterator[list[NewEntry]]:
+    """Entries share a round trip, up to one call's bytes, so that distance does not limit them."""
+    sent: list[NewEntry] = []
+    tasks = weight = 0
+    for inputs in entries.split(payloads):
+        digests = entries.digests_of(inputs) if bulk.shows_ids else b""
+        sent.append(NewEntry(next(bulk.names), bulk.options, Payloads.of(inputs), replies, digests))
+        tasks, weight = tasks + len(inputs), weight + sent[-1].weight
+        if weight >= MAX_BYTES or tasks >= _MAX_TASKS_PER_ROUND_TRIP:
+            yield sent
+            sent, tasks, weight = [], 0, 0
+    if sent:
+        yield sent

@@ -1,21 +1,19 @@
 """Encodes a caller's ids, inputs and options for Redis, and rejects what cannot be sent."""
 
 import base64
-import itertools
 import json
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import pydantic
 
 from ..base import codec
 from ..base.errors import TaskRejected
+from ..base.options import DEFAULTS, Options, check_length, read_options
 from ..base.tracing.context import current_traceparent
-from ..broker import producer
 
-_MAX_ID_BYTES = 1024
 _TABLE_ROWS = {
     "to_pylist": ".to_pylist()",
     "to_dicts": ".to_dicts()",
@@ -28,64 +26,16 @@ class InvalidInputs(TaskRejected, TypeError):
     """One value was given in the place of many inputs."""
 
 
-class BulkOptions(TypedDict, total=False):
-    """Task options that many tasks may share. docs/client.md explains each."""
-
-    reply_to: str | None
-    priority: str | None
-    tenant: str | None
-    size: int | None
-    batch_key: str | None
-    instance: str | None
-    ttl: float | None
-    delay: float | None
-    result_ttl: float | None
-    stream: bool | None
-    streaming: bool | None
-    traceparent: str | None
-    then: Sequence[str] | None
-    notify: str | None
-
-
-class Options(BulkOptions, total=False):
-    """The options of a single task."""
-
-    id: str | None
-
-
-class JobOptions(TypedDict, total=False):
-    """The options of a job. Its rows share them, but `result_ttl` and `notify` are its own."""
-
-    priority: str | None
-    tenant: str | None
-    size: int | None
-    batch_key: str | None
-    result_ttl: float | None
-    traceparent: str | None
-    then: Sequence[str] | None
-    notify: str | None
-
-
 def timed_id() -> str:
     """A random id that begins with the time, so that ids sort by age."""
-    return f"{time.time_ns() // 10**6:011x}{random_stem().decode()}"
-
-
-def random_stem() -> bytes:
-    """80 bits in 16 characters, since Redis keeps each id twice."""
-    return base64.b32encode(secrets.token_bytes(10)).lower()
-
-
-def ids_after(stem: bytes) -> Iterator[bytes]:
-    """Endless ids with one beginning. Threads may share it, since it runs no Python code."""
-    return map((stem.replace(b"%", b"%%") + b"%x").__mod__, itertools.count())
+    random = base64.b32encode(secrets.token_bytes(10)).decode().lower()
+    return f"{time.time_ns() // 10**6:011x}{random}"
 
 
 def encode_id(task_id: object) -> bytes:
-    encoded = _text("id", task_id).encode()
-    if len(encoded) > _MAX_ID_BYTES:
-        raise TaskRejected(f"id is {len(encoded)} bytes long; the limit is {_MAX_ID_BYTES}")
-    return encoded
+    text = _text("id", task_id)
+    check_length("id", text)
+    return text.encode()
 
 
 def check_inputs(inputs: object) -> None:
@@ -129,8 +79,8 @@ def encode_inputs(values: Sequence[object]) -> Sequence[bytes | TaskRejected]:
     return encoded
 
 
-def wire_options(options: Mapping[str, object]) -> producer.WireOptions:
-    """Options as a flat list of text. Redis checks them, as it does for every producer.
+def check_options(options: Mapping[str, object], defaults: Options = DEFAULTS) -> Options:
+    """A caller's keywords as options. Raises TaskRejected.
 
     With no `traceparent`, the tasks carry the caller's current trace context, if it has one.
     """
@@ -141,15 +91,18 @@ def wire_options(options: Mapping[str, object]) -> producer.WireOptions:
             raise TaskRejected(f"{name} is not an option: the client sets it")
     if options.get("traceparent") is None and (traceparent := current_traceparent()):
         options = {**options, "traceparent": traceparent}
-    wire: list[str] = []
+    fields = []
     for name, value in options.items():
         if name == "then" and isinstance(value, list | tuple):
             value = json.dumps(value, ensure_ascii=False, default=repr)
         if name == "notify" and not isinstance(value, str | bytes | None):
             raise TaskRejected(f"notify must be the name of one queue, not {value!r}")
         if name != "id":
-            wire += name, "" if value is None else _text(name, value)
-    return tuple(wire)
+            fields.append((name, "" if value is None else _text(name, value)))
+    return _read_options(tuple(fields), defaults)
+
+
+_read_options = lru_cache(maxsize=256)(read_options)
 
 
 def _text(name: str, value: object) -> str:

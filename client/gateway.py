@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from ..base.errors import BrokerUnavailable, TaskRejected
+from ..broker.entries import new_names
 from ..broker.estimates import Estimate
 from ..broker.redis.calls import MAX_TASKS
 from ..broker.redis.errors import RedisRefuses
 from ..config import ClientSettings
 from .asynchronous import AsyncTask, _wait, submit
-from .encoding import encode_id, ids_after, wire_options
+from .encoding import check_options, encode_id
 from .jobs.control import Jobs
 from .jobs.reading import JobResults, RowResult
 from .jobs.upload import Upload
@@ -63,15 +64,15 @@ class GatewayClient:
     async def _send(
         self, values: Sequence[object], options: Mapping[str, object], id_prefix: str, as_rows: bool
     ) -> list[AsyncTask | TaskRejected]:
-        ids, wire = ids_after(encode_id(id_prefix + secrets.token_hex(12))), wire_options(options)
-        if len(values) == 1:  # It can share its trip with those of other callers.
-            try:
-                return [await submit(self._session, values[0], options, next(ids))]
-            except TaskRejected as refusal:
-                return [refusal]
-        outcomes = await asyncio.to_thread(
-            self._session.submit_all, values, wire, ids, keep_part=True, as_rows=as_rows
-        )
+        fresh_id = encode_id(id_prefix + secrets.token_hex(12))
+        try:
+            if len(values) == 1:  # It can share its entry with those of other callers.
+                return [await submit(self._session, values[0], options, fresh_id)]
+            checked = check_options(options)
+        except TaskRejected as refusal:
+            return [refusal] * len(values)
+        send = partial(self._session.submit_all, keep_part=True, shows_ids=not as_rows)
+        outcomes = await asyncio.to_thread(send, values, checked, new_names(id_prefix))
         return [t if isinstance(t, TaskRejected) else AsyncTask(self._session, t) for t in outcomes]
 
     def task(self, task_id: str) -> AsyncTask:

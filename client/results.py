@@ -5,14 +5,17 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from ..base.errors import BrokerUnavailable, JitneyError, TaskNotFound
 from ..broker import producer
 from ..broker.keys import Keys
+from ..broker.producer import Arrival
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS, pages
 from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisRefuses
 from ..broker.redis.round_trip import RetryBudget
+from ..broker.results import FINAL, Result
 from ..config import ClientSettings
 from .threads import start_thread
 from .tracked import TrackedTask
@@ -23,7 +26,7 @@ _FEWEST_SWEPT = 4096
 _LIGHT_BYTES, _TRIM_EVERY_S = 1024, 0.05
 """Light entries may lie a little after they are read, since each trim's reply wakes the thread."""
 
-Listener = Callable[[producer.Result], None]
+Listener = Callable[[Result], None]
 
 
 @dataclass(eq=False)
@@ -183,12 +186,13 @@ class ResultReader:
             if all(isinstance(answer, str) for answer in answers.values()):
                 return
 
-    def _look_up(self, ids: Sequence[bytes]) -> dict[bytes, producer.Result | str | None]:
-        def ask(page: Sequence[bytes]) -> list[producer.Result | str | None]:
+    def _look_up(self, ids: Sequence[bytes]) -> dict[bytes, Result | str | None]:
+        def ask(page: Sequence[bytes]) -> list[Result | str | None]:
             return self._connection.call(producer.look_up(self._keys, page, self.name))
 
         answers = dict(zip(ids, producer.for_each(ids, ask), strict=True))
-        self._deliver((id_, got) for id_, got in answers.items() if isinstance(got, tuple))
+        ended = ((id_, got) for id_, got in answers.items() if isinstance(got, tuple))
+        self._deliver(Arrival(fields, [id_], [output]) for id_, (fields, output) in ended)
         return answers
 
     def _lost(self, task_id: bytes) -> JitneyError:
@@ -202,26 +206,33 @@ class ResultReader:
                 if any(w.since <= since and task.reply for w, task in waiters.items())
             ]
 
-    def _deliver(self, results: Iterable[tuple[bytes, producer.Result]]) -> None:
+    def _deliver(self, arrivals: Iterable[Arrival]) -> None:
         woken: list[Waiter] = []
-        heard: list[tuple[Listener, producer.Result]] = []
+        heard: list[tuple[Listener, Result]] = []
         with self._lock:
-            for task_id, result in results:
-                if task_id in self._listeners:
-                    heard += [(listener, result) for listener in self._listeners[task_id]]
-                if result[0]["status"] not in producer.FINAL:
-                    continue
-                self.followed.discard(task_id)
-                if (expected := self._tracked.pop(task_id, None)) and (task := expected()):
-                    task.result = result
-                if task_id in self._waiters:
-                    for waiter, task in self._waiters.pop(task_id).items():
-                        task.result = result
-                        woken.append(waiter)
+            for fields, ids, outputs in arrivals:
+                results = dict(zip(ids, zip(repeat(fields), outputs), strict=True))
+                for task_id in results.keys() & self._listeners.keys():
+                    heard += [(listener, results[task_id]) for listener in self._listeners[task_id]]
+                if fields["status"] in FINAL:
+                    woken += self._end(results)
         for listener, result in heard:
             listener(result)
         for waiter in woken:
             waiter.wake()
+
+    def _end(self, results: dict[bytes, Result]) -> list[Waiter]:
+        """Give tasks their final results, under the lock. Returns those who wait for them."""
+        woken = []
+        self.followed.difference_update(results)
+        for task_id, result in results.items():
+            if (expected := self._tracked.pop(task_id, None)) and (task := expected()):
+                task.result = result
+        for task_id in results.keys() & self._waiters.keys():
+            for waiter, task in self._waiters.pop(task_id).items():
+                task.result = results[task_id]
+                woken.append(waiter)
+        return woken
 
     def _fail(self, ids: list[bytes], error: Callable[[bytes], JitneyError]) -> None:
         with self._lock:

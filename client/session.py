@@ -5,17 +5,22 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from ..base.errors import BrokerUnavailable, TaskRejected
-from ..broker import estimates, producer
+from ..base.options import Options
+from ..broker import entries, estimates, inbox, producer
+from ..broker.entries import NewTask
 from ..broker.keys import Keys
-from ..broker.redis.calls import Call, T, pages
+from ..broker.redis.calls import Call, T
 from ..broker.redis.connection import Connection
-from ..broker.wire import IN_PACK
+from ..broker.results import FINAL
 from ..config import ClientSettings, load_client
 from .bulk import Bulk, send_all
 from .diagnosis import Diagnosis
-from .encoding import encode_id, encode_input, ids_after, random_stem, wire_options
+from .encoding import check_options, encode_id, encode_input
 from .results import ResultReader, Waiter, not_found
 from .stages import ChainStages
 from .submitter import Submission, Submitter
@@ -46,8 +51,7 @@ class Session:
         self.stages = ChainStages(self.keys, self._connection, self.settings)
         self.diagnosis = Diagnosis(self.stages, self._logs)
         self._reader = ResultReader(self.keys, self.settings, self.diagnosis.log_obstacle)
-        self._submitter = Submitter(self.keys, self._connection, self.settings)
-        self._ids = ids_after(random_stem())
+        self._submitter = Submitter(self.keys, self._connection, self.settings, self._reader)
         # The threads must not keep a forgotten client alive, nor outlive it.
         self._end_threads = weakref.finalize(self, _end_threads, self._reader, self._submitter)
 
@@ -71,11 +75,11 @@ class Session:
             call, settings.redis_outage_s if patient else settings.redis_retry_s
         )
 
-    def admit(self, admissions: Sequence[Call[producer.Admitted]]) -> None:
+    def admit(self, admissions: Sequence[Call[producer.Refusals]]) -> None:
         """Make calls that must all succeed, and be on `min_replicas`. Raises the first refusal."""
         self.reader.check_open()
-        for answer in self._submitter.admit(admissions, len(admissions)):
-            for refusal in answer.refused.values():
+        for refused in self._submitter.admit(admissions, len(admissions)):
+            for refusal in refused.values():
                 raise refusal
 
     def close(self) -> None:
@@ -94,29 +98,32 @@ class Session:
         """Send one task, and have `wake` called once the submission tells how that went."""
         self.reader.check_open()
         task_id = options.get("id")
-        wire, payload = wire_options({**options, "id": None}), encode_input(value)
+        checked, payload = check_options({**options, "id": None}), encode_input(value)
         if task_id is None or task_id == "":
-            task = TrackedTask(fresh_id or next(self._ids), self.reader.name)
-            self.reader.expect([task])
+            task = TrackedTask(fresh_id, self.reader.name)
         else:
             # A chosen id may name a task that has ended, so its result is looked up when wanted.
             task = TrackedTask(encode_id(task_id))
-        submission = Submission(task.reply, wire, task.id, payload, wake)
+        replies = entries.reply_names(task.reply, checked)
+        submission = Submission(NewTask(checked, payload, task.id, replies), task, wake)
         self._submitter.send(submission, may_block)
         return task, submission
 
     def submit_all(
         self,
         values: Sequence[object],
-        options: producer.WireOptions,
-        ids: Iterator[bytes] | None = None,
+        options: Options,
+        names: Iterator[str] | None = None,
         keep_part: bool = False,
-        as_rows: bool = False,
+        shows_ids: bool = True,
     ) -> list[TrackedTask | TaskRejected]:
         """One task or refusal for each value. Bulk says what the last arguments mean."""
-        reader, bulk = self.reader, Bulk(options, ids or self._ids, as_rows, keep_part)
+        reader, bulk = (
+            self.reader,
+            Bulk(options, names or self._submitter.names, shows_ids, keep_part),
+        )
         reader.check_open()
-        return send_all(self.keys, self._submitter, reader, values, bulk)
+        return send_all(self._submitter, reader, values, bulk)
 
     def must_follow(self, task: TrackedTask) -> bool:
         """Whether Redis has yet to be told to send this result here."""
@@ -128,7 +135,8 @@ class Session:
 
     def drain(self) -> None:
         """Wait until all that is in the reply stream now has been delivered."""
-        marker, arrived = TrackedTask(b"marker " + next(self._ids)), threading.Event()
+        (marker_id,) = entries.ids_of(next(self._submitter.names).encode(), 0, 1)
+        marker, arrived = TrackedTask(marker_id), threading.Event()
         reader, waiter = self.reader, Waiter(arrived.set)
         reader.add_waiter(marker, waiter)
         try:
@@ -156,7 +164,7 @@ class Session:
 
     def status(self, task: TrackedTask) -> str:
         status = task.result[0]["status"] if task.result else self._look_up(task, "")
-        return self.stages.status(task.id) if status == producer.AWAY else status
+        return self.stages.status(task.id) if status == producer.FORWARDED else status
 
     def statuses(self, tasks: Sequence[TrackedTask]) -> list[str | None]:
         """Many admitted tasks' statuses in few trips. None stands for a task that is gone."""
@@ -167,7 +175,7 @@ class Session:
             if isinstance(answer, tuple):
                 task.result = answer
             else:
-                found[task.id] = "waiting" if answer == producer.AWAY else answer
+                found[task.id] = "waiting" if answer == producer.FORWARDED else answer
         return [task.result[0]["status"] if task.result else found[task.id] for task in tasks]
 
     def estimate(self, task: TrackedTask) -> estimates.Estimate | None:
@@ -183,32 +191,23 @@ class Session:
         return status == "cancelled" if task.result else self.stages.cancel(task.id)
 
     def forget(self, task: TrackedTask) -> bool:
-        if self.status(task) not in producer.FINAL:
+        if self.status(task) not in FINAL:
             return False
         if not task.forgotten:  # Or it might free a later task of the same id.
             if task.id in self.reader.followed:
                 self.drain()
             self._connection.call(
-                producer.forget(self.keys, [task.id]), self.settings.redis_retry_s
+                producer.forget(self.keys, [(task.id, 1)]), self.settings.redis_retry_s
             )
             task.forgotten = True
         return True
 
-    def discard(self, tasks: Sequence[TrackedTask], may_stream: bool = True) -> None:
-        """Cancel the tasks that have not ended, and free the results of all.
-
-        A pack's results are freed with its last row, so rows must come in order.
-        """
-        forget = producer.forget if may_stream else producer.drop_records
-        recorded = [task.id for task in tasks if not (task.result and IN_PACK in task.result[0])]
-        calls = [forget(self.keys, page) for page in pages(recorded, len)]
-        packs = [task.last_of for task in tasks if task.last_of]
-        calls += [producer.drop_packs(self.keys, page) for page in pages(packs, len)]
-        # If Redis is away, only a saving is lost: records expire by themselves.
+    def discard(self, tasks: Sequence[TrackedTask]) -> None:
+        """Cancel the tasks that have not ended, and free the results of all."""
+        runs = list(entries.neighbours([task.id for task in tasks]))
+        # If Redis is away, only a saving is lost: results expire by themselves.
         with suppress(BrokerUnavailable):
-            self._for_each([task.id for task in tasks if not task.result], producer.cancel, 0)
-            if calls:
-                self._connection.pipeline(calls)
+            self._for_each(runs, partial(producer.forget, cancel=True), 0)
 
     def timed_out(self, task: TrackedTask, timeout: float | None) -> TimeoutError:
         """The error for a wait that was too long, with the cause if Redis tells it at once."""
@@ -223,14 +222,14 @@ class Session:
 
     def _for_each(
         self,
-        ids: Sequence[bytes],
-        make_call: Callable[[Keys, Sequence[bytes]], Call[list[T]]],
+        items: Sequence[Any],
+        make_call: Callable[[Keys, Sequence[Any]], Call[list[T]]],
         retry_s: float | None = None,
     ) -> list[T]:
         retry_s = self.settings.redis_retry_s if retry_s is None else retry_s
         return [
             *producer.for_each(
-                ids, lambda page: self._connection.call(make_call(self.keys, page), retry_s)
+                items, lambda page: self._connection.call(make_call(self.keys, page), retry_s)
             )
         ]
 
@@ -245,13 +244,10 @@ class Session:
             self.drain()  # With a short result_ttl, the result may be there alone.
             answer = task.result
         # A task sent with a plain XADD has no record until it is admitted, so do that now.
-        # The bound keeps a steady flow into the inbox from holding us here.
-        rounds = None
-        while answer is None and rounds != 0:
-            left, (answer,) = self._connection.pipeline(
-                [producer.admit_inbox(self.keys), look], retry_s
-            )
-            rounds = left if rounds is None else min(left, rounds - 1)
+        if answer is None:
+            for _ in chain(inbox.admit_all(self._connection, self.keys, retry_s), [None]):
+                if (answer := self._connection.call(look, retry_s)[0]) is not None:
+                    break
         if is_new and not isinstance(answer, str):
             self.reader.followed.discard(task.id)
         if answer is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..base import codec
 from ..base.errors import JitneyError, StreamRestarted, TaskNotFound
-from ..broker.producer import FINAL, Result
+from ..broker.results import FINAL, Result
 from .session import Session
 from .tracked import TrackedTask
 from .waiting import Wait

@@ -10,36 +10,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.errors import BrokerUnavailable
-from ..broker import producer
+from ..broker import entries, producer
+from ..broker.entries import NewEntry, NewTask
 from ..broker.keys import Keys
-from ..broker.producer import Admitted
+from ..broker.producer import Refusals
 from ..broker.redis.calls import Call, pages
 from ..broker.redis.connection import Connection
 from ..config import ClientSettings
+from .results import ResultReader
 from .threads import start_thread
+from .tracked import TrackedTask
+
+_LAST_TRY_S = 10
+"""How long after `redis_retry_s` the last try of a submit may still reach Redis."""
 
 
 @dataclass(slots=True)
 class Submission:
     """One task on its way. Once `wake` has been called, Redis has it, or `error` says why not."""
 
-    reply: str
-    options: producer.WireOptions
-    id: bytes
-    payload: bytes
+    task: NewTask
+    tracked: TrackedTask
+    """If it has no id yet, it gets one when it is put in an entry."""
     wake: Callable[[], object]
     error: Exception | None = None
 
 
 class Submitter:
-    """Sends tasks. Single submits that overlap share a trip, but none is delayed for that.
+    """Sends tasks. Single submits that overlap share an entry, but none is delayed for that.
 
     A caller that finds no trip under way makes its own. A thread sends for those that come
     meanwhile, and for coroutines. It shares no lock with any caller, so one that a signal
     interrupts, or that submits from a signal's handler, holds up no one.
     """
 
-    def __init__(self, keys: Keys, connection: Connection, settings: ClientSettings) -> None:
+    def __init__(
+        self, keys: Keys, connection: Connection, settings: ClientSettings, reader: ResultReader
+    ) -> None:
+        self.names = entries.new_names()
+        self._reader = reader
         self._keys = keys
         self._connection = connection
         self._settings = settings
@@ -49,8 +58,8 @@ class Submitter:
         self._thread_sending = self._closed = False
 
     def admit(
-        self, admissions: Sequence[Call[Admitted]], count: int, connection: Connection | None = None
-    ) -> list[Admitted]:
+        self, admissions: Sequence[Call[Refusals]], count: int, connection: Connection | None = None
+    ) -> list[Refusals]:
         """Make one trip now, with calls that admit `count` tasks in all."""
         calls: list[Call[Any]] = [*admissions]
         wanted, retry_s = self._settings.min_replicas, self._settings.redis_retry_s
@@ -62,8 +71,8 @@ class Submitter:
                 (connection or self._connection).pipeline(calls, retry_s, repeated),
                 True,
             )
-            admitted: list[Admitted] = answers[: len(admissions)]
-            all_refused = sum(len(one.refused) for one in admitted) == count
+            admitted: list[Refusals] = answers[: len(admissions)]
+            all_refused = sum(len(refused) for refused in admitted) == count
             if not wanted or answers[-1] >= wanted or all_refused:
                 return admitted
             if time.monotonic() > give_up_at:
@@ -71,6 +80,18 @@ class Submitter:
                     f"only {answers[-1]} of min_replicas = {wanted} replicas confirmed the task; "
                     "the primary has it, and it may run"
                 )
+
+    def admit_entries(
+        self, sent: Sequence[NewEntry], reply: str, connection: Connection | None = None
+    ) -> Refusals:
+        """Make one round trip now. The refusals are by index among the tasks of all the entries."""
+        retry_s, calls, firsts, count = self._settings.redis_retry_s + _LAST_TRY_S, [], [], 0
+        for some in entries.calls_of(sent):
+            calls.append(producer.admit(self._keys, some, reply, retry_s))
+            firsts.append(count)
+            count += sum(entry.inputs.length for entry in some)
+        answers = zip(firsts, self.admit(calls, count, connection), strict=True)
+        return {first + at: error for first, refused in answers for at, error in refused.items()}
 
     def send(self, submission: Submission, may_block: bool) -> None:
         if may_block and not self._thread_sending and self._caller_sending.acquire(blocking=False):
@@ -106,7 +127,7 @@ class Submitter:
 
     def _send_all(self, submissions: list[Submission], connection: Connection) -> None:
         failure: Exception | None = None
-        for page in pages(submissions, lambda one: len(one.payload)):
+        for page in pages(submissions, lambda one: len(one.task.input)):
             try:
                 if not failure:  # Or each page would wait out the same outage in turn.
                     self._send_page(page, connection)
@@ -118,14 +139,15 @@ class Submitter:
                 one.wake()
 
     def _send_page(self, page: Sequence[Submission], connection: Connection) -> None:
-        groups: dict[tuple[str, producer.WireOptions], list[Submission]] = {}
-        for one in page:
-            groups.setdefault((one.reply, one.options), []).append(one)
-        admissions = [
-            producer.admit(self._keys, reply, options, [(one.id, one.payload) for one in group])
-            for (reply, options), group in groups.items()
-        ]
-        answers = self.admit(admissions, len(page), connection)
-        for group, admitted in zip(groups.values(), answers, strict=True):
-            for index, refusal in admitted.refused.items():
-                group[index].error = refusal
+        grouped = entries.group([one.task for one in page], self.names)
+        in_order = [page[index] for _, indexes in grouped for index in indexes]
+        ids = [task_id for entry, _ in grouped for task_id in entry.task_ids()]
+        for one, task_id in zip(in_order, ids, strict=True):
+            one.tracked.id = task_id
+        if expected := [one.tracked for one in page if one.tracked.reply]:
+            self._reader.expect(expected)
+        reply = self._reader.name if expected else ""
+        for index, refusal in self.admit_entries(
+            [e for e, _ in grouped], reply, connection
+        ).items():
+            in_order[index].error = refusal

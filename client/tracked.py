@@ -6,8 +6,7 @@ from typing import Any
 
 from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled, TaskExpired, TaskFailed
-from ..broker.producer import Result
-from ..broker.wire import rejection
+from ..broker.results import Result, rejection
 
 _DETAILS: dict[str, Callable[[str], Any]] = {
     "attempts": int,
@@ -24,7 +23,7 @@ _DETAILS: dict[str, Callable[[str], Any]] = {
 class TrackedTask:
     """A task's id, and its result once that has arrived."""
 
-    __slots__ = ("__weakref__", "forgotten", "id", "last_of", "reply", "result")
+    __slots__ = ("__weakref__", "forgotten", "id", "reply", "result")
 
     def __init__(self, task_id: bytes, reply: str = "") -> None:
         self.id = task_id
@@ -32,8 +31,6 @@ class TrackedTask:
         """The reply stream on which Redis is known to announce the result."""
         self.result: Result | None = None
         self.forgotten = False
-        self.last_of = b""
-        """The id of the pack whose last row this is. Its results are freed together."""
 
     @property
     def name(self) -> str:

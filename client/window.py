@@ -11,7 +11,7 @@ from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from .byte_budget import ByteBudget
-from .encoding import encode_input, wire_options
+from .encoding import check_options, encode_input
 from .intake import Intake
 from .session import Session
 from .tracked import TrackedTask
@@ -44,8 +44,7 @@ class Window:
         self._wait = Wait(session, timeout)
         self._is_timed = timeout is not None
         self._return_exceptions = return_exceptions
-        self._options = wire_options(options)
-        self._may_stream = bool(options.keys() & {"stream", "streaming"})
+        self._options = check_options(options)
         self._budget = ByteBudget(session.settings, session.keys.queue, options)
         self._intake = Intake(self._send_new)
         self._has_more = True
@@ -99,7 +98,7 @@ class Window:
         self._free_results()
         self._bytes_to_free = 0
         if not has_new and (due := dict(islice(self._unsent.items(), MAX_TASKS))):
-            outcomes = self._session.submit_all([*due.values()], self._options, as_rows=True)
+            outcomes = self._session.submit_all([*due.values()], self._options, shows_ids=False)
             for place, outcome in zip(due, outcomes, strict=True):
                 if not isinstance(outcome, QueueFull):
                     self._rows[place - self._taken] = outcome
@@ -151,7 +150,7 @@ class Window:
         """Nobody will read what is still in flight, so cancel it."""
         self._intake.close()
         unread = [row for row in self._rows if isinstance(row, TrackedTask)]
-        self._session.discard(self._to_free + unread, self._may_stream)
+        self._session.discard(self._to_free + unread)
 
     def _add(self, value: object) -> bool:
         """Take one input. Returns whether to read another."""
@@ -173,7 +172,7 @@ class Window:
         return bool(self._rows) and self._rows[0] is None
 
     def _send_new(self, values: list[object]) -> None:
-        outcomes = self._session.submit_all(values, self._options, as_rows=True)
+        outcomes = self._session.submit_all(values, self._options, shows_ids=False)
         rows = [None if isinstance(one, QueueFull) else one for one in outcomes]
         if not all(rows):
             self._unsent |= {self._sent + at: values[at] for at, row in enumerate(rows) if not row}
@@ -185,7 +184,7 @@ class Window:
     def _free_results(self) -> None:
         tasks = self._to_free[:]
         del self._to_free[: len(tasks)]
-        self._session.discard(tasks, self._may_stream)
+        self._session.discard(tasks)
 
 
 def _encoded(value: object) -> tuple[object, int]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from ..base.names import check_name
 from .built_ins import BUILT_INS, traits_of
 from .values import (
     Amount,
@@ -15,7 +16,6 @@ from .values import (
     Count,
     Positive,
     Version,
-    check_name,
     items,
     lower,
     number_as_text,

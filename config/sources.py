@@ -19,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from ..base.errors import JitneyError
+from ..base.names import check_name
 from .applicability import unused_settings, with_shared_arguments
 from .secret_files import list_secrets, read_secret
 from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings

@@ -1,7 +1,7 @@
 """When a worker goes to Redis for one queue, and what that trip carries.
 
-Every trip carries the outbox and a pull, which also publishes the worker's counts. A heartbeat,
-upkeep, the inbox and jobs go along when they are due. The last trips leave and do not pull.
+Every trip carries the reports and a pull, which also publishes the worker's counts. A heartbeat,
+upkeep and the inbox go along when they are due. The last trips leave and do not pull.
 """
 
 import math
@@ -15,10 +15,8 @@ RETRY_S = 0.2
 _AT_ONCE = -math.inf
 _USUAL_CALL, _MAX_CALLS = 256, 16
 """The size that one call of a pull is first expected to bring, and the most calls in a trip."""
-_INBOX_CALL = 100
-"""The entries that one call admits."""
-JOBS_EVERY_S = 0.01
-"""Trips that follow each other faster than this share one call for the jobs."""
+_INBOX_TURN_S = 0.01
+"""While another worker admits the inbox, this one looks again after so long."""
 
 
 class Offer(NamedTuple):
@@ -36,7 +34,7 @@ class WorkerState(NamedTuple):
     offer: Offer
     instances: dict[str, bool]
     """For each instance, whether the tasks aimed at it should wait for it."""
-    has_outbox: bool
+    has_reports: bool
     model: ModelState = ModelState()
 
     @property
@@ -47,17 +45,15 @@ class WorkerState(NamedTuple):
 class TripPlan(NamedTuple):
     """The parts of the next trip, in the order in which they run. With none, wait for `wake_at`."""
 
-    outbox: bool = False
+    reports: bool = False
     heartbeat: bool = False
     upkeep: bool = False
-    inbox: int = 0
-    """So many calls, since a backlog there must yield all that the pull has room for."""
+    inbox: bool = False
+    """Admit the page of the inbox that was read last, and read the next."""
     pull: int = 0
     """So many calls, since one brings only a part of a large batch."""
     leave: bool = False
     wake_at: float = _AT_ONCE
-    jobs: bool = False
-    """Store the jobs' results and feed their rows, just before the pull."""
 
     @property
     def is_due(self) -> bool:
@@ -73,14 +69,8 @@ class SyncState:
     upkeep_at: float = _AT_ONCE
     retry_at: float = _AT_ONCE
     pull_due: bool = False
-    inbox_due: bool = False
-    left_in_inbox: int = 0
-    has_jobs: bool = False
-    jobs_at: float = _AT_ONCE
-    jobs_are_behind: bool = False
-    """The last trip left them out, so they are due at `jobs_at` even if nothing else is."""
-    pulled_since_jobs: int = 0
-    redis_is_full: bool = False
+    inbox_at: float | None = None
+    """When the inbox is next to be read. None while it is empty, and a signal will tell."""
     leaving: bool = False
     offered: Offer | None = None
     instances: dict[str, bool] | None = None
@@ -92,8 +82,9 @@ class SyncState:
 
     def signalled(self, kinds: Collection[str]) -> None:
         self.pull_due |= bool(kinds)
-        self.inbox_due |= "inbox" in kinds
-        if "chores" in kinds:
+        if "inbox" in kinds:
+            self.inbox_at = _AT_ONCE
+        if "upkeep" in kinds:
             self.upkeep_at = _AT_ONCE
         if "heartbeat" in kinds:
             self.heartbeat_at = _AT_ONCE
@@ -106,19 +97,14 @@ class SyncState:
             self.model = worker.model
         if plan.upkeep:
             self.upkeep_at = next_at
-        if plan.jobs:
-            self.jobs_at, self.pulled_since_jobs = began_at + JOBS_EVERY_S, 0
-        self.jobs_are_behind = self.has_jobs and not plan.jobs
-        self.pull_due = self.inbox_due = False
-        self.offered, self.left_in_inbox = worker.offer, 0
+        self.pull_due, self.offered = False, worker.offer
 
     def failed(self, now: float) -> None:
         """The trip may have run in part, and a heartbeat settles what the worker holds."""
-        self.retry_at, self.heartbeat_at, self.inbox_due = now + RETRY_S, _AT_ONCE, True
+        self.retry_at, self.heartbeat_at, self.inbox_at = now + RETRY_S, _AT_ONCE, _AT_ONCE
 
     def pulled(self, sizes: Sequence[int], capped: bool) -> None:
         """Record what each call brought. All but the last were capped, and perhaps that too."""
-        self.pulled_since_jobs += sum(sizes) * self.has_jobs
         if capped or len(sizes) > 1:
             self.call_size = max(1, sizes[0])
         elif sizes[0]:
@@ -126,18 +112,12 @@ class SyncState:
         # Redis takes a worker that has got tasks for busy, even if it has another idle instance.
         self.pull_due |= capped or bool(any(sizes) and self.offered and self.offered.demand.idle)
 
-    def admitted(self, left_in_inbox: int) -> None:
-        self.left_in_inbox = left_in_inbox
-
-    def advanced_jobs(self, has_jobs: bool, has_more: bool) -> None:
-        self.has_jobs = has_jobs or has_more
-        self.redis_is_full &= self.has_jobs
-        if has_more:
-            self.jobs_at, self.jobs_are_behind = _AT_ONCE, True
-
-    def job_portion(self, room: int) -> int:
-        """The size that each job should have in line, to last until the next call for the jobs."""
-        return max(room, 2 * self.pulled_since_jobs)
+    def read_inbox(self, has_entries: bool | None, now: float) -> None:
+        """Record what the inbox had. That is None if it was another worker's turn."""
+        if has_entries is None:
+            self.inbox_at = now + _INBOX_TURN_S
+        else:
+            self.inbox_at = _AT_ONCE if has_entries else None
 
     def schedule_upkeep(self, due_at: float) -> None:
         self.upkeep_at = min(self.upkeep_at, due_at)
@@ -147,22 +127,14 @@ def plan_trip(sync: SyncState, worker: WorkerState, now: float) -> TripPlan:
     if now < sync.retry_at:
         return TripPlan(wake_at=sync.retry_at)
     if sync.leaving:
-        # The heartbeat makes the consumer group again, if Redis has lost its data.
-        return TripPlan(worker.has_outbox, heartbeat=True, leave=True, jobs=sync.has_jobs)
+        return TripPlan(worker.has_reports, heartbeat=True, leave=True)
     is_news = (worker.instances, worker.ready) != (sync.instances, sync.ready)
     is_news |= sync.model not in (None, worker.model)
     heartbeat = sync.heartbeat_at <= now or is_news
     upkeep = heartbeat or sync.upkeep_at <= now
-    changed = worker.has_outbox or worker.offer != sync.offered
-    room, left = worker.offer.demand.room, sync.left_in_inbox
-    inbox = _calls(min(room, left), _INBOX_CALL) if sync.inbox_due or left else 0
-    jobs_at = sync.jobs_at if sync.jobs_are_behind else math.inf
-    if upkeep or changed or inbox or sync.pull_due or jobs_at <= now:
-        pull = _calls(room, sync.call_size)
-        jobs = upkeep or (sync.has_jobs and sync.jobs_at <= now)
-        return TripPlan(worker.has_outbox, heartbeat, upkeep, inbox, pull, jobs=jobs)
-    return TripPlan(wake_at=min(sync.heartbeat_at, sync.upkeep_at, jobs_at))
-
-
-def _calls(size: int, call_size: int) -> int:
-    return max(1, min(math.ceil(size / call_size), _MAX_CALLS))
+    changed = worker.has_reports or worker.offer != sync.offered
+    inbox_at = math.inf if sync.inbox_at is None else sync.inbox_at
+    if upkeep or changed or inbox_at <= now or sync.pull_due:
+        calls = max(1, min(math.ceil(worker.offer.demand.room / sync.call_size), _MAX_CALLS))
+        return TripPlan(worker.has_reports, heartbeat, upkeep, inbox_at <= now, calls)
+    return TripPlan(wake_at=min(sync.heartbeat_at, sync.upkeep_at, inbox_at))

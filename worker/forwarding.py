@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import structlog
 
 from ..base.errors import JitneyError
-from ..broker.delivery.forwarder import Forwarder
+from ..broker.outboxes.forwarder import Forwarder
 from ..config import Settings
 
 
@@ -20,7 +20,7 @@ class Forwarding:
 
     def __init__(self, queue: str, settings: Settings) -> None:
         self._queue = queue
-        self._forwarder = Forwarder(settings, settings.name, settings.lease_s)
+        self._forwarder = Forwarder(settings, settings.lease_s)
         self._woken = asyncio.Event()
         self._due_at: dict[str, float] = {}
         """For this queue and its neighbours."""

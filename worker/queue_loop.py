@@ -12,9 +12,8 @@ import structlog
 
 from ..base.errors import JitneyError, StartError
 from ..base.records import Ending, ModelState, Reload, Rival
-from ..broker import jobs, producer
+from ..broker import inbox
 from ..broker.consumer import Heartbeat, Pulled, Upkeep
-from ..broker.delivery import routes
 from ..broker.redis.async_connection import AsyncConnection
 from ..broker.redis.calls import Call
 from ..broker.redis.errors import NewerLayout, RedisRefuses, ScriptFailed
@@ -39,13 +38,15 @@ class QueueLoop:
         self._worker = worker
         self._dispatcher = worker.dispatcher
         self._queue = worker.queue
-        self._outbox = worker.outbox
-        self._consumer = worker.outbox.consumer
+        self._reports = worker.reports
+        self._consumer = worker.reports.consumer
         self._observers = observers
         self._connection = AsyncConnection(settings.redis_url, self._queue)
         self._signals = Signals(settings.redis_url, self._consumer.keys, worker.changed.set)
         self._forwarding = Forwarding(self._queue, settings)
         self._has_routing = False
+        self._inbox_page: inbox.InboxPage | None = None
+        """What the last round trip has read of the inbox, for the next to admit."""
         self._sync = SyncState(settings.lease_s)
         self._log = structlog.get_logger().bind(queue=self._queue)
         self._outage_s = settings.redis_outage_s
@@ -67,12 +68,12 @@ class QueueLoop:
                 if plan.is_due:
                     await self._make_trip(plan, state, now)
                     self._dispatcher.advance()
-                if self._outbox.connected:
+                if self._reports.connected and self._sync.inbox_at is None:
                     self._signals.listen()
                 if not plan.is_due:
                     await self._sleep_until(plan.wake_at)
         finally:
-            self._forwarding.stop(self._has_routing and self._outbox.connected)
+            self._forwarding.stop(self._has_routing and self._reports.connected)
             await self._signals.close()
             await self._connection.close()
             await forwarding
@@ -88,10 +89,10 @@ class QueueLoop:
         self._give_up_at = -math.inf
 
     def _signalled(self, kinds: set[str]) -> None:
-        if "deliveries" in kinds:
+        if "outbox" in kinds:
             self._has_routing = True
             self._forwarding.wake()
-        self._sync.signalled(kinds - {"deliveries"})
+        self._sync.signalled(kinds - {"outbox"})
 
     async def _sleep_until(self, wake_at: float) -> None:
         with suppress(TimeoutError):
@@ -106,7 +107,7 @@ class QueueLoop:
         except JitneyError as error:
             self._failed(error)
             return
-        self._outbox.delivered()
+        self._reports.delivered()
         self._sync.succeeded(plan, state, now)
         if self._trouble:
             self._trouble, self._script_budget = None, RetryBudget(self._outage_s)
@@ -120,27 +121,25 @@ class QueueLoop:
     def _parts(
         self, plan: TripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]
     ) -> Iterator[Part]:
-        if plan.outbox:
-            yield from ((call, self._on_published) for call in self._outbox.seal())
+        if plan.reports:
+            yield from ((call, self._on_published) for call in self._reports.seal())
         if plan.heartbeat:
-            # Entries that this trip releases count as held, in case only that part of it fails.
-            entries = self._dispatcher.entries() | self._outbox.sealed_entries
-            call = self._consumer.heartbeat(
-                entries, state.instances, state.ready, self._outbox.trip
-            )
+            # Tasks that this round trip lets go of count as held, in case only that part fails.
+            held = self._dispatcher.holdings() + self._reports.sealed_tasks
+            number = self._reports.round_trip
+            call = self._consumer.heartbeat(held, state.instances, state.ready, number)
             yield call, self._on_heartbeat
-            yield routes.any_routing(self._consumer.keys), self._on_routing
             if not plan.leave:
                 yield self._consumer.state_model(state.model), partial(self._on_model, state.model)
         if plan.upkeep:
-            yield from ((call, self._on_upkeep) for call in self._consumer.upkeep())
-        for _ in range(plan.inbox):
-            yield producer.admit_inbox(self._consumer.keys), self._sync.admitted
-        if plan.jobs:
-            keys, portion = self._consumer.keys, self._sync.job_portion(state.offer.demand.room)
-            yield jobs.advance(keys, portion, self._sync.redis_is_full), self._on_jobs
-            if self._sync.has_jobs:
-                yield jobs.is_redis_full(keys), self._on_memory
+            yield self._consumer.upkeep(), partial(self._on_upkeep, plan.heartbeat)
+        if plan.inbox:
+            keys, page, self._inbox_page = self._consumer.keys, self._inbox_page, None
+            yield from (
+                (call, _ignore) for call in (inbox.admit(keys, page, page.sent) if page else ())
+            )
+            count = max(inbox.USUAL_PAGE, state.offer.demand.room)
+            yield inbox.read(keys, count, self._consumer.name), self._on_inbox
         if plan.pull:
             yield self._consumer.pull(*state.offer, self._dispatcher.rate_usage.take()), on_pull
             yield from ((self._consumer.pull_more(), on_pull) for _ in range(plan.pull - 1))
@@ -149,7 +148,7 @@ class QueueLoop:
         if plan.leave:
             yield self._consumer.leave(), self._on_leave
 
-    def _on_published(self, endings: Sequence[Ending] | None) -> None:
+    def _on_published(self, endings: Sequence[Ending]) -> None:
         if endings:
             for observer in self._observers:
                 observer.published(self._queue, endings)
@@ -157,31 +156,28 @@ class QueueLoop:
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         for observer in self._observers:
             observer.ended_in_redis(self._queue, heartbeat.tally)
-        if self._dispatcher.drop_lost(heartbeat.lost, heartbeat.ended_rows):
+        if self._dispatcher.drop_lost(heartbeat.lost):
             self._sync.signalled({"heartbeat"})  # A canceller waits to see that we have let go.
+        self._dispatcher.hand_back_purged(heartbeat.purged)
         if heartbeat.order:
             self._worker.follow_order(heartbeat.order)
-
-    def _on_routing(self, keys_found: int) -> None:
-        self._has_routing = bool(keys_found)
-        if keys_found:
-            self._forwarding.wake(survey=True)
 
     def _on_model(self, stated: ModelState, answer: tuple[Rival | None, Reload | None]) -> None:
         self._worker.follow_model(stated.version, *answer)
 
-    def _on_upkeep(self, upkeep: Upkeep) -> None:
+    def _on_upkeep(self, with_heartbeat: bool, upkeep: Upkeep) -> None:
+        self._has_routing = upkeep.has_routes
+        if upkeep.has_routes and with_heartbeat:
+            self._forwarding.wake(survey=True)
         self._sync.schedule_upkeep(time.monotonic() + upkeep.due_in_s)
         if upkeep.dead_worker:
             self._log.warning("worker_dead", worker=upkeep.dead_worker, reclaimed=upkeep.reclaimed)
             for observer in self._observers:
                 observer.reclaimed(self._queue, upkeep.reclaimed)
 
-    def _on_jobs(self, advanced: jobs.Advanced) -> None:
-        self._sync.advanced_jobs(*advanced)
-
-    def _on_memory(self, is_full: bool) -> None:
-        self._sync.redis_is_full = is_full
+    def _on_inbox(self, page: inbox.InboxPage | None) -> None:
+        self._inbox_page = page if page and page.sent else None
+        self._sync.read_inbox(None if page is None else bool(page.sent), time.monotonic())
 
     def _on_pull(self, pulls: list[Pulled]) -> None:
         sizes = [sum(task.size for task in pulled.tasks) for pulled in pulls]
@@ -189,18 +185,17 @@ class QueueLoop:
         if pulls[-1].stopped == "limits":
             self._sync.signalled({"heartbeat"})
         tasks = [task for pulled in pulls for task in pulled.tasks]
-        resumed = [entry for pulled in pulls for entry in pulled.resumed]
-        self._worker.receive(pulls[-1]._replace(tasks=tasks, resumed=resumed))
+        self._worker.receive(pulls[-1]._replace(tasks=tasks))
 
     def _on_leave(self, is_gone: bool) -> None:
         self._has_left = is_gone
 
     def _failed(self, error: JitneyError) -> None:
-        self._outbox.undelivered()
+        self._reports.undelivered()
         self._sync.failed(time.monotonic())
         is_final = isinstance(error, RedisRefuses if self._sync.instances is None else NewerLayout)
         is_final |= isinstance(error, ScriptFailed) and not self._script_budget.lasts()
-        if self._sync.leaving and not self._outbox:
+        if self._sync.leaving and not self._reports:
             self._has_left = True  # We hold nothing, and the lease ends by itself.
         elif is_final:
             raise StartError(str(error))
@@ -210,3 +205,7 @@ class QueueLoop:
             self._trouble = str(error)
             event = "script_failed" if isinstance(error, ScriptFailed) else "redis_trouble"
             self._log.error(event, reason=self._trouble)
+
+
+def _ignore(_: object) -> None:
+    """For a call whose answer changes nothing."""

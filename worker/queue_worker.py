@@ -18,11 +18,11 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.holds import HoldReport
 from .dispatch.turns import DeviceTurns
 from .observer import Observer
-from .outbox import Outbox
 from .placement.placements import Placements
 from .placement.reloader import Reloader
 from .placement.scaler import Scaler
 from .placement.swapper import Swapper
+from .reports import Reports
 
 _NO_DEMAND = Demand(0, 0, {}, idle=False, batch_size=1)
 
@@ -55,9 +55,9 @@ class QueueWorker:
         self.paused = False
         self.changed = asyncio.Event()
         """Set whenever `state` may have changed."""
-        self.outbox = Outbox(Consumer(queue, config.settings, own), own)
+        self.reports = Reports(Consumer(queue, config.settings, own), own)
         self.dispatcher = Dispatcher(
-            queue, config, self.outbox, shared.observers, self._on_change, turns, throttle
+            queue, config, self.reports, shared.observers, self._on_change, turns, throttle
         )
         self._shared = shared
         self._turns = turns
@@ -104,7 +104,7 @@ class QueueWorker:
             demand = replace(demand, idle=False, idle_room=0)
         offer = Offer(demand, counts, self.dispatcher.may_pull_trial(self._shared.trials))
         instances = self._placements.up_by_id()
-        return WorkerState(offer, instances, bool(self.outbox), self._reloader.state)
+        return WorkerState(offer, instances, bool(self.reports), self._reloader.state)
 
     def note_backlog(self, has_backlog: bool) -> None:
         self._has_backlog = has_backlog and not self.paused
@@ -127,7 +127,7 @@ class QueueWorker:
 
     @property
     def connected(self) -> bool:
-        return self.outbox.connected
+        return self.reports.connected
 
     def counts(self) -> WorkerCounts:
         placements = self._placements
@@ -143,7 +143,7 @@ class QueueWorker:
             unloaded=placements.unloaded(),
             error=placements.error(),
         )
-        clock_offset = self.outbox.consumer.clock_offset
+        clock_offset = self.reports.consumer.clock_offset
         return self._holds.add_to(counts, clock_offset) if self._holds else counts
 
     def devices(self) -> dict[str, str]:

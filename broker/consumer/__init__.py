@@ -1,6 +1,7 @@
-"""A worker's side of the broker. The holder of a task is the worker that has pulled it."""
+"""A worker's side of the broker: pulling tasks, and reporting what has become of them."""
 
-from .calls import Consumer, Heartbeat, PlacedChunk, TenantSizes, Upkeep
+from .calls import Consumer, Heartbeat, TenantSizes, Upkeep
 from .pulls import Pulled
+from .steps import PlacedChunk
 
 __all__ = ["Consumer", "Heartbeat", "PlacedChunk", "Pulled", "TenantSizes", "Upkeep"]

@@ -1,17 +1,17 @@
-"""Turns the reply of lua/holder/pull.lua into the tasks that a worker now holds."""
+"""Turns the reply of lua/worker/pull.lua into the tasks that a worker now holds."""
 
+import math
 import time
-from collections.abc import Sequence
-from itertools import count
-from operator import attrgetter
+from collections.abc import Collection
+from itertools import count, repeat
 from typing import Any, Literal, NamedTuple
 
+from ...base.options import PRIORITIES, as_bytes, decode_options
 from ...base.records import HeldTask, Progress
-from ..wire import read_body, read_pack
+from ..entries import ids_of
+from ..payloads import Payloads, decode_column
 
 _ALONE, _ON_TRIAL = 1, 2
-_PRESENT = b"wr"
-"""The states of the rows that are still in their pack."""
 
 
 class Pulled(NamedTuple):
@@ -22,10 +22,32 @@ class Pulled(NamedTuple):
     stopped: Literal["", "capped", "trial", "throttled", "paused", "limits"]
     """Why it left tasks that had room: the call is full, a trial is next, the queue is at its rate
     or paused, or its limits are missing."""
-    resumed: Sequence[int] = ()
-    """The entries that had been held before, which this worker may think that it still holds."""
     is_rated: bool = False
     """Whether a rate limit is in force, which may be another worker's."""
+
+    def streams(self) -> Collection[tuple[str, int]]:
+        """The entry and offset of each streaming task, which this worker may have held before."""
+        return {(task.entry, task.offset) for task in self.tasks if task.progress}
+
+
+class _PulledRange(NamedTuple):
+    """Neighbouring tasks, as the script returns them. Times are ms on Redis's clock."""
+
+    entry: bytes
+    first: int
+    ticket: int
+    options: bytes
+    instance: bytes
+    since_ms: int
+    deadline_ms: int
+    attempts: int
+    suspicion: int
+    epoch: int
+    resume_states: list[list[bytes]]
+    ids: bytes
+    traceparents: bytes
+    offsets: bytes
+    data: bytes
 
 
 class PullReader:
@@ -37,45 +59,41 @@ class PullReader:
     def __init__(self) -> None:
         self._task_keys = count()
         self.clock_offset = 0.0
-        """The monotonic clock less Redis's. It ignores the jitter of trips, so it rarely moves."""
+        """The monotonic clock less Redis's. It ignores small changes, so it rarely moves."""
 
     def read(self, reply: list[Any]) -> Pulled:
-        redis_us, idle_elsewhere, stopped, flat, marks, streams, aimed, shrunk, is_rated = reply
+        redis_us, idle_elsewhere, stopped, is_rated, ranges = reply
         offset = time.monotonic() - redis_us / 1e6
         if abs(offset - self.clock_offset) > 0.1:
             self.clock_offset = offset
-        states = {int(entry): letters for entry, letters in shrunk}
         tasks: list[HeldTask] = []
-        for entry_id, body in zip(flat[::2], flat[1::2], strict=True):
-            entry = int(entry_id[:-2])
-            tasks += self._tasks_of(entry, body, offset, states.get(entry, b""))
-        for task in filter(attrgetter("instance"), tasks):
-            if b"%d" % task.entry not in aimed:
-                task.instance = ""
-        if marks:
-            marked = {int(ticket): (attempts, suspicion) for ticket, attempts, suspicion in marks}
-            for task in tasks:
-                task.attempts, suspicion = marked.get(task.entry, (0, 0))
-                task.alone, task.on_trial = suspicion >= _ALONE, suspicion == _ON_TRIAL
-        if streams:
-            logs = {int(entry): (header, resume) for entry, header, resume in streams}
-            for task in (task for task in tasks if task.entry in logs):
-                header, resume = logs[task.entry]
-                task.progress = Progress(int(header.split()[0]), len(resume), resume)
-        resumed = [*states, *(int(entry) for entry, _, _ in streams)]
-        return Pulled(tasks, bool(idle_elsewhere), stopped.decode(), resumed, bool(is_rated))
+        for pulled in ranges:
+            tasks += self._tasks_of(_PulledRange(*pulled), offset)
+        return Pulled(tasks, bool(idle_elsewhere), stopped.decode(), bool(is_rated))
 
-    def _tasks_of(self, entry: int, body: bytes, offset: float, states: bytes) -> list[HeldTask]:
-        """The task of an entry, or those rows of a pack that `states` does not rule out."""
-        terms, task_id, payload = read_body(body)
-        since, expires, keys = terms.since + offset, terms.expires + offset, self._task_keys
-        if not terms.rows:
-            ticket, options = terms.place or entry, terms[2:-2]
-            return [HeldTask(next(keys), ticket, task_id, payload, since, expires, *options, entry)]
-        own = terms._replace(size=terms.size // terms.rows, instance="")
-        shared = (since, expires, *own[2:-2], entry, True)
-        rows = [
-            HeldTask(next(keys), ticket, row_id, row_input, *shared)
-            for ticket, (row_id, row_input) in enumerate(read_pack(task_id, payload), entry)
-        ]
-        return [row for row in rows if states[row.ticket - entry] in _PRESENT] if states else rows
+    def _tasks_of(self, pulled: _PulledRange, clock_offset: float) -> list[HeldTask]:
+        options, inputs = decode_options(pulled.options), Payloads(*pulled[-2:]).items()
+        shared = (
+            pulled.since_ms / 1000 + clock_offset,
+            pulled.deadline_ms / 1000 + clock_offset if pulled.deadline_ms else math.inf,
+            options.codec,
+            PRIORITIES.index(options.priority),
+            as_bytes(options.tenant),
+            options.size,
+            as_bytes(options.batch_key),
+            pulled.instance.decode(),
+            options.traceparent,
+            options,
+            pulled.entry.decode(),
+        )
+        ids = ids_of(pulled.entry, pulled.first, len(inputs), pulled.ids)
+        own = self._task_keys, count(pulled.ticket), ids, inputs
+        tasks = list(map(HeldTask, *own, *map(repeat, shared), count(pulled.first)))
+        for task, traceparent in zip(tasks, decode_column(pulled.traceparents), strict=False):
+            task.traceparent = traceparent.decode()
+        for task, states in zip(tasks, pulled.resume_states, strict=False):
+            task.progress = Progress(pulled.epoch, len(states), states)
+        for task in tasks if pulled.attempts or pulled.suspicion else ():
+            task.attempts = pulled.attempts
+            task.alone, task.on_trial = pulled.suspicion >= _ALONE, pulled.suspicion == _ON_TRIAL
+        return tasks

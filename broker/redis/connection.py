@@ -24,7 +24,7 @@ class _ReentrantQueue(queue.LifoQueue[Any]):
         self.not_empty, self.not_full = threading.Condition(lock), threading.Condition(lock)
 
 
-_MAX_LINKS = 64
+_MAX_QUEUES = 64
 _POOL = {"max_connections": 16, "timeout": 20, "queue_class": _ReentrantQueue}
 
 
@@ -117,7 +117,7 @@ class Connections:
         self._connections: dict[str, Connection] = {}
 
     def __getitem__(self, queue: str) -> Connection:
-        if len(self._connections) > _MAX_LINKS:  # Producers choose the names.
+        if len(self._connections) > _MAX_QUEUES:  # Producers choose the names.
             self.close()
         return self._connections.get(queue) or self._connections.setdefault(
             queue, Connection(self._url, queue)

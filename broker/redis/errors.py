@@ -28,6 +28,10 @@ class NewerLayout(RedisRefuses):
     """A newer jitney has written to this queue."""
 
 
+class OlderLayout(RedisRefuses):
+    """An older jitney has written to this queue, which has yet to be migrated."""
+
+
 class ScriptFailed(RedisRefuses):
     """One of jitney's scripts has met a key that something else has changed, or has a bug."""
 
@@ -41,6 +45,11 @@ def explain(error: Exception, topology: Topology, queue: str, command: Command =
     if isinstance(error, exceptions.OutOfMemoryError):
         return QueueFull(f"{where} is at its maxmemory, and takes no new task", "redis_full")
     if layout := re.match(r"(?:ERR )?LAYOUT (\d+)", text):
+        if int(layout[1]) < LAYOUT:
+            return OlderLayout(
+                f"the queue {queue!r} has key layout {layout[1]}, and this jitney needs {LAYOUT}; "
+                f"start a worker of this version, or run `jitney migrate {queue}`"
+            )
         return NewerLayout(
             f"the queue {queue!r} has key layout {layout[1]}, and this jitney reads "
             f"up to {LAYOUT}; upgrade jitney"
@@ -52,7 +61,7 @@ def explain(error: Exception, topology: Topology, queue: str, command: Command =
     if "Error compiling script" in text:
         return RedisRefuses(f"{where} is too old; jitney needs Redis 7.0 or later, or Valkey")
     if isinstance(error, redis.ResponseError):
-        name = next((name for name in scripts.NAMES if scripts.digest(name) in command[:2]), None)
+        name = scripts.name_of(command)
         if name and "user_script" in text and error.status_code in (None, "ERR", "WRONGTYPE"):
             return ScriptFailed(
                 f"the script {name} failed on the queue {queue!r}, in {where}: {text[:300]}; "

@@ -59,23 +59,27 @@ class RoundTrip:
         self._may_have_run = may_have_run
         self._retry_budget = RetryBudget(retry_s)
         self._backoff = Backoff(first_s=0.02, max_s=0.5)
-        self._moves = 0
+        self._moves = self._load_count = 0
         self._failed: Command = ()
         """The last command that was answered with an error."""
 
     def with_scripts(self, replies: list[Any]) -> list[Command]:
         """If Redis lacked a script: the loads, then all commands from that one on, in order."""
         first = scripts.first_unloaded(replies)
-        return [] if first is None else scripts.load_all() + self.commands[first:]
+        if first is None:
+            return []
+        loads = scripts.loads_for(self.commands[first:])
+        self._load_count = len(loads)
+        return loads + self.commands[first:]
 
     def answers(self, replies: list[Any], replies_with_scripts: list[Any]) -> list[Any]:
         """Parse the replies. One that is an error is raised."""
         self._primary.has_answered = True
         if replies_with_scripts:
-            for loaded in replies_with_scripts[: len(scripts.NAMES)]:
+            for loaded in replies_with_scripts[: self._load_count]:
                 if isinstance(loaded, Exception):
                     raise loaded
-            again = replies_with_scripts[len(scripts.NAMES) :]
+            again = replies_with_scripts[self._load_count :]
             replies[-len(again) :] = again
         answers = []
         for call, reply in zip(self._calls, replies, strict=True):

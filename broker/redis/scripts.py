@@ -1,37 +1,54 @@
-"""The Lua scripts, each named by its folder and file, as in "holder/pull".
+"""The Lua scripts, each named by its folder and file, as in "worker/pull".
 
-A line `--@include lib/NAME` stands for that file. No file is included twice.
-The names that a file declares below a line `--@private` are its own, since Lua allows a script
-only 200 at a time.
+Redis gives scripts no way to load a module. So each script is sent as a bundle of itself and all
+the modules that it requires, with a `require` that runs a module when it is first asked for.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from redis.exceptions import NoScriptError
 
 from ...config import QueueSettings
 from ..keys import LAYOUT, Keys
-from ..wire import encode_limits
+from ..limits import limits_of
 from .calls import Argument, Call, Command, T, raw
 
-_INCLUDE, _PRIVATE = "--@include ", "--@private"
 _FILES = {f"{f.parent.name}/{f.stem}": f for f in Path(__file__).parent.parent.rglob("*.lua")}
 NAMES = [name for name in _FILES if not name.startswith("lib/")]
+_REQUIRE = re.compile(r"require\('([^']+)'\)")
+_COMMENT_LINE = re.compile(r"^ *--.*\n", re.MULTILINE)
+_LOADER = """\
+local modules, loaded = {}, {}
+local function require(name)
+  loaded[name] = loaded[name] or modules[name]()
+  return loaded[name]
+end
+"""
+_encode = msgspec.msgpack.Encoder().encode
+_names_by_digest: dict[Argument, str] = {}
 
 
 def script(
-    name: str, keys: Keys, args: Iterable[Argument] = (), parse: Callable[[Any], T] = raw
+    name: str,
+    keys: Keys,
+    args: Mapping[str, object] | None = None,
+    blobs: Iterable[Argument] = (),
+    parse: Callable[[Any], T] = raw,
 ) -> Call[T]:
-    return Call(("EVALSHA", digest(name), "2", keys.state, keys.absent, *args), parse)
+    """A call of a script. Bytes go among the `blobs`, since Redis's msgpack cannot read them."""
+    named = _encode(args or {})
+    return Call(("EVALSHA", _digest(name), "2", keys.state, keys.absent, named, *blobs), parse)
 
 
-@cache
-def digest(name: str) -> str:
-    return hashlib.sha1(_source(name).encode(), usedforsecurity=False).hexdigest()
+def name_of(command: Command) -> str | None:
+    """The script that a command calls, if it calls one."""
+    return _names_by_digest.get(command[1]) if command[:1] == ("EVALSHA",) else None
 
 
 def first_unloaded(replies: list[Any]) -> int | None:
@@ -39,26 +56,34 @@ def first_unloaded(replies: list[Any]) -> int | None:
     return next((at for at, reply in enumerate(replies) if type(reply) is NoScriptError), None)
 
 
-def load_all() -> list[Command]:
-    return [("SCRIPT", "LOAD", _source(name)) for name in NAMES]
+def loads_for(commands: Iterable[Command]) -> list[Command]:
+    """The commands that load all scripts which these call."""
+    return [("SCRIPT", "LOAD", bundle(name)) for name in {*map(name_of, commands)} if name]
+
+
+@cache
+def bundle(name: str) -> str:
+    shebang, _, main = _source(name).partition("\n")
+    modules: dict[str, str] = {}
+    wanted = _REQUIRE.findall(main)
+    while wanted:
+        if (module := wanted.pop()) not in modules:
+            modules[module] = _source(module)
+            wanted += _REQUIRE.findall(modules[module])
+    definitions = (f"modules['{one}'] = function()\n{text}end\n" for one, text in modules.items())
+    return f"{shebang}\n{_LOADER}{''.join(definitions)}{main}"
+
+
+@cache
+def _digest(name: str) -> str:
+    digest = hashlib.sha1(bundle(name).encode(), usedforsecurity=False).hexdigest()
+    _names_by_digest[digest] = name
+    return digest
 
 
 @cache
 def _source(name: str) -> str:
-    shebang, *lines = _lines(name, set())
-    defaults = encode_limits(QueueSettings()).decode()
-    return "\n".join([shebang, f"local LAYOUT, DEFAULT_LIMITS = {LAYOUT}, '{defaults}'", *lines])
-
-
-def _lines(name: str, included: set[str]) -> Iterator[str]:
-    included.add(name)
-    lines = _FILES[name].read_text("utf-8").splitlines()
-    for line in lines:
-        if line == _PRIVATE:
-            yield "do"
-        elif not line.startswith(_INCLUDE):
-            yield line
-        elif (other := line.removeprefix(_INCLUDE)) not in included:
-            yield from _lines(other, included)
-    if _PRIVATE in lines:
-        yield "end"
+    if name == "constants":
+        defaults = msgspec.json.encode(limits_of(QueueSettings())).decode()
+        return f"return {{ LAYOUT = '{LAYOUT}', DEFAULT_LIMITS = '{defaults}' }}\n"
+    return _COMMENT_LINE.sub("", _FILES[name].read_text("utf-8"))

@@ -66,12 +66,10 @@ class Jobs:
 
     def _stop(self, job_id: str, delete: bool = False) -> int:
         """Its rows leave the line before this returns, whether or not any worker is there."""
-        count = self._session.call(jobs.cancel(self._keys, job_id, delete))
-        advance = jobs.advance(self._keys, job_id=job_id)
-        # The bound keeps other jobs that are busy from holding us here. Their workers do the rest.
-        for _ in range(count + 1 if count else 0):
-            if not self._session.call(advance).has_more:
-                break
+        cancel = jobs.cancel(self._keys, job_id, delete)
+        count, has_more = self._session.call(cancel)
+        while has_more:
+            has_more = self._session.call(cancel).has_more
         if count:
             self._session.stages.deliver_if_unserved()
         return count

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ...base.errors import BrokerUnavailable, JitneyError, QueueFull, TaskRejected
+from ...base.options import RULES, Options
 from ...broker import jobs
 from ...broker.jobs import UploadPage
 from ...broker.redis.calls import MAX_BYTES
 from ...config.settings import MAX_INPUT_BYTES
-from ..encoding import JobOptions, encode_input, timed_id, wire_options
+from ..encoding import check_options, encode_input, timed_id
 from ..session import Session
 from .control import Jobs
 
 _PAGE_ROWS, _PAGE_BYTES = 512, 2**18
-"""Each page costs a script to store, and is read whole whenever some of its rows enter the line."""
+"""Each page costs a script to store."""
 _PAGES_A_TRIP = 32
+_OPTIONS = [name for name, rule in RULES.items() if rule.in_jobs]
+_DEFAULTS = Options(priority="low")
 
 
 class Upload:
@@ -28,13 +31,15 @@ class Upload:
         self, session: Session, options: Mapping[str, object], metadata: bytes = b""
     ) -> None:
         for name, value in options.items():
-            if value is not None and name not in JobOptions.__annotations__:
-                known = ", ".join(JobOptions.__annotations__)
+            if value is not None and name not in _OPTIONS:
+                known = ", ".join(_OPTIONS)
                 raise TaskRejected(f"{name} is not an option of a job; those are {known}")
         self.id = timed_id()
         self.rows = 0
         self._session = session
-        self._calls = [jobs.create(session.keys, self.id, wire_options(options), metadata)]
+        self._calls = [
+            jobs.create(session.keys, self.id, check_options(options, _DEFAULTS), metadata)
+        ]
         self._page = UploadPage(0, [], [])
         self._page_bytes = self._unsent_bytes = 0
 
@@ -78,8 +83,6 @@ class Upload:
         self._end_page()
         self._calls.append(jobs.start(keys, self.id, self.rows))
         self.send()
-        with suppress(BrokerUnavailable):  # Only so that its first rows age while no worker runs.
-            self._session.call(jobs.advance(keys, job_id=self.id))
         return self.id
 
     def discard(self) -> None:

@@ -29,12 +29,12 @@ rig = own_rig
 
 def admit(hand, count, request=b"{}"):
     tasks = [CeleryTask(str(n), str(n), b"1", request) for n in range(count)]
-    return hand.link.call(celery_tasks.admit(KEYS, tasks)).verdicts
+    return hand.connection.call(celery_tasks.admit(KEYS, tasks)).verdicts
 
 
 def collect(hand):
-    return hand.link.call(
-        collector.Collector(hand.link, KEYS, "bridge", 1000, celery_tasks.REPLY).collect()
+    return hand.connection.call(
+        collector.Collector(hand.connection, KEYS, "bridge", 1000, celery_tasks.REPLY).collect()
     )
 
 
@@ -45,7 +45,7 @@ def test_scripts_stop_short_at_large_outputs(rig):
         hand.finish([task], b"1" * (THIRD if number >= 3 else 1))
     assert [len(collect(hand).replies) for _ in range(3)] == [6, 3, 3]
     assert admit(hand, 12) == ["known"] * 6
-    assert hand.link.call(celery_tasks.recognize(KEYS, [b"%d" % n for n in range(12)])) == [1] * 6
+    assert hand.connection.call(celery_tasks.recognize(KEYS, [b"%d" % n for n in range(12)])) == [1] * 6
 
 
 def test_a_page_of_results_leaves_out_the_requests_that_do_not_fit(rig):

@@ -7,7 +7,7 @@ from support.hand import Hand
 
 def test_a_refused_celery_id_that_is_sent_again_keeps_its_new_request(rig, inside, producer):
     hand = Hand(rig.url)
-    collector = Collector(hand.link, producer.keys, "bridge", 1000, celery_tasks.REPLY)
+    collector = Collector(hand.connection, producer.keys, "bridge", 1000, celery_tasks.REPLY)
 
     def send(request, options):
         task = celery_tasks.CeleryTask(request, "id", b"1", request.encode(), options)

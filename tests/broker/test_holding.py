@@ -63,7 +63,7 @@ def test_orphans_are_found_among_5000_healthy_tasks_even_if_their_rescuer_dies(r
     outlive(healthy, inside, held)
     recovered = [number for _ in range(10) for number in inputs(healthy.pull(may_try=True))]
     assert recovered == list(range(5000, 5010))
-    assert inside.workers_that_have_held_tasks() == {"healthy"}
+    assert inside.workers_that_hold_tasks() == {"healthy"}
 
 
 def test_only_deaths_on_trial_cost_attempts(rig, inside):

@@ -54,6 +54,6 @@ def test_each_entry_is_served_or_delayed_or_briefly_refused(rig, inside):
             assert SECRET not in b"".join(result.values())
             assert sum(map(len, result.values())) < 1400
             assert len(result.get(b"error", b"")) < 250
-        hand.link.close()
+        hand.connection.close()
 
     check()

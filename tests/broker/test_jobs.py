@@ -25,10 +25,8 @@ def session(rig):
 
 def serve(hand, room=32, output=None):
     """One round of a worker. Returns the inputs that it got."""
-    hand.advance_jobs(room)
     tasks = hand.pull(room)
     hand.finish(tasks, output)
-    hand.advance_jobs(room)
     return inputs(tasks)
 
 
@@ -57,7 +55,6 @@ def test_all_rows_count_as_waiting_though_few_are_in_line(rig, inside, settings)
 def test_a_job_counts_against_neither_the_queues_size_nor_its_tenants_share(rig):
     hand, queue = Hand(rig.url, max_queue_size=4, max_tenant_share=0.5), rig.queue()
     queue.submit_job(range(1000), tenant="a")
-    hand.advance_jobs()
     for tenant, limit in (("a", "its share"), ("b", "queue is full")):
         queue.submit_many(["x", "y"], tenant=tenant)
         with pytest.raises(QueueFull, match=limit):
@@ -95,10 +92,8 @@ def test_a_pause_and_a_rate_limit_hold(rig):
 def test_rows_that_do_not_end_bound_the_feed_and_a_cancel_finds_them_all(rig, inside):
     hand = Hand(rig.url, max_batch_size=512)
     job, held = rig.queue().submit_job(range(20_000)), []
-    hand.advance_jobs(512)
     while tasks := hand.pull(512):
         held += tasks
-        hand.advance_jobs(512)
     assert len(held) == MAX_JOB_ROWS_UNDER_WAY
     hand.retry_later(held[:100], 1000)
     hand.hand_back(held[200:300])
@@ -186,7 +181,7 @@ def test_ended_and_abandoned_jobs_expire(rig, inside, producer, has_worker):
 
     def all_is_gone():
         if has_worker:
-            hand.advance_jobs()
+            hand.upkeep()
         return not leftovers(inside)
 
     until(all_is_gone)

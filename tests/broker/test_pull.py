@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from support.hand import Hand, inputs
-from support.layout import MAX_TASKS_PER_PULL, PAGE_BYTES
+from support.layout import MAX_ENTRIES_PER_PULL, PAGE_BYTES
 from support.rig import Counts
 from support.waiting import until
 
@@ -37,8 +37,8 @@ def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
 def test_a_trip_is_capped_in_bytes_and_in_tasks(rig):
     hand, queue = Hand(rig.url), rig.queue()
     queue.submit_many([bytes(3 * PAGE_BYTES // 8)] * 4)
-    queue.submit_many(range(MAX_TASKS_PER_PULL + 144))
-    assert [len(hand.pull(5000)) for _ in range(3)] == [3, MAX_TASKS_PER_PULL, 145]
+    queue.submit_many(range(MAX_ENTRIES_PER_PULL + 144))
+    assert [len(hand.pull(5000)) for _ in range(3)] == [3, MAX_ENTRIES_PER_PULL, 145]
 
 
 def test_higher_priorities_go_first(rig):
@@ -204,11 +204,11 @@ def test_tenants_that_are_otherwise_equal_go_in_the_order_of_their_arrival(rig):
 
 
 def test_later_calls_of_a_trip_take_the_room_that_the_first_has_left(rig):
-    room = 2 * MAX_TASKS_PER_PULL + 88
+    room = 2 * MAX_ENTRIES_PER_PULL + 88
     hand = Hand(rig.url, max_batch_size=room)
     rig.queue().submit_many(range(room + 400))
     *pulls, last = hand.run(hand.pull_calls(room, count=4))
-    capped = (MAX_TASKS_PER_PULL, "capped")
+    capped = (MAX_ENTRIES_PER_PULL, "capped")
     assert [(len(one.tasks), one.stopped) for one in pulls] == [capped, capped, (88, "")]
     assert inputs(task for one in pulls for task in one.tasks) == [*range(room)]
     assert last is None

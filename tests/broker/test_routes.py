@@ -283,7 +283,6 @@ def test_a_queue_whose_results_are_held_up_is_not_deleted(rig, forward):
 def test_a_jobs_rows_at_later_stages_make_no_room_in_their_queue(rig, forward):
     q = Hand(rig.url, max_queue_size=1)
     job = rig.queue().submit_job(range(5), then=["b"])
-    q.advance_jobs(0)
     assert len(q.serve()) == 5
     rig.queue().submit(1)
     with pytest.raises(QueueFull):

@@ -74,7 +74,7 @@ def test_an_input_that_takes_the_whole_worker_down_is_the_only_dead_letter(rig):
     assert (guilty.details["attempts"], rig.figures().dead) == (2, 1)
     # Every one of those workers is forgotten but the last.
     inside = rig.inside()
-    assert inside.processes_that_have_held_tasks() <= 1
+    assert inside.remembered_processes() <= 1
     assert (inside.listed_workers(), inside.workers_with_leases()) == (1, ["same"])
     rig.assert_drained()
 

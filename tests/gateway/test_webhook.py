@@ -16,7 +16,7 @@ from jitney.base.records import Ending, HeldTask
 from jitney.config import QueueSettings
 from jitney.models.remote.refusals import refused
 from jitney.models.webhook import Webhook
-from jitney.worker.outbox import Outbox
+from jitney.worker.reports import Reports
 from support.waiting import until
 
 SECRET = "whsec_" + base64.b64encode(b"\xfb\xff" * 16).decode()
@@ -94,12 +94,12 @@ def test_a_jobs_notice_names_its_queue_and_tenant(shared, posts):
 @pytest.mark.parametrize("retry_after_s", [None, 0, 30])
 def test_by_default_a_refused_notice_is_tried_for_three_days(monkeypatch, retry_after_s):
     settings, holder = QueueSettings(handler="webhook"), Mock()
-    outbox, failure = Outbox(holder, settings), refused("failed", "", retry_after_s=retry_after_s)
+    reports, failure = Reports(holder, settings), refused("failed", "", retry_after_s=retry_after_s)
     monkeypatch.setattr(random, "uniform", random.Random(0).uniform)
     tasks = (HeldTask(0, 0, attempts=spent) for spent in range(settings.max_attempts - 1))
-    outbox.end(Ending(task, failure) for task in tasks)
+    reports.end(Ending(task, failure) for task in tasks)
     holder.publish_chunks = holder.finish = holder.start = lambda *_: []
-    outbox.seal()
+    reports.seal()
     assert 72 < sum(call.args[1] for call in holder.retry.call_args_list) / 3600 < 84
 
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from jitney.base.records import Demand, InstanceCount, WorkerCounts
 from jitney.scheduler.sync_plan import RETRY_S, Offer, SyncState, WorkerState, plan_trip
 
-PARTS = ("outbox", "heartbeat", "upkeep", "inbox", "pull", "leave")
+PARTS = ("reports", "heartbeat", "upkeep", "inbox", "pull", "leave")
 
 
-def worker(room=4, idle=True, instances=None, has_outbox=False):
+def worker(room=4, idle=True, instances=None, has_reports=False):
     offer = Offer(Demand(room, room * idle, {}, idle, 1), WorkerCounts("w", []), False)
-    return WorkerState(offer, {"w/0": True} if instances is None else instances, has_outbox)
+    return WorkerState(offer, {"w/0": True} if instances is None else instances, has_reports)
 
 
 def parts(plan):
@@ -56,7 +56,7 @@ def test_a_quiet_worker_sleeps_until_its_next_heartbeat(lease_s, wake_at):
         (lambda sync: sync.pulled([0], capped=False), worker(), ""),
         (lambda sync: sync.pulled([0], capped=True), worker(), "pull"),
         (lambda sync: sync.pulled([1], capped=False), worker(), "pull"),
-        (lambda sync: None, worker(has_outbox=True), "outbox pull"),
+        (lambda sync: None, worker(has_reports=True), "reports pull"),
         (lambda sync: None, worker(room=3), "pull"),
         (lambda sync: None, worker(instances={"w/0": False}), "heartbeat upkeep pull"),
     ],
@@ -67,7 +67,7 @@ def test_what_each_event_makes_due_and_that_one_trip_settles_it(event, now, due)
     plan = plan_trip(sync, now, 0.1)
     assert parts(plan) == due
     sync.succeeded(plan, now, 0.1)
-    assert not plan_trip(sync, now._replace(has_outbox=False), 0.1).is_due
+    assert not plan_trip(sync, now._replace(has_reports=False), 0.1).is_due
 
 
 def test_a_worker_that_becomes_ready_sends_a_heartbeat_which_brings_its_limits():
@@ -89,12 +89,12 @@ def test_upkeep_that_falls_due_before_the_heartbeat_sets_the_wake_up():
 
 
 def test_after_a_failure_nothing_goes_until_the_retry_which_has_a_heartbeat():
-    sync, state = settled(worker()), worker(has_outbox=True)
+    sync, state = settled(worker()), worker(has_reports=True)
     sync.failed(0.1)
     sync.signalled({"work"})
     plan = plan_trip(sync, state, 0.11)
     assert (parts(plan), plan.wake_at) == ("", 0.1 + RETRY_S)
-    assert parts(plan_trip(sync, state, plan.wake_at)) == "outbox heartbeat upkeep inbox pull"
+    assert parts(plan_trip(sync, state, plan.wake_at)) == "reports heartbeat upkeep inbox pull"
 
 
 @pytest.mark.parametrize(("room", "left", "calls"), [(128, 5000, 2), (128, 50, 1), (0, 5000, 1)])
@@ -108,7 +108,7 @@ def test_a_leaving_worker_delivers_its_results_and_never_pulls():
     sync = settled(worker())
     sync.leaving = True
     sync.signalled({"work", "inbox", "chores"})
-    assert parts(plan_trip(sync, worker(has_outbox=True), 0.1)) == "outbox heartbeat leave"
+    assert parts(plan_trip(sync, worker(has_reports=True), 0.1)) == "reports heartbeat leave"
 
 
 events = st.one_of(
@@ -135,9 +135,9 @@ def test_redis_is_kept_in_step_with_no_spinning_whatever_happens(history, lease_
             assert plan.heartbeat
             assert now >= failed_at + RETRY_S
         if is_up:
-            assert plan.outbox == state.has_outbox
+            assert plan.reports == state.has_reports
             sync.succeeded(plan, state, now)
-            state = told = state._replace(has_outbox=False)
+            state = told = state._replace(has_reports=False)
             heartbeat_at, failed_at = now if plan.heartbeat else heartbeat_at, None
             asked.difference_update(parts(plan).split())
         else:
@@ -156,7 +156,7 @@ def test_redis_is_kept_in_step_with_no_spinning_whatever_happens(history, lease_
         elif kind == "instance":
             state = state._replace(instances={"w/0": value})
         elif kind == "result":
-            state = state._replace(has_outbox=True)
+            state = state._replace(has_reports=True)
         elif kind == "redis is up":
             is_up = value
         while (wake_at := make_due_trips().wake_at) <= until:
@@ -182,7 +182,7 @@ def test_a_large_batch_is_pulled_in_one_trip_of_several_calls():
 
 def test_jobs_are_looked_for_with_upkeep_and_go_with_trips_while_there_are_any():
     assert plan_trip(SyncState(10), worker(), 0).jobs
-    sync, busy = settled(worker()), worker(has_outbox=True)
+    sync, busy = settled(worker()), worker(has_reports=True)
     assert not plan_trip(sync, busy, 0.1).jobs
     sync.advanced_jobs(has_jobs=True, has_more=False)
     assert plan_trip(sync, busy, 0.1).jobs
@@ -194,7 +194,7 @@ def test_jobs_are_looked_for_with_upkeep_and_go_with_trips_while_there_are_any()
 
 
 def test_quick_trips_share_a_call_for_the_jobs_and_the_last_results_are_not_left():
-    sync, busy = settled(worker()), worker(has_outbox=True)
+    sync, busy = settled(worker()), worker(has_reports=True)
     sync.advanced_jobs(has_jobs=True, has_more=False)
     for now in (0.001, 0.002):
         plan = plan_trip(sync, busy, now)

@@ -3,8 +3,8 @@
 from jitney.base import codec
 from jitney.base.records import Demand, Ending, Failure, WorkerCounts
 from jitney.base.version import VERSION
-from jitney.broker import jobs, producer
-from jitney.broker.consumer import Consumer, TenantSizes
+from jitney.broker import inbox
+from jitney.broker.consumer import Consumer, TenantSizes, steps
 from jitney.broker.redis.connection import Connection
 from jitney.config import QueueSettings, Settings
 
@@ -24,6 +24,10 @@ class Hand:
     def run(self, calls):
         calls = list(calls)
         return self.connection.pipeline(calls) if calls else []
+
+    def report(self, steps):
+        """Returns the endings that were published."""
+        return [one for done in self.run(self.consumer.report(steps)) for one in done]
 
     def pull(self, room=32, aimed=None, idle=False, may_try=False):
         size = self.settings.max_batch_size
@@ -49,7 +53,7 @@ class Hand:
         return [first] + [self.consumer.pull_more()] * (count - 1)
 
     def start(self, tasks):
-        self.run(self.consumer.start(tasks))
+        self.report(steps.start(tasks))
 
     def finish(self, tasks, output=None):
         """Echo the inputs. Returns how many results were fenced off."""
@@ -58,8 +62,7 @@ class Hand:
     def end(self, outcomes):
         """End each task with its output or Failure. Returns how many results were fenced off."""
         endings = [Ending(task, outcome) for task, outcome in outcomes]
-        published = self.run(self.consumer.finish(endings))
-        return len(endings) - sum(len(done) for done in published if done)
+        return len(endings) - len(self.report(steps.finish(endings)))
 
     def serve(self, room=32):
         tasks = self.pull(room)
@@ -68,27 +71,38 @@ class Hand:
 
     def crash(self, task):
         """Charge it an attempt, as when its instance has died."""
-        self.run([self.consumer.retry(Ending(task, Failure("error", "crashed", "it died")), None)])
+        self._retry([task], Failure("error", "crashed", "it died"), None)
 
     def retry_later(self, tasks, delay_s):
-        again = Failure("error", "handler_error", "later", retry=True)
-        self.run(self.consumer.retry(Ending(task, again), delay_s) for task in tasks)
+        self._retry(tasks, Failure("error", "handler_error", "later", retry=True), delay_s)
+
+    def _retry(self, tasks, failure, delay_s):
+        def step(task):
+            spent = task.attempts + 1
+            is_last = spent >= self.settings.max_attempts
+            return steps.retry(Ending(task, failure), delay_s, spent, is_last)
+
+        self.report(map(step, tasks))
 
     def hand_back(self, tasks):
-        self.run(self.consumer.hand_back(tasks))
+        self.report(steps.hand_back(tasks))
 
     def publish_chunks(self, chunks):
-        self.run(self.consumer.publish_chunks(chunks))
+        self.report(map(steps.chunk, chunks))
 
     def beat(self, tasks=()):
         """Send a heartbeat which says that it holds these tasks and no others."""
-        entries = {task.entry for task in tasks}
-        return self.connection.call(self.consumer.heartbeat(entries, self.instances, False))
+        return self.connection.call(self.consumer.heartbeat(list(tasks), self.instances, False))
 
     def lost_among(self, tasks):
         """Send a heartbeat, and return those of the tasks that it says have been taken away."""
-        told = self.beat(tasks)
-        return [task for task in tasks if task.entry in told.lost or task.ticket in told.ended_rows]
+        lost = self.beat(tasks).lost
+        return [task for task in tasks if task in lost]
+
+    def purged_among(self, tasks):
+        """Send a heartbeat, and return those of the tasks that a purge has asked for."""
+        purged = self.beat(tasks).purged
+        return [task for task in tasks if task in purged]
 
     def set_instances(self, *instances):
         self.instances = dict.fromkeys(instances, True)
@@ -108,7 +122,7 @@ class Hand:
 
     def upkeep_once(self):
         """Returns the seconds until more is due."""
-        return min(done.due_in_s for done in self.run(self.consumer.upkeep()))
+        return self.connection.call(self.consumer.upkeep()).due_in_s
 
     def upkeep(self):
         while self.upkeep_once() == 0:
@@ -116,16 +130,12 @@ class Hand:
 
     def admit_inbox_once(self):
         """Returns how many entries remain."""
-        return self.connection.call(producer.admit_inbox(self.consumer.keys))
+        page = self.connection.call(inbox.read(self.consumer.keys))
+        self.run(inbox.admit(self.consumer.keys, page, page.sent))
+        return page.length - len(page.sent)
 
     def admit_inbox(self):
         while self.admit_inbox_once():
-            pass
-
-    def advance_jobs(self, room=32):
-        """Do what a worker does for jobs before a pull: store results, and line up more rows."""
-        is_full = self.connection.call(jobs.is_redis_full(self.consumer.keys))
-        while self.connection.call(jobs.advance(self.consumer.keys, room, is_full)).has_more:
             pass
 
 

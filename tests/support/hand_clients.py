@@ -3,21 +3,21 @@
 Tests say what each does, and these classes know which calls that takes.
 """
 
-import itertools
 from typing import NamedTuple
 
 import pytest
 
 from jitney.base import codec
-from jitney.broker import estimates, producer
-from jitney.broker.delivery import routes
-from jitney.broker.delivery.collector import Collector
-from jitney.broker.delivery.forwarder import Forwarder
+from jitney.base.options import read_options
+from jitney.broker import entries, estimates, producer
+from jitney.broker.entries import NewEntry, NewTask
 from jitney.broker.keys import Keys
+from jitney.broker.outboxes import messages
+from jitney.broker.outboxes.forwarder import Forwarder
+from jitney.broker.payloads import Payloads
 from jitney.broker.redis.calls import Call
 from jitney.broker.redis.connection import Connection
 from jitney.broker.unended import UnendedTasks
-from jitney.broker.wire import row_ids
 from jitney.config import load_client
 
 from .layout import MAX_TASKS_PER_CALL
@@ -25,7 +25,8 @@ from .layout import MAX_TASKS_PER_CALL
 in_both_ways = pytest.mark.parametrize("producer", ["tasks", "rows"], indirect=True)
 """Runs a test twice: its `producer` sends as `submit_many` does, and then as `map` does."""
 
-_STEMS = (b"stem%d" % number for number in itertools.count())
+_NAMES = entries.new_names()
+_RETRY_S = 20
 
 
 class Admission(NamedTuple):
@@ -51,26 +52,30 @@ class HandProducer:
         return self._connection.pipeline(calls)
 
     def prepare(self, values, rows=None, **options):
-        wire = tuple(str(part) for pair in options.items() for part in pair)
-        stem, payloads = next(_STEMS), [codec.encode(value) for value in values]
-        ids = row_ids(stem, range(len(payloads)))
-        if self._rows if rows is None else rows:
-            return Admission(ids, producer.admit_rows(self.keys, self._reply, wire, stem, payloads))
-        tasks = list(zip(ids, payloads, strict=True))
-        return Admission(ids, producer.admit(self.keys, self._reply, wire, tasks))
+        """With `rows`, the entries are as `map` makes them."""
+        checked = read_options((name, str(value)) for name, value in options.items())
+        replies, sent = entries.reply_names(self._reply, checked), []
+        for inputs in entries.split([codec.encode(value) for value in values]):
+            digests = b"" if (self._rows if rows is None else rows) else entries.digests_of(inputs)
+            sent.append(NewEntry(next(_NAMES), checked, Payloads.of(inputs), replies, digests))
+        return self._admission(sent)
 
     def prepare_with_id(self, task_id, value):
         """Like a client's task with a chosen id, it has no reply stream until someone waits."""
-        tasks = [(task_id, codec.encode(value))]
-        return Admission([task_id], producer.admit(self.keys, "", (), tasks))
+        task = NewTask(read_options(()), codec.encode(value), task_id)
+        return self._admission([entry for entry, _ in entries.group([task], _NAMES)])
+
+    def _admission(self, sent):
+        ids = [task_id for entry in sent for task_id in entry.task_ids()]
+        return Admission(ids, producer.admit(self.keys, sent, self._reply, _RETRY_S))
 
     def refusals(self, admission):
         """Send it, and return the errors of the tasks that were refused, by index."""
-        return self.call(admission.call).refused
+        return self.call(admission.call)
 
     def admit(self, admissions):
         """Send them in one round trip, and return the ids. None may be refused."""
-        assert not any(answer.refused for answer in self.pipeline([one.call for one in admissions]))
+        assert not any(self.pipeline([one.call for one in admissions]))
         return [task_id for one in admissions for task_id in one.ids]
 
     def send(self, values, **options):
@@ -97,7 +102,7 @@ class HandProducer:
     def answered(self):
         """The ids of all results in its reply stream, sorted."""
         arrivals = self.call(producer.read_results(self.keys, self._reply, b"0-0", 1000))
-        return sorted(task_id for task_id, _ in arrivals.results)
+        return sorted(task_id for one in arrivals.results for task_id in one.ids)
 
     def first_chunks(self, task_id):
         return self.call(producer.read_chunks(self.keys, task_id, 0, 0))
@@ -115,14 +120,14 @@ class HandProducer:
 
     def free(self, ids):
         """Free results, as `map` does with those that it has yielded."""
-        self.pipeline([producer.drop_records(self.keys, ids), producer.drop_packs(self.keys, ids)])
+        self.call(producer.forget(self.keys, list(entries.neighbours(ids))))
 
 
 class HandForwarder(Forwarder):
     """Takes results from queue to queue when it is told to."""
 
     def __init__(self, rig):
-        super().__init__(load_client(rig.url), "forwarder")
+        super().__init__(load_client(rig.url))
         self._rig = rig
 
     def __call__(self, *queues):
@@ -135,12 +140,19 @@ class HandForwarder(Forwarder):
     def collect_and_die(self, queue):
         """Another forwarder takes a page under a lease of 1,000 s, and never acknowledges it.
 
-        Returns a function that sends the page, and tells how many results the destination took.
+        It has asked the chains' origins whether they go on. Returns a function that sends the
+        page, and tells how many results the destination took.
         """
         connection = Connection(self._rig.url)
-        page = connection.call(Collector(connection, Keys(queue), "dead", 1000).collect())
-        receive = routes.receive(queue, routes.Destination.of(page.stream), page.replies)
-        return lambda: connection.call(receive)
+        outbox, page, _ = connection.call(messages.take(Keys(queue), 1000))
+        call = self._call_for(queue, outbox, page)
+
+        def send():
+            no_room = connection.call(call)
+            serials = [one.serial + at for one in page for at in range(one.length)]
+            return sum(not no_room or serial < no_room.serial for serial in serials)
+
+        return send
 
 
 class HandOperator(UnendedTasks):

@@ -1,12 +1,11 @@
 """All that the tests know of how a queue is stored in Redis.
 
 A test uses the broker's Python interface and the public streams wherever it can. Where it must look
-inside, or move a time that Redis keeps, it asks `Inside`. So a new key layout changes this module,
-and deletes tests/broker/test_layout_1*.py. tests/test_private_keys.py keeps it so.
+inside, or move a time that Redis keeps, it asks `Inside`. So a new key layout changes this module.
+tests/test_private_keys.py keeps it so.
 """
 
 import contextlib
-import hashlib
 import json
 import math
 import re
@@ -14,29 +13,44 @@ from dataclasses import dataclass
 
 import msgspec
 
+from jitney.base import codec
+from jitney.base.options import decode_options
 from jitney.broker.keys import LAYOUT
+from jitney.broker.payloads import Payloads
 from jitney.broker.redis import calls, scripts
-from jitney.broker.wire import read_body
 
 PAGE_BYTES = calls.MAX_BYTES
 """A script takes no further input or output once it has copied this much."""
 MAX_TASKS_PER_CALL = calls.MAX_TASKS
-MAX_TASKS_PER_PULL = 256
+MAX_ENTRIES_PER_PULL = 256
 MAX_JOB_ROWS_UNDER_WAY = 8192
 MAX_JOB_ROWS_PER_READ = 4096
 CURRENT_LAYOUT = LAYOUT
 
-RATE_LIMIT_KEYS = ("throttled", "reserved")
+RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 """What a rate limit leaves until its tokens are back, and its workers have been reclaimed."""
 
-_KEYS_AT_REST = {"state", "line", "parked", "tasks", "signals", "weights", "dead", "orders", "idle"}
-_KEYS_AT_REST |= {"leases", "workers", "instances", "task", "results", "chunks", "tally", "celery"}
-_KEYS_AT_REST |= {"pack", "rates", "versions", "reload", "neighbours", "received", "job", "jobs"}
-_KEYS_AT_REST |= {"aimed", "recalls", "pull"}
-_GROUP = "workers"
-_NOBODY = "{}"
-"""The consumer under which handed-back tasks stay pending."""
-_CELERY_RESULTS = "results:{celery}"
+_KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters", "reload"}
+_KEYS_AT_REST |= {"leases", "workers", "worker", "receipts", "idle", "instances", "held"}
+_KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
+_KEYS_AT_REST |= {"neighbours", "received"}
+_TOTALS = ("waiting", "deferred", "held", "running", "delayed", "forwarded", "unfed")
+_TOTALS += ("limited", "sending", "bytes", "outbox")
+_UNENDED = {"waiting", "deferred", "held", "running", "delayed", "forwarded"}
+_RECORD = """
+local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]) or '\\128')
+local options_json = entry.options_json
+entry.digests, entry.options_json = nil, nil
+for _, range in ipairs(entry.ranges or {}) do
+  range.ticket = range.ticket and string.format('%d', range.ticket)
+end
+return { cjson.encode(entry), options_json }
+"""
+_SET_FIELD = """
+local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]))
+entry[ARGV[1]] = tonumber(ARGV[2])
+redis.call('SET', KEYS[1], cmsgpack.pack(entry), 'KEEPTTL')
+"""
 
 
 @dataclass
@@ -72,21 +86,23 @@ class Inside:
 
     def assert_at_rest(self, but_for=()):
         """No worker holds a task, and no task or tenant has left anything that will not expire."""
-        assert self._redis.xpending(self._key("line"), _GROUP)["pending"] == 0
+        assert not {name: count for name in _TOTALS if (count := self._total(name))}
+        assert self._redis.xlen(self._key("inputs")) == 0
         stray = {name.partition(":")[0] for name in self.key_names()} - _KEYS_AT_REST - {*but_for}
         assert not stray, stray
 
     def stored_for_tasks(self):
-        """The keys that keep the ids, states and results of tasks and rows."""
-        return self._names_starting("task:", "pack")
+        """The keys that keep the ids, states and results of tasks. Mere receipts are left out."""
+        records = {f"entry:{name}" for name, entry in self._entries() if self._known_ranges(entry)}
+        return records | self._names_starting("id:", "result:", "columns:")
+
+    def stored_receipts(self):
+        """What is kept of entries whose tasks are gone, so that a resend admits nothing."""
+        return self._names_starting("entry:") - self.stored_for_tasks()
 
     def stored_for_readers(self):
         """The reply streams, and the chunks of streaming tasks."""
         return self._names_starting("results", "chunks")
-
-    def stored_for_rows(self):
-        """The keys that keep the states and results of the rows of `map` and of jobs."""
-        return self._names_starting("pack")
 
     def stored_for_chunks(self):
         return self._names_starting("chunks:")
@@ -96,13 +112,13 @@ class Inside:
 
     def stored_for_deliveries(self):
         """What tells workers that results wait to be taken to another queue."""
-        return self._names_starting("deliveries")
+        return self._names_starting("outbox")
 
     def stored_for_jobs(self):
         return {name for name in self.key_names() if "job" in name}
 
     def stored_for_pinned_tasks(self):
-        return self._names_starting("aimed")
+        return {name for name in self._names_starting("lane:", "turns:") if "/" in name}
 
     def stored_for_celery_requests(self):
         return self._names_starting("celery:requests")
@@ -112,7 +128,7 @@ class Inside:
 
     def stored_for_anyone(self):
         """The keys of single tasks, jobs, readers, tenants and workers, and not of the queue."""
-        return {name for name in self.key_names() if ":" in name} - {"instances:since"}
+        return {name for name in self.key_names() if ":" in name} - self.stored_receipts()
 
     def never_expiring(self, names):
         return {name for name in names if self._expiry_s(name) == math.inf}
@@ -120,11 +136,17 @@ class Inside:
     # Tasks and results
 
     def task_ids(self, start=""):
-        """The ids that begin so, of the tasks that are known. Rows are left out."""
-        return {name.removeprefix("task:") for name in self._names_starting(f"task:{start}")}
+        """The ids that begin so, of the tasks that are known."""
+        ids = {name.removeprefix("id:") for name in self._names_starting("id:")}
+        for name, entry in self._entries():
+            if "ids" not in entry.get("columns", {}):
+                ids.update(
+                    f"{name}.{at}" for one in self._known_ranges(entry) for at in _offsets(one)
+                )
+        return {one for one in ids if one.startswith(start)}
 
     def has_task(self, task_id):
-        return self._expiry_s(f"task:{task_id}") > 0
+        return self.task_expiry_s(task_id.encode()) > 0
 
     def notices_from(self, queue):
         """The ids of the notices that this queue has admitted from that one."""
@@ -132,28 +154,41 @@ class Inside:
 
     def waiting_inputs(self):
         """The decoded inputs of all tasks, in a queue that no worker has served."""
-        tasks = (read_body(fields[b"task"]) for _, fields in self._redis.xrange(self._key("line")))
-        return [getattr(msgspec, terms.codec).decode(payload) for terms, _, payload in tasks]
+        codecs = {
+            one["stored"]: entry["options"].codec
+            for _, entry in self._entries()
+            for one in entry["ranges"]
+            if "stored" in one
+        }
+        return [
+            codec.decode(payload, codecs[stored.decode().removesuffix("-0")])
+            for stored, fields in self._redis.xrange(self._key("inputs"))
+            for payload in Payloads(fields[b"offsets"], fields[b"data"]).items()
+        ]
 
     def entries(self):
-        """How many entries hold the tasks that have not ended. Many rows may share one."""
-        return self._redis.xlen(self._key("line"))
-
-    def entries_of_rows(self):
-        return self._redis.hlen(self._key("packs"))
+        """How many strings hold the inputs of the tasks that have not ended."""
+        return self._redis.xlen(self._key("inputs"))
 
     def handed_back_tasks(self):
         """How many a worker has handed back, and no other has pulled yet."""
-        pending = self._redis.xpending(self._key("line"), _GROUP)["consumers"]
-        return sum(one["pending"] for one in pending if one["name"] == _NOBODY.encode())
+        return self._total("deferred")
 
     def tasks_with_routes(self):
         """How many tasks of this queue's chains have not ended, at whichever stage they are."""
-        return self._redis.hlen(self._key("routes"))
+        return sum(
+            one["count"]
+            for _, entry in self._entries()
+            for one in entry["ranges"]
+            if one["state"] in _UNENDED
+            and (entry["options"].then or entry["options"].notify or "origin" in entry["route"])
+        )
 
     def has_deadlines(self):
         """Whether some task has a ttl that Redis has not yet seen run out."""
-        return bool(self._redis.exists(self._key("expiries")))
+        return any(
+            one.startswith(b"deadline") for one in self._redis.zrange(self._key("timers"), 0, -1)
+        )
 
     def due_times_ms(self):
         """When each delayed task falls due, on Redis's clock."""
@@ -170,24 +205,29 @@ class Inside:
 
     def has_fed_jobs(self):
         """Whether a worker has begun on any job. This costs one command."""
-        return self._redis.hexists(self._key("state"), "fed_rows")
+        return any(
+            int(n or 0) for n in self._redis.hmget(self._key("state"), "held", "running", "ended")
+        )
 
     def delayed_tasks(self):
         """How many were admitted with a delay and have not joined the others, be it over or not."""
-        return self._redis.xlen(self._key("parked"))
+        return self._total("delayed")
 
     def job_rows_under_way(self):
         """How many rows of jobs are ready for a worker to pull, or held by one and not started."""
-        return int(self._redis.hget(self._key("state"), "fed_rows"))
+        return sum(map(self._total, ("waiting", "deferred", "held"))) - self._total("limited")
 
     # How long it stays, in seconds. That is math.inf for ever, and 0 if it is not there.
 
     def task_expiry_s(self, task_id):
-        """For a row, the id must be the first of those that were sent together."""
-        return max(self._expiry_s(f"{kind}:{task_id.decode()}") for kind in ("task", "pack"))
+        name, offset = self._address(task_id).rsplit(".", 1)
+        for one in self._known_ranges(self._entry(name)):
+            if offset.isdigit() and int(offset) in _offsets(one):
+                return self._expiry_s(f"result:{name}.{one['run']}") if "run" in one else math.inf
+        return 0
 
     def chunks_expiry_s(self, task_id):
-        return self._expiry_s(f"chunks:{task_id.decode()}")
+        return self._expiry_s(f"chunks:{self._address(task_id)}")
 
     def job_expiry_s(self, job_id):
         return self._expiry_s(f"job:{job_id}")
@@ -198,7 +238,7 @@ class Inside:
 
     def held_results_expiry_s(self):
         """Of the results that wait for room in another queue."""
-        return min(map(self._expiry_s, self._names_starting("results:{to}")))
+        return min(map(self._expiry_s, self._names_starting("outbox:")))
 
     # What workers have stored of their settings
 
@@ -208,8 +248,8 @@ class Inside:
 
     def tenant_weights(self):
         """All that are stored, whether or not the limits put them in force."""
-        table = self._redis.hgetall(self._key("weights"))
-        return {name.decode(): float(weight) for name, weight in table.items()}
+        table = self._redis.hgetall(self._key("tenant_settings")).items()
+        return {name[7:].decode(): float(n) for name, n in table if name.startswith(b"weight ")}
 
     def settings_bytes(self):
         """All that is stored of the queue as a whole, to be searched for what must not be there."""
@@ -254,20 +294,24 @@ class Inside:
 
     def listed_workers(self):
         """How many workers have left their counts, be they live or not."""
-        return self._redis.hlen(self._key("workers"))
+        return sum(
+            self._redis.hexists(self._key(one), "counts") for one in self._names_starting("worker:")
+        )
 
     def workers_with_leases(self):
         """The names of the workers that have not been reclaimed, even if their leases are over."""
         return sorted(_worker_name(one) for one in self._redis.zrange(self._key("leases"), 0, -1))
 
-    def workers_that_have_held_tasks(self):
-        consumers = self._redis.xinfo_consumers(self._key("line"), _GROUP)
-        return {_worker_name(one["name"]) for one in consumers} - {_NOBODY}
+    def workers_that_hold_tasks(self):
+        return {
+            one.removeprefix("held:").partition(" ")[0] for one in self._names_starting("held:")
+        }
 
-    def processes_that_have_held_tasks(self):
-        """How many Redis remembers. Workers of the same name count apart."""
-        consumers = self._redis.xinfo_consumers(self._key("line"), _GROUP)
-        return sum(one["name"] != _NOBODY.encode() for one in consumers)
+    def remembered_processes(self):
+        """How many Redis keeps anything of. Workers of the same name count apart."""
+        return len(
+            {one.partition(":")[2] for one in self._names_starting("worker:", "held:", "receipts:")}
+        )
 
     def lease_ends(self):
         """A value that changes whenever a worker renews its lease."""
@@ -279,7 +323,11 @@ class Inside:
 
     def has_recalls(self):
         """Whether a worker has yet to let go of a task that was cancelled."""
-        return bool(self._redis.keys(self._key("recalls:*")))
+        return any(
+            "worker" in one and one["state"] not in _UNENDED
+            for _, e in self._entries()
+            for one in e["ranges"]
+        )
 
     def wake_ups(self):
         """A value that changes whenever the workers are woken."""
@@ -310,18 +358,17 @@ class Inside:
 
     def pass_deadline(self, task_id):
         """Make the ttl of one task run out."""
-        record = self._redis.get(self._key("task:") + task_id)
-        expiries = self._key("expiries")
-        (ticket,) = [one for one in self._redis.zrange(expiries, 0, -1) if one in record]
-        self._redis.zadd(expiries, {ticket: 1})
+        name = self._address(task_id).rpartition(".")[0]
+        self._redis.eval(_SET_FIELD, 1, self._key(f"entry:{name}"), "deadline", 1)
+        self._redis.zadd(self._key("timers"), {f"deadline {name}": 1}, xx=True)
 
     def pass_result_ttl(self):
         """Make the results and ids of all tasks expire. Every task must have ended."""
-        self._redis.delete(*map(self._key, self.stored_for_tasks()))
+        self._redis.delete(*map(self._key, self.stored_for_tasks() | self.stored_receipts()))
 
     def lose_tasks(self, *task_ids):
         """Make Redis forget these ids, as it does once their results have expired."""
-        assert self._redis.delete(*(self._key(f"task:{one}") for one in task_ids)) == len(task_ids)
+        assert self._redis.delete(*(self._key(f"id:{one}") for one in task_ids)) == len(task_ids)
 
     def pass_time_for_rate_limits(self, seconds):
         self._lower_scores("buckets", seconds * 1e6)
@@ -329,12 +376,13 @@ class Inside:
 
     def pass_time_for_deliveries(self, seconds):
         """Age the results that wait for other queues. The lease of a forwarder does not age."""
-        self._lower_scores("deliveries", seconds * 1e3)
+        for name in self._names_starting("outboxes"):
+            self._lower_scores(name, seconds * 1e3)
 
     def make_deliveries_due(self):
         """End the pauses after a full queue, and the waits for a forwarder that has died."""
-        for stream in self._redis.zrange(self._key("deliveries"), 0, -1):
-            self._redis.zadd(self._key("deliveries"), {stream: 0})
+        for key in map(self._key, self._names_starting("outboxes")):
+            self._redis.zunionstore(key, {key: 0})
 
     def pass_a_second_for_figures(self):
         """Space the samples of the queue's totals a second apart, the last of them a second ago."""
@@ -345,10 +393,6 @@ class Inside:
         self._redis.hset(self._key("state"), "flow", msgspec.msgpack.encode(samples))
 
     # What others may do to Redis
-
-    def destroy_consumer_group(self):
-        """Make Redis forget which worker holds which task."""
-        self._redis.xgroup_destroy(self._key("line"), _GROUP)
 
     def lose_queue(self):
         self._redis.delete(*map(self._key, self.key_names()))
@@ -361,25 +405,17 @@ class Inside:
     def lose_all_before_a_submit(self):
         """Empty Redis, as if a producer, and no worker, had been the first to write again."""
         with self._redis.pipeline() as both:
-            both.flushall().xgroup_create(self._key("line"), _GROUP, 0, mkstream=True).execute()
+            both.flushall().hset(self._key("state"), "layout", LAYOUT).execute()
 
     def spoil_admission(self):
         """Put another program's value in a key that each admission reads."""
-        self._redis.set(self._key("running"), "another program's")
-
-    def double_first_task(self):
-        """Store it again, as a faulty delivery would."""
-        ((_, fields),) = self._redis.xrange(self._key("line"), count=1)
-        self._redis.xadd(self._key("line"), fields, f"{10**17}-0")
+        self._redis.set(self._key("tenants"), "another program's")
 
     def forget_scripts(self, but_for=None):
         """As after a restart, when another process may have loaded the script of one call again."""
         self._redis.script_flush()
         if but_for:
-            sources = {
-                hashlib.sha1(text.encode()).hexdigest(): text for *_, text in scripts.load_all()
-            }
-            self._redis.script_load(sources[but_for.command[1]])
+            self._redis.script_load(scripts.bundle(scripts.name_of(but_for.command)))
 
     def layout(self):
         return int(self._redis.hget(self._key("state"), "layout"))
@@ -420,6 +456,30 @@ class Inside:
                 more = re.search(rb"(\d+) more arguments", words[-1])
                 sizes.append(((31 + int(more[1]) if more else len(words)) - 6) / 9)
 
+    def _total(self, name):
+        return int(self._redis.hget(self._key("state"), name) or 0)
+
+    def _address(self, task_id):
+        address = (self._redis.get(self._key("id:") + task_id) or task_id).decode()
+        return address if "." in address else address + "."
+
+    def _entry(self, name):
+        encoded, *options = self._redis.eval(_RECORD, 1, self._key(f"entry:{name}"))
+        entry = json.loads(encoded.decode(errors="replace"))
+        return {"ranges": [], **entry, "options": decode_options(options[0] if options else b"{}")}
+
+    def _entries(self):
+        names = (name.removeprefix("entry:") for name in self._names_starting("entry:"))
+        return [(name, self._entry(name)) for name in names]
+
+    def _known_ranges(self, entry):
+        now_ms = self._now_ms()
+        return [
+            one
+            for one in entry["ranges"]
+            if one["state"] in _UNENDED or one.get("expires", 0) > now_ms
+        ]
+
     def _now_ms(self):
         seconds, microseconds = self._redis.time()
         return seconds * 1000 + microseconds // 1000
@@ -456,3 +516,7 @@ def keys_of_files_and_jobs(redis):
 
 def _worker_name(holder):
     return holder.decode().partition(" ")[0]
+
+
+def _offsets(stored_range):
+    return range(stored_range["first"], stored_range["first"] + stored_range["count"])

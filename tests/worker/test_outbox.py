@@ -3,7 +3,7 @@ import pytest
 from jitney.base.engine import Chunk
 from jitney.config import QueueSettings
 from jitney.scheduler import Batch
-from jitney.worker.outbox import Outbox
+from jitney.worker.reports import Reports
 from support.hand import Hand
 
 
@@ -12,17 +12,17 @@ def test_a_start_goes_with_the_second_trip_or_with_the_first_chunk(rig, streams,
     hand = Hand(rig.url)
     rig.queue().submit_many(list("ab"), stream=True)
     first, brief = tasks = hand.pull()
-    outbox, batch = (
-        Outbox(hand.consumer, QueueSettings()),
+    reports, batch = (
+        Reports(hand.consumer, QueueSettings()),
         Batch(1, "w/0", {t.key: t for t in tasks}, "full"),
     )
-    outbox.start(batch)
+    reports.start(batch)
     if streams:
-        outbox.chunk(first, Chunk(first.key, b"\x01"))
+        reports.chunk(first, Chunk(first.key, b"\x01"))
     seen = []
     for _ in running:
-        hand.run(outbox.seal())
-        outbox.delivered()
+        hand.run(reports.seal())
+        reports.delivered()
         batch.tasks.pop(brief.key, None)
         seen.append(rig.figures().running)
-    assert (seen, bool(outbox)) == (running, False)
+    assert (seen, bool(reports)) == (running, False)

@@ -61,7 +61,7 @@ def test_a_dead_letter_shows_asterisks_and_keeps_the_secret_for_its_retry(rig):
     assert rig.queue().task(new_id).result(60) is True
 
 
-@pytest.mark.parametrize("name", ["msgpack", "json", codec.BOTH_FORMS])
+@pytest.mark.parametrize("name", ["msgpack", "json", codec.WITH_TIMES])
 def test_no_encoding_of_an_output_takes_a_secret(name):
     with pytest.raises(codec.CodecError, match=r"secret is not sent in an output.*exclude=True"):
         codec.encode({"logins": [Login()]}, name)

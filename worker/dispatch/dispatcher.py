@@ -16,7 +16,7 @@ from ..instances.backpressure import Backpressure
 from ..instances.supervisor import Instance
 from ..messages import Abort
 from ..observer import Observer
-from ..outbox import Outbox
+from ..reports import Reports
 from .outcomes import Outcomes
 from .rate_usage import RateUsage
 from .turns import DeviceTurns
@@ -36,7 +36,7 @@ class Dispatcher:
         self,
         queue: str,
         config: WorkerConfig,
-        outbox: Outbox,
+        reports: Reports,
         observers: Sequence[Observer],
         on_change: Callable[[], None],
         turns: DeviceTurns | None,
@@ -44,7 +44,7 @@ class Dispatcher:
     ) -> None:
         self._queue = queue
         self._settings = config.queues[queue]
-        self._outbox = outbox
+        self._reports = reports
         self._observers = observers
         self._on_change = on_change
         self._turns = turns
@@ -53,7 +53,7 @@ class Dispatcher:
         self._scheduler = _scheduler_for(
             self._settings, self._revoke, self._acquire if turns else None, throttle
         )
-        self._outcomes = Outcomes(queue, outbox, observers, throttle)
+        self._outcomes = Outcomes(queue, reports, observers, throttle)
         self._backpressure = Backpressure(self._instances.values(), config.settings.redis_outage_s)
         self._timer: asyncio.TimerHandle | None = None
         self._pull_stopped = ""
@@ -65,9 +65,9 @@ class Dispatcher:
     def advance(self) -> None:
         """Start what can start."""
         if self._backpressure.size:
-            self._backpressure.apply(not self._outbox, self._outbox.connected)
+            self._backpressure.apply(not self._reports, self._reports.connected)
         # After a capped pull, the rest of an idle instance's batch comes with the next trip.
-        is_filling = self._pull_stopped == "capped" and self._outbox.connected
+        is_filling = self._pull_stopped == "capped" and self._reports.connected
         if not (is_filling and self._scheduler.demand().idle_room):
             self._carry_out_plan()
         self._on_change()
@@ -83,9 +83,9 @@ class Dispatcher:
     def has_tasks(self) -> bool:
         return any(self._scheduler.held())
 
-    def entries(self) -> set[int]:
-        """The stream entries that this worker thinks it holds, for a heartbeat to check."""
-        return {task.entry for task in self._held() if not task.lost}
+    def holdings(self) -> list[HeldTask]:
+        """The tasks that this worker thinks it holds, for a heartbeat to check."""
+        return [task for task in self._held() if not task.lost]
 
     def running(self) -> list[HeldTask]:
         started = (batch for batch in self._scheduler.batches() if batch.started_at is not None)
@@ -108,7 +108,7 @@ class Dispatcher:
 
     def record_trip(self, seconds: float) -> None:
         """A trip has taken so long, which tells how far to pull ahead."""
-        self._outbox.hand_back(self._scheduler.record_trip(seconds, time.monotonic()))
+        self._reports.hand_back(self._scheduler.record_trip(seconds, time.monotonic()))
 
     def receive(self, pulled: Pulled, may_start: bool) -> None:
         """Give a pull's tasks to the scheduler, or hand them back if none may start here."""
@@ -116,22 +116,21 @@ class Dispatcher:
         self.rate_usage.note_limit(pulled.is_rated)
         if not may_start:
             self.hand_back_unstarted()
-            self._outbox.hand_back(pulled.tasks)
+            self._reports.hand_back(pulled.tasks)
             return
         # What we pull while we still hold it was taken from us in between.
-        self.drop_lost(set(pulled.resumed))
+        if streams := pulled.streams():
+            self.drop_lost({t for t in self._held() if (t.entry, t.offset) in streams})
         max_size = self._settings.max_batch_size
         self._scheduler.add([task for task in pulled.tasks if task.size <= max_size])
-        self._outbox.end(_too_big(task, max_size) for task in pulled.tasks if task.size > max_size)
+        self._reports.end(_too_big(task, max_size) for task in pulled.tasks if task.size > max_size)
         if pulled.idle_elsewhere or not self._is_serving():
             self.advance()  # Only what cannot start here goes back.
-            self._outbox.hand_back(self._scheduler.surplus(time.monotonic()))
+            self._reports.hand_back(self._scheduler.surplus(time.monotonic()))
 
-    def drop_lost(self, entries: Set[int], rows: Set[int] = frozenset()) -> bool:
+    def drop_lost(self, tasks: Set[HeldTask]) -> bool:
         """Drop or abort the tasks that are no longer ours. Returns whether there were any."""
-        held = self._held() if entries or rows else ()
-        gone = (t for t in held if t.entry in entries or (t.packed and t.ticket in rows))
-        lost = {task.key: task for task in gone if not task.lost}
+        lost = {task.key: task for task in (self.holdings() if tasks else ()) if task in tasks}
         for task in lost.values():
             task.lost = True
         if lost:
@@ -141,8 +140,13 @@ class Dispatcher:
                     self._instances[batch.instance].process.send(Abort(batch.number, list(running)))
         return bool(lost)
 
+    def hand_back_purged(self, tasks: Set[HeldTask]) -> None:
+        """Those of them that have started run to their end."""
+        if tasks:
+            self._reports.hand_back(self._scheduler.withdraw(tasks.__contains__, time.monotonic()))
+
     def hand_back_unstarted(self) -> None:
-        self._outbox.hand_back(self._scheduler.withdraw(lambda _: True, time.monotonic()))
+        self._reports.hand_back(self._scheduler.withdraw(lambda _: True, time.monotonic()))
 
     # What the supervisor has seen
 
@@ -158,7 +162,7 @@ class Dispatcher:
         self.advance()
 
     def instance_reported(self, instance: Instance, report: Report) -> None:
-        """Put a step's chunks and results in the outbox, and start the instance's next batch."""
+        """Put a step's chunks and results in the reports, and start the instance's next batch."""
         scheduler, now = self._scheduler, time.monotonic()
         if report.chunks or report.restarts:
             self._backpressure.add(report.chunks)
@@ -196,7 +200,7 @@ class Dispatcher:
 
     def instance_not_loaded(self, instance: Instance) -> None:
         self._instances.pop(instance.id, None)
-        self._outbox.hand_back(instance.leaks.take_probe())
+        self._reports.hand_back(instance.leaks.take_probe())
         self.advance()
 
     def _carry_out_plan(self) -> None:
@@ -208,13 +212,13 @@ class Dispatcher:
         for batch in plan.started:
             if batch.tasks:
                 self._instances[batch.instance].process.keep_timing(self._scheduler.step_of(batch))
-            self._outbox.start(batch)
+            self._reports.start(batch)
             self.rate_usage.started(batch.tasks.values())
             for observer in self._observers:
                 observer.started(self._queue, batch)
-        self._outbox.end(Ending(task, EXPIRED) for task in plan.expired)
+        self._reports.end(Ending(task, EXPIRED) for task in plan.expired)
         if plan.returned:
-            self._outbox.hand_back(plan.returned)
+            self._reports.hand_back(plan.returned)
         if self._turns:
             self._turns.release_unused(self._scheduler)
         if self._timer:
@@ -231,7 +235,7 @@ class Dispatcher:
             began = next((batch.started_at for batch in own), None)
         if began is None or time.monotonic() - began < _BRIEF_BATCH_S:
             return 0.0
-        return began - self._outbox.consumer.clock_offset
+        return began - self._reports.consumer.clock_offset
 
     def _held(self) -> list[HeldTask]:
         probes = (instance.leaks.probe for instance in self._instances.values())

@@ -1,8 +1,7 @@
-"""Turns what an instance reports, and its death, into chunks and results in the outbox."""
+"""Turns what an instance reports, and its death, into chunks and results in the reports."""
 
 from collections.abc import Iterable, Sequence
 
-from ...base import codec
 from ...base.engine import Report
 from ...base.records import Ending, Failure, HeldTask, Run
 from ...scheduler import Batch
@@ -10,7 +9,7 @@ from ...scheduler.crash_policy import blame
 from ...scheduler.remote import Throttle
 from ..instances.supervisor import Instance
 from ..observer import Observer
-from ..outbox import Outbox
+from ..reports import Reports
 from .failure_log import FailureLog
 
 
@@ -21,10 +20,10 @@ class Outcomes:
     """
 
     def __init__(
-        self, queue: str, outbox: Outbox, observers: Sequence[Observer], throttle: Throttle | None
+        self, queue: str, reports: Reports, observers: Sequence[Observer], throttle: Throttle | None
     ) -> None:
         self._queue = queue
-        self._outbox = outbox
+        self._reports = reports
         self._observers = observers
         self._throttle = throttle
         self._failure_log = FailureLog(queue)
@@ -33,13 +32,13 @@ class Outcomes:
         """Pass on the chunks of a report. `batches` has their tasks."""
         tasks = {key: task for batch in batches for key, task in batch.tasks.items()}
         for key in report.restarts:
-            self._outbox.restart(tasks[key])
+            self._reports.restart(tasks[key])
         for chunk in report.chunks:
             task = tasks[chunk.key]
             if task.progress and not (task.progress.seq or task.lost):
                 for observer in self._observers:
                     observer.began_streaming(self._queue, task)
-            self._outbox.chunk(task, chunk)
+            self._reports.chunk(task, chunk)
             if task.progress and chunk.state:  # A leak's probe resumes here, without a pull.
                 task.progress.resume.append(chunk.state)
 
@@ -54,18 +53,15 @@ class Outcomes:
         for task in tasks:
             began = task.started_at
             run = whole if began is None else _run(instance, began, now, size)
-            ending = Ending(task, outcomes[task.key], run, report.usage.get(task.key))
-            if task.keeps_times and isinstance(ending.outcome, bytes):
-                ending.outcome, ending.exact_output = codec.split(ending.outcome)
-            endings.append(ending)
+            endings.append(Ending(task, outcomes[task.key], run, report.usage.get(task.key)))
         if self._throttle:
             verdicts = self._throttle.judge(endings, now)
-            self._outbox.end(verdicts.standing)
-            self._outbox.hand_back(verdicts.returned)
+            self._reports.end(verdicts.standing)
+            self._reports.hand_back(verdicts.returned)
             for ending, delay_s in verdicts.postponed:
-                self._outbox.postpone(ending, delay_s)
+                self._reports.postpone(ending, delay_s)
         else:
-            self._outbox.end(endings)
+            self._reports.end(endings)
         return endings
 
     def announce(self, instance: Instance, report: Report, endings: list[Ending]) -> None:
@@ -85,11 +81,11 @@ class Outcomes:
         self._failure_log.flush()
         for task in guilty:
             run = _run(instance, batches[0].started_at or now, now, task.size)
-            self._outbox.end([Ending(task, cause, run)], crashed=True)
-        self._outbox.hand_back(suspects, suspect=True)
+            self._reports.end([Ending(task, cause, run)], crashed=True)
+        self._reports.hand_back(suspects, suspect=True)
         if instance.closing:
             instance.leaks.probe = None
-        self._outbox.hand_back([task for task in innocent if task is not instance.leaks.probe])
+        self._reports.hand_back([task for task in innocent if task is not instance.leaks.probe])
         for batch in batches:
             batch.tasks.clear()
 

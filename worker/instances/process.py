@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
-from ...base.codec import BOTH_FORMS
 from ...base.engine import EngineTask
 from ...base.logs import outlets
 from ...base.orphans import kill_group_when_orphaned
@@ -196,8 +195,6 @@ def _for_engine(held: HeldTask) -> EngineTask:
     task = EngineTask(held.key, held.input, held.codec, held.size, held.deadline, held.tenant)
     if held.progress:
         task.stream, task.resume = True, held.progress.resume
-    elif held.keeps_times:  # A chunk has only one form.
-        task.codec = BOTH_FORMS
     return task
 
 

@@ -1,77 +1,57 @@
 #!lua flags=no-writes
--- A queue's figures at one instant. They count tasks, however many share an entry.
+-- A queue's figures at one instant.
 --
--- Returns waiting, running, deferred, delayed, dead, the oldest wait in ms, each live worker's
--- holder name and counts, the limits as they are stored, and then as JSON the time in ms, whether
--- the queue exists, whether it is paused, and those of its rates that are known.
---@include lib/flow
+-- Returns them as JSON, each live worker's name and counts, and the limits as they are stored.
+local constants = require('constants')
+local entries = require('lib/entries')
+local flow = require('lib/flow')
+local indexes = require('lib/indexes')
+local queue = require('lib/queue')
+local script = require('lib/script')
+local workers = require('lib/workers')
 
-local pending = redis.pcall('XPENDING', LINE, GROUP)[1] or 0
-local running, orphaned = call('SCARD', RUNNING), {}
-for _, holder in ipairs(pending > 0 and call('ZRANGE', LEASES, '-inf', integer(now), 'BYSCORE') or {}) do
-  for ticket in pairs(held_by(holder)) do
-    orphaned[ticket] = true
-    running = running - call('SISMEMBER', RUNNING, ticket)
-  end
-end
+local call = redis.call
 
--- Packs are never in RUNNING. `busy` are the held ones in which no row waits.
-local rows_running, rows_orphaned, rows_deferred, busy = 0, 0, 0, {}
-for _, entry in ipairs(pending > 0 and stored[4] and call('XPENDING', LINE, GROUP, '-', '+', pending) or {}) do
-  local ticket = ticket_of(entry[1])
-  local pack = read_pack(ticket)
-  if pack then
-    local started, waiting = count_rows(pack.states, RUNS), count_rows(pack.states, WAITS)
-    -- A worker of version 0.1.0 may have left a pack that nobody holds, with rows marked as running.
-    if orphaned[ticket] or entry[2] == NOBODY then
-      rows_orphaned, started, waiting = rows_orphaned + started, 0, waiting + started
-    end
-    rows_running, rows_deferred = rows_running + started, rows_deferred + waiting - 1
-    busy[#busy + 1] = waiting == 0 and '(' .. entry[1] or nil
-  end
-end
-
-local oldest = now
-local sent = call('XRANGE', INBOX, '-', '+', 'COUNT', 1)[1]
-if sent then
-  oldest = math.min(oldest, tonumber(string.match(sent[1], '%d+')))
-end
-oldest = math.min(oldest, tonumber(call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]) or now)
-
--- Look only between the running tasks, since reading an entry copies its input.
-local bounds, from = busy, '-'
-for _, ticket in ipairs(call('XLEN', LINE) > running and call('SMEMBERS', RUNNING) or {}) do
-  bounds[#bounds + 1] = not orphaned[ticket] and '(' .. ticket .. '-0' or nil
-end
-table.sort(bounds)
-bounds[#bounds + 1] = call('XLEN', LINE) > running and '+' or nil
-for _, bound in ipairs(bounds) do
-  local entry = call('XRANGE', LINE, from, bound, 'COUNT', 1)[1]
-  if entry then
-    oldest = math.min(oldest, task_of(entry).terms[SINCE])
-    break
-  end
-  from = bound
-end
-
--- The last worker may have left results that are not yet stored with their job, or that are for
--- another queue, whose workers have not come for them. They count, so that an autoscaler starts one.
+-- Results for another queue that no worker has come for in this time count as waiting, so that an
+-- autoscaler starts one.
 local OVERDUE_MS = 5000
-local workers, left_behind = live_workers(), 0
-if #workers == 0 then
-  left_behind = call('XLEN', prefix .. 'results:{open}jobs')
-    + call('ZCOUNT', prefix .. 'deliveries', '-inf', integer(now - OVERDUE_MS))
+
+-- What dead workers had started waits again. Returns how many those tasks are, and since when.
+local function orphans(q)
+  local count, oldest = 0, q.now
+  for _, worker in ipairs(q.totals.running > 0 and queue.due_in(q, q.prefix .. 'leases', '-1') or {}) do
+    for _, name in ipairs(call('SMEMBERS', q.prefix .. 'held:' .. worker)) do
+      local entry = entries.load(q, name)
+      for _, range in ipairs(entry and entry.ranges or {}) do
+        if range.state == 'running' and range.worker == worker then
+          count, oldest = count + range.count, math.min(oldest, range.since)
+        end
+      end
+    end
+  end
+  return count, oldest
 end
 
-local arrivals_per_s, done_per_s = recent_rates()
-local delayed = call('ZCOUNT', DELAYED, '(' .. integer(now), '+inf')
-return {
-  call('XLEN', INBOX) + call('XLEN', LINE) + call('XLEN', PARKED) - running - delayed
-    + packed_surplus() + rows_orphaned + (call('HGET', STATE, 'unfed_rows') or 0) + left_behind,
-  running + rows_running, math.max(0, pending - running + rows_deferred), delayed, call('XLEN', DEAD), now - oldest,
-  workers, stored[2] or DEFAULT_LIMITS,
-  cjson.encode({
-    now_ms = now, exists = call('EXISTS', STATE, INBOX) > 0, paused = is_paused and true,
+local function oldest_waiting(q)
+  local sent = call('XRANGE', q.prefix .. 'tasks', '-', '+', 'COUNT', '1')[1]
+  local member = queue.first_of(q.prefix .. 'by_age:waiting')
+  local _, due = queue.first_of(q.prefix .. 'delayed')
+  local sent_ms = sent and tonumber(string.match(sent[1], '%d+'))
+  return math.min(sent_ms or q.now, member and indexes.read_age_member(member) or q.now, due or q.now)
+end
+
+return script.run(KEYS, ARGV, function(q)
+  local totals, live = q.totals, workers.live_with(q, 'counts')
+  local orphaned, orphaned_since = orphans(q)
+  local delayed = call('ZCOUNT', q.prefix .. 'delayed', '(' .. queue.integer(q.now), '+inf')
+  local overdue = not live[1] and call('ZCOUNT', q.prefix .. 'outboxes', '-inf', queue.integer(q.now - OVERDUE_MS)) or 0
+  local arrivals_per_s, done_per_s = flow.recent_rates(q)
+  local figures = {
+    waiting = flow.unstarted(q) - delayed + orphaned + overdue, running = totals.running - orphaned,
+    deferred = totals.held + totals.deferred + orphaned, delayed = delayed, held = totals.outbox,
+    dead = call('XLEN', q.prefix .. 'dead_letters'), oldest_wait_ms = q.now - math.min(orphaned_since, oldest_waiting(q)),
+    now_ms = q.now, exists = call('EXISTS', q.state, q.prefix .. 'tasks') > 0, paused = q.is_paused or false,
     arrivals_per_s = arrivals_per_s, done_per_s = done_per_s,
-  }),
-}
+  }
+  return { cjson.encode(figures), live, q.stored_limits or constants.DEFAULT_LIMITS }
+end)

@@ -1,15 +1,20 @@
 #!lua flags=allow-oom
--- Delete keys of a queue that has no live worker and no task, so that none leaves an index behind.
+-- Delete the keys that are the blobs, if their queue has no live worker and no task.
 --
--- ARGV: the keys.
--- Returns 'served', 'tasks' or 'deliveries' if it refuses, and else nothing.
---@include lib/queue
+-- Returns 'served', 'tasks' or 'outboxes' if it refuses, and else nothing.
+local flow = require('lib/flow')
+local queue = require('lib/queue')
+local script = require('lib/script')
 
-if call('ZCOUNT', LEASES, '(' .. integer(now), '+inf') > 0 then
-  return 'served'
-elseif call('XLEN', INBOX) + call('XLEN', LINE) + call('XLEN', PARKED) + call('HEXISTS', STATE, 'unfed_rows') > 0 then
-  return 'tasks'
-elseif call('EXISTS', prefix .. 'deliveries') == 1 then
-  return 'deliveries'
-end
-call('UNLINK', unpack(ARGV))
+return script.run(KEYS, ARGV, function(q, _, blobs)
+  if queue.has_live_worker(q) then
+    return 'served'
+  elseif flow.unstarted(q) + q.totals.running + q.totals.forwarded > 0 then
+    return 'tasks'
+  elseif redis.call('EXISTS', q.prefix .. 'outboxes') == 1 then
+    return 'outboxes'
+  end
+  for key in blobs do
+    redis.call('UNLINK', key)
+  end
+end)

@@ -1,39 +1,33 @@
-#!lua flags=allow-oom
--- List a page of the tasks that have not ended.
+#!lua flags=no-writes
+-- List a page of the tasks that have not ended. lib/paging.lua describes the arguments. With `wanted`,
+-- only tasks of that status are listed.
 --
--- ARGV: those of lib/paging.lua, then the one status to list or '', and 1 to include the inputs.
--- Returns for each task its id, status, tenant, priority, the time in ms from which its age counts,
--- the time now, its codec and any input.
---@include lib/paging
+-- Returns the cursor, and for each range its entry's name, its first offset, its status,
+-- the time from which its age counts, its options, its chosen ids, and the offsets and the data of its
+-- inputs. These are empty unless the call is `with_inputs`.
+local entries = require('lib/entries')
+local indexes = require('lib/indexes')
+local paging = require('lib/paging')
+local payloads = require('lib/payloads')
+local script = require('lib/script')
+local workers = require('lib/workers')
 
-local wanted, with_inputs, tasks = ARGV[6], ARGV[7] == '1', {}
-
-local function add(task, id, status, read_input, offset)
-  if wanted == '' or status == wanted then
-    local terms = task.terms
-    local since = math.min(terms[SINCE], task.sent or math.floor(task.ticket / 1000))
-    tasks[#tasks + 1] = {
-      id, status, terms[TENANT], terms[PRIORITY], since, now, terms[CODEC],
-      with_inputs and (task.input or read_input(task, offset)),
-    }
-  end
-end
-
-local after, last = read_page(function(task)
-  if not task.ticket then
-    add(task, task.id, task.terms[SINCE] > now and 'delayed' or 'waiting')
-  elseif not task.terms[ROWS] then
-    add(task, task.id, status_of_task(task.ticket), input_of)
-  else
-    local pack = read_pack(task.ticket)
-    local statuses = { [WAITS] = 'waiting', [RUNS] = status_of(task.ticket, true) }
-    for offset = 0, pack and #pack.states - 1 or -1 do
-      local status = statuses[states_of(pack, offset, 1)]
-      if status then
-        add(task, row_id(pack.id, offset), status, input_of_row, offset)
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  local listed = {}
+  local after, last = paging.visit(q, args, blobs, function(entry, is_met)
+    local count = 0
+    for _, range in ipairs(entry.ranges) do
+      local status = is_met(range) and workers.status_of(q, range)
+      if status and (args.wanted == '' or status == args.wanted) then
+        local inputs = args.with_inputs and entries.inputs(q, range, range.first, range.count) or payloads.empty(range.count)
+        listed[#listed + 1] = {
+          entry.name, range.first, status, indexes.age_from(range), entry.options_json,
+          entries.encoded_column(q, entry, 'ids', range.first, range.count), inputs.offsets, inputs.data,
+        }
+        count = count + range.count
       end
     end
-  end
-  return task.terms[ROWS] or 1
-end, wanted == 'running')
-return { after, last, tasks }
+    return count
+  end)
+  return { after, last, listed }
+end)

@@ -1,15 +1,14 @@
 #!lua flags=allow-oom
 -- Pause or resume a queue. While it is paused, a pull brings nothing, and its worker hands back what
 -- it has not started.
---
--- ARGV: 1 to pause, or 0 to resume.
---@include lib/queue
+local queue = require('lib/queue')
+local script = require('lib/script')
 
-if ARGV[1] == '1' then
-  create_queue()
-  call('HSET', STATE, 'paused', '1')
-else
-  call('HDEL', STATE, 'paused')
-end
-signal('work')
-commit()
+return script.run(KEYS, ARGV, function(q, args)
+  if args.paused then
+    queue.set(q, 'paused', '1')
+  else
+    redis.call('HDEL', q.state, 'paused')
+  end
+  queue.signal(q, 'work')
+end)

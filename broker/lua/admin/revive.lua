@@ -1,19 +1,22 @@
 #!lua
--- Admit a dead letter again, under a new id and with fresh attempts, and delete the letter.
--- It keeps its other options and its reply streams, but no ttl or delay. A refusal keeps the letter.
+-- Admit the entry that Python has made of a dead letter, and delete the letter. A refusal keeps it.
 --
--- ARGV: the letter's entry id, and the new task id.
 -- Returns nothing if the task is admitted, or a code and a message.
---@include lib/admission
+local admission = require('lib/admission')
+local entries = require('lib/entries')
+local script = require('lib/script')
 
-local letter, replies = read_letter(ARGV[1])
-if not letter then
-  return has_record(ARGV[2]) and {} or { 'not_found', 'the dead letter is gone' }
-end
-letter.terms[SINCE], letter.terms[EXPIRES] = now, 0
-local code, message = admit_with(ARGV[2], input_of(letter), replies, letter.terms)
-if not code then
-  call('XDEL', DEAD, ARGV[1])
-end
-commit()
-return { code, message }
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  local key = q.prefix .. 'dead_letters'
+  if not redis.call('XRANGE', key, args.letter, args.letter)[1] then
+    return entries.load(q, args.entry.name) and {} or { 'not_found', 'the dead letter is gone' }
+  end
+  local refusal = admission.admit(q, admission.read(args.entry, blobs), {}).refusals[1]
+  return function()
+    if refusal then
+      return { refusal.code, refusal.message }
+    end
+    redis.call('XDEL', key, args.letter)
+    return {}
+  end
+end)

@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
 -- Free a file, whole or not.
---
--- ARGV: its id, and its tenant or ''.
---@include lib/file_store
+local files = require('lib/files')
+local script = require('lib/script')
 
-files.remove(ARGV[1], ARGV[2])
-files.expire_index()
+return script.run(KEYS, ARGV, function(q, args)
+  files.remove(q, args.id, args.tenant)
+  files.expire_index(q)
+end)

@@ -1,18 +1,20 @@
 #!lua flags=allow-oom
--- Replace a job's metadata, unless another caller has changed it.
+-- Replace a job's metadata, unless another caller has changed it. With `drop_results`, free its results
+-- too if it has ended.
 --
--- ARGV: the job's id, the metadata that it must have now, the new, and 1 to free its results too if
--- it has ended.
--- Returns 1 if the job has the new metadata.
---@include lib/job_store
+-- The blobs are the metadata that it must have now, and the new. Returns 1 if the job has the new.
+local jobs = require('lib/jobs')
+local script = require('lib/script')
 
-local job = jobs.read(ARGV[1])
-local metadata = job and call('HGET', jobs.key(job.id), 'metadata')
-if metadata == ARGV[2] then
-  if job.ended and ARGV[4] == '1' then
-    jobs.drop_results(job, metadata)
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  local job, old, new = jobs.read(q, args.id), blobs(), blobs()
+  local metadata = job and redis.call('HGET', jobs.key(q, job.id), 'metadata')
+  if metadata == old then
+    if job.ended and args.drop_results then
+      jobs.drop_results(q, job, metadata)
+    end
+    redis.call('HSET', jobs.key(q, job.id), 'metadata', new)
+    jobs.touch(q, job)
   end
-  call('HSET', jobs.key(job.id), 'metadata', ARGV[3])
-  jobs.save(job)
-end
-return (metadata == ARGV[2] or metadata == ARGV[3]) and 1 or 0
+  return (metadata == old or metadata == new) and 1 or 0
+end)

@@ -1,17 +1,19 @@
 #!lua flags=no-writes
--- Tell where jobs stand.
+-- Tell where the jobs with these `ids` stand.
 --
--- ARGV: their ids.
 -- Returns for each nil if it is unknown, or its status as JSON, its tenant, its metadata, and the
 -- times in ms at which it was created, has ended and expires, each nil until it is known.
---@include lib/job_store
+local jobs = require('lib/jobs')
+local script = require('lib/script')
 
-local answers = {}
-for index, id in ipairs(ARGV) do
-  local job = jobs.read(id)
-  answers[index] = job and {
-    jobs.status(job), job.tenant, call('HGET', jobs.key(id), 'metadata'),
-    job.created, job.ended or false, job.expires or false,
-  } or false
-end
-return answers
+return script.run(KEYS, ARGV, function(q, args)
+  local answers = {}
+  for index, id in ipairs(args.ids) do
+    local job = jobs.read(q, id)
+    answers[index] = job and {
+      jobs.status(q, job), job.tenant, redis.call('HGET', jobs.key(q, id), 'metadata'),
+      job.created, job.ended or false, job.expires or false,
+    } or false
+  end
+  return answers
+end)

@@ -1,89 +1,160 @@
--- How much tenants have waiting, at a cost that depends on neither their number nor their tasks'.
+-- What a pull sees of the turns and the lanes. Nothing in Redis changes before the script ends, so
+-- each is read from its start, and only as far as the pull gets.
 --
--- A backlog is one tenant's lanes of one priority. broker/estimates.py describes its fields.
---@include lib/lanes
---@include lib/rates
+-- A backlog is all that one `tenant` has waiting at one `level`, in the scopes that the pull may take
+-- from. Its `tag` is the virtual time of its next turn. A member of one of its lanes is read into a
+-- table with the `text`, `scope`, `size` and batch `key`, and is marked once it is `taken`.
+local lanes = require('lib/lanes')
+local queue = require('lib/queue')
+local tenants = require('lib/tenants')
 
-local tokens_of, backlog_of, find_rivals
---@private
+local backlogs = {}
 
-local MOST_TENANTS, MOST_MEMBERS = 24, 32
+local call = redis.call
 
--- The rank of the one of `read` items that is evenly spaced among `count`.
-local function spaced(index, read, count)
-  return math.floor((index - 0.5) * count / read)
+local FIRST_READ = 8
+
+-- Whether the pull has room for tasks of this scope.
+local function is_open(pull, scope)
+  return pull.rooms[pull.instances[scope]] > 0
 end
 
--- A bucket's rate, and the seconds' worth of tokens in it, or nil where no rate is set.
-function tokens_of(name)
-  local bucket = bucket_of(name)
-  return bucket and { rate = bucket.rate, saved_s = 1 - (bucket.full_at - now_us) / 1e6 } or nil
-end
-
--- With `before`, only the members that come before that one. A sample of them tells their sizes.
-function backlog_of(scopes, level, tenant, before, most_members)
-  local backlog = { level = level, entries = 0, size = 0, tasks = 0, weight = weight_of(tenant) }
-  local tag, first_scope
-  for _, scope in ipairs(scopes) do
-    local key = lane_key(scope, level, tenant)
-    local count = call('ZLEXCOUNT', key, '-', before and '(' .. before or '+')
-    local read = math.min(count, most_members or MOST_MEMBERS)
-    for index = 1, read do
-      local rank = spaced(index, read, count)
-      local ticket, size = read_member(call('ZRANGE', key, rank, rank)[1])
-      local pack = scope == PACKED and read_pack(ticket)
-      backlog.size = backlog.size + size * count / read
-      backlog.tasks = backlog.tasks + (pack and count_rows(pack.states, WAITS .. RUNS) or 1) * count / read
-    end
-    if count > 0 or before then
-      tag, first_scope = tag or tonumber(call('ZSCORE', tenants_key(scope, level), tenant)), first_scope or scope
-    end
-    backlog.entries = backlog.entries + count
-  end
-  backlog.turn = tag and math.max(0, tag - clock_of(level))
-  backlog.tokens = is_rated and tokens_of(' ' .. tenant) or nil
-  return backlog, first_scope
-end
-
--- The backlogs of all but one tenant at one priority. Of many tenants, each that is read stands for
--- several. Those whose next turn comes by the virtual time `by` are counted exactly.
-function find_rivals(scopes, own_level, own_tenant, by)
-  local rivals = {}
-  local function sample(key, first, count, read_name)
-    local read, found, largest = math.min(count, MOST_TENANTS), {}, nil
-    for index = 1, read do
-      local rank = first + spaced(index, read, count)
-      local level, scope, tenant = read_name(call('ZRANGE', key, rank, rank)[1])
-      if level and (level ~= own_level or tenant ~= own_tenant) then
-        local backlog, first_scope = backlog_of(scopes, level, tenant, nil, math.ceil(MOST_TENANTS / read))
-        if scope == first_scope then -- A tenant with several lanes counts once.
-          backlog.is_own, found[#found + 1] = tenant == own_tenant, backlog
-          largest = largest and largest.tasks >= backlog.tasks and largest or backlog
+-- A priority's backlogs, with at least the first `depth` of each scope among them.
+function backlogs.of_level(q, pull, level, depth)
+  local known = pull.levels[level] or { by_tenant = {}, depth = 0 }
+  pull.levels[level] = known
+  if depth > known.depth and not known.is_whole then
+    known.depth, known.is_whole = math.max(depth, FIRST_READ, 4 * known.depth), true
+    for _, scope in ipairs(pull.scopes) do
+      local last = queue.integer(known.depth - 1)
+      local flat = is_open(pull, scope) and call('ZRANGE', lanes.turns_key(q, scope, level), '0', last, 'WITHSCORES') or {}
+      known.is_whole = known.is_whole and #flat < 2 * known.depth
+      for at = 1, #flat, 2 do
+        local tenant, tag = flat[at], tonumber(flat[at + 1])
+        local backlog = known.by_tenant[tenant]
+        if not backlog then
+          backlog = { tenant = tenant, level = level, tag = tag, stored_tags = {}, lanes = {}, closed = {} }
+          known.by_tenant[tenant], known[#known + 1] = backlog, backlog
         end
+        backlog.stored_tags[scope] = tag
+        backlog.tag = backlog.is_moved and backlog.tag or math.min(backlog.tag, tag)
       end
     end
-    -- The largest stands only for itself, or one flood among many tenants would count as many.
-    for _, backlog in ipairs(found) do
-      backlog.tenants, rivals[#rivals + 1] = backlog == largest and 1 or (count - 1) / (read - 1), backlog
-    end
   end
-
-  for level = 0, 2 do
-    for _, scope in ipairs(scopes) do
-      local key = tenants_key(scope, level)
-      local sooner = level == own_level and call('ZCOUNT', key, '-inf', clock_of(level) + by) or 0
-      local function read_name(tenant)
-        return level, scope, tenant
-      end
-      sample(key, 0, sooner, read_name)
-      sample(key, sooner, call('ZCARD', key) - sooner, read_name)
-    end
-  end
-  sample(THROTTLED, 0, call('ZCARD', THROTTLED), function(name)
-    local level, scope, tenant = string.match(name, '^(%d):([^ ]*) (.*)$')
-    if level and not call('ZSCORE', tenants_key(scope, level), tenant) then
-      return tonumber(level), scope, tenant
-    end
-  end)
-  return rivals
+  return known
 end
+
+function backlogs.weight(q, backlog)
+  backlog.weight = backlog.weight or tenants.weight(q, backlog.tenant)
+  return backlog.weight
+end
+
+local function append(lane, scope, text)
+  local _, size, key = lanes.read_member(text)
+  lane[#lane + 1] = { text = text, scope = scope, size = size, key = key }
+end
+
+-- A lane, with at least `count` members from its first untaken one on, if it has so many.
+local function lane_of(q, pull, backlog, scope, count)
+  local lane = backlog.lanes[scope] or { at = 1, later = {} }
+  backlog.lanes[scope] = lane
+  while true do
+    while lane[lane.at] and lane[lane.at].taken do
+      lane.at = lane.at + 1
+    end
+    if lane.is_whole or #lane - lane.at + 1 >= count then
+      break
+    end
+    local more = math.max(count, FIRST_READ, 2 * #lane)
+    local key = lanes.key(q, scope, backlog.level, backlog.tenant)
+    local members = call('ZRANGE', key, queue.integer(#lane), queue.integer(#lane + more - 1))
+    for _, text in ipairs(members) do
+      append(lane, scope, text)
+    end
+    lane.is_whole, pull.members_read = #members < more, pull.members_read + #members + 4
+    if #lane == 0 and backlog.stored_tags[scope] then -- Redis has lost the lane.
+      call('ZREM', lanes.turns_key(q, scope, backlog.level), backlog.tenant)
+    end
+  end
+  while lane.is_whole and lane.later[1] do
+    append(lane, scope, table.remove(lane.later, 1))
+  end
+  return lane
+end
+
+-- Add a member that joins the back of a lane during the pull.
+function backlogs.add(backlog, scope, text)
+  table.insert(backlog.lanes[scope].later, text)
+end
+
+-- The oldest member that the pull could take, or nil. With `in_any_scope`, room is not asked for.
+function backlogs.oldest(q, pull, backlog, in_any_scope)
+  local oldest
+  for _, scope in ipairs(pull.scopes) do
+    if not backlog.closed[scope] and (in_any_scope or is_open(pull, scope)) then
+      local lane = lane_of(q, pull, backlog, scope, 1)
+      local member = lane[lane.at]
+      oldest = member and (not oldest or member.text < oldest.text) and member or oldest
+    end
+  end
+  return oldest
+end
+
+-- The first untaken members in all scopes, oldest first.
+function backlogs.first_members(q, pull, backlog, count)
+  local members = {}
+  for _, scope in ipairs(pull.scopes) do
+    local lane = not backlog.closed[scope] and lane_of(q, pull, backlog, scope, count) or { at = 1 }
+    for at = lane.at, math.min(#lane, lane.at + count - 1) do
+      members[#members + 1] = not lane[at].taken and lane[at] or nil
+    end
+  end
+  if #pull.scopes > 1 then
+    table.sort(members, function(one, other) return one.text < other.text end)
+  end
+  return members
+end
+
+-- A tenant's tag counts the size of its oldest task as served already.
+function backlogs.size_of_oldest(q, pull, backlog)
+  local member = backlogs.oldest(q, pull, backlog, true)
+  return member and member.size or 0
+end
+
+-- The tag that a backlog had in one scope when the pull began.
+function backlogs.stored_tag(q, backlog, scope)
+  return backlog.stored_tags[scope] or tonumber(call('ZSCORE', lanes.turns_key(q, scope, backlog.level), backlog.tenant)) or 0
+end
+
+function backlogs.move(backlog, tag)
+  backlog.tag, backlog.is_moved = tag, true
+end
+
+-- Take a tenant's lanes of one priority in these scopes out of this pull, and out of the turns for a while.
+function backlogs.throttle(q, pull, scopes, level, tenant, wait_ms)
+  local backlog = pull.levels[level] and pull.levels[level].by_tenant[tenant]
+  for _, scope in ipairs(scopes) do
+    lanes.throttle(q, scope, level, tenant, wait_ms)
+    if backlog then
+      backlog.closed[scope] = true
+    end
+  end
+end
+
+-- Store the tags that have moved. A tenant has one virtual time in all scopes.
+function backlogs.write_tags(q, pull)
+  for level, known in pairs(pull.levels) do
+    local scored = { 'XX' }
+    for _, backlog in ipairs(known) do
+      if backlog.is_moved and not backlog.is_empty then
+        scored[#scored + 1] = backlog.tag
+        scored[#scored + 1] = backlog.tenant
+      end
+    end
+    for _, scope in ipairs(scored[2] and pull.scopes or {}) do
+      call('ZADD', lanes.turns_key(q, scope, level), unpack(scored))
+    end
+  end
+end
+
+return backlogs

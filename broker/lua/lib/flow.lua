@@ -1,11 +1,13 @@
--- How fast tasks arrive in a queue, and how fast its workers complete them. A row counts as a task.
+-- How fast tasks arrive in a queue, and how fast its workers complete them.
 --
 -- Heartbeats keep a sample of the queue's totals for each of the last seconds, so a task pays
 -- nothing for this.
---@include lib/lanes
+local lanes = require('lib/lanes')
+local queue = require('lib/queue')
 
-local sample_flow, recent_rates, progress_since
---@private
+local flow = {}
+
+local call = redis.call
 
 -- A sample has its time, the tasks that had arrived and been completed by then, and whether any ran.
 -- Last come the clocks of the fair order, one for each priority.
@@ -15,52 +17,44 @@ local EVERY_MS, SHORT_MS, LONG_MS = 900, 5000, 10500
 -- With completions in fewer seconds than this, the short window says too little.
 local ENOUGH_STEPS = 5
 
--- Returns the recent samples, oldest first, and the counts of all tasks that have ended, of those
--- that workers completed, and of the cancelled and expired ones that are still in the tally.
-local function read_flow()
-  local state = call('HMGET', STATE, 'flow', 'ended', 'dropped')
-  local tally = call('HMGET', prefix .. 'tally', 'cancelled', 'expired')
-  local samples, ended, tallied = {}, tonumber(state[2]) or 0, (tally[1] or 0) + (tally[2] or 0)
-  for _, sample in ipairs(state[1] and cmsgpack.unpack(state[1]) or {}) do
-    samples[#samples + 1] = sample[AT] <= now and now - sample[AT] <= LONG_MS and sample or nil
+-- The recent samples, oldest first.
+local function read_samples(q)
+  local stored, samples = call('HGET', q.state, 'flow'), {}
+  for _, sample in ipairs(stored and cmsgpack.unpack(stored) or {}) do
+    samples[#samples + 1] = sample[AT] <= q.now and q.now - sample[AT] <= LONG_MS and sample or nil
   end
-  return samples, ended, ended - (state[3] or 0) - tallied, tallied
+  return samples
 end
 
-local function count_running_rows()
-  local rows = 0
-  for _, entry in ipairs(call('HLEN', PACKS) > 0 and call('XPENDING', LINE, GROUP, '-', '+', '1000000000') or {}) do
-    local pack = read_pack(ticket_of(entry[1]))
-    rows = rows + (pack and count_rows(pack.states, RUNS) or 0)
-  end
-  return rows
+-- Tasks that are cancelled, or that expire in Redis, are no completions.
+local function completed(q)
+  return q.totals.ended - q.totals.dropped
 end
 
--- Take a sample if one is due. The caller has committed its writes, and empties the tally next.
-function sample_flow()
-  local samples, ended, done, tallied = read_flow()
-  if tallied > 0 then
-    call('HINCRBY', STATE, 'dropped', integer(tallied))
-  end
-  if not samples[1] or now - samples[#samples][AT] >= EVERY_MS then
-    local running_rows = count_running_rows()
-    local rows = (call('HGET', STATE, 'packed_rows') or 0) + running_rows - call('HLEN', PACKS)
-    local present = call('XLEN', INBOX) + call('XLEN', LINE) + call('XLEN', PARKED) + rows
-      + (call('HGET', STATE, 'unfed_rows') or 0)
+-- The tasks that have not started, wherever they wait.
+function flow.unstarted(q)
+  local totals = q.totals
+  return call('XLEN', q.prefix .. 'tasks') + totals.waiting + totals.deferred + totals.held + totals.delayed + totals.unfed
+end
+
+-- Take a sample if one is due.
+function flow.sample(q)
+  local samples, running = read_samples(q), q.totals.running
+  if not samples[1] or q.now - samples[#samples][AT] >= EVERY_MS then
     samples[#samples + 1] = {
-      now, ended + present, done, running_rows + call('SCARD', RUNNING) > 0, clock_of(0), clock_of(1), clock_of(2),
+      q.now, q.totals.ended + running + flow.unstarted(q), completed(q), running > 0,
+      lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2),
     }
-    call('HSET', STATE, 'flow', cmsgpack.pack(samples))
+    queue.set(q, 'flow', cmsgpack.pack(samples))
   end
 end
 
 -- How far a priority's clock has moved, and how many tasks were completed, since the first sample
 -- after a time. Nothing if that is too recent to tell.
-function progress_since(level, since_ms)
-  local samples, _, done = read_flow()
-  for _, sample in ipairs(samples) do
-    if sample[AT] >= since_ms and now - sample[AT] >= 2 * EVERY_MS then
-      return math.max(0, clock_of(level) - sample[CLOCKS + level]), math.max(0, done - sample[DONE])
+function flow.progress_since(q, level, since_ms)
+  for _, sample in ipairs(read_samples(q)) do
+    if sample[AT] >= since_ms and q.now - sample[AT] >= 2 * EVERY_MS then
+      return math.max(0, lanes.clock(q, level) - sample[CLOCKS + level]), math.max(0, completed(q) - sample[DONE])
     end
   end
 end
@@ -69,7 +63,7 @@ local function per_second(first, last, total, more_ms)
   return math.max(0, last[total] - first[total]) * 1000 / (last[AT] - first[AT] + (more_ms or 0))
 end
 
-local function arrival_rate(samples)
+local function arrival_rate(samples, now)
   local first, last = #samples, samples[#samples]
   while first > 1 and now - samples[first - 1][AT] <= SHORT_MS do
     first = first - 1
@@ -79,7 +73,7 @@ end
 
 -- Batches end in steps. So measure from one step, or from the start of work, to the last step: that
 -- leaves out an idle time before them, and the batch that runs now until it is overdue.
-local function completion_rate(samples)
+local function completion_rate(samples, now)
   local first, from, to, steps = #samples, nil, nil, 0
   while first > 1 and (now - samples[first][AT] < SHORT_MS or steps < ENOUGH_STEPS) do
     local sample, before = samples[first], samples[first - 1]
@@ -98,15 +92,17 @@ local function completion_rate(samples)
 end
 
 -- The arrivals and the completions per second over the last 5 to 10 s. Either may be 0, and is nil
--- where it is unknown. Tasks that are cancelled, or that expire in Redis, are no completions.
-function recent_rates()
-  local samples, _, done = read_flow()
-  local arrivals = arrival_rate(samples)
-  if call('ZCOUNT', LEASES, '(' .. integer(now), '+inf') == 0 then
+-- where it is unknown.
+function flow.recent_rates(q)
+  local samples = read_samples(q)
+  local arrivals = arrival_rate(samples, q.now)
+  if not queue.has_live_worker(q) then
     return nil, 0
-  elseif not samples[1] or now - samples[1][AT] < EVERY_MS then
+  elseif not samples[1] or q.now - samples[1][AT] < EVERY_MS then
     return nil, nil
   end
-  samples[#samples + 1] = { now, false, done }
-  return arrivals, completion_rate(samples)
+  samples[#samples + 1] = { q.now, false, completed(q) }
+  return arrivals, completion_rate(samples, q.now)
 end
+
+return flow

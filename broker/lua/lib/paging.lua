@@ -1,47 +1,38 @@
--- Going through the inbox, the parked tasks or the line, a page for each call.
+-- Going through one of the indexes by age, a page for each call.
 --
--- ARGV begins with the stream's name, the entry id after which the page starts, and the id at which
--- the last page ends. If that is '', the call only finds it: it is the stream's newest entry, so
--- tasks that keep coming cannot keep the caller going. Then come 1 to meet only one tenant's
--- tasks, and that tenant.
--- A script returns the next call's two entry ids, which are equal at the end, and then its own answer.
---@include lib/admission
---@include lib/statuses
+-- The arguments name the index as `status`. The page starts `after` one member, and the last page ends
+-- at the member `last`. If that is '', the call only finds it: it is the newest, so tasks that keep
+-- coming cannot keep the caller going. With `has_tenant`, the first blob names the only tenant to meet.
+local entries = require('lib/entries')
+local indexes = require('lib/indexes')
+local queue = require('lib/queue')
 
-local read_page
---@private
+local paging = {}
 
--- Passing over an entry is one unit of work.
-local PAGE_WORK = 3 * PAGE
+local MAX_MEMBERS, MAX_TASKS = '100', 512
 
-local function is_wanted(tenant)
-  return ARGV[4] ~= '1' or tenant == ARGV[5]
-end
-
--- An entry of the inbox, as a task with its `input` and `reply`. A faulty one gets the default terms.
-local function sent_task(entry)
-  local sent, fields = read_sent(entry)
-  return {
-    entry_id = entry[1], id = fields.id or entry[1], input = fields.input or '', sent = sent,
-    reply = fields.reply_to or DEFAULT_REPLY,
-    terms = read_terms(fields, sent) or read_terms({ tenant = fields.tenant }, sent),
-  }
-end
-
--- Pass each task of the page to `visit`, which returns the work that it has done. With
--- `only_held`, the last page ends at the newest entry that a worker holds.
-function read_page(visit, only_held)
-  local stream, after, last, work = prefix .. ARGV[1], ARGV[2], ARGV[3], 0
-  if last == '' then
-    local newest = only_held and call('XPENDING', LINE, GROUP)[3]
-      or not only_held and (call('XREVRANGE', stream, '+', '(' .. after, 'COUNT', '1')[1] or {})[1]
-    return after, newest or after
+-- Call `visit` with each entry of the page, and a function that tells which of its ranges were met.
+-- It returns how many tasks it has worked on. Returns the next call's `after` and `last`, which are
+-- equal at the end.
+function paging.visit(q, args, blobs, visit)
+  local key, after, tenant = q.prefix .. 'by_age:' .. args.status, args.after, args.has_tenant and blobs()
+  if args.last == '' then
+    return after, redis.call('ZRANGE', key, '+', '(' .. after, 'BYLEX', 'REV', 'LIMIT', '0', '1')[1] or after
   end
-  while after ~= last and work < PAGE_WORK and not page_is_full() do
-    local entry = call('XRANGE', stream, '(' .. after, last, 'COUNT', '1')[1]
-    local task = entry and (stream == INBOX and sent_task(entry) or task_of(entry))
-    after = entry and entry[1] or last
-    work = work + (stream == INBOX and 2 or 1) + (task and is_wanted(task.terms[TENANT]) and visit(task) or 0)
+  local members, tasks = redis.call('ZRANGE', key, '(' .. after, '[' .. args.last, 'BYLEX', 'LIMIT', '0', MAX_MEMBERS), 0
+  for _, member in ipairs(members) do
+    local entry = entries.load(q, select(2, indexes.read_age_member(member)))
+    if entry and (not tenant or entry.options.tenant == tenant) then
+      tasks = tasks + visit(entry, function(range)
+        return indexes.LISTED_AS[range.state] == args.status and indexes.age_member(entry, range) == member
+      end)
+    end
+    after = member
+    if tasks >= MAX_TASKS or queue.page_is_full(q) then
+      break
+    end
   end
-  return after, last
+  return members[1] and after or args.last, args.last
 end
+
+return paging

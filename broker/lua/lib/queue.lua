@@ -1,161 +1,183 @@
--- What every script begins with: the queue's keys, clock and limits, and the check of its layout.
---
--- KEYS[1] is the state hash; every other key shares its prefix, and so its Cluster slot.
--- KEYS[2] never exists. A Cluster refuses a script up front if a declared key is missing while
--- the slot moves, so no script can fail halfway on a key that has already left.
---
--- Lua has no rollback. Scripts validate first, gather their writes, and commit() them in bulk.
--- docs/architecture.md describes the keys.
+-- The open queue, `q`, which every other module takes as its first argument. It has the queue's
+-- prefix, clock, limits and totals, and gathers what the script will write when it ends.
+local constants = require('constants')
+
+local queue = {}
 
 local call = redis.call
-local prefix = string.sub(KEYS[1], 1, -#'state' - 1)
-local STATE, LINE, PARKED = KEYS[1], prefix .. 'line', prefix .. 'parked'
-local RUNNING, MARKS, UNSTARTED = prefix .. 'running', prefix .. 'marks', prefix .. 'unstarted'
-local DELAYED, EXPIRIES = prefix .. 'delayed', prefix .. 'expiries'
-local LEASES, INSTANCES, AIMED = prefix .. 'leases', prefix .. 'instances', prefix .. 'aimed'
-local INBOX, STREAMING, DEAD = prefix .. 'tasks', prefix .. 'streaming', prefix .. 'dead'
-local PACKS, BATCH_KEYS = prefix .. 'packs', prefix .. 'batch_keys'
-local GROUP = 'workers'
--- The consumer under which handed-back tasks stay pending. No worker's name has braces.
-local NOBODY = '{}'
--- The most that one script moves, so that none blocks Redis for long.
-local PAGE, PAGE_BYTES = 100, 2 ^ 20
 
--- Read by position, since a script may have only 200 names. A field that is not set is false.
-local stored = call('HMGET', STATE, 'layout', 'limits', 'ticket', 'packed_rows', 'paused', 'fed_rows')
-if stored[1] and tonumber(stored[1]) > LAYOUT then
-  return redis.error_reply('LAYOUT ' .. stored[1])
-end
-local limits, is_paused = cjson.decode(stored[2] or DEFAULT_LIMITS), stored[5]
+-- A script stops when it has copied so many bytes or loaded so many entries.
+local PAGE_BYTES, PAGE_ENTRIES = 2 ^ 20, 256
 
-local time = call('TIME')
-local now_us = time[1] * 1e6 + time[2]
-local now = math.floor(now_us / 1000)
+-- The first six totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
+-- yet to be admitted, and `outbox` the results in outboxes. `limited`, `sending` and `bytes` are as
+-- lib/tenants.lua has them. The last three only grow: all tasks that have ended, those of them that
+-- were cancelled or expired here, and those that workers have handed back to a purge.
+local TOTALS = {
+  'waiting', 'deferred', 'held', 'running', 'delayed', 'forwarded', 'unfed', 'outbox',
+  'limited', 'sending', 'bytes', 'ended', 'dropped', 'purged',
+}
 
 -- tostring keeps only 14 digits.
-local function integer(number)
+function queue.integer(number)
   return string.format('%d', number)
 end
 
 -- Run a command over a list that may be empty, or too long for one unpack.
-local function bulk(command, key, list, group)
+function queue.bulk(command, key, list)
   for first = 1, #list, 2000 do
-    local last = math.min(first + 1999, #list)
-    if group then
-      call(command, key, group, unpack(list, first, last))
-    else
-      call(command, key, unpack(list, first, last))
+    call(command, key, unpack(list, first, math.min(first + 1999, #list)))
+  end
+end
+
+-- Returns the queue, or nil and an error if it has another layout or is being migrated.
+function queue.open(state_key, is_migration)
+  local stored = call('HMGET', state_key, 'layout', 'migrating', 'limits', 'paused', 'ticket', 'scopes', unpack(TOTALS))
+  local layout = stored[2] or stored[1]
+  if layout and layout ~= constants.LAYOUT and not is_migration then
+    return nil, 'LAYOUT ' .. layout
+  end
+  local totals, time = {}, call('TIME')
+  for index = 1, #TOTALS do
+    totals[TOTALS[index]] = tonumber(stored[6 + index]) or 0
+  end
+  local now_us = time[1] * 1e6 + time[2]
+  return {
+    state = state_key, prefix = string.sub(state_key, 1, -#'state' - 1),
+    now_us = now_us, now = math.floor(now_us / 1000),
+    is_new = not stored[1], is_paused = stored[4] and true,
+    stored_limits = stored[3], limits = cjson.decode(stored[3] or constants.DEFAULT_LIMITS),
+    last_ticket = math.max(tonumber(stored[5]) or 0, now_us),
+    scopes = stored[6] and cmsgpack.unpack(stored[6]) or {}, -- Those that have lanes, but for the empty one.
+    totals = totals, -- As they were when the script began.
+    bytes_read = 0, entries_read = 0,
+    total_changes = {}, state_changes = {}, signals = {},
+    entries = {}, changed_entries = {}, options = {}, inputs = {}, new_inputs = {}, tenants = {}, jobs = {},
+  }
+end
+
+function queue.name(q)
+  return (string.match(q.prefix, '{(.*)}'))
+end
+
+-- Count a string that the script has read, since reading copies it.
+function queue.counted(q, text)
+  q.bytes_read = q.bytes_read + #(text or '')
+  return text
+end
+
+function queue.page_is_full(q)
+  return q.bytes_read >= PAGE_BYTES or q.entries_read >= PAGE_ENTRIES
+end
+
+function queue.count(q, total, change)
+  q.total_changes[total] = (q.total_changes[total] or 0) + change
+end
+
+-- Set a field of the state when the script ends.
+function queue.set(q, field, value)
+  q.state_changes[field] = value
+end
+
+-- A queue exists once it has been stamped with its layout. Any change to its state does that too.
+function queue.stamp(q)
+  if q.is_new then
+    queue.set(q, 'layout', constants.LAYOUT)
+  end
+end
+
+-- Count tasks that leave the queue. `own_status` is their status if Redis has ended them, and no worker.
+function queue.count_ended(q, count, own_status)
+  queue.count(q, 'ended', count)
+  if own_status == 'cancelled' or own_status == 'expired' then
+    queue.count(q, 'dropped', count)
+  end
+end
+
+-- Count results that no worker has made, for the next heartbeat to take to the metrics.
+function queue.tally(q, count, status)
+  queue.stamp(q)
+  call('HINCRBY', q.state, 'tally:' .. status, count)
+end
+
+function queue.has_live_worker(q)
+  return call('ZCOUNT', q.prefix .. 'leases', '(' .. queue.integer(q.now), '+inf') > 0
+end
+
+function queue.is_served(q)
+  return not q.is_paused and queue.has_live_worker(q)
+end
+
+-- Returns the first of `count` new tickets. They count microseconds, so that none is given twice
+-- even if Redis loses its data.
+function queue.take_tickets(q, count)
+  q.last_ticket = q.last_ticket + count
+  queue.set(q, 'ticket', queue.integer(q.last_ticket))
+  return q.last_ticket - count + 1
+end
+
+-- Wake the workers, for 'work', 'idle', 'heartbeat', 'outbox' or 'upkeep'. A lost signal costs only
+-- time, since they also look at each heartbeat.
+function queue.signal(q, kind)
+  q.signals[kind] = true
+end
+
+-- The first member of a sorted set and its score, or nothing.
+function queue.first_of(key)
+  local first = call('ZRANGE', key, '0', '0', 'WITHSCORES')
+  return first[1], tonumber(first[2])
+end
+
+-- Put members in a set that upkeep works through by time. They all fall due at once.
+function queue.schedule(q, key, members, due)
+  local _, earliest = queue.first_of(key)
+  if not earliest or due < earliest then
+    queue.signal(q, 'upkeep')
+  end
+  local scored, score = {}, queue.integer(due)
+  for index = 1, #members do
+    scored[2 * index - 1], scored[2 * index] = score, members[index]
+  end
+  queue.bulk('ZADD', key, scored)
+end
+
+-- The first members of such a set that have fallen due.
+function queue.due_in(q, key, count)
+  return call('ZRANGE', key, '-inf', queue.integer(q.now), 'BYSCORE', 'LIMIT', '0', count)
+end
+
+-- Redis's maxmemory and the memory that counts against it. Both are 0 if it has none, or will not tell.
+function queue.memory(q)
+  if not q.maxmemory then
+    local info = redis.pcall('INFO', 'memory')
+    local function field(name)
+      return type(info) == 'string' and tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0
+    end
+    q.maxmemory = field('maxmemory')
+    q.used_memory = q.maxmemory > 0 and field('used_memory') - field('mem_not_counted_for_evict') or 0
+  end
+  return q.maxmemory, q.used_memory
+end
+
+function queue.commit(q)
+  for total, change in pairs(q.total_changes) do
+    if change ~= 0 then
+      q.totals[total] = math.max(0, q.totals[total] + change)
+      queue.set(q, total, queue.integer(q.totals[total]))
     end
   end
-end
-
--- Whatever gathers a write names its writer here. An earlier one may give work to a later one.
-local writers = {}
-local function commit()
-  for _, part in ipairs({ 'replies', 'packs', 'endings', 'ticket', 'lanes', 'unstarted', 'signals' }) do
-    if writers[part] then
-      writers[part]()
+  if next(q.state_changes) then
+    queue.stamp(q)
+    local fields = {}
+    for field, value in pairs(q.state_changes) do
+      fields[#fields + 1] = field
+      fields[#fields + 1] = value
     end
+    call('HSET', q.state, unpack(fields))
+  end
+  for kind in pairs(q.signals) do
+    call('XADD', q.prefix .. 'signals', 'MAXLEN', '32', '*', 'kind', kind)
   end
 end
 
-local signals = {}
-local function write_signals()
-  for kind in pairs(signals) do
-    call('XADD', prefix .. 'signals', 'MAXLEN', '32', '*', 'kind', kind)
-  end
-end
-
--- Wake the workers, for 'work', 'idle', 'heartbeat', 'deliveries' or 'chores' (upkeep). A lost
--- signal costs only time, since they also look at each heartbeat.
-local function signal(kind)
-  signals[kind], writers.signals = true, write_signals
-end
-
-local unstarted = {}
-local function write_unstarted()
-  local tenants, counts, none = {}, {}, {}
-  for tenant, change in pairs(unstarted) do
-    tenants[#tenants + 1] = change ~= 0 and tenant or nil
-  end
-  local before = tenants[1] and call('HMGET', UNSTARTED, unpack(tenants))
-  for index = 1, #tenants do
-    local tenant = tenants[index]
-    local count = (before[index] or 0) + unstarted[tenant]
-    if count > 0 then
-      counts[#counts + 1] = tenant
-      counts[#counts + 1] = integer(count)
-    else
-      none[#none + 1] = tenant
-    end
-  end
-  bulk('HSET', UNSTARTED, counts)
-  bulk('HDEL', UNSTARTED, none)
-end
-
--- Each tenant's count of admitted tasks that have not started.
-local function count_unstarted(tenant, change)
-  unstarted[tenant], writers.unstarted = (unstarted[tenant] or 0) + change, write_unstarted
-end
-
--- The first script that writes to a queue stamps its layout and makes its consumer group.
-local function create_queue()
-  if not stored[1] then
-    redis.pcall('XGROUP', 'CREATE', LINE, GROUP, 0, 'MKSTREAM')
-    call('HSET', STATE, 'layout', LAYOUT)
-  end
-end
-
--- An entry id is its ticket followed by "-0".
-local function ticket_of(entry_id)
-  return string.sub(entry_id, 1, -3)
-end
-
--- The tickets as runs of neighbours, each with its first and a count, or nil if they are scattered.
-local function runs_of(tickets)
-  local runs, run, following = {}, nil, nil
-  for index = 1, #tickets do
-    local ticket = tickets[index] + 0
-    if ticket == following then
-      run.count = run.count + 1
-    elseif #runs > #tickets / 8 then
-      return nil
-    else
-      run = { first = ticket, count = 1 }
-      runs[#runs + 1] = run
-    end
-    following = ticket + 1
-  end
-  return runs
-end
-
--- The set of the tickets that a worker holds, within ranges like 'first last first last'.
--- This is the fence: a script ignores what a worker says of any other ticket.
-local function held_by(holder, ranges)
-  local held = {}
-  for first, last in string.gmatch(ranges or '- +', '(%S+) (%S+)') do
-    local pending = call('XPENDING', LINE, GROUP, first, last, '1000000000', holder)
-    for index = 1, #pending do
-      held[string.sub(pending[index][1], 1, -3)] = true
-    end
-  end
-  return held
-end
-
--- Each live worker's holder name, and the counts that it published last, as JSON.
-local function live_workers()
-  local workers = {}
-  for _, holder in ipairs(call('ZRANGE', LEASES, '(' .. integer(now), '+inf', 'BYSCORE')) do
-    local counts = call('HGET', prefix .. 'workers', holder)
-    workers[#workers + 1] = counts and { holder, counts } or nil
-  end
-  return workers
-end
-
-local function chunks_key(id)
-  return prefix .. 'chunks:' .. id
-end
-
-local function states_key(id)
-  return prefix .. 'states:' .. id
-end
+return queue

@@ -1,23 +1,31 @@
--- Lets a worker that repeats a trip, whose reply it lost, get the answers of the first run.
---@include lib/queue
+-- Lets a worker that repeats a round trip, whose reply it has lost, get the answers of the first run.
+local receipts = {}
 
-local KEPT_MS = 3600 * 1000
+local call = redis.call
 
--- Return what `work` returns, a list of strings, or what it returned under this receipt before.
--- A receipt is a trip's number and a name for the call, or '' for none. A new trip drops the old.
-local function once(holder, receipt, work)
-  local trip, key = string.match(receipt, '^%d+'), prefix .. 'tally:' .. holder
-  if not trip then
-    return work()
+local KEPT_MS = '3600000'
+
+-- A receipt has the number of its `round_trip`, and the name of the `call` within that.
+-- Returns the answer that was stored under it, or nil.
+function receipts.read(q, worker, receipt)
+  local known = receipt and call('HMGET', q.prefix .. 'receipts:' .. worker, 'round_trip', receipt.call)
+  if known then
+    receipt.is_first = known[1] ~= receipt.round_trip
+    return not receipt.is_first and known[2] and cmsgpack.unpack(known[2]) or nil
   end
-  local known = call('HMGET', key, 'trip', receipt)
-  if known[2] then
-    return cjson.decode(known[2])
-  elseif known[1] ~= trip then
-    call('DEL', key)
+end
+
+-- Store an answer under a receipt that has been read, and return it. A new round trip drops the old.
+function receipts.write(q, worker, receipt, answer)
+  local key = q.prefix .. 'receipts:' .. worker
+  if receipt then
+    if receipt.is_first then
+      call('DEL', key)
+    end
+    call('HSET', key, 'round_trip', receipt.round_trip, receipt.call, cmsgpack.pack(answer))
+    call('PEXPIRE', key, KEPT_MS)
   end
-  local answer = work()
-  call('HSET', key, 'trip', trip, receipt, cjson.encode(answer))
-  call('PEXPIRE', key, KEPT_MS)
   return answer
 end
+
+return receipts

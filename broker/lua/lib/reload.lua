@@ -4,15 +4,17 @@
 -- running. In the phase 'loading', each loads the new model. Once all have, the phase is
 -- 'switching', and each ends its old instances. Once all have, it is 'done'. One load that fails
 -- makes it 'failed'. A worker that has been taken for dead is not waited for.
---@include lib/queue
+local reload = {}
 
-local RELOAD, RELOAD_KEPT_MS = prefix .. 'reload', 24 * 3600 * 1000
+local KEPT_MS = 24 * 3600 * 1000
 
-local function read_reload()
-  local json = call('GET', RELOAD)
+function reload.read(q)
+  local json = redis.call('GET', q.prefix .. 'reload')
   return json and cjson.decode(json)
 end
 
-local function write_reload(reload)
-  call('SET', RELOAD, cjson.encode(reload), 'PX', RELOAD_KEPT_MS)
+function reload.write(q, order)
+  redis.call('SET', q.prefix .. 'reload', cjson.encode(order), 'PX', KEPT_MS)
 end
+
+return reload

@@ -1,112 +1,81 @@
--- Where a task's result goes besides its caller: on through the queues of `then`, and to `notify`.
+-- The one way out: sending a range's result wherever its entry says.
 --
--- The queue that a chain was submitted to is its home. The task's record stays there, unended, while
--- each later stage is a task of its own, whose result goes to the next stage or back home.
+-- An entry's route may have `replies`; a `job`, with the `row` of its first task; `celery`; or, for a
+-- later stage of a chain, its `origin` (a queue and an entry's name) and the number of its `stage`.
+-- Its options may name the queues of `then` and `notify`.
 --
--- A task has a route in ALL until it ends: its tenant, priority and traceparent, the queue to
--- `notify`, and the `queues` that follow, separated by spaces. From its first handover a chain has a
--- `serial`, and the number of its current `stage`. A stage's route also has the `home` and `id`, and
--- that of a job's row has `of_job`.
---@include lib/deliveries
+-- A result has a `status`, all its fields as a flat JSON list in `json`, and any `outputs`.
+local entries = require('lib/entries')
+local outboxes = require('lib/outboxes')
+local queue = require('lib/queue')
+local replies = require('lib/replies')
 
-local routes = { ALL = prefix .. 'routes' }
---@private
+local routes = {}
 
-local AWAY = prefix .. 'away'
+-- A result that no worker has made. The arguments after `message` are more fields and their values.
+function routes.failure(status, code, message, ...)
+  return { status = status, json = cjson.encode({ 'status', status, 'code', code, 'error', message, ... }), is_own = true }
+end
 
-function routes.of(terms)
-  return {
-    tenant = terms[TENANT], priority = terms[PRIORITY], traceparent = terms[TRACEPARENT] or '',
-    queues = terms[THEN] or nil, notify = terms[NOTIFY] or nil,
+-- Put a message for a range in an outbox. `columns` names those that its destination needs.
+local function send_to(q, destination, entry, range, result, columns)
+  local message = {
+    name = entry.name, total = entry.count, options_json = entry.options_json,
+    route = { origin = entry.route.origin, stage = range.stage or entry.route.stage },
+    first = range.first, count = range.count, json = result.json, outputs = result.outputs,
   }
-end
-
-function routes.read(id)
-  local packed = call('HGET', routes.ALL, id)
-  return packed and cmsgpack.unpack(packed) or nil
-end
-
-function routes.write(id, route)
-  call('HSET', routes.ALL, id, cmsgpack.pack(route))
-end
-
--- Whether the task has left its home.
-function routes.is_away(route)
-  return route and route.stage and not route.home
-end
-
--- How many are away of a tenant's 'tasks' or of its jobs' 'rows', or with no tenant, of all rows.
-function routes.count_away(kind, tenant)
-  return tonumber(call('HGET', AWAY, kind .. (tenant and ' ' .. tenant or '')) or 0)
-end
-
-local function add_away(route, change)
-  for _, field in ipairs(route.of_job and { 'rows', 'rows ' .. route.tenant } or { 'tasks ' .. route.tenant }) do
-    if call('HINCRBY', AWAY, field, change) <= 0 then
-      call('HDEL', AWAY, field)
-    end
+  for _, column in ipairs(columns) do
+    -- The tasks keep their offsets in the next queue, whose entry needs all of its trace contexts at once.
+    local part = column == 'traceparents' and { first = 0, count = entry.count } or range
+    message[column] = entries.encoded_column(q, entry, column, part.first, part.count)
   end
+  outboxes.send(q, destination, entry.options, message)
 end
 
--- It begins with the task's own id, and so keeps a tenant's prefix.
-function routes.stage_id(id, home, serial, stage)
-  return id .. '>' .. home .. ':' .. serial .. ':' .. stage
+-- Whether a result is the input of another stage.
+function routes.goes_on(entry, range, result)
+  return result.status == 'ok' and entry.options['then'] and range.state ~= 'forwarded'
 end
 
--- The queue and id of the stage that a task which is away has got to.
-function routes.current_stage(id, route)
-  local queues = string.gmatch(route.queues, '[^ ]+')
-  for _ = 2, route.stage do
-    queues()
-  end
-  return queues(), routes.stage_id(id, deliveries.HERE, route.serial, route.stage)
+function routes.hand_over(q, entry, range, result)
+  send_to(q, 'stage ' .. entry.options['then'][1], entry, range, result, { 'traceparents' })
 end
 
-function routes.send_notice(route, id, json, output)
-  if route.notify then
-    local fields = deliveries.with_fields(json, 'traceparent', route.traceparent)
-    deliveries.send('notice', route.notify, route, id, fields, output)
-  end
+-- A chain's result names the queue in which it has ended.
+function routes.with_queue(result, name)
+  local json = string.sub(result.json, 1, -2) .. ',"queue",' .. cjson.encode(name) .. ']'
+  return { status = result.status, json = json, outputs = result.outputs, names_queue = true }
 end
 
-local function hand_over(id, route, json, output)
-  local queue, rest = string.match(route.queues, '^([^ ]+) ?(.*)$')
-  route.serial, route.stage = route.serial or deliveries.next_serial(), (route.stage or 0) + 1
-  deliveries.send('stage', queue, route, route.id or id, cjson.encode({
-    'status', 'ok', 'codec', deliveries.read_message(json).codec, 'traceparent', route.traceparent,
-    'serial', route.serial, 'stage', integer(route.stage), 'then', rest,
-  }), output)
-end
-
--- Send a task's result where its route says. Returns the result for the task's own callers, or
--- nothing if they must wait for later stages. One that a stage has sent home `is_returned`.
-function routes.follow(id, route, result, output)
-  local was_away, json = routes.is_away(route), result.json
-  local goes_on = route.queues and not was_away and string.find(json, '^%["status","ok"')
-  if goes_on then
-    hand_over(id, route, json, output)
+-- Send a final result on its way, and return it as its callers see it. A refusal that `is_conflict`
+-- gives no notice, since its id belongs to another task, which goes on.
+function routes.send(q, entry, range, result, is_conflict)
+  local options, route = entry.options, entry.route
+  if route.origin then
+    send_to(q, 'result ' .. route.origin.queue, entry, range, routes.with_queue(result, queue.name(q)), {})
+    return result
   end
-  if goes_on and not route.home then
-    routes.write(id, route)
-    add_away(route, 1)
-    return nil
+  if range.state == 'forwarded' and not result.names_queue then
+    local stage = options['then'][range.stage]
+    send_to(q, 'cancel ' .. stage, entry, range, result, {})
+    result = routes.with_queue(result, stage)
+  elseif options['then'] and not result.names_queue then
+    result = routes.with_queue(result, queue.name(q))
   end
-
-  call('HDEL', routes.ALL, id)
-  if was_away then
-    add_away(route, -1)
+  replies.publish(q, replies.of(entry, range), {
+    entry = entry, first = range.first, count = range.count, json = result.json, outputs = result.outputs,
+    ids = entries.column(q, entry, 'ids', range.first, range.count),
+  })
+  if route.job then
+    require('lib/jobs').add_results(q, route.job, route.row + range.first, range.count, result)
   end
-  if route.home and not goes_on then
-    local fields = deliveries.with_fields(json, 'queue', deliveries.HERE, 'serial', route.serial)
-    deliveries.send('result', route.home, route, route.id, fields, output)
-  elseif route.queues and not (route.home or result.is_returned) then
-    local queue, at_stage = deliveries.HERE, nil
-    if was_away then
-      queue, at_stage = routes.current_stage(id, route)
-      deliveries.send('cancel', queue, route, at_stage, json)
-    end
-    result = { json = deliveries.with_fields(json, 'queue', queue), tally = result.tally }
+  if route.celery then
+    send_to(q, outboxes.CELERY, entry, range, result, { 'ids', 'envelopes' })
   end
-  routes.send_notice(route, id, result.json, output)
+  if options.notify and not is_conflict then
+    send_to(q, 'notice ' .. options.notify, entry, range, result, { 'ids', 'traceparents' })
+  end
   return result
 end
+
+return routes

@@ -1,85 +1,138 @@
--- What one pull has room for, and what it has taken so far. holder/pull.lua sets the rooms.
---@include lib/unpacking
---@include lib/rates
+-- What one pull has room for, and taking tasks from a lane.
+--
+-- A pull has its `worker`; the `room` that this has in all, and `rooms` by instance, with '' for shared
+-- tasks; the `scopes` that it may take from; and the `batch` that it is forming. `taken` lists what it
+-- has taken. `stopped` says why it ends though it has room: 'capped', 'trial' or 'throttled'.
+local backlogs = require('lib/backlogs')
+local entries = require('lib/entries')
+local lanes = require('lib/lanes')
+local queue = require('lib/queue')
+local workers = require('lib/workers')
 
-local MOST_TASKS = 256
+local taking = {}
 
--- `room` is the size that the worker can still take in all, and `rooms` that by scope. A suspect task
--- runs alone, so it uses `batch_size` at least. `may_try` lets the pull take one that is on trial.
-local room, rooms, batch_size, may_try = 0, {}, 1, false
-local taken, taken_count, taken_bytes, took_shared = {}, 0, 0, false
-local marks, aimed, any_marks = {}, {}, false
--- Why the pull ends though it has room: 'capped', 'trial' or 'throttled'.
-local stopped
+-- A tenant that has too many bytes in outboxes is looked at again after this.
+local HELD_BACK_MS = 100
 
-local function is_shared(scope)
-  return scope == '' or scope == PACKED
+-- Note the scopes that the pull may take from, and the instance of each.
+function taking.find_scopes(q, pull)
+  pull.scopes, pull.instances, pull.sending_scopes = { '' }, { [''] = '' }, {}
+  for scope in pairs(q.scopes) do
+    local instance, is_sending = lanes.read_scope(scope)
+    if pull.rooms[instance] then
+      pull.scopes[#pull.scopes + 1], pull.instances[scope] = scope, instance
+      pull.sending_scopes[#pull.sending_scopes + 1] = is_sending and scope or nil
+    end
+  end
 end
 
--- Put a pack's rows in its place, each with the pack's marks, for the next call to take.
-local function unpack_in_place(ticket)
-  local packed, attempts, suspicion = read_task(LINE, ticket), read_marks(ticket)
-  for _, task in ipairs(packed and unpack_rows(packed, 0, packed.terms[ROWS]) or {}) do
-    if suspicion > 0 then
-      write_marks(task.ticket, attempts, suspicion)
+-- How many tasks of a member the rate limits allow. If none, the pull or the tenant is throttled.
+local function allowed_by_rates(q, pull, tenant, size)
+  local rates = require('lib/rates')
+  local own, own_wait_ms = rates.allowance(q, pull.reserved, rates.of_tenant(tenant), size)
+  local whole, whole_wait_ms = rates.allowance(q, pull.reserved, rates.WHOLE_QUEUE, size)
+  if own == 0 then
+    for level = 0, 2 do
+      backlogs.throttle(q, pull, pull.scopes, level, tenant, own_wait_ms)
     end
-    give_back(task)
+  elseif whole == 0 then
+    pull.stopped = 'throttled'
+    queue.schedule(q, q.prefix .. 'throttled', { rates.WHOLE_QUEUE }, q.now + whole_wait_ms)
   end
-  stopped = 'capped'
-  return 0
+  return math.min(own, whole)
 end
 
--- A pack would make a burst if it were more than half a second's worth.
-local function is_burst(tenant, size)
-  local whole, own = bucket_of(WHOLE_QUEUE), bucket_of(' ' .. tenant)
-  return whole and 2 * size > whole.rate or own and 2 * size > own.rate
+local function is_held_back(q, pull, backlog, member)
+  if member.scope ~= pull.instances[member.scope] and require('lib/outboxes').is_over_bound(q, backlog.tenant, backlog.level) then
+    backlogs.throttle(q, pull, pull.sending_scopes, backlog.level, backlog.tenant, HELD_BACK_MS)
+    return true
+  end
 end
 
--- Take a lane's member, which the caller removes. Returns the room that it has used. If it must stay,
--- returns nil, and either sets `stopped` or also returns the ms that its tenant must wait.
-local function take(scope, tenant, ticket, size, kib)
-  local cost = size
-  if is_rated then
-    if scope == PACKED and is_burst(tenant, size) and read_pack(ticket) then
-      return unpack_in_place(ticket)
-    end
-    local tenant_wait, queue_wait = shortage(' ' .. tenant, size), shortage(WHOLE_QUEUE, size)
-    if tenant_wait then
-      return nil, tenant_wait
-    elseif queue_wait then
-      stopped = 'throttled'
-      schedule(THROTTLED, WHOLE_QUEUE, now + queue_wait)
-      return nil
-    end
-  end
-  if any_marks then
-    local attempts, suspicion = read_marks(ticket)
-    if suspicion > 0 and read_pack(ticket) then -- Any one of its rows may have killed its worker.
-      return unpack_in_place(ticket)
-    elseif suspicion == ON_TRIAL then
-      stopped = 'trial'
-      if not may_try or taken_count > 0 then
-        return nil
-      end
-    end
-    marks[#marks + 1] = attempts + suspicion > 0 and { ticket, attempts, suspicion } or nil
-    cost = suspicion > 0 and math.max(size, batch_size) or size
-  end
-  if is_rated then
-    reserve(tenant, size)
-  end
-  taken_count, taken_bytes, room = taken_count + 1, taken_bytes + 1024 * kib, room - cost
-  taken[taken_count], rooms[scope] = ticket, rooms[scope] - cost
-  if scope ~= '' and scope ~= PACKED then
-    aimed[#aimed + 1] = ticket
+-- Neighbours that are taken one after the other reach the worker as one range.
+local function record(pull, member, entry, range)
+  local last = pull.taken[#pull.taken]
+  if last and last.member == member then
+    last.count = last.count + range.count
   else
-    took_shared = true
-    if rooms[PACKED] then -- The two shared scopes have one room.
-      rooms[''], rooms[PACKED] = rooms[scope], rooms[scope]
+    pull.taken[#pull.taken + 1] = { member = member, entry = entry, range = range, first = range.first, count = range.count }
+  end
+end
+
+local function add_to_batch(pull, backlog, member, cost)
+  if pull.batch.space <= 0 then
+    pull.batch = { key = member.key, space = pull.batch_size, tenants = {} }
+  end
+  local batch = pull.batch
+  batch.space, batch.level, batch.is_shared = batch.space - cost, backlog.level, pull.instances[member.scope] == ''
+  batch.tenants[backlog.level .. backlog.tenant] = true
+end
+
+-- A job's next entry joins the lane as soon as the last one has gone, so that this pull can go on with it.
+local function feed_job(q, backlog, entry)
+  local fed = require('lib/job_rows').feed(q, entry.route.job)
+  for _, range in ipairs(fed and fed.admitted or {}) do
+    backlogs.add(backlog, lanes.scope_of(fed.entry), lanes.member(fed.entry, range))
+  end
+end
+
+-- The range that a member stands for. A member whose tasks Redis has lost is dropped.
+function taking.range_of(q, backlog, member)
+  local entry, range = lanes.range_of(q, member.text)
+  if entry and not entries.inputs(q, range, range.first, 0) then
+    entries.touch(q, entry)
+    local lost = require('lib/routes').failure('error', 'crashed', "Redis has lost the task's input")
+    require('lib/results').finish(q, entry, range, lost)
+  elseif entry then
+    return entry, range
+  else
+    redis.call('ZREM', lanes.key(q, member.scope, backlog.level, backlog.tenant), member.text)
+  end
+  member.taken = true
+end
+
+-- Take up to `count` tasks from the front of a member, but no more than complete the batch.
+-- Returns how many were taken.
+function taking.take(q, pull, backlog, member, count)
+  if is_held_back(q, pull, backlog, member) then
+    return 0
+  end
+  count = pull.reserved and math.min(count, allowed_by_rates(q, pull, backlog.tenant, member.size)) or count
+  local entry, range
+  if count > 0 then
+    entry, range = taking.range_of(q, backlog, member)
+  end
+  if not entry then
+    return 0
+  end
+  -- A suspect runs alone, so it uses a whole batch. One on trial must be all that its worker gets.
+  local cost = range.suspicion and math.max(member.size, pull.batch_size) or member.size
+  if range.suspicion == workers.ON_TRIAL then
+    pull.stopped = 'trial'
+    if not pull.may_try or pull.taken[1] then
+      return 0
     end
   end
-  if taken_bytes >= PAGE_BYTES or taken_count == MOST_TASKS then
-    stopped = stopped or 'capped'
+  count = math.min(count, range.count, math.ceil((pull.batch.space > 0 and pull.batch.space or pull.batch_size) / cost))
+  member.taken = count == range.count
+
+  range = entries.select(q, entry, range.first, count, entries.IN_LANE)[1]
+  range.state, range.worker = 'held', pull.worker
+  record(pull, member, entry, range)
+  add_to_batch(pull, backlog, member, count * cost)
+  local instance = pull.instances[member.scope]
+  pull.room, pull.rooms[instance] = pull.room - count * cost, pull.rooms[instance] - count * cost
+  pull.took_shared = pull.took_shared or instance == ''
+  if pull.reserved then
+    require('lib/rates').reserve(q, pull.reserved, backlog.tenant, count * member.size)
   end
-  return cost
+  if member.taken and entry.route.job then
+    feed_job(q, backlog, entry)
+  end
+  if member.taken and queue.page_is_full(q) then
+    pull.stopped = pull.stopped or 'capped'
+  end
+  return count
 end
+
+return taking

@@ -1,28 +1,19 @@
 #!lua
--- Admit tasks that share their options. Sending the same call twice admits each task once.
--- Over maxmemory, Redis refuses this script whole.
+-- Admit a producer's entries. Over maxmemory, Redis refuses this script whole.
 --
--- ARGV: the caller's own reply name or '', the options as a flat JSON list, then the id,
--- digest and input of each task.
--- Returns index (from 0), code and message for each task that is refused.
---@include lib/admission
+-- Returns for each refusal its entry's index, its first offset, its count, a code and a message.
+local admission = require('lib/admission')
+local script = require('lib/script')
 
-local _, replies, terms, fault, changeable = read_options(ARGV[2], ARGV[1])
-local encoded_terms = terms and cjson.encode(terms)
-
-keep_open(ARGV[1])
-
-local ARGV, refused = ARGV, {}
-for at = 3, #ARGV, 3 do
-  local code, message = 'invalid_task', fault
-  if terms then
-    code, message = admit(ARGV[at], ARGV[at + 2], ARGV[at + 1], replies, terms, encoded_terms)
-  elseif changeable then
-    code, message = refuse_unless_known(ARGV[at], ARGV[at + 2], ARGV[at + 1], replies, code, message)
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  if args.keep_open ~= '' then
+    require('lib/replies').keep_open(q, args.keep_open)
   end
-  if code then
-    refused[#refused + 1] = { at / 3 - 1, code, message }
+  local refused = {}
+  for index, sent in ipairs(args.entries) do
+    for _, refusal in ipairs(admission.admit(q, admission.read(sent, blobs), { checks_options = true }).refusals) do
+      refused[#refused + 1] = { index - 1, refusal.first, refusal.count, refusal.code, refusal.message }
+    end
   end
-end
-commit()
-return refused
+  return refused
+end)

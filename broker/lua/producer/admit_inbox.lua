@@ -1,37 +1,45 @@
 #!lua flags=allow-oom
--- Admit the oldest entries of the public inbox. Each is admitted or answered with a refusal,
--- and deleted, in the same step.
+-- Admit the entries that Python has made of a page of the inbox, or answer them with a refusal, and
+-- delete that page in the same step. An entry with a `fault` is refused. With `cancel`, all that are
+-- new end as cancelled, whatever the limits.
 --
--- Returns how many entries remain.
---@include lib/admission
+-- Returns how many tasks were new, or nil if the inbox has been admitted from since the page was read.
+local admission = require('lib/admission')
+local payloads = require('lib/payloads')
+local queue = require('lib/queue')
+local results = require('lib/results')
+local script = require('lib/script')
 
-local done = {}
-
-local function admit_entry(entry)
-  local sent, fields, fault = read_sent(entry)
-  local id, reply = fields.id or entry[1], fields.reply_to or DEFAULT_REPLY
-  local code, message = 'invalid_task', fault or 'the field input is missing'
-  if fields.input and not fault then
-    code, message = admit_with(id, fields.input, reply, read_terms(fields, sent))
+local function admit(q, sent, cancel)
+  if sent.fault and not cancel then
+    local refusal = { first = 0, count = payloads.count(sent.inputs), code = 'invalid_task', message = sent.fault }
+    admission.send_refusal(q, admission.open(q, sent), refusal)
+    return 0
   end
-  if code then
-    local result = refusal('rejected', code, message)
-    publish(reply, id, result)
-    -- After a conflict, the id is that of another task, which goes on.
-    local terms = fields.notify and code ~= 'id_conflict' and read_terms({ notify = fields.notify, tenant = fields.tenant }, now)
-    if terms then
-      routes.send_notice(routes.of(terms), id, result.json)
+  local outcome, count = admission.admit(q, sent, { checks_options = not cancel, is_unlimited = cancel }), 0
+  for _, refusal in ipairs(outcome.refusals) do
+    admission.send_refusal(q, outcome.entry, refusal)
+  end
+  for _, range in ipairs(outcome.admitted) do
+    count = count + range.count
+    if cancel then
+      results.finish(q, outcome.entry, range, results.cancelled())
     end
   end
+  return count
 end
 
--- Entries may be large, and reading one copies it, so they are read one at a time.
-local most = math.min(PAGE, call('XLEN', INBOX))
-while #done < most and not page_is_full() do
-  local entry = call('XRANGE', INBOX, done[1] and '(' .. done[#done] or '-', '+', 'COUNT', '1')[1]
-  admit_entry(entry)
-  done[#done + 1] = entry[1]
-end
-commit()
-bulk('XDEL', INBOX, done)
-return call('XLEN', INBOX)
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  if (tonumber(redis.call('HGET', q.state, 'inbox_page')) or 0) ~= args.page then
+    return nil
+  end
+  local count = 0
+  for _, sent in ipairs(args.entries) do
+    count = count + admit(q, admission.read(sent, blobs), args.cancel)
+  end
+  queue.set(q, 'inbox_page', queue.integer(args.page + 1))
+  return function()
+    queue.bulk('XDEL', q.prefix .. 'tasks', args.inbox_ids)
+    return count
+  end
+end)

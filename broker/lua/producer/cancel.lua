@@ -1,37 +1,31 @@
 #!lua flags=allow-oom
--- End tasks as cancelled, wherever they are. If one is running, its output will be fenced off.
+-- End the tasks whose ids are the blobs as cancelled. If one is running, its output will be fenced off.
 --
--- ARGV: the ids.
--- Returns for each id, until the page is full, its state ('cancelled', 'ended' before, or 'missing'),
--- and, if a worker holds it unstarted, the key and member that stay until the worker has let go.
---@include lib/cancelling
+-- Returns for each id, until the page is full, 'cancelled', 'ended' (in another way, before) or
+-- 'missing'. If a worker holds the task unstarted, its entry's name and its offset follow.
+local entries = require('lib/entries')
+local ids = require('lib/ids')
+local queue = require('lib/queue')
+local results = require('lib/results')
+local script = require('lib/script')
 
-local function state_of(json)
-  return not json and 'missing' or cjson.decode(json)[2] == 'cancelled' and 'cancelled' or 'ended'
+local function cancel(q, task)
+  if task.range.state == 'ended' then
+    return { task.range.status == 'cancelled' and 'cancelled' or 'ended' }
+  end
+  results.fail(q, task.entry, task.offset, 1, entries.UNENDED, results.cancelled())
+  local is_held = entries.range_at(task.entry, task.offset).worker
+  return is_held and { 'cancelled', task.entry.name, task.offset } or { 'cancelled' }
 end
 
-local function cancel_row(pack_id, ticket, offset)
-  local pack = pack_id and read_pack(ticket)
-  if not are_present(pack, offset, 1) then
-    return state_of(pack_id and read_row_result(pack_id, offset))
+return script.run(KEYS, ARGV, function(q, _, blobs)
+  local answers = {}
+  for id in blobs do
+    local task = ids.find(q, id)
+    answers[#answers + 1] = task and cancel(q, task) or { 'missing' }
+    if queue.page_is_full(q) then
+      break
+    end
   end
-  cancel_rows(ticket, pack, offset, 1)
-  return 'cancelled'
-end
-
-local answers = {}
-for index, id in ipairs(ARGV) do
-  if page_is_full() then
-    break
-  end
-  local record = read_record(id)
-  local ticket = record and record.ticket
-  if ticket then
-    local recalls = cancel_task(ticket, id, find_task(ticket), record)
-    answers[index] = { 'cancelled', recalls, recalls and ticket }
-  else
-    answers[index] = { record and state_of(record.json) or cancel_row(find_row(id)) }
-  end
-end
-commit()
-return answers
+  return answers
+end)

@@ -1,11 +1,30 @@
 #!lua flags=allow-oom
--- Free the results, chunks and ids of the tasks that have ended. Others are left as they are.
+-- Free the results, chunks and ids of tasks that have ended. With `cancel`, the others are cancelled first.
 --
--- ARGV: the ids.
---@include lib/store
+-- Each blob is an id, which stands for as many neighbours in its entry as `counts` says.
+-- Returns how many blobs it has got through.
+local entries = require('lib/entries')
+local ids = require('lib/ids')
+local queue = require('lib/queue')
+local results = require('lib/results')
+local script = require('lib/script')
 
-for _, id in ipairs(ARGV) do
-  if drop_ended_record(id) then
-    call('UNLINK', chunks_key(id))
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  for index, count in ipairs(args.counts) do
+    local id = blobs()
+    local entry, first = ids.place_of(q, id)
+    if entry and args.cancel then
+      results.fail(q, entry, first, count, entries.UNENDED, results.cancelled())
+    end
+    if entry and entries.range_at(entry, first).state == 'ended' and entry.columns then
+      ids.forget(q, id)
+    end
+    if entry then
+      results.forget(q, entry, first, count)
+    end
+    if queue.page_is_full(q) then
+      return index
+    end
   end
-end
+  return #args.counts
+end)

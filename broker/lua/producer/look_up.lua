@@ -1,55 +1,38 @@
 #!lua flags=allow-oom
--- Tell where tasks stand. One whose ttl has run out ends here, even with no worker running.
+-- Tell where the tasks stand whose ids are the blobs. One whose ttl has run out ends here, even with no
+-- worker running. The results of those that have not ended will also go to the stream `reply`, if given.
 --
--- ARGV: a reply name to send the unfinished tasks' results to, or '', then the ids.
--- Returns for each id, until the outputs fill a page: nil if it is unknown, 'delayed',
--- 'waiting', 'running' or 'away' (at a later stage of its chain), or its result's fields as JSON and
--- its output.
---@include lib/lanes
---@include lib/statuses
+-- Returns for each id, until the page is full: nil if it is unknown; 'delayed', 'waiting', 'running' or
+-- 'forwarded'; or its result's fields as JSON and its output.
+local entries = require('lib/entries')
+local ids = require('lib/ids')
+local queue = require('lib/queue')
+local replies = require('lib/replies')
+local results = require('lib/results')
+local script = require('lib/script')
+local workers = require('lib/workers')
 
-local reply, answers = ARGV[1], {}
-keep_open(reply)
-
-local function look_up_row(pack_id, ticket, offset)
-  if not pack_id then
-    return false
+local function look_up(q, task, reply)
+  results.expire_if_late(q, task.entry)
+  task.range = entries.range_at(task.entry, task.offset)
+  if task.range.state == 'ended' then
+    local json, output = results.read(q, task)
+    return json and { json, output } or false
+  elseif reply ~= '' then
+    replies.add(q, task, reply)
   end
-  local pack = read_pack(ticket)
-  if are_present(pack, offset, 1) then
-    return status_of(ticket, states_of(pack, offset, 1) == RUNS)
-  end
-  local json, output = read_row_result(pack_id, offset)
-  return json and { json, output } or false
+  return entries.UNENDED[task.range.state] and workers.status_of(q, task.range) or false
 end
 
-local function look_up(id)
-  local record = read_record(id)
-  if not record then
-    return look_up_row(find_row(id))
-  end
-  local ticket = record.ticket
-  if not ticket then
-    return { record.json, record.output or '' }
-  end
-  if (tonumber(call('ZSCORE', EXPIRIES, ticket)) or math.huge) <= now then
-    local task = find_task(ticket)
-    if task and dequeue(task) then
-      end_task(ticket, id, expired())
-      return { (read_record(id) or expired()).json, '' }
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  replies.keep_open(q, args.reply)
+  local answers = {}
+  for id in blobs do
+    local task = ids.find(q, id)
+    answers[#answers + 1] = task and look_up(q, task, args.reply) or false
+    if queue.page_is_full(q) then
+      break
     end
   end
-  if reply ~= '' then
-    add_reply(id, record, reply)
-  end
-  return routes.is_away(routes.read(id)) and 'away' or status_of_task(ticket)
-end
-
-for at = 2, #ARGV do
-  answers[at - 1] = look_up(ARGV[at])
-  if page_is_full() then
-    break
-  end
-end
-commit()
-return answers
+  return answers
+end)

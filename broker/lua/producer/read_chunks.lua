@@ -1,22 +1,25 @@
 #!lua flags=no-writes
--- Read a page of a streaming task's chunks.
+-- Read a page of the chunks of the task whose id is the blob, from `seq` on. A reader in another
+-- `epoch` gets the current one from its start.
 --
--- ARGV: the id, the epoch that the reader is in, and the seq that it wants next. A reader in
--- another epoch gets the current one from its start.
--- Returns nothing if the task does not stream; else the epoch, the codec, the chunks, and 1 if
--- more follow.
---@include lib/chunks
+-- Returns nothing if the task does not stream. Else it returns the epoch, the codec, the chunks, and 1
+-- if more follow.
+local chunks = require('lib/chunks')
+local ids = require('lib/ids')
+local queue = require('lib/queue')
+local script = require('lib/script')
 
-local epoch, codec = read_header(ARGV[1])
-if not epoch then
-  return {}
-end
-local key, first = chunks_key(ARGV[1]), epoch == tonumber(ARGV[2]) and ARGV[3] + 1 or 1
-local chunks = {}
-for index = first, math.min(first + PAGE, call('LLEN', key)) - 1 do
-  chunks[#chunks + 1] = counted(call('LINDEX', key, integer(index)))
-  if page_is_full() then
-    break
+local MAX_CHUNKS = 100
+
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  local task = ids.find(q, blobs())
+  if not (task and task.entry.options.stream) then
+    return {}
   end
-end
-return { epoch, codec, chunks, first + #chunks < call('LLEN', key) and 1 or 0 }
+  local epoch, key, page = task.range.epoch or 0, chunks.key(q, task.entry, task.offset), {}
+  local first, count = epoch == args.epoch and args.seq or 0, chunks.count(q, task.entry, task.offset)
+  while first + #page < count and #page < MAX_CHUNKS and not queue.page_is_full(q) do
+    page[#page + 1] = queue.counted(q, redis.call('LINDEX', key, queue.integer(first + #page)))
+  end
+  return { epoch, chunks.codec(task.entry), page, first + #page < count and 1 or 0 }
+end)

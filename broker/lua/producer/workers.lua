@@ -1,5 +1,8 @@
 #!lua flags=no-writes
--- Returns the holder name and the counts of each live worker, and 1 if the queue is paused.
---@include lib/queue
+-- Returns the name and the counts of each live worker, and 1 if the queue is paused.
+local script = require('lib/script')
+local workers = require('lib/workers')
 
-return { live_workers(), is_paused and 1 or 0 }
+return script.run(KEYS, ARGV, function(q)
+  return { workers.live_with(q, 'counts'), q.is_paused and 1 or 0 }
+end)

@@ -1,0 +1,122 @@
+"""What a worker reports of the tasks that it holds. lua/worker/report.lua carries out each step.
+
+Neighbours of an entry share a step, so that Redis does its work once for them all.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...base.records import Ending, HeldTask
+from ..entries import MAX_ENTRY_BYTES
+from ..payloads import Payloads
+from ..redis.calls import Argument, uncopied
+from ..results import encode_fields
+
+
+class Step(NamedTuple):
+    """One thing that has happened to one range."""
+
+    args: dict[str, Any]
+    blobs: Sequence[Argument] = ()
+    weight: int = 0
+    """The bytes that Redis copies for it."""
+    endings: Sequence[Ending] = ()
+    """Those that it publishes, if the worker still holds their tasks."""
+
+
+class PlacedChunk(NamedTuple):
+    """A chunk with its place in its stream, or with a `seq` of -1, the restart of the stream."""
+
+    task: HeldTask
+    epoch: int
+    seq: int
+    data: bytes = b""
+    state: bytes = b""
+
+
+def start(tasks: Iterable[HeldTask]) -> list[Step]:
+    return [Step(_args("start", run[0], len(run))) for run in _task_runs(tasks)]
+
+
+def hand_back(tasks: Iterable[HeldTask], suspect: bool = False) -> list[Step]:
+    return [
+        Step(_args("hand_back", run[0], len(run), suspect=suspect)) for run in _task_runs(tasks)
+    ]
+
+
+def finish(endings: Iterable[Ending]) -> Iterator[Step]:
+    for run in _ending_runs(endings):
+        first = run[0]
+        if isinstance(first.outcome, bytes):
+            status, outputs = "ok", Payloads.of([ending.outcome for ending in run])  # type: ignore[misc]
+        else:
+            status, outputs = first.outcome.status, Payloads(b"", b"")
+        fields = encode_fields(first)
+        args = _args("finish", first.task, len(run), status=status, blobs=3)
+        yield Step(args, (fields, *outputs.blobs), len(fields) + len(outputs.data), run)
+
+
+def retry(ending: Ending, delay_s: float | None, attempts: int, is_last: bool) -> Step:
+    """Try a task again that has spent so many `attempts`. With no delay, it has crashed."""
+    delay_ms = None if delay_s is None else math.ceil(delay_s * 1000)
+    more = {"attempts": attempts, "is_last": is_last, "delay_ms": delay_ms, "blobs": 1}
+    args = _args("retry", ending.task, 1, **more)
+    return Step(args, [encode_fields(ending)], len(ending.task.input), [ending])
+
+
+def chunk(placed: PlacedChunk) -> Step:
+    task, epoch, seq, data, state = placed
+    args = _args("chunk", task, 1, epoch=epoch, seq=seq if seq >= 0 else None, blobs=2)
+    return Step(args, (uncopied(data), state), len(data))
+
+
+def _args(kind: str, first: HeldTask, count: int, **more: object) -> dict[str, Any]:
+    return {"kind": kind, "entry": first.entry, "first": first.offset, "count": count, **more}
+
+
+def _task_runs(tasks: Iterable[HeldTask]) -> list[list[HeldTask]]:
+    runs: list[list[HeldTask]] = []
+    latest: dict[str, list[HeldTask]] = {}
+    for task in tasks:
+        run = latest.get(task.entry)
+        if run and run[-1].offset + 1 == task.offset:
+            run.append(task)
+        else:
+            latest[task.entry] = run = [task]
+            runs.append(run)
+    return runs
+
+
+def _ending_runs(endings: Iterable[Ending]) -> list[list[Ending]]:
+    """Group neighbours whose results differ only in their outputs, up to an entry's bytes."""
+    runs: list[list[Ending]] = []
+    latest: dict[str, tuple[list[Ending], int]] = {}
+    entry, run, size = "", list[Ending](), 0
+    for ending in endings:
+        task, outcome = ending.task, ending.outcome
+        if task.entry is not entry:
+            latest[entry] = run, size
+            entry = task.entry
+            run, size = latest.get(entry) or ([], 0)
+        own = len(outcome) if type(outcome) is bytes else 0
+        size += own
+        if run and size <= MAX_ENTRY_BYTES and _continues(run[-1], ending):
+            run.append(ending)
+        else:
+            run, size = [ending], own
+            runs.append(run)
+    return runs
+
+
+def _continues(last: Ending, ending: Ending) -> bool:
+    """This must compare all that `encode_fields` reads and an entry's tasks may not share."""
+    before, task = last.task, ending.task
+    return (
+        task.offset == before.offset + 1
+        and (type(ending.outcome) is type(last.outcome) is bytes or ending.outcome == last.outcome)
+        and ending.run is last.run
+        and ending.usage == last.usage
+        and task.admitted_at == before.admitted_at
+        and task.attempts == before.attempts
+    )

@@ -1,0 +1,73 @@
+"""The settings of a queue that its scripts apply, whoever calls them. Its workers store them."""
+
+import json
+import zlib
+
+import msgspec
+
+from ..config import QueueSettings
+from ..config.built_ins import BUILT_INS
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """What Redis holds of a queue's settings. Scripts read it as `q.limits`."""
+
+    max_queue_size: int
+    max_tenant_share: float
+    max_batch_size: int
+    max_input_bytes: int
+    max_job_bytes: int
+    max_tenant_job_bytes: int
+    max_attempts: int
+    result_ttl_ms: int
+    dead_ttl_ms: int
+    job_ttl_ms: int
+    celery: bool
+    built_in: str
+    """Empty for a user's own handler."""
+    weighted: bool
+    rate_limit: float | bool
+    """False if there is none."""
+    tenant_rates: bool
+    tenant_settings_crc: int
+    """The settings that name tenants are stored apart. This makes equal limits mean equal ones."""
+    provisional: bool
+    """They are those of a worker that is still loading."""
+
+
+def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool = False) -> Limits:
+    return Limits(
+        max_queue_size=settings.max_queue_size,
+        max_tenant_share=settings.max_tenant_share,
+        max_batch_size=settings.max_batch_size,
+        max_input_bytes=settings.max_input_bytes,
+        max_job_bytes=settings.max_job_bytes,
+        max_tenant_job_bytes=settings.max_tenant_job_bytes,
+        max_attempts=settings.max_attempts,
+        result_ttl_ms=round(settings.result_ttl_s * 1000),
+        dead_ttl_ms=round(settings.dead_ttl_s * 1000),
+        job_ttl_ms=round(settings.job_ttl_s * 1000),
+        celery=celery,
+        built_in=settings.handler if settings.handler in BUILT_INS else "",
+        weighted=bool(settings.tenant_weights),
+        rate_limit=settings.rate_limit or False,
+        tenant_rates=bool(settings.tenant_rate_limits),
+        tenant_settings_crc=zlib.crc32(encode_tenant_settings(settings)),
+        provisional=provisional,
+    )
+
+
+def decode_limits(stored: bytes) -> Limits:
+    return msgspec.json.decode(stored, type=Limits)
+
+
+def encode_tenant_settings(settings: QueueSettings) -> bytes:
+    """The fields and values of the hash `tenant_settings`, as a flat JSON list."""
+    tables = {"weight": settings.tenant_weights, "rate": settings.tenant_rate_limits}
+    flat = [
+        word
+        for setting, table in tables.items()
+        for tenant, value in table.items()
+        for word in (f"{setting} {tenant}", str(value))
+    ]
+    return json.dumps(flat).encode()

@@ -1,0 +1,107 @@
+#!lua flags=allow-oom
+-- Record what has become of tasks that a worker holds. What it says of any others is ignored, so each
+-- result is published once, however often its task ran.
+--
+-- Each of the `steps` has a `kind`, and names `count` tasks from `first` in an `entry`.
+-- Returns the step's index, the first offset and the count of each range that was given its result.
+local entries = require('lib/entries')
+local payloads = require('lib/payloads')
+local queue = require('lib/queue')
+local receipts = require('lib/receipts')
+local results = require('lib/results')
+local script = require('lib/script')
+local workers = require('lib/workers')
+
+-- Each kind of step is a function of the queue, the step, its entry and one of the ranges that the
+-- worker holds of it. It returns true if the range has got its result.
+local steps = {}
+
+function steps.start(_, _, _, range)
+  range.state, range.purged = 'running', nil
+end
+
+-- The blobs are the result's fields, and the offsets and the data of its outputs.
+function steps.finish(q, step, entry, range)
+  local outputs = step.status == 'ok' and payloads.new(step[2], step[3]) or nil
+  outputs = outputs and payloads.slice(outputs, range.first - step.first, range.count)
+  results.finish(q, entry, range, { status = step.status, json = step[1], outputs = outputs })
+  return true
+end
+
+-- The tasks return to the front, and spend no attempt. They are `suspect` if they were in a crash.
+function steps.hand_back(q, step, entry, range)
+  if step.suspect then
+    range.purged = nil
+    workers.add_suspicion(range)
+  end
+  workers.give_back(q, entry, range)
+end
+
+-- One task has failed an attempt, and has spent `attempts`. After a crash it returns to the front, to run
+-- alone. Else it waits for `delay_ms`, with a copy of its input. If that attempt `is_last`, it becomes a
+-- dead letter. The blob has the result's fields.
+function steps.retry(q, step, entry, range)
+  if step.is_last then
+    require('lib/dead_letters').finish(q, entry, range, { status = 'error', json = step[1] })
+    return true
+  end
+  range.attempts, range.purged = step.attempts, nil
+  if step.delay_ms then
+    local input = entries.inputs(q, range, range.first, 1)
+    range.suspicion = nil
+    workers.give_back(q, entry, range)
+    if input then
+      entries.store_inputs(q, range, input)
+    end
+    range.state, range.since = step.delay_ms > 0 and 'delayed' or 'waiting', q.now + step.delay_ms
+  else
+    range.suspicion = range.suspicion or workers.ALONE
+    workers.give_back(q, entry, range)
+  end
+end
+
+-- One task's chunk `seq` of an `epoch`, or with no seq, the restart that opens that epoch. The blobs are its
+-- data and its state. If Redis has lost earlier chunks, the task goes back to resume from those that it has.
+function steps.chunk(q, step, entry, range)
+  local chunks, epoch = require('lib/chunks'), range.epoch or 0
+  local published = chunks.count(q, entry, step.first)
+  if not step.seq and step.epoch > epoch then
+    chunks.restart(q, entry, range, step.epoch)
+  elseif step.epoch == epoch and step.seq == published then
+    chunks.append(q, entry, range, step.first, step[1], step[2])
+  elseif step.epoch > epoch or step.epoch == epoch and (step.seq or 0) > published then
+    range.purged = nil
+    workers.give_back(q, entry, range)
+    queue.signal(q, 'heartbeat')
+  end
+end
+
+local function report(q, args, blobs)
+  local is_held, ended = workers.fence(args.worker), {}
+  for index, step in ipairs(args.steps) do
+    for at = 1, step.blobs or 0 do
+      step[at] = blobs()
+    end
+    local entry = entries.load(q, step.entry)
+    for _, range in ipairs(entry and entries.select(q, entry, step.first, step.count, is_held) or {}) do
+      if steps[step.kind](q, step, entry, range) then
+        ended[#ended + 1] = { index - 1, range.first, range.count }
+      end
+    end
+  end
+  return ended
+end
+
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  if args.lease_ms then -- The results before these may have taken long to upload.
+    redis.call('ZADD', q.prefix .. 'leases', 'XX', queue.integer(q.now + args.lease_ms), args.worker)
+  end
+  local known = receipts.read(q, args.worker, args.receipt)
+  if known then
+    return known
+  end
+  local ended = report(q, args, blobs)
+  return function()
+    return receipts.write(q, args.worker, args.receipt, ended)
+  end
+end)

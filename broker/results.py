@@ -1,0 +1,47 @@
+"""A result's fields, as workers write them and as everyone else reads them.
+
+They are a flat JSON list of names and values that starts with the status. A result's id and output
+are not among them, so the results of a range share one list.
+"""
+
+import msgspec
+
+from ..base.codec import WITH_TIMES
+from ..base.errors import QueueFull, TaskRejected
+from ..base.records import Ending
+
+FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
+
+Result = tuple[dict[str, str], bytes]
+"""A result's fields, which its neighbours may share, and its output."""
+
+
+def encode_fields(ending: Ending) -> bytes:
+    task, outcome, run = ending.task, ending.outcome, ending.run
+    if isinstance(outcome, bytes):
+        fields = ["status", "ok", "codec", "msgpack" if task.codec == WITH_TIMES else task.codec]
+    else:
+        fields = ["status", outcome.status, "code", outcome.code, "error", outcome.error]
+        if outcome.error_type:
+            fields += "error_type", outcome.error_type, "traceback", outcome.traceback
+        if outcome.exception:
+            fields += "exception", outcome.exception
+    if run and fields[1] in ("ok", "error"):
+        queued_s = max(0.0, run.started_at - task.admitted_at)
+        fields += "attempts", str(task.attempts + 1), "instance", run.instance
+        fields += "queued_ms", str(round(queued_s * 1000)), "run_ms", str(round(run.run_s * 1000))
+        fields += "batch_size", str(run.batch_size)
+        if run.model_version:
+            fields += "model_version", run.model_version
+    if ending.usage:
+        fields += "usage", msgspec.json.encode(ending.usage).decode()
+    return msgspec.json.encode(fields)
+
+
+def read_fields(encoded: bytes) -> dict[str, str]:
+    flat = msgspec.json.decode(encoded.decode(errors="replace"))
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def rejection(code: str, message: str) -> TaskRejected:
+    return (QueueFull if code == "queue_full" else TaskRejected)(message, code)
