@@ -1,4 +1,4 @@
-"""Both links, against a real server behind a proxy."""
+"""Both kinds of connection, against a real server behind a proxy."""
 
 import asyncio
 import signal
@@ -7,7 +7,11 @@ import threading
 import pytest
 
 from jitney import BrokerUnavailable
+from jitney.base.options import Options
+from jitney.broker import entries
 from jitney.broker import producer as producer_calls
+from jitney.broker.consumer import steps
+from jitney.broker.entries import NewTask
 from jitney.broker.keys import Keys
 from jitney.broker.redis.async_connection import AsyncConnection
 from jitney.broker.redis.calls import command, pages
@@ -42,19 +46,19 @@ def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
     hand = Hand(rig.url)
     rig.queue().submit("x")
     (held,) = hand.pull()
-    (start,), (hand_back,) = hand.consumer.start([held]), hand.consumer.hand_back([held])
+    (start,) = hand.consumer.report(steps.start([held]))
+    (hand_back,) = hand.consumer.report(steps.hand_back([held]))
     inside.forget_scripts(but_for=hand_back)
     admit = producer.prepare([1]).call
-    admitted, *others = trip(rig.url, [admit, start, hand_back, command("PING")])
-    assert (admitted.refused, others) == ({}, [None, None, b"PONG"])
+    assert trip(rig.url, [admit, start, hand_back, command("PING")]) == [{}, [], [], b"PONG"]
     assert (rig.counts().waiting, rig.counts().running) == (2, 0)
     assert hand.serve() == ["x", 1]
 
 
 def test_commands_keep_their_order_when_scripts_must_be_loaded(rig, inside, producer):
     inside.forget_scripts()
-    admitted, keys_by_then = producer.pipeline([producer.prepare([1]).call, command("DBSIZE")])
-    assert admitted.refused == {}
+    refusals, keys_by_then = producer.pipeline([producer.prepare([1]).call, command("DBSIZE")])
+    assert refusals == {}
     assert keys_by_then == rig.redis.dbsize() > 0
 
 
@@ -69,7 +73,8 @@ def test_scripts_lost_in_mid_trip_do_not_give_two_workers_the_same_task(rig, ins
 
 def test_a_large_payload_is_sent_from_where_it_lies():
     payload = bytes(3 * PAGE_BYTES)
-    admit = producer_calls.admit(Keys("q"), "", (), [(b"id", payload)])
+    ((entry, _),) = entries.group([NewTask(Options(), payload, b"id")], entries.new_names())
+    admit = producer_calls.admit(Keys("q"), [entry], b"", 20)
     pieces = list(pack([("PING",), admit.command]))
     assert sum(len(piece) for piece in pieces if piece.obj is payload) == len(payload)
 

@@ -47,10 +47,10 @@ def test_a_quiet_worker_sleeps_until_its_next_heartbeat(lease_s, wake_at):
         (lambda sync: sync.signalled({"work"}), worker(), "pull"),
         (lambda sync: sync.signalled({"idle"}), worker(), "pull"),
         (lambda sync: sync.signalled({"inbox"}), worker(), "inbox pull"),
-        (lambda sync: sync.signalled({"chores"}), worker(), "upkeep pull"),
+        (lambda sync: sync.signalled({"upkeep"}), worker(), "upkeep pull"),
         (lambda sync: sync.signalled({"heartbeat"}), worker(), "heartbeat upkeep pull"),
-        (lambda sync: sync.admitted(0), worker(), ""),
-        (lambda sync: sync.admitted(1), worker(), "inbox pull"),
+        (lambda sync: sync.read_inbox(False, 0), worker(), ""),
+        (lambda sync: sync.read_inbox(True, 0), worker(), "inbox pull"),
         (lambda sync: sync.schedule_upkeep(0.1), worker(), "upkeep pull"),
         (lambda sync: sync.schedule_upkeep(math.inf), worker(), ""),
         (lambda sync: sync.pulled([0], capped=False), worker(), ""),
@@ -67,6 +67,7 @@ def test_what_each_event_makes_due_and_that_one_trip_settles_it(event, now, due)
     plan = plan_trip(sync, now, 0.1)
     assert parts(plan) == due
     sync.succeeded(plan, now, 0.1)
+    sync.read_inbox(False, 0.1)
     assert not plan_trip(sync, now._replace(has_reports=False), 0.1).is_due
 
 
@@ -97,22 +98,34 @@ def test_after_a_failure_nothing_goes_until_the_retry_which_has_a_heartbeat():
     assert parts(plan_trip(sync, state, plan.wake_at)) == "reports heartbeat upkeep inbox pull"
 
 
-@pytest.mark.parametrize(("room", "left", "calls"), [(128, 5000, 2), (128, 50, 1), (0, 5000, 1)])
-def test_a_backlog_in_the_inbox_is_admitted_as_fast_as_it_is_pulled(room, left, calls):
-    sync = settled(worker(room))
-    sync.admitted(left)
-    assert plan_trip(sync, worker(room), 0.1).inbox == calls
+def test_a_backlog_in_the_inbox_is_admitted_with_every_round_trip_until_it_is_gone():
+    sync = settled(worker())
+    sync.signalled({"inbox"})
+    for has_entries in (True, True, False):
+        plan = plan_trip(sync, worker(), 0.1)
+        assert parts(plan) == "inbox pull"
+        sync.succeeded(plan, worker(), 0.1)
+        sync.read_inbox(has_entries, 0.1)
+    assert not plan_trip(sync, worker(), 0.1).is_due
+
+
+def test_in_another_workers_turn_the_inbox_is_read_again_soon_but_not_at_once():
+    sync = settled(worker())
+    sync.read_inbox(None, 0.1)
+    wake_at = plan_trip(sync, worker(), 0.1).wake_at
+    assert 0.1 < wake_at < 0.2
+    assert parts(plan_trip(sync, worker(), wake_at)) == "inbox pull"
 
 
 def test_a_leaving_worker_delivers_its_results_and_never_pulls():
     sync = settled(worker())
     sync.leaving = True
-    sync.signalled({"work", "inbox", "chores"})
+    sync.signalled({"work", "inbox", "upkeep"})
     assert parts(plan_trip(sync, worker(has_reports=True), 0.1)) == "reports heartbeat leave"
 
 
 events = st.one_of(
-    st.tuples(st.just("signal"), st.sampled_from(["work", "idle", "inbox", "chores", "heartbeat"])),
+    st.tuples(st.just("signal"), st.sampled_from(["work", "idle", "inbox", "upkeep", "heartbeat"])),
     st.tuples(st.just("room"), st.integers(0, 3)),
     st.tuples(st.just("instance"), st.booleans()),
     st.tuples(st.just("result"), st.none()),
@@ -137,6 +150,8 @@ def test_redis_is_kept_in_step_with_no_spinning_whatever_happens(history, lease_
         if is_up:
             assert plan.reports == state.has_reports
             sync.succeeded(plan, state, now)
+            if plan.inbox:
+                sync.read_inbox(False, now)
             state = told = state._replace(has_reports=False)
             heartbeat_at, failed_at = now if plan.heartbeat else heartbeat_at, None
             asked.difference_update(parts(plan).split())
@@ -150,7 +165,7 @@ def test_redis_is_kept_in_step_with_no_spinning_whatever_happens(history, lease_
         until = now + (value if kind == "wait" else 0)
         if kind == "signal":
             sync.signalled({value})
-            asked.add({"work": "pull", "idle": "pull", "chores": "upkeep"}.get(value, value))
+            asked.add({"work": "pull", "idle": "pull"}.get(value, value))
         elif kind == "room":
             state = state._replace(offer=worker(room=value).offer)
         elif kind == "instance":
@@ -176,34 +191,5 @@ def test_a_large_batch_is_pulled_in_one_trip_of_several_calls():
     assert [calls(32), calls(1024), calls(10**6)] == [1, 4, 16]
     sync.pulled([100, 100, 100, 100], capped=True)  # Large inputs fill a call sooner.
     assert calls(1024) == 11
-    sync.pulled([1024], capped=False)  # Packs fill it later.
+    sync.pulled([1024], capped=False)  # Full entries fill it later.
     assert calls(1024) == 1
-
-
-def test_jobs_are_looked_for_with_upkeep_and_go_with_trips_while_there_are_any():
-    assert plan_trip(SyncState(10), worker(), 0).jobs
-    sync, busy = settled(worker()), worker(has_reports=True)
-    assert not plan_trip(sync, busy, 0.1).jobs
-    sync.advanced_jobs(has_jobs=True, has_more=False)
-    assert plan_trip(sync, busy, 0.1).jobs
-    assert not plan_trip(sync, worker(), 0.1).is_due
-    sync.advanced_jobs(has_jobs=False, has_more=True)
-    assert plan_trip(sync, worker(), 0.1).jobs
-    sync.leaving = True
-    assert plan_trip(sync, worker(), 0.1).jobs
-
-
-def test_quick_trips_share_a_call_for_the_jobs_and_the_last_results_are_not_left():
-    sync, busy = settled(worker()), worker(has_reports=True)
-    sync.advanced_jobs(has_jobs=True, has_more=False)
-    for now in (0.001, 0.002):
-        plan = plan_trip(sync, busy, now)
-        assert not plan.jobs
-        sync.succeeded(plan, busy, now)
-        sync.pulled([64], capped=False)
-    sync.pull_due = False
-    assert (sync.job_portion(4), plan_trip(sync, worker(), 0.003).wake_at) == (256, 0.01)
-    plan = plan_trip(sync, worker(), 0.01)
-    assert plan.jobs
-    sync.succeeded(plan, worker(), 0.01)
-    assert (sync.job_portion(4), plan_trip(sync, worker(), 0.02).is_due) == (4, False)
