@@ -1,4 +1,4 @@
-"""Flags that are made from the settings, which parse and check their values."""
+"""Flags that are made from the settings or the task options, which check their values."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,17 +12,19 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def with_flags(*groups: type[BaseModel]) -> Callable[[Command], Command]:
-    """Give a command a flag for each setting, in its `**flags`. One that is not given is None."""
+    """Give a command a flag for each setting."""
+    fields = [one for group in groups for one in group.model_fields.items()]
+    return adding({name: _flag(name, field) for name, field in fields if name != "handler"})
+
+
+def adding(flags: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """Give a command these annotated flags, in its `**flags`. One that is not given is None."""
 
     def decorate(command: Command) -> Command:
         *parameters, _ = inspect.signature(command).parameters.values()
         parameters += [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name, field)
-            )
-            for group in groups
-            for name, field in group.model_fields.items()
-            if name != "handler"
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for name, flag in flags.items()
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in parameters}
