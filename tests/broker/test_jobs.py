@@ -8,6 +8,7 @@ import pytest
 
 from jitney import QueueFull, TaskCancelled, TaskNotFound, TaskRejected
 from jitney.base import codec
+from jitney.base.options import Options
 from jitney.broker import jobs
 from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.reading import JobResults
@@ -35,7 +36,7 @@ def leftovers(inside):
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_batch_size": 1}, {"handler": "generate"}])
-def test_all_rows_count_as_waiting_though_few_are_in_line(rig, inside, settings):
+def test_all_rows_count_as_waiting_though_few_are_admitted(rig, inside, settings):
     hand = Hand(rig.url, **settings)
     job = rig.queue().submit_job(range(1100), tenant="t")
     assert hand.has_backlog()
@@ -86,7 +87,9 @@ def test_a_pause_and_a_rate_limit_hold(rig):
     rig.admin().pause(True)
     assert (serve(hand), serve(hand), job.status()["eta_s"]) == ([], [], None)
     rig.admin().pause(False)
-    assert serve(hand) + serve(hand) == [*range(10)]
+    allowed = hand.pull_under_rate_limits().tasks
+    assert inputs(allowed) == [*range(10)]
+    assert hand.pull_under_rate_limits(held=allowed).tasks == []
 
 
 def test_rows_that_do_not_end_bound_the_feed_and_a_cancel_finds_them_all(rig, inside):
@@ -103,12 +106,11 @@ def test_rows_that_do_not_end_bound_the_feed_and_a_cancel_finds_them_all(rig, in
     assert not inside.stored_for_tasks()
 
 
-def test_results_outlast_result_ttl_though_their_worker_dies_before_storing_them(rig, inside):
+def test_results_outlast_the_queues_result_ttl(rig, inside):
     hand = Hand(rig.url, result_ttl_s=0.001)
     job = rig.queue().submit_job(range(32))
     hand.finish(hand.pull())
     until(lambda: not inside.stored_for_tasks())
-    Hand(rig.url, "other").advance_jobs()
     assert list(job.results()) == [*range(32)]
 
 
@@ -130,6 +132,16 @@ def test_a_tenant_over_max_tenant_job_bytes_is_refused_until_it_deletes_a_job(ri
     assert Jobs(session).stored_bytes("a") == 0
     queue.submit_job(rows, tenant="a")
     assert rig.figures().waiting == 4 * 90
+
+
+def test_inputs_count_against_their_tenant_until_their_rows_end(rig, session):
+    hand = Hand(rig.url)
+    rig.queue().submit_job(["x" * 10_000] * 10, tenant="a")
+    tasks, stored = hand.pull(), []
+    for ended in ([], tasks[:5], tasks[5:]):
+        hand.finish(ended, codec.encode(1))
+        stored.append(Jobs(session).stored_bytes("a"))
+    assert stored == pytest.approx([100_000, 50_000, 0], abs=2000)
 
 
 @pytest.mark.parametrize("limit", ["max_job_bytes", "max_tenant_job_bytes", "maxmemory"])
@@ -176,7 +188,7 @@ def test_ended_and_abandoned_jobs_expire(rig, inside, producer, has_worker):
     done = rig.queue().submit_job(["a", "b"], tenant="t", result_ttl=0.2)
     serve(hand)
     Hand(rig.url, job_ttl_s=0.2)
-    producer.call(jobs.create(producer.keys, "left", (), b""))
+    producer.call(jobs.create(producer.keys, "left", Options(), b""))
     producer.call(jobs.upload(producer.keys, "left", jobs.UploadPage(0, [b"1"], [b"kept"])))
 
     def all_is_gone():
@@ -191,18 +203,15 @@ def test_ended_and_abandoned_jobs_expire(rig, inside, producer, has_worker):
 
 def test_result_ttl_does_not_end_a_job_whose_inputs_are_slow_to_come(rig, inside, producer):
     Hand(rig.url, job_ttl_s=1000)
-    producer.call(jobs.create(producer.keys, "slow", ("result_ttl", "0.2"), b""))
+    producer.call(jobs.create(producer.keys, "slow", Options(result_ttl=0.2), b""))
     assert 900 < inside.job_expiry_s("slow") < math.inf
 
 
-def test_a_job_that_needs_a_worker_to_end_counts_as_waiting_once_the_last_has_left(rig):
+def test_a_job_ends_with_its_last_result_and_needs_no_worker_after_that(rig):
     hand = Hand(rig.url)
     job = rig.queue().submit_job(range(32))
     hand.finish(hand.pull())
-    assert rig.figures().waiting == 0
     hand.leave()
-    assert (job.status()["state"], rig.figures().waiting) in [("running", 1), ("done", 0)]
-    Hand(rig.url, "other").advance_jobs()
     assert (job.status()["state"], rig.figures().waiting) == ("done", 0)
 
 
@@ -225,11 +234,11 @@ def test_results_that_were_freed_are_not_read_as_none_at_all(rig, producer):
 def test_an_upload_that_is_sent_twice_counts_once_and_one_with_a_gap_never_starts(rig, producer):
     hand, keys = Hand(rig.url), producer.keys
     first, second = (jobs.UploadPage(row, [codec.encode(row)], [b""]) for row in range(2))
-    create = jobs.create(keys, "j", (), b"")
+    create = jobs.create(keys, "j", Options(), b"")
     sent = [create, jobs.upload(keys, "j", first), jobs.upload(keys, "j", second)]
     start = jobs.start(keys, "j", 2)
-    assert producer.pipeline([create, sent[2], start])[-1].refused[0].code == "job_gone"
-    assert not any(answer.refused for answer in producer.pipeline([*sent, start] * 2))
+    assert producer.pipeline([create, sent[2], start])[-1][0].code == "job_gone"
+    assert not any(producer.pipeline([*sent, start] * 2))
     assert (serve(hand), serve(hand)) == ([0, 1], [])
     assert list(rig.queue().job("j").results()) == [0, 1]
 

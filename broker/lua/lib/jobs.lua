@@ -118,7 +118,8 @@ function jobs.create(q, id, options_json, row_options_json, metadata)
     ttl_ms = options.result_ttl and math.max(1, math.ceil(1000 * options.result_ttl)),
     state = 'incomplete', created = q.now, kept_pages = 0, total = 0, ok = 0, failed = 0, unfed = 0, fed = 0,
     input_bytes = 0, output_bytes = 0, -- As max_job_bytes counts them.
-    bytes = 0, unfed_bytes = 0, result_bytes = 0, -- As Redis stores them: all, and two parts of that.
+    -- As Redis stores them: all, and parts of that. Another part, `fed_bytes`, comes with the first fed rows.
+    bytes = 0, unfed_bytes = 0, result_bytes = 0,
   }
   q.jobs[id], job.bytes = { job = job, as_stored = totals_of(job) }, JOB_BYTES + #metadata
   local fault = jobs.why_too_large(q, job, 'input', 0)
@@ -148,8 +149,9 @@ local function add_field(q, job, field, value)
   return #value + FIELD_BYTES
 end
 
-local function count_unfed_bytes(job, bytes)
-  job.bytes, job.unfed_bytes = job.bytes + bytes, job.unfed_bytes + bytes
+-- Inputs count until their rows end, since the limits of the queue do not apply to those that are fed.
+local function count_input_bytes(job, unfed, fed)
+  job.bytes, job.unfed_bytes, job.fed_bytes = job.bytes + unfed + fed, job.unfed_bytes + unfed, (job.fed_bytes or 0) + fed
 end
 
 function jobs.add_kept(q, job, kept)
@@ -161,14 +163,14 @@ end
 
 function jobs.push_entry(q, job, encoded)
   call('RPUSH', jobs.key(q, job.id, 'entries'), encoded)
-  count_unfed_bytes(job, #encoded)
+  count_input_bytes(job, #encoded, 0)
 end
 
 -- The inputs of the next entry and its first row's number, or nothing if Redis has lost them.
 function jobs.pop_entry(q, job)
   local encoded = queue.counted(q, call('LPOP', jobs.key(q, job.id, 'entries')))
   if encoded then
-    count_unfed_bytes(job, -#encoded)
+    count_input_bytes(job, -#encoded, #encoded)
     local inputs, row = payloads.decode(encoded)
     return inputs, tonumber(row)
   end
@@ -203,6 +205,7 @@ function jobs.add_results(q, id, row, count, result)
   if not (job and job.state == 'running') then
     return
   end
+  count_input_bytes(job, 0, -math.floor((job.fed_bytes or 0) * count / math.max(job.fed, count)))
   local bytes = result.outputs and #result.outputs.data or #result.json
   local fault = jobs.why_too_large(q, job, 'output', bytes)
   if not fault then
@@ -264,7 +267,7 @@ function jobs.finish(q, job, state, reason)
   end
   job.state, job.error, job.ended, job.failed = state, reason, q.now, job.total - job.ok
   call('UNLINK', jobs.key(q, job.id, 'entries'))
-  count_unfed_bytes(job, -job.unfed_bytes)
+  count_input_bytes(job, -job.unfed_bytes, -(job.fed_bytes or 0))
   jobs.start_expiry(q, job)
   jobs.save(q, job)
   if job.started then
