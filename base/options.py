@@ -8,7 +8,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
+from types import GenericAlias
+from typing import Annotated, Any, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -17,8 +18,9 @@ from .names import check_name
 
 MAX_TEXT_BYTES, MAX_STAGES, MAX_SECONDS = 1024, 8, 1e9
 PRIORITIES = ("high", "normal", "low")
+ALIASES = {"streaming": "stream"}
+"""Other spellings, each with the option that it stands for."""
 
-_ALIASES = {"streaming": "stream"}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _NUMBER = re.compile(r"[\d.eE+-]+", re.ASCII)
 _REPLY_NAME = re.compile(rb"[^{}\x00-\x20\x7f]{1,200}")
@@ -31,6 +33,14 @@ class Rule(NamedTuple):
 
     read: Callable[[str], Any]
     """Turns text into its value. A ValueError says what the text must be."""
+    about: str
+    """What the gateway's OpenAPI page and `jitney submit --help` say of it."""
+    choices: tuple[str, ...] = ()
+    """Its only values, for the gateway's schema."""
+    max_items: int | None = None
+    """For an option that is a list, the most items that it may have."""
+    is_wire_only: bool = False
+    """The clients set it themselves, so their callers cannot."""
     is_free_text: bool = False
     """The words null and None are values, and do not ask for the default."""
     in_jobs: bool = False
@@ -119,20 +129,61 @@ def _queues(text: str) -> tuple[str, ...]:
 class Options(msgspec.Struct, frozen=True, cache_hash=True):
     """What the tasks of an entry share. docs/wire-protocol.md explains each."""
 
-    codec: Annotated[str, Rule(_one_of("json", "msgpack"))] = "msgpack"
-    reply_to: Annotated[str, Rule(_reply_name, is_free_text=True)] = ""
-    priority: Annotated[str, Rule(_one_of(*PRIORITIES), in_jobs=True, is_inherited=True)] = "normal"
-    tenant: Annotated[str, Rule(str, is_free_text=True, in_jobs=True, is_inherited=True)] = ""
-    size: Annotated[int, Rule(_size, in_jobs=True)] = 1
-    batch_key: Annotated[str, Rule(str, is_free_text=True, in_jobs=True)] = ""
-    instance: Annotated[str, Rule(str)] = ""
-    ttl: Annotated[float | None, Rule(_seconds)] = None
-    delay: Annotated[float, Rule(_seconds)] = 0
-    result_ttl: Annotated[float | None, Rule(_seconds, in_jobs=True)] = None
-    stream: Annotated[bool, Rule(_boolean)] = False
-    traceparent: Annotated[str, Rule(_trace_context, in_jobs=True, is_inherited=True)] = ""
-    then: Annotated[tuple[str, ...], Rule(_queues, in_jobs=True)] = ()
-    notify: Annotated[str, Rule(_queue, in_jobs=True)] = ""
+    codec: Annotated[
+        str, Rule(_one_of("json", "msgpack"), "How the input is encoded.", is_wire_only=True)
+    ] = "msgpack"
+    reply_to: Annotated[
+        str,
+        Rule(_reply_name, "Also publish the result on this reply stream.", is_free_text=True),
+    ] = ""
+    priority: Annotated[
+        str,
+        Rule(
+            _one_of(*PRIORITIES),
+            "A higher priority goes first. Default: normal.",
+            choices=PRIORITIES,
+            in_jobs=True,
+            is_inherited=True,
+        ),
+    ] = "normal"
+    tenant: Annotated[
+        str,
+        Rule(
+            str, "Tenants share a queue fairly.", is_free_text=True, in_jobs=True, is_inherited=True
+        ),
+    ] = ""
+    size: Annotated[int, Rule(_size, "Its share of max_batch_size. Default: 1.", in_jobs=True)] = 1
+    batch_key: Annotated[
+        str,
+        Rule(
+            str, "Tasks with different keys never share a batch.", is_free_text=True, in_jobs=True
+        ),
+    ] = ""
+    instance: Annotated[str, Rule(str, "Run on this instance.")] = ""
+    ttl: Annotated[float | None, Rule(_seconds, "Seconds: expire if not started by then.")] = None
+    delay: Annotated[float, Rule(_seconds, "Seconds: do not start before then.")] = 0
+    result_ttl: Annotated[
+        float | None,
+        Rule(_seconds, "Seconds to keep the result, if less than result_ttl_s.", in_jobs=True),
+    ] = None
+    stream: Annotated[
+        bool, Rule(_boolean, "Keep chunks as they come, for those who follow the task.")
+    ] = False
+    traceparent: Annotated[
+        str, Rule(_trace_context, "A W3C trace context.", in_jobs=True, is_inherited=True)
+    ] = ""
+    then: Annotated[
+        tuple[str, ...],
+        Rule(
+            _queues,
+            "Queues. Each output is the next one's input, and the last output is the result.",
+            max_items=MAX_STAGES,
+            in_jobs=True,
+        ),
+    ] = ()
+    notify: Annotated[
+        str, Rule(_queue, "A queue that gets a notice when the task ends.", in_jobs=True)
+    ] = ""
 
     def given(self) -> dict[str, Any]:
         """The options that do not have their defaults."""
@@ -175,11 +226,22 @@ class TaskOptions(BulkOptions, total=False):
     id: str | None
 
 
+def _as_given(stored: Any) -> Any:
+    is_list = get_origin(stored) is tuple
+    return (GenericAlias(list, get_args(stored)[0]) if is_list else stored) | None
+
+
 DEFAULTS = Options()
 RULES: dict[str, Rule] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(Options, include_extras=True).items()
 }
+GIVEN_TYPES: dict[str, Any] = {
+    name: _as_given(hint)
+    for name, hint in get_type_hints(Options).items()
+    if not RULES[name].is_wire_only
+}
+"""The options that a caller may give, each with its type in a JSON body or as a flag."""
 
 
 def check_length(name: str, text: str) -> None:
@@ -192,7 +254,7 @@ def read_options(fields: Iterable[tuple[str, str]], defaults: Options = DEFAULTS
     values: dict[str, Any] = {}
     seen: set[str] = set()
     for name, text in fields:
-        option = _ALIASES.get(name, name)
+        option = ALIASES.get(name, name)
         if option not in RULES:
             raise TaskRejected(f"unknown field {quoted(name)}")
         if name in seen:
@@ -216,4 +278,5 @@ def encode_options(options: Options) -> bytes:
 @lru_cache(maxsize=1024)
 def decode_options(encoded: bytes) -> Options:
     values = json.loads(as_text(encoded))
-    return Options(**values | {"then": tuple(values.get("then", ()))})
+    lists = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    return Options(**values | lists)

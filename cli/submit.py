@@ -1,41 +1,45 @@
 """jitney submit."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..base import codec
 from ..base.errors import JitneyError, TaskRejected
 from ..base.json_lines import json_line
+from ..base.options import GIVEN_TYPES, RULES
 from ..client import Queue, Task
 from ..client.diagnosis import log
 from ..files.readers.columns import Columns
 from ..files.readers.json_values import repeated_key
-from .arguments import Notify, QueueName, RedisUrl, Then
+from .arguments import QueueName, RedisUrl
+from .flags import adding
 
 app = typer.Typer()
 
 _HINT_AFTER_S = 3.0
 
 
+def _flag(name: str, given_type: Any) -> Any:
+    rule = RULES[name]
+    about, metavar = rule.about, "|".join(rule.choices) or None
+    if rule.max_items:
+        about, metavar = f"{about} Give the flag once for each.", "VALUE"
+    return Annotated[given_type, typer.Option(help=about, metavar=metavar)]
+
+
 @app.command(context_settings={"ignore_unknown_options": True})  # As in -5.
+@adding({name: _flag(name, given_type) for name, given_type in GIVEN_TYPES.items()})
 def submit(
     queue: QueueName,
     json: Annotated[str, typer.Argument(metavar="JSON", help="The input; - reads standard input.")],
     redis_url: RedisUrl = None,
     timeout: Annotated[float | None, typer.Option(min=0, help="Seconds to wait.")] = None,
-    id: str | None = None,
-    priority: str | None = None,
-    tenant: str | None = None,
-    size: int | None = None,
-    batch_key: str | None = None,
-    instance: str | None = None,
-    ttl: float | None = None,
-    delay: float | None = None,
-    traceparent: Annotated[str | None, typer.Option(help="A W3C trace context.")] = None,
-    then: Then = None,
-    notify: Notify = None,
+    id: Annotated[
+        str | None, typer.Option(help="Sending the same id and input again runs the task once.")
+    ] = None,
+    **options: Any,
 ) -> None:
     """Send one task, wait, and print its output as JSON."""
     try:
@@ -48,20 +52,7 @@ def submit(
     if fault := repeated_key(text, value, Columns()):
         raise TaskRejected(f"the input cannot be sent: {fault}")
     with Queue(queue, redis_url) as client:
-        task = client.submit(
-            value,
-            id=id,
-            priority=priority,
-            tenant=tenant,
-            size=size,
-            batch_key=batch_key,
-            instance=instance,
-            ttl=ttl,
-            delay=delay,
-            traceparent=traceparent,
-            then=then,
-            notify=notify,
-        )
+        task = client.submit(value, id=id, **options)
         log.disabled = True  # A TimeoutError gives the same reasons for a wait.
         output = _wait_with_hint(task) if timeout is None else task.result(timeout)
     try:

@@ -7,9 +7,8 @@ MAX_TEXTS = 2048
 MAX_MESSAGES = 10_000
 MAX_ITEMS = 65_536
 """JSON values in a body, not counting those inside a task's input."""
-MAX_STAGES = 8
 MAX_OPTION_BYTES = 1024
-"""Admission's own limit, which the gateway need not send a longer text to learn."""
+"""Of a name in a request, such as a model's or a prompt's."""
 MAX_REPEATED_BYTES = 4 * 2**20
 """The copies of `stop`, a schema, an embedding's `prompt` and the like in later tasks."""
 

@@ -1,63 +1,55 @@
-"""The bodies of the task routes. Only types are checked here: admission judges the values."""
+"""The bodies of the task routes. Only types are checked here: the client judges the values."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, create_model
 
 from ..base.errors import TaskRejected
+from ..base.options import ALIASES, GIVEN_TYPES, RULES
 from .errors import ApiError, shorten
-from .limits import MAX_INPUTS, MAX_OPTION_BYTES, MAX_STAGES
+from .limits import MAX_INPUTS
 from .shapes import Shape
 
 
-class _Options(Shape):
+def _option_fields() -> dict[str, Any]:
+    """Each option that a caller may give, in each of its spellings, as a field of a body."""
+    fields = {}
+    for name, given_type in GIVEN_TYPES.items():
+        rule = RULES[name]
+        annotation = Literal[rule.choices] | None if rule.choices else given_type
+        fields[name] = annotation, Field(None, description=rule.about, max_length=rule.max_items)
+    for alias, name in ALIASES.items():
+        fields[alias] = fields[name][0], Field(None, description=f"Another spelling of {name}.")
+    return fields
+
+
+if TYPE_CHECKING:
+    _OptionFields = Shape
+else:
+    _OptionFields = create_model("OptionFields", __base__=Shape, **_option_fields())
+
+
+class _Options(_OptionFields):
     """The task fields that the inputs of a batch may share."""
 
-    reply_to: str | None = None
-    """Also publish the result on this Redis stream of the queue."""
-    priority: Literal["high", "normal", "low"] | None = None
-    tenant: str | None = None
-    """Tenants share a queue fairly. A tenant's key sets it."""
-    size: int | None = None
-    """Its share of max_batch_size; default 1."""
-    batch_key: str | None = None
-    """Tasks with different keys never share a batch."""
-    instance: str | None = None
-    """Run on this instance."""
-    ttl: float | None = None
-    """Seconds: expire if not started by then."""
-    result_ttl: float | None = None
-    """Seconds to keep the result and the id, if less than the queue's result_ttl_s."""
-    delay: float | None = None
-    """Seconds: do not start before then."""
-    stream: bool | None = None
-    """Keep chunks as they come, for the events route."""
-    streaming: bool | None = None
-    """Another spelling of stream."""
-    traceparent: str | None = None
-    """A W3C trace context. Default: the request's."""
-    then: list[str] | None = Field(None, max_length=MAX_STAGES)
-    """Queues. Each output is the next one's input, and the task's result is the last output."""
-    notify: str | None = None
-    """A queue that gets a notice when the task ends."""
-
-    def options(self) -> dict[str, object]:
+    def options(self) -> dict[str, Any]:
         given = self.model_fields_set - {"input", "inputs"}
         options = {name: getattr(self, name) for name in given}
-        if {self.stream, self.streaming} >= {True, False}:
-            raise TaskRejected("stream and streaming are one field, but differ; give one of them")
-        for name, value in options.items():
-            if isinstance(value, str) and len(value) > MAX_OPTION_BYTES:
+        for alias, name in ALIASES.items():
+            if len({options.get(name), options.get(alias)} - {None}) > 1:
                 raise TaskRejected(
-                    f"{name} is {len(value)} characters long; the limit is {MAX_OPTION_BYTES} bytes"
+                    f"{name} and {alias} are one field, but differ; give one of them"
                 )
         return options
 
 
 class NewTask(_Options):
-    """One input, and the fields of its task."""
+    """One input, and the fields of its task.
+
+    A tenant's key sets `tenant`, and `traceparent` is the request's unless it is given.
+    """
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "hello"}]})
 
@@ -70,8 +62,8 @@ class NewTask(_Options):
         """The fields that come beside a body which is itself the input. That is left None."""
         fields: dict[str, Any] = {"input": None}
         for name, value in query:
-            if name == "then":
-                fields.setdefault(name, []).extend(_queues_in(value))
+            if name in RULES and RULES[name].max_items:
+                fields.setdefault(name, []).extend(_items_in(value))
                 continue
             if name in fields:
                 message = f"{shorten(name)} is given twice"
@@ -136,7 +128,7 @@ class TaskStates(Shape):
     """One for each input, in order."""
 
 
-def _queues_in(text: str) -> list[str]:
+def _items_in(text: str) -> list[str]:
     """A query has a list as JSON, or gives its name once for each item."""
     try:
         return msgspec.json.decode(text, type=list[str])

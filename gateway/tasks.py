@@ -176,7 +176,8 @@ async def follow(
 
 async def _options(body: NewTask | NewTasks, request: Request, caller: Caller) -> dict[str, object]:
     options = caller.confine(body.options())
-    await request.app.state.queues.check_route(caller, body.then or (), body.notify)
+    then, notify = options.get("then") or (), options.get("notify")
+    await request.app.state.queues.check_route(caller, then, notify)
     return options
 
 
