@@ -3,7 +3,7 @@
 from ..base.names import check_name
 from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings
 from .sources import ConfigError, WorkerConfig, load, load_client, load_worker
-from .values import check_name, parse_devices
+from .values import parse_devices
 
 __all__ = [
     "ClientSettings",

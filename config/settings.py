@@ -45,7 +45,7 @@ class ClientSettings(_Group):
     redis_url: str = Field(default="redis://127.0.0.1:6379/0", repr=False)
     """Where Redis is: redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://."""
     redis_retry_s: Amount = 10
-    """How long a client's call is retried after Redis goes away."""
+    """How long a client's call is retried once Redis is unreachable."""
     redis_outage_s: Amount = 60
     """How long a waiting caller, or a stopping worker with results in hand, sits out an outage."""
     min_replicas: Annotated[int, Field(ge=0)] = 0

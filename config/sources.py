@@ -23,7 +23,6 @@ from ..base.names import check_name
 from .applicability import unused_settings, with_shared_arguments
 from .secret_files import list_secrets, read_secret
 from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings
-from .values import check_name
 
 _PREFIX = "jitney_"
 _DOTENV = ".env"

@@ -82,7 +82,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         return metrics.response(request.headers.get("accept", ""))
 
     @app.get("/", include_in_schema=False)
-    async def home() -> RedirectResponse:
+    async def root() -> RedirectResponse:
         return RedirectResponse("docs")
 
     return app

@@ -94,9 +94,9 @@ class ServerRefusal(ApiError):
         return Response(self._said, self.status_code, self.headers, "application/json")
 
 
-def shorten(text: str, most: int = limits.MAX_QUOTED_CHARACTERS) -> str:
+def shorten(text: str, limit: int = limits.MAX_QUOTED_CHARACTERS) -> str:
     """Cut the middle out of a long text, since a message ends with its fix."""
-    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 + 3 :]}"
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 + 3 :]}"
 
 
 def explain(error: Exception) -> ApiError:

@@ -28,24 +28,24 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._keyring = Keyring(settings)
-        self._most_bytes = settings.max_body_bytes
+        self._max_bytes = settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         # Routes match the path as it was sent, so that %2F in a name is not taken for a slash.
         scope["path"] = scope["raw_path"].decode("latin-1")
-        most_bytes = self._most_bytes
+        max_bytes = self._max_bytes
         if scope["path"] == "/v1/files":
-            most_bytes = limits.MAX_FILE_BYTES + limits.SMALL_BODY_BYTES
+            max_bytes = limits.MAX_FILE_BYTES + limits.SMALL_BODY_BYTES
         try:
             if scope["path"] not in _OPEN_PATHS:
-                scope["state"]["caller"] = self._admit(scope, most_bytes)
+                scope["state"]["caller"] = self._admit(scope, max_bytes)
         except ApiError as error:
             return await error.response()(scope, receive, send)
-        return await self._app(scope, self._limited(receive, most_bytes), send)
+        return await self._app(scope, self._limited(receive, max_bytes), send)
 
-    def _admit(self, scope: Scope, most_bytes: int) -> Caller:
+    def _admit(self, scope: Scope, max_bytes: int) -> Caller:
         caller, headers = Caller(), Headers(scope=scope)
         if self._keyring:
             caller = self._keyring.identify(headers.get("authorization", ""))
@@ -53,11 +53,11 @@ class Guard:
         else:
             _refuse_forwarded(headers, scope["http_version"])
             _refuse_web_pages(headers)
-        if int(headers.get("content-length", 0)) > most_bytes:
-            raise self._too_large(most_bytes)
+        if int(headers.get("content-length", 0)) > max_bytes:
+            raise self._too_large(max_bytes)
         return caller
 
-    def _limited(self, receive: Receive, most_bytes: int) -> Receive:
+    def _limited(self, receive: Receive, max_bytes: int) -> Receive:
         """A chunked body declares no length, so it is counted as it comes."""
         count = 0
 
@@ -65,16 +65,16 @@ class Guard:
             nonlocal count
             message = await receive()
             count += len(message.get("body", b""))
-            if count > most_bytes:
-                raise self._too_large(most_bytes)
+            if count > max_bytes:
+                raise self._too_large(max_bytes)
             return message
 
         return limited
 
-    def _too_large(self, most_bytes: int) -> ApiError:
-        if most_bytes != self._most_bytes:
+    def _too_large(self, max_bytes: int) -> ApiError:
+        if max_bytes != self._max_bytes:
             return file_too_large()
-        message = f"the body is over max_body_bytes, which is {self._most_bytes}"
+        message = f"the body is over max_body_bytes, which is {self._max_bytes}"
         return ApiError(413, "body_too_large", message)
 
 

@@ -38,12 +38,14 @@ class Allowance:
 
     def __init__(self, max_body_bytes: int) -> None:
         self.turns = asyncio.Semaphore(limits.TURNS)
-        self._most = max(limits.HELD_BYTES, limits.HELD_BODIES * max_body_bytes)
+        self._max_bytes = max(limits.HELD_BYTES, limits.HELD_BODIES * max_body_bytes)
         self._held = 0
 
     def take(self, count: int, is_small: bool) -> None:
-        if self._held + count > self._most + is_small * limits.RESERVE_BYTES:
-            message = f"the gateway holds its limit of {self._most} bytes of bodies; retry shortly"
+        if self._held + count > self._max_bytes + is_small * limits.RESERVE_BYTES:
+            message = (
+                f"the gateway holds its limit of {self._max_bytes} bytes of bodies; retry shortly"
+            )
             raise ApiError(503, "busy", message, headers=RETRY_LATER)
         self._held += count
 

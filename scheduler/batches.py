@@ -39,7 +39,7 @@ class BatchScheduler(Scheduler):
         self._instances: dict[str, InstanceBatches] = {}
         self._started: list[Batch] = []
         self._pull_ahead = PullAhead()
-        self._ahead = self._most_ahead = 0
+        self._ahead = self._peak_ahead = 0
         """The size to hold beyond the staged batches: now, and at most since any went back."""
 
     def open(self, instance: str) -> None:
@@ -113,16 +113,16 @@ class BatchScheduler(Scheduler):
         return self.withdraw(lambda task: task.instance == SHARED, now)
 
     def record_trip(self, seconds: float, now: float) -> list[HeldTask]:
-        self._pull_ahead.record_trip(seconds)
+        self._pull_ahead.record_round_trip(seconds)
         began_at = max((one.began_at for one in self._open() if one.batches), default=now)
         batch_each = self._policy.usual_size * len(self._open())
         needed = self._pull_ahead.batches(now - began_at) * batch_each
         needed = min(needed, max(_MAX_SIZE_AHEAD, batch_each))
         is_heavy = needed and sum(len(task.input) for task in self._waiting) > MAX_BYTES_AHEAD
-        self._ahead, self._most_ahead = 0 if is_heavy else needed, max(self._most_ahead, needed)
-        if 2 * needed >= self._most_ahead:
+        self._ahead, self._peak_ahead = 0 if is_heavy else needed, max(self._peak_ahead, needed)
+        if 2 * needed >= self._peak_ahead:
             return []
-        self._most_ahead = needed
+        self._peak_ahead = needed
         return self._waiting.trim(needed + batch_each)
 
     def batches(self) -> Iterator[Batch]:
@@ -130,15 +130,17 @@ class BatchScheduler(Scheduler):
 
     def demand(self) -> Demand:
         size, waiting = self._policy.usual_size, self._waiting
-        aimed = {
+        pinned_room = {
             instance.id: max(0, (instance.consumers + 1) * size - waiting.total(instance.id))
             for instance in self._open()
         }
         idle = self._idle()
         return Demand(
-            room=max(0, sum(aimed.values()) + self._ahead * bool(aimed) - waiting.total()),
+            room=max(
+                0, sum(pinned_room.values()) + self._ahead * bool(pinned_room) - waiting.total()
+            ),
             idle_room=max(0, sum(one.consumers for one in idle) * size - waiting.total()),
-            pinned_room=aimed,
+            pinned_room=pinned_room,
             idle=bool(idle),
             batch_size=size,
         )

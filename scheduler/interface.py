@@ -115,7 +115,7 @@ class Scheduler(ABC):
         return self.is_busy(instance)
 
     def record_trip(self, seconds: float, now: float) -> list[HeldTask]:
-        """Record how long a trip took. Takes out what was pulled ahead, and is no longer needed."""
+        """Record a round trip's time. Takes out what was pulled ahead, and is no longer needed."""
         return []
 
     def blocked(self) -> list[str]:

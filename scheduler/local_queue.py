@@ -33,7 +33,7 @@ class LocalQueue:
         return len(self._tasks)
 
     def total(self, instance: str = SHARED) -> int:
-        """The room that the tasks aimed at `instance` take. One that runs alone takes a batch."""
+        """The room that the tasks pinned to `instance` take. One that runs alone takes a batch."""
         return self._totals.get(instance, 0)
 
     def next_deadline(self) -> float:
@@ -43,7 +43,7 @@ class LocalQueue:
         return [task for task in self._tasks if task.instance in instances]
 
     def add(self, tasks: list[HeldTask], instances: Collection[str]) -> None:
-        """A task that is aimed at none of `instances` is shared."""
+        """A task that is pinned to none of `instances` is shared."""
         for task in tasks:
             if task.instance and task.instance not in instances:
                 task.instance = SHARED
@@ -81,7 +81,7 @@ class LocalQueue:
         return self.remove(set(shared[kept:]).__contains__)
 
     def share(self, instance: str) -> None:
-        """Let any instance run the tasks that were aimed at this one."""
+        """Let any instance run the tasks that were pinned to this one."""
         for task in self.usable_by(instance):
             task.instance = SHARED
         self._totals[SHARED] += self._totals.pop(instance, 0)

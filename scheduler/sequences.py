@@ -94,11 +94,11 @@ class SequenceScheduler(Scheduler):
 
     def demand(self) -> Demand:
         free = {instance.id: self._free(instance) for instance in self._open()}
-        aimed = {id_: max(0, slots - self._waiting.total(id_)) for id_, slots in free.items()}
-        room = max(0, sum(aimed.values()) - self._waiting.total())
+        pinned_room = {id_: max(0, slots - self._waiting.total(id_)) for id_, slots in free.items()}
+        room = max(0, sum(pinned_room.values()) - self._waiting.total())
         empty = any(not instance.running for instance in self._open())
         idle = empty or (room > 0 and not self._waiting and not self._declined)
-        return Demand(room, room * idle, aimed, idle, batch_size=1)
+        return Demand(room, room * idle, pinned_room, idle, batch_size=1)
 
     def plan(self, now: float) -> BatchPlan:
         plan = BatchPlan()

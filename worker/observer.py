@@ -24,7 +24,7 @@ class ServedQueue(Protocol):
 
     @property
     def connected(self) -> bool:
-        """Whether its last trip to Redis succeeded."""
+        """Whether its last round trip to Redis succeeded."""
 
     def counts(self) -> WorkerCounts: ...
     def running(self) -> list[HeldTask]: ...

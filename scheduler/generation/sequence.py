@@ -29,7 +29,7 @@ class Sequence:
     open_ended: bool = False
     """Whether its caller set no limit. It seldom reaches `max_length`, so nothing is reserved."""
     ticket: int = 0
-    """Its place in line, given on arrival and kept through every hold and pause."""
+    """Its place in the queue, given on arrival and kept through every hold and pause."""
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     cached: int | None = None

@@ -63,10 +63,10 @@ class StepScheduler:
         self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        """Put it at the back of the line."""
+        """Put it at the back of the queue."""
         if not 0 < len(sequence.tokens) < sequence.max_length:
             raise ValueError("a sequence needs a prompt, and room for one more token")
-        if (blocks := self._most_blocks(sequence)) > self._cache.total:
+        if (blocks := self._max_blocks(sequence)) > self._cache.total:
             raise ValueError(f"the sequence needs {blocks} blocks of {self._cache.total}")
         sequence.ticket = self._tickets
         self._tickets += 1
@@ -144,7 +144,7 @@ class StepScheduler:
     def _claim(self, sequence: Sequence) -> int:
         """The blocks that must be there for it, besides those that it holds."""
         if self._reserved(sequence):
-            return self._most_blocks(sequence) - len(sequence.blocks)
+            return self._max_blocks(sequence) - len(sequence.blocks)
         # Starting with less than it already knows would only get it paused again.
         return self._cache.missing(sequence)
 
@@ -156,7 +156,7 @@ class StepScheduler:
         if sequence.cached is None:
             sequence.cached = sequence.computed
 
-    def _most_blocks(self, sequence: Sequence) -> int:
+    def _max_blocks(self, sequence: Sequence) -> int:
         return self._cache.blocks_for(sequence.max_length - 1)
 
     def _first_missing(self, sequence: Sequence, found: int) -> bytes | None:

@@ -72,9 +72,9 @@ class RequestScheduler(BatchScheduler):
             room += max(0, min(len(self._suspects), _MAX_RESTING) - len(self._resting))
         if self._rests_too_much():
             room = 0
-        aimed = {instance: min(own, room) for instance, own in free.pinned_room.items()}
+        pinned_room = {instance: min(own, room) for instance, own in free.pinned_room.items()}
         idle_room = min(free.idle_room, room)
-        return Demand(room, idle_room, aimed, free.idle and room > 0, free.batch_size)
+        return Demand(room, idle_room, pinned_room, free.idle and room > 0, free.batch_size)
 
     def plan(self, now: float) -> BatchPlan:
         self.throttle.advance(now)

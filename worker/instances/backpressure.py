@@ -9,14 +9,14 @@ from .supervisor import Instance
 
 _MAX_BYTES = 8 * 2**20
 _BYTES_PER_CHUNK = 1024
-"""What a chunk costs the worker and a trip, besides its data."""
+"""What a chunk costs the worker and a round trip, besides its data."""
 
 
 class Backpressure:
     """Stops reading a queue's instances, from when its chunks reach a limit until Redis has all.
 
     An instance then blocks once its socket is full. One that is closing would block for as long
-    as Redis is away, so after `outage_s` it is interrupted.
+    as Redis is unreachable, so after `outage_s` it is interrupted.
     """
 
     def __init__(self, instances: Iterable[Instance], outage_s: float) -> None:
