@@ -12,7 +12,7 @@ from .terminal import printable
 State = dict[str, Any]
 """One queue, as --json prints it."""
 
-COUNTS = ("waiting", "running", "deferred", "delayed", "dead")
+COUNTS = ("waiting", "running", "deferred", "delayed", "held", "dead")
 _MAX_TABLE_ENTRIES = 10
 
 

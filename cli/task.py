@@ -24,7 +24,7 @@ from .inspected import Inspected, Tenant, inspected, tenant_of
 
 app = typer.Typer(name="task", help="Show, list or cancel tasks.", no_args_is_help=True)
 
-Status = Literal["waiting", "running", "delayed"]
+Status = Literal["waiting", "running", "delayed", "held"]
 _ERROR_FIELDS = ("code", "error", "error_type", "traceback")
 
 
@@ -55,26 +55,24 @@ def show(
 @app.command("list")
 def list_tasks(
     queue: QueueName,
-    status: Annotated[Status | None, typer.Option(help="Default: all three.")] = None,
+    status: Annotated[Status | None, typer.Option(help="Default: all four.")] = None,
     tenant: Tenant = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: all.")] = None,
     inputs: Annotated[bool, typer.Option("--inputs", help="Show each task's input.")] = False,
     redis_url: RedisUrl = None,
 ) -> None:
-    """Print the tasks that have not ended as JSON Lines, oldest first."""
+    """Print the tasks that have not ended, and held results, as JSON Lines, oldest first."""
     with inspected(queue, redis_url) as known:
         encoded = None if tenant is None else os.fsencode(tenant)
         tasks = known.tasks.oldest_first(encoded, status or "", inputs)
         if status in (None, "waiting"):
             wanted = (one for one in _messages(known) if tenant in (None, tenant_of(one)))
-            tasks = chain(tasks, map(_as_listed, wanted))
+            tasks = chain(tasks, (_as_listed(one, inputs) for one in wanted))
         task = None
         for task in islice(tasks, limit):
-            shown = {"id": _text(task.id), "status": task.status, "tenant": _text(task.tenant)}
-            payload = _value("input", task.input or b"", task.codec) if inputs else {}
-            _print({**shown, "priority": task.priority, "age_s": task.age_s, **payload})
+            _print(_line(task))
         if tenant is not None and limit != 0 and not task:
-            kind = status or "waiting, running or delayed"
+            kind = status or "waiting, running, delayed or held"
             typer.echo(f"the queue {queue!r} has no {kind} task of the tenant {tenant!r}", err=True)
 
 
@@ -118,10 +116,22 @@ def _messages(known: Inspected) -> Iterator[CeleryTask]:
         yield from messages.tasks()
 
 
-def _as_listed(message: CeleryTask) -> ListedTask:
+def _as_listed(message: CeleryTask, with_input: bool) -> ListedTask:
     priority, encoding = message.options.get("priority", "normal"), message.options.get("codec", "")
     names = message.id.encode(), "waiting", tenant_of(message).encode()
-    return ListedTask(*names, priority, 0, None, encoding.lower(), message.input)
+    payload = (message.input or b"") if with_input else None
+    return ListedTask(*names, priority, 0, None, encoding.lower(), payload)
+
+
+def _line(task: ListedTask) -> dict[str, Any]:
+    """In the place of an input, a held result has its output, or nothing if the task has failed."""
+    shown: dict[str, Any] = {"id": _text(task.id), "status": task.status}
+    shown |= {"tenant": _text(task.tenant), "priority": task.priority, "age_s": task.age_s}
+    if task.held_for:
+        shown["held_for"] = task.held_for
+    if task.input is not None and (task.codec or not task.held_for):
+        shown |= _value("output" if task.held_for else "input", task.input, task.codec)
+    return shown
 
 
 def _outcome(result: Result) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
     "running": (attrgetter("running"), "Tasks that are running on a live worker."),
     "deferred": (attrgetter("deferred"), "Waiting tasks that a worker holds or has handed back."),
     "delayed": (attrgetter("delayed"), "Tasks that are not due yet."),
+    "held": (attrgetter("held"), "Results that wait for another queue, or for Celery's backend."),
     "dead": (attrgetter("dead"), "Dead letters."),
     "instances": (
         lambda figures: sum(len(worker.instances) for worker in figures.workers.values()),
