@@ -3,14 +3,16 @@ import asyncio
 from jitney import QueueFull
 from jitney.client.gateway import GatewayClient
 from jitney.config import ClientSettings
+from support.layout import PAGE_BYTES
 
 
 def test_an_outage_midway_keeps_the_tasks_that_redis_may_have_taken(rig):
     proxy = rig.proxy()
     proxy.lose_reply_if = lambda request, reply: b"second page" in request
     client = GatewayClient("q", ClientSettings(redis_url=proxy.url, redis_retry_s=0))
-    values = ["first page"] * 128 + ["second page"] * 128 + ["unsent"] * 7
+    # Each of the first two fills a round trip.
+    values = [text * (PAGE_BYTES // 10) for text in ("first page ", "second page")] + ["unsent"] * 7
     outcomes = asyncio.run(client.submit_all(values, {}, ""))
     client.close()
-    assert [isinstance(one, QueueFull) for one in outcomes] == [False] * 256 + [True] * 7
-    assert rig.figures().waiting == 256
+    assert [isinstance(one, QueueFull) for one in outcomes] == [False] * 2 + [True] * 7
+    assert rig.figures().waiting == 2

@@ -20,7 +20,7 @@ def served(tmp_path_factory):
 
 
 def job_keys(rig):
-    return rig.inside().stored_for_jobs() | rig.inside().stored_for_rows()
+    return rig.inside().stored_for_jobs() | rig.inside().stored_for_tasks()
 
 
 def test_a_job_far_larger_than_the_queue_gives_its_results_to_any_client_and_again(served):
@@ -141,7 +141,8 @@ def test_a_submit_that_is_cut_off_leaves_an_incomplete_job_that_never_runs(serve
         queue.submit_job(cut_off())
     (job_id,) = served.inside().job_ids()
     job = queue.job(job_id)
-    assert queue.submit("later", priority="low").result(60) == "LATER"
+    later = queue.submit("later", priority="low")
+    assert (later.result(60), later.forget()) == ("LATER", True)
     assert (job.status()["state"], served.figures().waiting) == ("incomplete", 0)
     assert "never" not in served.seen()
     with pytest.raises(JitneyError, match="is incomplete"):

@@ -11,6 +11,7 @@ import pytest
 from jitney import AsyncQueue, JitneyError, Queue, TaskNotFound, TaskRejected
 from jitney.base.records import Ending
 from jitney.broker import producer
+from jitney.broker.consumer import steps
 from support.hand import Hand
 from support.waiting import until
 
@@ -104,6 +105,18 @@ def test_result_ttl_shortens_the_stay_of_a_result_and_never_lengthens_it(rig, en
         task = queue.submit(text, id=name, result_ttl=seconds, stream=True, **options)
         assert task.cancel() if end == "cancelled" else task.result(30)
         assert kept_s - 100 < rig.inside().task_expiry_s(name.encode()) <= kept_s
+        assert rig.inside().chunks_expiry_s(name.encode()) <= kept_s
+
+
+@pytest.mark.parametrize("end", ["served", "cancelled"])
+def test_chunks_stay_as_long_as_their_result(rig, end):
+    rig.worker("q=support.handlers:spell", result_ttl_s=1000)
+    for name, seconds, kept_s in (("short", 200, 200), ("long", 5000, 1000), ("none", None, 1000)):
+        task = rig.queue().submit(f"a gate:{name} z", id=name, result_ttl=seconds, stream=True)
+        assert next(task.stream()) == "A"
+        assert end == "served" or task.cancel()
+        rig.open(name)
+        assert end == "cancelled" or task.result(30)
         assert kept_s - 100 < rig.inside().chunks_expiry_s(name.encode()) <= kept_s
 
 
@@ -133,16 +146,18 @@ def test_a_client_that_is_gone_gets_no_second_copy_of_its_results(rig):
 def test_results_that_the_stream_missed_are_all_found_at_the_first_look(rig):
     hand, queue = Hand(rig.url), rig.queue()
     *tasks, lost, also_lost = queue.submit_many(range(502))
-    rig.inside().lose_tasks(lost.id, also_lost.id)
+    lose_two = producer.forget(hand.consumer.keys, [(lost.id.encode(), 2)])
 
     def serve_with_no_stream():
         with rig.redis.pipeline() as both:
             rig.inside().lose_reply_streams(both)
-            for call in hand.consumer.finish([Ending(task, task.input) for task in held]):
+            endings = steps.finish([Ending(task, task.input) for task in held])
+            for call in (*hand.consumer.report(endings), lose_two):
                 both.execute_command(*call.command)
             both.execute()
 
-    held = [task for _ in range(2) for task in hand.pull(250)]
+    held = [task for _ in range(2) for task in hand.pull(251)]
+    hand.run([*hand.consumer.report(steps.start(held)), lose_two])  # This only loads the scripts.
     serve_with_no_stream()
     assert tasks[0].result(30) == 0
     until(lambda: tasks[-1].details or tasks[-1]._tracked.result)

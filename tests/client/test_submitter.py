@@ -158,7 +158,7 @@ def interrupt(*_):
 
 signal.signal(signal.SIGALRM, interrupt)
 numbers = command("EXISTS", *range(2000))
-for use in (lambda: queue.submit("x"), lambda: queue._session._link.call(numbers)):
+for use in (lambda: queue.submit("x"), lambda: queue._session._connection.call(numbers)):
     for _ in range(150):
         fired = []
         try:

@@ -67,7 +67,7 @@ def refusal(response):
         (TASKS, dict.fromkeys(map(str, range(70_000))), "outside input; the limit is 65536"),
         (TASKS, {"k" * 100_000: 1}, "kkk is not supported"),
         (BATCHES, {"inputs": [0] * 70_000}, "send several batches"),
-        (BATCHES, {"batch_key": "k" * 100_000}, "100000 characters long; the limit is 1024"),
+        (BATCHES, {"batch_key": "k" * 100_000}, "100000 bytes long; the limit is 1024"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
