@@ -44,7 +44,7 @@ def read(
 ) -> Call[InboxPage | None]:
     """Workers that name themselves as `reader` take turns. The answer is None in another's turn."""
     args = {"count": min(count, _MAX_PAGE), "reader": reader or None, "after": after, "last": last}
-    return script("producer/read_inbox", keys, args, parse=_page)
+    return script("worker/read_inbox", keys, args, parse=_page)
 
 
 def admit(
@@ -60,7 +60,7 @@ def admit(
         args: dict[str, Any] = {"page": number, "cancel": cancel}
         args["entries"] = [entry.header() for entry in some]
         args["inbox_ids"] = [inbox_id for entry in some for inbox_id in inbox_ids[entry.name]]
-        yield script("producer/admit_inbox", keys, args, entries.blobs_of(some))
+        yield script("worker/admit_inbox", keys, args, entries.blobs_of(some))
 
 
 def admit_all(connection: Connection, keys: Keys, retry_s: float) -> Iterator[None]:

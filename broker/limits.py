@@ -9,8 +9,8 @@ from ..config import QueueSettings
 from ..config.built_ins import BUILT_INS
 
 
-class Limits(msgspec.Struct, frozen=True):
-    """What Redis holds of a queue's settings. Scripts read it as `q.limits`."""
+class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What Redis holds of a queue's settings. Scripts read it as `q.limits`, without the defaults."""
 
     max_queue_size: int
     max_tenant_share: float
@@ -22,16 +22,16 @@ class Limits(msgspec.Struct, frozen=True):
     result_ttl_ms: int
     dead_ttl_ms: int
     job_ttl_ms: int
-    celery: bool
-    built_in: str
+    celery: bool = False
+    built_in: str = ""
     """Empty for a user's own handler."""
-    weighted: bool
-    rate_limit: float | bool
+    weighted: bool = False
+    rate_limit: float | bool = False
     """False if there is none."""
-    tenant_rates: bool
-    tenant_settings_crc: int
+    tenant_rates: bool = False
+    tenant_settings_crc: int = 0
     """The settings that name tenants are stored apart. This makes equal limits mean equal ones."""
-    provisional: bool
+    provisional: bool = False
     """They are those of a worker that is still loading."""
 
 

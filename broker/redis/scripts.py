@@ -23,9 +23,13 @@ _FILES = {f"{f.parent.name}/{f.stem}": f for f in Path(__file__).parent.parent.r
 NAMES = [name for name in _FILES if not name.startswith("lib/")]
 _REQUIRE = re.compile(r"require\('([^']+)'\)")
 _COMMENT_LINE = re.compile(r"^ *--.*\n", re.MULTILINE)
+_EXPORT = re.compile(r"^(?:function )?(\w+)\.(\w+)", re.MULTILINE)
 _LOADER = """\
-local modules, loaded = {}, {}
-local function require(name)
+local require
+local modules = {
+%s}
+local loaded = { %s }
+function require(name)
   loaded[name] = loaded[name] or modules[name]()
   return loaded[name]
 end
@@ -57,8 +61,13 @@ def first_unloaded(replies: list[Any]) -> int | None:
 
 
 def loads_for(commands: Iterable[Command]) -> list[Command]:
-    """The commands that load all scripts which these call."""
-    return [("SCRIPT", "LOAD", bundle(name)) for name in {*map(name_of, commands)} if name]
+    """The commands that load the scripts which these call, and all others of their folders.
+
+    The scripts of one round trip lie in one folder. So they are missing together, and none runs
+    before its turn and then once more.
+    """
+    folders = {name.partition("/")[0] for name in map(name_of, commands) if name}
+    return [("SCRIPT", "LOAD", bundle(name)) for name in NAMES if name.partition("/")[0] in folders]
 
 
 @cache
@@ -70,8 +79,9 @@ def bundle(name: str) -> str:
         if (module := wanted.pop()) not in modules:
             modules[module] = _source(module)
             wanted += _REQUIRE.findall(modules[module])
-    definitions = (f"modules['{one}'] = function()\n{text}end\n" for one, text in modules.items())
-    return f"{shebang}\n{_LOADER}{''.join(definitions)}{main}"
+    definitions = "".join(f"['{one}'] = function()\n{text}end,\n" for one, text in modules.items())
+    unloaded = ", ".join(f"['{one}'] = false" for one in modules)
+    return f"{shebang}\n{_LOADER % (definitions, unloaded)}{main}"
 
 
 @cache
@@ -86,4 +96,12 @@ def _source(name: str) -> str:
     if name == "constants":
         defaults = msgspec.json.encode(limits_of(QueueSettings())).decode()
         return f"return {{ LAYOUT = '{LAYOUT}', DEFAULT_LIMITS = '{defaults}' }}\n"
-    return _COMMENT_LINE.sub("", _FILES[name].read_text("utf-8"))
+    return _presized(_COMMENT_LINE.sub("", _FILES[name].read_text("utf-8")))
+
+
+def _presized(source: str) -> str:
+    """Make a module's table at its full size. Each call builds it, and growing it costs the most."""
+    exports = _EXPORT.findall(source)
+    table = exports[0][0] if exports else ""
+    fields = ", ".join(f"{field} = false" for _, field in exports)
+    return source.replace(f"\nlocal {table} = {{}}\n", f"\nlocal {table} = {{ {fields} }}\n", 1)

@@ -102,7 +102,7 @@ local function place(q, entry, sent, first, count)
   local since = math.min(sent.sent_ms or q.now, q.now) + milliseconds(options.delay or 0)
   range.since = math.max(since, sent.starts_ms or 0)
   range.state = range.since > q.now and 'delayed' or 'waiting'
-  entries.store_inputs(q, range, payloads.slice(sent.inputs, first - sent.first, count))
+  entries.store_inputs(q, entry, range, payloads.slice(sent.inputs, first - sent.first, count))
   ids.register(q, entry, range)
   if options.instance then
     entry.instance = require('lib/instances').takes(q, options.instance, range.ticket) and options.instance or nil
@@ -199,7 +199,7 @@ function admission.admit(q, sent, rules)
   for _, span in ipairs(absent) do
     admit_range(q, entry, sent, rules, outcome, span[1], span[2])
   end
-  if sent.receipt_ms and entry.is_changed then
+  if sent.receipt_ms and entry.before then
     entry.keep_until = math.max(entry.keep_until or 0, q.now + sent.receipt_ms)
   end
   return outcome

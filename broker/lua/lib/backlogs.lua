@@ -12,7 +12,7 @@ local backlogs = {}
 
 local call = redis.call
 
-local FIRST_READ = 8
+local FIRST_READ, NONE = 8, {}
 
 -- Whether the pull has room for tasks of this scope.
 local function is_open(pull, scope)
@@ -21,7 +21,7 @@ end
 
 -- A priority's backlogs, with at least the first `depth` of each scope among them.
 function backlogs.of_level(q, pull, level, depth)
-  local known = pull.levels[level] or { by_tenant = {}, depth = 0 }
+  local known = pull.levels[level] or { by_tenant = {}, depth = 0, is_whole = false }
   pull.levels[level] = known
   if depth > known.depth and not known.is_whole then
     known.depth, known.is_whole = math.max(depth, FIRST_READ, 4 * known.depth), true
@@ -33,7 +33,10 @@ function backlogs.of_level(q, pull, level, depth)
         local tenant, tag = flat[at], tonumber(flat[at + 1])
         local backlog = known.by_tenant[tenant]
         if not backlog then
-          backlog = { tenant = tenant, level = level, tag = tag, stored_tags = {}, lanes = {}, closed = {} }
+          backlog = {
+            tenant = tenant, level = level, tag = tag, stored_tags = {}, lanes = {}, closed = NONE,
+            weight = false, is_moved = false, is_empty = false, is_out = false,
+          }
           known.by_tenant[tenant], known[#known + 1] = backlog, backlog
         end
         backlog.stored_tags[scope] = tag
@@ -50,13 +53,13 @@ function backlogs.weight(q, backlog)
 end
 
 local function append(lane, scope, text)
-  local _, size, key = lanes.read_member(text)
-  lane[#lane + 1] = { text = text, scope = scope, size = size, key = key }
+  local last, size, key, name = lanes.read_member(text)
+  lane[#lane + 1] = { text = text, scope = scope, last = last, size = size, key = key, name = name, taken = false }
 end
 
 -- A lane, with at least `count` members from its first untaken one on, if it has so many.
 local function lane_of(q, pull, backlog, scope, count)
-  local lane = backlog.lanes[scope] or { at = 1, later = {} }
+  local lane = backlog.lanes[scope] or { at = 1, is_whole = false }
   backlog.lanes[scope] = lane
   while true do
     while lane[lane.at] and lane[lane.at].taken do
@@ -76,7 +79,7 @@ local function lane_of(q, pull, backlog, scope, count)
       call('ZREM', lanes.turns_key(q, scope, backlog.level), backlog.tenant)
     end
   end
-  while lane.is_whole and lane.later[1] do
+  while lane.is_whole and lane.later and lane.later[1] do
     append(lane, scope, table.remove(lane.later, 1))
   end
   return lane
@@ -84,13 +87,16 @@ end
 
 -- Add a member that joins the back of a lane during the pull.
 function backlogs.add(backlog, scope, text)
-  table.insert(backlog.lanes[scope].later, text)
+  local lane = backlog.lanes[scope]
+  lane.later = lane.later or {}
+  table.insert(lane.later, text)
 end
 
 -- The oldest member that the pull could take, or nil. With `in_any_scope`, room is not asked for.
 function backlogs.oldest(q, pull, backlog, in_any_scope)
   local oldest
-  for _, scope in ipairs(pull.scopes) do
+  for index = 1, #pull.scopes do
+    local scope = pull.scopes[index]
     if not backlog.closed[scope] and (in_any_scope or is_open(pull, scope)) then
       local lane = lane_of(q, pull, backlog, scope, 1)
       local member = lane[lane.at]
@@ -136,6 +142,7 @@ function backlogs.throttle(q, pull, scopes, level, tenant, wait_ms)
   for _, scope in ipairs(scopes) do
     lanes.throttle(q, scope, level, tenant, wait_ms)
     if backlog then
+      backlog.closed = backlog.closed == NONE and {} or backlog.closed
       backlog.closed[scope] = true
     end
   end

@@ -44,10 +44,9 @@ function entries.key(q, name)
   return q.prefix .. 'entry:' .. name
 end
 
--- Make an entry of a stored record. This is not the one that `load` keeps for the script.
 function entries.decode(q, name, record)
   local entry = cmsgpack.unpack(record)
-  entry.name, entry.record, entry.options = name, record, entries.decode_options(q, entry.options_json)
+  entry.name, entry.options = name, entries.decode_options(q, entry.options_json)
   return entry
 end
 
@@ -76,15 +75,29 @@ function entries.create(q, name, count, options_json, route)
   return q.entries[name]
 end
 
--- Have the entry stored when the script ends.
+local function copy_of(range)
+  return {
+    first = range.first, count = range.count, state = range.state, from = range.from, ticket = range.ticket,
+    stored = range.stored, since = range.since, worker = range.worker, bytes = range.bytes,
+  }
+end
+
+-- Have the entry stored when the script ends. This must come before any change to it, since it notes
+-- what the entry was `before`, for lib/indexes.lua.
 function entries.touch(q, entry)
-  if not entry.is_changed then
-    entry.is_changed, q.changed_entries[#q.changed_entries + 1] = true, entry
+  if not entry.before then
+    local ranges = { copy_of(entry.ranges[1]) }
+    for index = 2, #entry.ranges do
+      ranges[index] = copy_of(entry.ranges[index])
+    end
+    entry.before = { name = entry.name, options = entry.options, route = entry.route, instance = entry.instance, ranges = ranges }
+    q.changed_entries[#q.changed_entries + 1] = entry
   end
 end
 
 local function split(ranges, index, offset)
-  local left, right = ranges[index], {}
+  local left = ranges[index]
+  local right = copy_of(left)
   for field, value in pairs(left) do
     right[field] = value
   end
@@ -100,6 +113,7 @@ function entries.select(q, entry, first, count, wanted)
   while ranges[index] and ranges[index].first < stop do
     local range = ranges[index]
     if range.first + range.count > first and (is_function and wanted(range) or not is_function and wanted[range.state]) then
+      entries.touch(q, entry)
       if range.first < first then
         split(ranges, index, first)
       else
@@ -110,9 +124,6 @@ function entries.select(q, entry, first, count, wanted)
       end
     end
     index = index + 1
-  end
-  if selected[1] then
-    entries.touch(q, entry)
   end
   return selected
 end
@@ -130,8 +141,9 @@ function entries.range_at(entry, offset)
 end
 
 function entries.has(entry, states)
-  for _, range in ipairs(entry.ranges) do
-    if states[range.state] then
+  local ranges = entry.ranges
+  for index = 1, #ranges do
+    if states[ranges[index].state] then
       return true
     end
   end
@@ -160,6 +172,9 @@ end
 
 -- Join neighbours that have become equal.
 function entries.join_ranges(entry)
+  if not entry.ranges[2] then
+    return
+  end
   local joined, last = {}, nil
   for _, range in ipairs(entry.ranges) do
     if last and last.state == range.state and has_all_of(last, range) and has_all_of(range, last) then
@@ -180,21 +195,29 @@ function entries.address(entry, offset)
   return string.format('%s.%d', entry.name, offset)
 end
 
--- Store inputs for a range, and give it new tickets, which put it at the back of its lane.
-function entries.store_inputs(q, range, inputs)
+-- Store inputs for a range that has been selected, and give it new tickets, which put it at the back of
+-- its lane. They count as having been there before, so they are deleted if the range ends in this script.
+function entries.store_inputs(q, entry, range, inputs)
   range.from, range.ticket = range.first, queue.take_tickets(q, range.count)
   range.stored = queue.integer(range.ticket)
   call('XADD', q.prefix .. 'inputs', range.stored, 'offsets', inputs.offsets, 'data', inputs.data)
-  q.inputs[range.stored], q.new_inputs[range.stored] = inputs, true
+  q.inputs[range.stored] = inputs
+  table.insert(entry.before.ranges, { state = 'absent', count = 0, stored = range.stored })
 end
 
--- The inputs of some of a range's tasks, or nil if Redis has lost them.
-function entries.inputs(q, range, first, count)
+-- The inputs that were stored together with a range's, or nil if Redis has lost them.
+function entries.stored_inputs(q, range)
   if not q.inputs[range.stored] then
     local found = call('XRANGE', q.prefix .. 'inputs', range.stored, range.stored)[1]
     q.inputs[range.stored] = found and payloads.new(found[2][2], queue.counted(q, found[2][4]))
   end
-  return q.inputs[range.stored] and payloads.slice(q.inputs[range.stored], first - range.from, count)
+  return q.inputs[range.stored]
+end
+
+-- The inputs of some of a range's tasks, or nil.
+function entries.inputs(q, range, first, count)
+  local stored = entries.stored_inputs(q, range)
+  return stored and payloads.slice(stored, first - range.from, count)
 end
 
 -- A part of the column 'ids', 'traceparents' or 'envelopes', or nil if the entry has no such column.

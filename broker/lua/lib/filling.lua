@@ -53,7 +53,7 @@ function filling.fill(q, pull, clock)
     local weight = backlogs.weight(q, backlog)
     local allowance = pull.batch_size - (turn.tag - ordered[1].tag) * weight
     local oldest = allowance > 0 and backlogs.oldest(q, pull, backlog, true)
-    if oldest and (batch.tenants[batch.level .. backlog.tenant] or oldest.key == batch.key) then
+    if oldest and (batch.tenants[backlog.tenant] == batch.level or oldest.key == batch.key) then
       local size = fill_from(q, pull, backlog, allowance)
       if size > 0 then
         backlogs.move(backlog, turn.tag + (size - oldest.size + backlogs.size_of_oldest(q, pull, backlog)) / weight)

@@ -1,7 +1,8 @@
 -- Stores the entries that a script has changed, and brings all that is derived from them into line.
 --
--- For each entry, what its old record had in the indexes and totals is taken off, and what the new
--- one has is added. Only the differences are written, with one command for each key.
+-- Each entry is compared with what it was `before`. An index has an `identify` function, which returns
+-- one or two values that stand for a range's member, or nothing if the range has none. Members that
+-- only one side has are added or removed.
 local entries = require('lib/entries')
 local lanes = require('lib/lanes')
 local queue = require('lib/queue')
@@ -11,13 +12,14 @@ local indexes = {}
 
 local call = redis.call
 
-local OLD, NEW = 1, 2
+local UNSTARTED, UNENDED, IN_LANE = entries.UNSTARTED, entries.UNENDED, entries.IN_LANE
 
 -- The index by age in which each state is listed.
-indexes.LISTED_AS = {
+local LISTED_AS = {
   waiting = 'waiting', deferred = 'waiting', held = 'waiting',
   delayed = 'delayed', running = 'running', forwarded = 'forwarded',
 }
+indexes.LISTED_AS = LISTED_AS
 
 -- The time from which a range's age counts. A delayed one is as old as its stored inputs.
 function indexes.age_from(range)
@@ -34,142 +36,153 @@ function indexes.read_age_member(member)
   return tonumber(since), name
 end
 
--- A writer gets an index's key, the members to add and to remove, and its details.
-local function write_set(_, key, added, removed)
-  queue.bulk('SADD', key, added)
-  queue.bulk('SREM', key, removed)
-end
+local BY_LANE = {
+  identify = function(entry, range)
+    return IN_LANE[range.state] and range.ticket + range.first + range.count - range.from, entry.instance
+  end,
+  add = lanes.add,
+  remove = lanes.remove,
+}
 
-local function write_by_age(_, key, added, removed)
-  local scored = {}
-  for index = 1, #added do
-    scored[2 * index - 1], scored[2 * index] = '0', added[index]
-  end
-  queue.bulk('ZADD', key, scored)
-  queue.bulk('ZREM', key, removed)
-end
+local BY_AGE = {
+  identify = function(_, range)
+    return LISTED_AS[range.state], range.ticket
+  end,
+  add = function(q, entry, range)
+    call('ZADD', q.prefix .. 'by_age:' .. LISTED_AS[range.state], '0', indexes.age_member(entry, range))
+  end,
+  remove = function(q, entry, range)
+    call('ZREM', q.prefix .. 'by_age:' .. LISTED_AS[range.state], indexes.age_member(entry, range))
+  end,
+}
 
-local function write_schedule(q, _, added, removed, schedule)
-  queue.bulk('ZREM', schedule.key, removed)
-  if added[1] then
-    queue.schedule(q, schedule.key, added, schedule.due)
-  end
-end
+local BY_WORKER = {
+  identify = function(_, range)
+    return range.worker
+  end,
+  add = function(q, entry, range)
+    call('SADD', q.prefix .. 'held:' .. range.worker, entry.name)
+  end,
+  remove = function(q, entry, range)
+    call('SREM', q.prefix .. 'held:' .. range.worker, entry.name)
+  end,
+}
 
-local function write_lane(q, _, added, removed, lane)
-  lanes.update(q, lane, added, removed)
-end
-
-local function write_inputs(_, key, _, removed)
-  queue.bulk('XDEL', key, removed)
-end
-
--- `changes` lists the indexes in the order in which they were met, and also has them under their keys.
-local function index_of(changes, key, writer, details)
-  local index = changes[key]
-  if not index then
-    index = { key = key, writer = writer, details = details, members = {}, sides = {} }
-    changes[key], changes[#changes + 1] = index, index
-  end
-  return index
-end
-
--- Note that the old or the new records have a member. Returns whether it is only in this one so far.
-local function note(index, member, side)
-  local sides = index.sides[member]
-  if not sides then
-    index.members[#index.members + 1] = member
-  end
-  index.sides[member] = (not sides or sides == side) and side or OLD + NEW
-  return not sides
-end
-
-local function schedule_of(changes, key, due)
-  return index_of(changes, key .. queue.integer(due), write_schedule, { key = key, due = due })
-end
-
-local function note_lane(q, changes, entry, range, side)
-  local lane = { scope = lanes.scope_of(entry), level = entry.options.level, tenant = entry.options.tenant }
-  local index = index_of(changes, lanes.key(q, lane.scope, lane.level, lane.tenant), write_lane, lane)
-  if note(index, lanes.member(entry, range), side) and side == NEW and range.state == 'deferred' then
-    index.details.has_paid = true
-  end
-end
-
-local function note_unended(q, changes, entry, range, side)
-  local prefix, state = q.prefix, range.state
-  note(index_of(changes, prefix .. 'by_age:' .. indexes.LISTED_AS[state], write_by_age), indexes.age_member(entry, range), side)
-  if range.stored then
-    note(index_of(changes, prefix .. 'inputs', write_inputs), range.stored, side)
-  end
-  if entry.route.job then
-    note(index_of(changes, prefix .. 'job:' .. entry.route.job .. ':open', write_set), entry.name, side)
-  end
-  if entries.IN_LANE[state] then
-    note_lane(q, changes, entry, range, side)
-  elseif state == 'delayed' then
-    local delayed = schedule_of(changes, prefix .. 'delayed', range.since)
-    for offset = range.first, range.first + range.count - 1 do
-      note(delayed, entries.address(entry, offset), side)
+local function apply(q, identify, action, entry, other)
+  local ranges, others = entry.ranges, other.ranges
+  for index = 1, #ranges do
+    local first, second = identify(entry, ranges[index])
+    for other_index = 1, first and #others or 0 do
+      local other_first, other_second = identify(other, others[other_index])
+      if other_first == first and other_second == second then
+        first = nil
+        break
+      end
+    end
+    if first then
+      action(q, entry, ranges[index])
     end
   end
-  -- Only its worker knows whether a held task has started, so the worker watches that deadline.
-  if entry.deadline and (entries.IN_LANE[state] or state == 'delayed') then
-    note(schedule_of(changes, prefix .. 'timers', entry.deadline), 'deadline ' .. entry.name, side)
+end
+
+local function update(q, index, entry)
+  apply(q, index.identify, index.remove, entry.before, entry)
+  apply(q, index.identify, index.add, entry, entry.before)
+end
+
+local function stored_id(_, range)
+  return range.stored
+end
+
+local function delete_inputs(q, _, range)
+  call('XDEL', q.prefix .. 'inputs', range.stored)
+end
+
+-- A delayed range has a member for each task, so that those which are due can be counted.
+local function update_delays(q, entry)
+  local function addresses(range)
+    local list = {}
+    for index = 1, range.count do
+      list[index] = entries.address(entry, range.first + index - 1)
+    end
+    return list
+  end
+  update(q, {
+    identify = function(_, range)
+      return range.state == 'delayed' and range.ticket + range.first - range.from, range.count
+    end,
+    add = function(_, _, range)
+      queue.schedule(q, q.prefix .. 'delayed', addresses(range), range.since)
+    end,
+    remove = function(_, _, range)
+      queue.bulk('ZREM', q.prefix .. 'delayed', addresses(range))
+    end,
+  }, entry)
+end
+
+-- Only its worker knows whether a held task has started, so the worker watches that deadline.
+local function update_deadline(q, entry)
+  local watched = { waiting = true, deferred = true, delayed = true }
+  local was_watched, is_watched = entries.has(entry.before, watched), entries.has(entry, watched)
+  if is_watched and not was_watched then
+    queue.schedule(q, q.prefix .. 'timers', { 'deadline ' .. entry.name }, entry.deadline)
+  elseif was_watched and not is_watched then
+    call('ZREM', q.prefix .. 'timers', 'deadline ' .. entry.name)
   end
 end
 
-local function note_entry(q, changes, entry, side)
-  local sign, unstarted, forwarded, bytes = side == NEW and 1 or -1, 0, 0, 0
-  for _, range in ipairs(entry.ranges) do
-    if range.worker then
-      note(index_of(changes, q.prefix .. 'held:' .. range.worker, write_set), entry.name, side)
+-- Add an entry's tasks to the queue's totals of states, or with a `sign` of -1, take them off. Returns
+-- the same change to the counts of unstarted and of forwarded tasks, and to the bytes of those.
+local function count_states(q, entry, sign)
+  local ranges, changes, unstarted, forwarded, bytes = entry.ranges, q.total_changes, 0, 0, 0
+  for index = 1, #ranges do
+    local range = ranges[index]
+    local state, count = range.state, sign * range.count
+    if UNENDED[state] then
+      changes[state] = (changes[state] or 0) + count
     end
-    if entries.UNENDED[range.state] then
-      note_unended(q, changes, entry, range, side)
-      queue.count(q, range.state, sign * range.count)
-    end
-    if entries.UNSTARTED[range.state] then
-      unstarted = unstarted + sign * range.count
-    elseif range.state == 'forwarded' then
-      forwarded, bytes = forwarded + sign * range.count, bytes + sign * range.count * range.bytes
+    if UNSTARTED[state] then
+      unstarted = unstarted + count
+    elseif state == 'forwarded' then
+      forwarded, bytes = forwarded + count, bytes + count * range.bytes
     end
   end
   return unstarted, forwarded, bytes
 end
 
-local function note_change(q, changes, entry)
-  local unstarted, forwarded, bytes = 0, 0, 0
-  if entry.record then
-    unstarted, forwarded, bytes = note_entry(q, changes, entries.decode(q, entry.name, entry.record), OLD)
-  end
-  local more_unstarted, more_forwarded, more_bytes = note_entry(q, changes, entry, NEW)
-  local tenant = entry.options.tenant
+local function update_totals(q, entry)
+  local unstarted, forwarded, bytes = count_states(q, entry.before, -1)
+  local more_unstarted, more_forwarded, more_bytes = count_states(q, entry, 1)
+  local tenant, is_limited = entry.options.tenant, not entry.route.job
   unstarted = unstarted + more_unstarted
   tenants.count(q, tenant, 'unstarted', unstarted)
+  tenants.count(q, tenant, 'forwarded', is_limited and forwarded + more_forwarded or 0)
   tenants.count_bytes(q, tenant, entry.options.level, bytes + more_bytes)
-  if not entry.route.job then
-    tenants.count(q, tenant, 'forwarded', forwarded + more_forwarded)
-    for _, total in ipairs({ 'limited', lanes.is_sending(entry) and 'sending' or nil }) do
-      queue.count(q, total, unstarted)
-      tenants.count(q, tenant, total, unstarted)
+  if is_limited and unstarted ~= 0 then
+    queue.count(q, 'limited', unstarted)
+    tenants.count(q, tenant, 'limited', unstarted)
+    if lanes.is_sending(entry) then
+      queue.count(q, 'sending', unstarted)
+      tenants.count(q, tenant, 'sending', unstarted)
     end
   end
 end
 
 -- A record whose tasks have all ended expires with the last of their results.
-local function store(q, entry)
-  local key, columns = entries.key(q, entry.name), q.prefix .. 'columns:' .. entry.name
-  if entries.has(entry, entries.UNENDED) then
+local function store(q, entry, is_unended)
+  local key = entries.key(q, entry.name)
+  if is_unended then
     call('SET', key, entries.encode(entry))
-    for column, values in pairs(entry.new_columns or {}) do
-      call('HSET', columns, column, values)
+    if entry.new_columns then
+      for column, values in pairs(entry.new_columns) do
+        call('HSET', q.prefix .. 'columns:' .. entry.name, column, values)
+      end
     end
     return
   end
   local expires = entry.keep_until or 0
-  for _, range in ipairs(entry.ranges) do
-    expires = math.max(expires, range.expires or 0)
+  for index = 1, #entry.ranges do
+    expires = math.max(expires, entry.ranges[index].expires or 0)
   end
   if expires > q.now then
     call('SET', key, entries.encode(entry), 'PXAT', queue.integer(expires))
@@ -177,31 +190,41 @@ local function store(q, entry)
     call('DEL', key)
   end
   if entry.columns then
-    call('UNLINK', columns)
+    call('UNLINK', q.prefix .. 'columns:' .. entry.name)
   end
 end
 
+local DELAYED = { delayed = true }
+
+local function commit_entry(q, entry)
+  local before, is_unended = entry.before, entries.has(entry, UNENDED)
+  apply(q, BY_LANE.identify, BY_LANE.remove, before, entry)
+  update(q, BY_AGE, entry)
+  update(q, BY_WORKER, entry)
+  apply(q, stored_id, delete_inputs, before, entry)
+  if entries.has(before, DELAYED) or entries.has(entry, DELAYED) then
+    update_delays(q, entry)
+  end
+  if entry.deadline then
+    update_deadline(q, entry)
+  end
+  if entry.route.job and is_unended ~= entries.has(before, UNENDED) then
+    call(is_unended and 'SADD' or 'SREM', q.prefix .. 'job:' .. entry.route.job .. ':open', entry.name)
+  end
+  update_totals(q, entry)
+  store(q, entry, is_unended)
+end
+
+-- All members join their lanes before any leaves, so that a tenant keeps its turn if it still has a backlog.
 function indexes.commit(q)
-  local changes = {}
-  for stored in pairs(q.new_inputs) do
-    note(index_of(changes, q.prefix .. 'inputs', write_inputs), stored, OLD)
-  end
-  for _, entry in ipairs(q.changed_entries) do
+  local changed = q.changed_entries
+  for index = 1, #changed do
+    local entry = changed[index]
     entries.join_ranges(entry)
-    note_change(q, changes, entry)
+    apply(q, BY_LANE.identify, BY_LANE.add, entry, entry.before)
   end
-  for _, index in ipairs(changes) do
-    local added, removed = {}, {}
-    for _, member in ipairs(index.members) do
-      local list = index.sides[member] == NEW and added or index.sides[member] == OLD and removed
-      if list then
-        list[#list + 1] = member
-      end
-    end
-    index.writer(q, index.key, added, removed, index.details)
-  end
-  for _, entry in ipairs(q.changed_entries) do
-    store(q, entry)
+  for index = 1, #changed do
+    commit_entry(q, changed[index])
   end
 end
 

@@ -57,15 +57,21 @@ function lanes.read_member(member)
   return tonumber(last), tonumber(size), key, name
 end
 
--- The entry and the range that a member stands for, or nothing if Redis has lost them.
-function lanes.range_of(q, member)
-  local last, _, _, name = lanes.read_member(member)
+-- The waiting range of an entry whose last task has this ticket, with that entry, or nothing if Redis has lost them.
+function lanes.range_ending_at(q, name, last)
   local entry = entries.load(q, name)
-  for _, range in ipairs(entry and entry.ranges or {}) do
+  for index = 1, entry and #entry.ranges or 0 do
+    local range = entry.ranges[index]
     if entries.IN_LANE[range.state] and entries.ticket_of(range, range.first + range.count - 1) == last then
       return entry, range
     end
   end
+end
+
+-- The same for a member.
+function lanes.range_of(q, member)
+  local last, _, _, name = lanes.read_member(member)
+  return lanes.range_ending_at(q, name, last)
 end
 
 function lanes.clock(q, level)
@@ -90,22 +96,24 @@ function lanes.join_turns(q, scope, level, tenant, oldest_member, has_paid)
   end
 end
 
--- Add members to a lane, and remove others.
-function lanes.update(q, lane, added, removed)
-  local key = lanes.key(q, lane.scope, lane.level, lane.tenant)
-  if added[1] then
-    local is_new, scored = call('EXISTS', key) == 0, {}
-    for index = 1, #added do
-      scored[2 * index - 1], scored[2 * index] = '0', added[index]
-    end
-    queue.bulk('ZADD', key, scored)
-    if is_new or lane.has_paid then
-      lanes.join_turns(q, lane.scope, lane.level, lane.tenant, added[1], lane.has_paid)
-    end
+-- The tenant joins the turns if this is a new lane, or if the range has been deferred.
+function lanes.add(q, entry, range)
+  local options, scope, member = entry.options, lanes.scope_of(entry), lanes.member(entry, range)
+  local key, has_paid = lanes.key(q, scope, options.level, options.tenant), range.state == 'deferred'
+  local is_new = key ~= q.last_lane and call('EXISTS', key) == 0
+  call('ZADD', key, '0', member)
+  q.last_lane = key
+  if is_new or has_paid then
+    lanes.join_turns(q, scope, options.level, options.tenant, member, has_paid)
   end
-  queue.bulk('ZREM', key, removed)
-  if removed[1] and not added[1] and call('EXISTS', key) == 0 then
-    call('ZREM', lanes.turns_key(q, lane.scope, lane.level), lane.tenant)
+end
+
+function lanes.remove(q, entry, range)
+  local options, scope = entry.options, lanes.scope_of(entry)
+  local key = lanes.key(q, scope, options.level, options.tenant)
+  call('ZREM', key, lanes.member(entry, range))
+  if call('EXISTS', key) == 0 then
+    call('ZREM', lanes.turns_key(q, scope, options.level), options.tenant)
   end
 end
 

@@ -52,7 +52,7 @@ function queue.open(state_key, is_migration)
     totals = totals, -- As they were when the script began.
     bytes_read = 0, entries_read = 0,
     total_changes = {}, state_changes = {}, signals = {},
-    entries = {}, changed_entries = {}, options = {}, inputs = {}, new_inputs = {}, tenants = {}, jobs = {},
+    entries = {}, changed_entries = {}, options = {}, inputs = {}, tenants = {}, jobs = {},
   }
 end
 

@@ -61,11 +61,11 @@ end
 
 local function add_to_batch(pull, backlog, member, cost)
   if pull.batch.space <= 0 then
-    pull.batch = { key = member.key, space = pull.batch_size, tenants = {} }
+    pull.batch = { key = member.key, space = pull.batch_size, tenants = {}, level = 0, is_shared = true }
   end
   local batch = pull.batch
   batch.space, batch.level, batch.is_shared = batch.space - cost, backlog.level, pull.instances[member.scope] == ''
-  batch.tenants[backlog.level .. backlog.tenant] = true
+  batch.tenants[backlog.tenant] = backlog.level
 end
 
 -- A job's next entry joins the lane as soon as the last one has gone, so that this pull can go on with it.
@@ -78,8 +78,8 @@ end
 
 -- The range that a member stands for. A member whose tasks Redis has lost is dropped.
 function taking.range_of(q, backlog, member)
-  local entry, range = lanes.range_of(q, member.text)
-  if entry and not entries.inputs(q, range, range.first, 0) then
+  local entry, range = lanes.range_ending_at(q, member.name, member.last)
+  if entry and not entries.stored_inputs(q, range) then
     entries.touch(q, entry)
     local lost = require('lib/routes').failure('error', 'crashed', "Redis has lost the task's input")
     require('lib/results').finish(q, entry, range, lost)

@@ -1,5 +1,4 @@
 -- The workers of a queue, and the tasks that they hold.
-local entries = require('lib/entries')
 local queue = require('lib/queue')
 
 local workers = {}
@@ -57,6 +56,7 @@ function workers.status_of(q, range)
 end
 
 function workers.held_entries(q, worker)
+  local entries = require('lib/entries')
   local key, held = q.prefix .. 'held:' .. worker, {}
   for _, name in ipairs(call('SMEMBERS', key)) do
     held[#held + 1] = entries.load(q, name) or call('SREM', key, name) and nil
@@ -97,6 +97,7 @@ end
 -- Pass each range that the worker holds to `release`, and then forget the worker. Returns how many
 -- tasks were released and whether that was all, since one call handles a page at most.
 function workers.remove(q, worker, release)
+  local entries = require('lib/entries')
   local key, moved, is_held = q.prefix .. 'held:' .. worker, 0, workers.fence(worker)
   local names = call('SMEMBERS', key)
   table.sort(names)

@@ -51,7 +51,7 @@ function steps.retry(q, step, entry, range)
     range.suspicion = nil
     workers.give_back(q, entry, range)
     if input then
-      entries.store_inputs(q, range, input)
+      entries.store_inputs(q, entry, range, input)
     end
     range.state, range.since = step.delay_ms > 0 and 'delayed' or 'waiting', q.now + step.delay_ms
   else

@@ -2,7 +2,7 @@
 -- Read a page of the public inbox, for Python to make entries of.
 --
 -- With a `reader`, the page is refused for a moment after another has read one, so that workers do not
--- all parse the same. Returns nil then. Else it returns the number that producer/admit_inbox checks,
+-- all parse the same. Returns nil then. Else it returns the number that worker/admit_inbox checks,
 -- the time in ms, the inbox's length, and the entries.
 local queue = require('lib/queue')
 local script = require('lib/script')
