@@ -112,7 +112,7 @@ class BatchScheduler(Scheduler):
             return []
         return self.withdraw(lambda task: task.instance == SHARED, now)
 
-    def record_trip(self, seconds: float, now: float) -> list[HeldTask]:
+    def record_round_trip(self, seconds: float, now: float) -> list[HeldTask]:
         self._pull_ahead.record_round_trip(seconds)
         began_at = max((one.began_at for one in self._open() if one.batches), default=now)
         batch_each = self._policy.usual_size * len(self._open())

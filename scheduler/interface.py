@@ -114,7 +114,7 @@ class Scheduler(ABC):
         """Whether the instance owes another report with this `batch`."""
         return self.is_busy(instance)
 
-    def record_trip(self, seconds: float, now: float) -> list[HeldTask]:
+    def record_round_trip(self, seconds: float, now: float) -> list[HeldTask]:
         """Record a round trip's time. Takes out what was pulled ahead, and is no longer needed."""
         return []
 

@@ -34,7 +34,7 @@ class Distant:
                 clock.finish(*ended)
             else:
                 clock.arrive(*(clock.task(input=self._payload) for _ in range(self._trip[1])))
-                self.handed_back += scheduler.record_trip(trip_s, clock.now)
+                self.handed_back += scheduler.record_round_trip(trip_s, clock.now)
                 self._trip = None
             most_held = max(most_held, len(list(scheduler.held())))
         instances = len(scheduler.demand().pinned_room)

@@ -108,7 +108,7 @@ class Dispatcher:
 
     def record_trip(self, seconds: float) -> None:
         """A trip has taken so long, which tells how far to pull ahead."""
-        self._reports.hand_back(self._scheduler.record_trip(seconds, time.monotonic()))
+        self._reports.hand_back(self._scheduler.record_round_trip(seconds, time.monotonic()))
 
     def receive(self, pulled: Pulled, may_start: bool) -> None:
         """Give a pull's tasks to the scheduler, or hand them back if none may start here."""
