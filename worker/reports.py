@@ -40,9 +40,12 @@ class Reports:
         """The number of the round trip that is under way or next. A repeated one keeps it."""
 
     def __bool__(self) -> bool:
-        if self._endings or self._returns or self._chunks or self._sealed:
-            return True
-        return any(batch.tasks for batch in self._started + self._just_started)
+        return self.are_urgent or any(batch.tasks for batch in self._started + self._just_started)
+
+    @property
+    def are_urgent(self) -> bool:
+        """Whether it has more than starts, for which nobody waits."""
+        return bool(self._endings or self._returns or self._chunks or self._sealed)
 
     def start(self, batch: Batch) -> None:
         """Redis hears of it with the round trip after the next, for the tasks that still run then.

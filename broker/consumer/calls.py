@@ -132,6 +132,10 @@ class Consumer:
         blobs = self._limits[is_ready], self._tenant_settings
         return script("worker/heartbeat", self.keys, args, blobs, partial(_heartbeat, held))
 
+    def rest(self) -> Call[bool]:
+        """Renew the lease of an idle queue. The answer is False if a heartbeat is needed."""
+        return script("worker/rest", self.keys, self._lease, parse=bool)
+
     def state_model(self, state: ModelState) -> Call[tuple[Rival | None, Reload | None]]:
         args = {"worker": self.name, "state": state}
         return script("worker/model", self.keys, args, parse=_model_answer)
