@@ -17,7 +17,7 @@ from typing import Any, Self, Unpack
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import check_inputs, check_options, encode_id
+from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
@@ -118,7 +118,7 @@ class AsyncQueue:
 
     async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
         check_inputs(inputs)
-        checked = check_options(options)
+        checked = options_or_refusal(options)
         values = [value async for value in _each(inputs)]
         outcomes = await asyncio.to_thread(self._session.submit_all, values, checked)
         return all_admitted(outcomes, partial(AsyncTask, self._session))

@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
-from .encoding import check_inputs, check_options, encode_id
+from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
@@ -121,7 +121,7 @@ class Queue:
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
         """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
         check_inputs(inputs)
-        checked = check_options(options)
+        checked = options_or_refusal(options)
         outcomes = self._session.submit_all(list(inputs), checked)
         return all_admitted(outcomes, partial(Task, self._session))
 

@@ -80,10 +80,24 @@ def encode_inputs(values: Sequence[object]) -> Sequence[bytes | TaskRejected]:
 
 
 def check_options(options: Mapping[str, object], defaults: Options = DEFAULTS) -> Options:
-    """A caller's keywords as options. Raises TaskRejected.
+    """A caller's keywords as options. Raises TaskRejected."""
+    return _read_options(_as_fields(options), defaults)
 
-    With no `traceparent`, the tasks carry the caller's current trace context, if it has one.
+
+def options_or_refusal(options: Mapping[str, object]) -> Options | TaskRejected:
+    """For many inputs, each of which is refused in its place if an option is wrong.
+
+    Only keywords that cannot be a task's fields at all make this raise.
     """
+    fields = _as_fields(options)
+    try:
+        return _read_options(fields, DEFAULTS)
+    except TaskRejected as refusal:
+        return refusal
+
+
+def _as_fields(options: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+    """With no `traceparent`, the tasks carry the caller's current trace context, if it has one."""
     if options.get("id") is not None:
         raise TaskRejected("id names one task; to choose ids, call submit for each")
     for name in ("input", "codec"):
@@ -99,7 +113,7 @@ def check_options(options: Mapping[str, object], defaults: Options = DEFAULTS) -
             raise TaskRejected(f"notify must be the name of one queue, not {value!r}")
         if name != "id":
             fields.append((name, "" if value is None else _text(name, value)))
-    return _read_options(tuple(fields), defaults)
+    return tuple(fields)
 
 
 _read_options = lru_cache(maxsize=256)(read_options)

@@ -15,7 +15,7 @@ from ..broker.redis.calls import MAX_TASKS
 from ..broker.redis.errors import RedisRefuses
 from ..config import ClientSettings
 from .asynchronous import AsyncTask, _wait, submit
-from .encoding import check_options, encode_id
+from .encoding import encode_id, options_or_refusal
 from .jobs.control import Jobs
 from .jobs.reading import JobResults, RowResult
 from .jobs.upload import Upload
@@ -65,12 +65,12 @@ class GatewayClient:
         self, values: Sequence[object], options: Mapping[str, object], id_prefix: str, as_rows: bool
     ) -> list[AsyncTask | TaskRejected]:
         fresh_id = encode_id(id_prefix + secrets.token_hex(12))
-        try:
-            if len(values) == 1:  # It can share its entry with those of other callers.
+        checked = options_or_refusal(options)
+        if len(values) == 1:  # It can share its entry with those of other callers.
+            try:
                 return [await submit(self._session, values[0], options, fresh_id)]
-            checked = check_options(options)
-        except TaskRejected as refusal:
-            return [refusal] * len(values)
+            except TaskRejected as refusal:
+                return [refusal]
         send = partial(self._session.submit_all, keep_part=True, shows_ids=not as_rows)
         outcomes = await asyncio.to_thread(send, values, checked, new_names(id_prefix))
         return [t if isinstance(t, TaskRejected) else AsyncTask(self._session, t) for t in outcomes]

@@ -112,17 +112,17 @@ class Session:
     def submit_all(
         self,
         values: Sequence[object],
-        options: Options,
+        options: Options | TaskRejected,
         names: Iterator[str] | None = None,
         keep_part: bool = False,
         shows_ids: bool = True,
     ) -> list[TrackedTask | TaskRejected]:
         """One task or refusal for each value. Bulk says what the last arguments mean."""
-        reader, bulk = (
-            self.reader,
-            Bulk(options, names or self._submitter.names, shows_ids, keep_part),
-        )
+        reader = self.reader
         reader.check_open()
+        if isinstance(options, TaskRejected):  # Raising an error writes to it, so each has its own.
+            return [TaskRejected(str(options), options.code) for _ in values]
+        bulk = Bulk(options, names or self._submitter.names, shows_ids, keep_part)
         return send_all(self._submitter, reader, values, bulk)
 
     def must_follow(self, task: TrackedTask) -> bool:

@@ -11,7 +11,7 @@ from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from .byte_budget import ByteBudget
-from .encoding import check_options, encode_input
+from .encoding import encode_input, options_or_refusal
 from .intake import Intake
 from .session import Session
 from .tracked import TrackedTask
@@ -44,7 +44,7 @@ class Window:
         self._wait = Wait(session, timeout)
         self._is_timed = timeout is not None
         self._return_exceptions = return_exceptions
-        self._options = check_options(options)
+        self._options = options_or_refusal(options)
         self._budget = ByteBudget(session.settings, session.keys.queue, options)
         self._intake = Intake(self._send_new)
         self._has_more = True
