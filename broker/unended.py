@@ -19,7 +19,7 @@ from .entries import ids_of
 from .inbox import InboxPage, Sent
 from .keys import Keys
 from .outboxes import messages
-from .outboxes.messages import Outbox
+from .outboxes.messages import Message, Outbox
 from .payloads import Payloads
 from .redis.calls import Call, T, command, pages, scan_all
 from .redis.connection import Connection
@@ -33,12 +33,10 @@ _INDEXES = {
 }
 """Where the tasks of each status can be. A dead worker's are waiting, as are those that are due."""
 _HELD_KINDS = ("stage", "notice", "result", "celery")
-_PURGED_KINDS = ("stage", "notice")
-"""The other messages in outboxes are results that a caller waits for, or cancels."""
 _REFUSALS = {
     b"served": "a worker serves it; stop its workers first",
     b"tasks": "tasks keep coming; stop its producers first",
-    b"outboxes": "its results wait for room in another queue; serve or purge that one first",
+    b"outboxes": "it has results or cancels for a queue that cannot be reached; try again later",
 }
 
 
@@ -82,7 +80,7 @@ class UnendedTasks:
         if status in ("", "waiting", "delayed"):
             lists.append(self._inbox(tenant, status))
         if status in ("", "held"):
-            held = self._outboxes(tenant, _HELD_KINDS)
+            held = self.outboxes(_HELD_KINDS, tenant)
             lists += (self._held(outbox, with_inputs) for outbox in held)
         for task in heapq.merge(*lists, key=attrgetter("since_ms")):
             age_s = max(0, now_ms - task.since_ms) / 1000
@@ -97,19 +95,58 @@ class UnendedTasks:
         shown = options.given() | {name: getattr(options, name) for name in always}
         return dict(sorted(shown.items()))
 
-    def purge(self, tenant: bytes | None = None) -> int:
-        """Cancel the tasks that have not started, the chains that have a stage to come, and the
-        notices that wait in outboxes. Returns how many they were."""
-        began_us, purged_before = self._now_us(), self._total("purged")
-        count = self._purge_outboxes(tenant, began_us) + self._purge_inbox(tenant)
+    def cancel_unstarted(self, tenant: bytes | None = None) -> int:
+        """Cancel the tasks that have not started, and the running ones that have a stage to come.
+
+        Like the two methods below, it returns how many they were.
+        """
+        purged_before, count = self._total("purged"), self._purge_inbox(tenant)
         marked: list[producer.Range] = []
         # In the order in which tasks move, so that none slips behind the purge.
-        for index in ("delayed", "waiting", "running", "forwarded"):
+        for index in ("delayed", "waiting", "running"):
             for cancelled, ranges in self._pages("admin/purge", index, tenant):
                 count += cancelled
                 marked += (producer.Range(name.decode(), *rest) for name, *rest in ranges)
         still_held = producer.await_recalls(self._keys, marked, self._call)
         return count + still_held + self._total("purged") - purged_before
+
+    def cancel_chains(self, tenant: bytes | None = None) -> int:
+        """Cancel the chains that began here and have gone on, or that wait here to go on."""
+        count = self.drop_held("stage", tenant)
+        return count + sum(ended for ended, _ in self._pages("admin/purge", "forwarded", tenant))
+
+    def drop_held(self, kind: str, tenant: bytes | None = None, destination: str = "") -> int:
+        """Empty the outboxes of the kind "notice" or "stage", for one queue or else for all.
+
+        A chain whose next stage is dropped ends as cancelled.
+        """
+        through, count = max(self._now_us(), self._total("ticket")), 0
+        for outbox in self.outboxes((kind,), tenant, destination):
+            has_more = True
+            while has_more:
+                dropped, has_more = self._call(messages.purge(self._keys, outbox, through))
+                count += dropped
+        return count
+
+    def count_chains(self, tenant: bytes | None = None) -> int:
+        """How many `cancel_chains` would cancel."""
+        held = (one for box in self.outboxes(("stage",), tenant) for one in self._messages(box))
+        passing = sum(message.length for message in held if message.route.origin)
+        return passing + sum(1 for _ in self._entries("forwarded", tenant, "", False))
+
+    def count_held(self, kind: str, tenant: bytes | None = None, destination: str = "") -> int:
+        """How many `drop_held` would drop."""
+        outboxes = self.outboxes((kind,), tenant, destination)
+        return sum(message.length for outbox in outboxes for message in self._messages(outbox))
+
+    def outboxes(
+        self, kinds: tuple[str, ...], tenant: bytes | None = None, destination: str = ""
+    ) -> list[Outbox]:
+        return [
+            one
+            for one in messages.all_outboxes(self._keys, self._call)
+            if one.kind in kinds and tenant in (None, one.tenant) and destination in ("", one.queue)
+        ]
 
     def delete_queue(self) -> None:
         """Delete every key of the queue. It must have been purged, and have no live worker."""
@@ -142,16 +179,18 @@ class UnendedTasks:
                     yield _listed(task.id, status, options, sent_ms, task.input)
 
     def _held(self, outbox: Outbox, with_outputs: bool) -> Iterator[ListedTask]:
+        for message in self._messages(outbox, with_outputs):
+            encoding = message.fields().get("codec", "")
+            options = msgspec.structs.replace(message.options, codec=encoding)
+            for task_id, output in zip(message.ids, message.outputs.items(), strict=True):
+                listed = _listed(task_id, "held", options, message.serial // 1000, output)
+                yield listed._replace(held_for=outbox.queue or outbox.kind)
+
+    def _messages(self, outbox: Outbox, with_outputs: bool = False) -> Iterator[Message]:
         index = 0
         while page := self._call(messages.read(self._keys, outbox, index, with_outputs)):
             index += len(page)
-            for message in page:
-                options = msgspec.structs.replace(
-                    message.options, codec=message.fields().get("codec", "")
-                )
-                for task_id, output in zip(message.ids, message.outputs.items(), strict=True):
-                    listed = _listed(task_id, "held", options, message.serial // 1000, output)
-                    yield listed._replace(held_for=outbox.queue or outbox.kind)
+            yield from page
 
     def _purge_inbox(self, tenant: bytes | None) -> int:
         count = 0
@@ -166,20 +205,6 @@ class UnendedTasks:
                 first, last = page.sent[0].inbox_id, page.sent[-1].inbox_id
                 page, sent = self._inbox_page(tenant, _before(first), last)
         return count
-
-    def _purge_outboxes(self, tenant: bytes | None, began_us: int) -> int:
-        through = max(began_us, self._total("ticket"))  # The purge's own notices come later.
-        count = 0
-        for outbox in list(self._outboxes(tenant, _PURGED_KINDS)):
-            has_more = True
-            while has_more:
-                dropped, has_more = self._call(messages.purge(self._keys, outbox, through))
-                count += dropped
-        return count
-
-    def _outboxes(self, tenant: bytes | None, kinds: tuple[str, ...]) -> Iterator[Outbox]:
-        found = messages.all_outboxes(self._keys, self._call)
-        return (one for one in found if one.kind in kinds and tenant in (None, one.tenant))
 
     def _inbox_pages(self, tenant: bytes | None) -> Iterator[tuple[InboxPage, list[Sent]]]:
         newest = self._call(command("XREVRANGE", self._keys.inbox, "+", "-", "COUNT", 1))

@@ -9,6 +9,7 @@ import typer
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
 from ..broker.celery.tasks import CeleryTask
+from ..broker.outboxes.forwarder import Forwarder
 from ..broker.unended import UnendedTasks
 from ..client.session import Session
 from ..config import ClientSettings, load_client
@@ -27,15 +28,21 @@ class Inspected:
     """One queue as an operator's command sees it. `figures` are from the command's start."""
 
     def __init__(self, settings: ClientSettings, name: str, closers: ExitStack) -> None:
+        self._settings, self.name, self._closers = settings, name, closers
         self.admin = closers.enter_context(closing(QueueAdmin(settings, name)))
-        self.tasks = closers.enter_context(closing(UnendedTasks(settings, name)))
+        self.tasks = self.tasks_of(name)
         self.figures = self.admin.figures()
         if not self.figures.exists:
             raise JitneyError(f"no queue named {name!r} exists; `jitney status` lists them")
-        self._settings, self._name, self._closers = settings, name, closers
+
+    def tasks_of(self, queue: str) -> UnendedTasks:
+        return self._closers.enter_context(closing(UnendedTasks(self._settings, queue)))
+
+    def forwarder(self) -> Forwarder:
+        return self._closers.enter_context(closing(Forwarder(self._settings)))
 
     def session(self) -> Session:
-        return self._closers.enter_context(closing(Session(self._name, self._settings)))
+        return self._closers.enter_context(closing(Session(self.name, self._settings)))
 
     def celery_messages(self) -> "UnadmittedMessages | None":
         """None if Celery's lists hold nothing, so that only then is Celery needed."""
@@ -45,7 +52,7 @@ class Inspected:
         with needs_extra("celery", "reading Celery's messages"):
             from ..bridge.unadmitted import UnadmittedMessages
 
-        messages = UnadmittedMessages(self._settings, self._name, limits.max_input_bytes)
+        messages = UnadmittedMessages(self._settings, self.name, limits.max_input_bytes)
         return self._closers.enter_context(closing(messages))
 
 

@@ -1,13 +1,11 @@
 """jitney queue: the controls that hold for a queue's whole fleet."""
 
-import os
-
 import typer
 
 from ..base.errors import JitneyError
-from ..client.jobs.control import Jobs
 from .arguments import QueueName, RedisUrl
-from .inspected import Inspected, Tenant, inspected, tenant_of
+from .inspected import Inspected, Tenant, inspected
+from .purging import Deletion, Purge
 from .terminal import Yes, confirm, warn
 
 app = typer.Typer(
@@ -38,40 +36,34 @@ def resume(queue: QueueName, redis_url: RedisUrl = None) -> None:
 def purge(
     queue: QueueName, tenant: Tenant = None, yes: Yes = False, redis_url: RedisUrl = None
 ) -> None:
-    """Cancel every task that has not started, and every job. Their callers hear of it."""
+    """Cancel unstarted tasks, jobs and chains, and drop held notices. Callers hear of it."""
     whose = "" if tenant is None else f" of the tenant {tenant!r}"
     with inspected(queue, redis_url) as known:
-        confirm(yes, f"cancel all unstarted tasks{whose} in the queue {queue!r}")
-        count = _purge(known, tenant)
-        if tenant is not None and not count:
+        purging = Purge(known, tenant)
+        if not yes:
+            action = f"cancel all unstarted tasks{whose} in the queue {queue!r}"
+            confirm(yes, action + purging.foresee().besides())
+        purged = purging.run()
+        if tenant is not None and not any(purged):
             raise JitneyError(
                 f"the queue {queue!r} has no unstarted task{whose}; `jitney status` lists who has"
             )
-        typer.echo(f"Cancelled {count} task{'s' * (count != 1)}{whose}.")
-        if known.figures.limits.celery and count and not known.figures.workers:
+        typer.echo(f"Cancelled {purged}{whose}.")
+        if known.figures.limits.celery and purged.tasks and not known.figures.workers:
             warn("Celery's callers hear of it once a worker with --celery serves the queue")
 
 
 @app.command()
 def delete(queue: QueueName, yes: Yes = False, redis_url: RedisUrl = None) -> None:
-    """Delete a queue that no worker serves, with its tasks, results and dead letters."""
+    """Delete a queue that no worker serves, with its tasks, chains, results and dead letters."""
     with inspected(queue, redis_url) as known:
         _refuse_if_served(known, queue)
-        confirm(yes, f"delete the queue {queue!r} with its tasks, results and dead letters")
-        _refuse_if_served(known, queue)  # One may have started while the question was open.
-        count = _purge(known, None)
-        known.tasks.delete_queue()
-        typer.echo(f"Deleted the queue {queue!r}, and cancelled {count} task{'s' * (count != 1)}.")
-
-
-def _purge(known: Inspected, tenant: str | None) -> int:
-    """Celery's lists go first, since workers move their messages in as room is made."""
-    messages = known.celery_messages()
-    count = messages.cancel(lambda one: tenant in (None, tenant_of(one))) if messages else 0
-    count += Jobs(known.session()).cancel_all(tenant)
-    count += known.tasks.purge(None if tenant is None else os.fsencode(tenant))
-    known.session().stages.deliver_if_unserved()
-    return count
+        deletion = Deletion(known)
+        if not yes:
+            action = f"delete the queue {queue!r} with its tasks, results and dead letters"
+            confirm(yes, action + deletion.foresee().besides())
+            _refuse_if_served(known, queue)  # One may have started while the question was open.
+        typer.echo(f"Deleted the queue {queue!r}, and cancelled {deletion.run()}.")
 
 
 def _refuse_if_served(known: Inspected, queue: str) -> None:

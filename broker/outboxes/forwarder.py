@@ -43,10 +43,12 @@ class Forwarder:
         page: Page = self._connections[queue].call(take)
         while page.outbox:
             acknowledge, pages = self.deliver_page(queue, page.outbox, page.messages), pages + 1
+            # Not in one round trip with the take. If Redis lacked this script, both would be sent
+            # again, and the outbox that the first take had leased would wait out its lease.
+            self._connections[queue].call(acknowledge)
             if pages >= _MIN_PAGES and time.monotonic() >= end_at:
-                self._connections[queue].call(acknowledge)
                 return 0.0
-            page = self._connections[queue].pipeline([acknowledge, take])[-1]
+            page = self._connections[queue].call(take)
         return page.due_in_s
 
     def deliver_page(self, source: str, outbox: Outbox, page: list[Message]) -> Call[None]:

@@ -162,6 +162,11 @@ class HandOperator(UnendedTasks):
         super().__init__(load_client(url), queue)
         self.before_each_call = lambda: None
 
+    def purge(self, tenant=None):
+        """The steps of `jitney queue purge`, but for jobs and Celery's lists."""
+        notices = self.drop_held("notice", tenant)
+        return notices + self.cancel_unstarted(tenant) + self.cancel_chains(tenant)
+
     def _call(self, call):
         self.before_each_call()
         return super()._call(call)
