@@ -36,7 +36,7 @@ class Canvas:
 
     def __init__(self, app: "Celery[Any]") -> None:
         self._app = app
-        self._sent: dict[str, list[Any]] = {}
+        self._sent: dict[str | None, list[Any]] = {}
         """What has been sent for each task that an outage keeps from being concluded."""
 
     def is_contested(self, request: Request) -> bool:
@@ -74,7 +74,7 @@ class Canvas:
                     message = f"what follows the task in its canvas cannot be sent: {error!r:.300}"
                     self._fail_regardless(context, failure("TaskFailed", message))
                 broken = type(error).__name__
-        self._sent.pop(task_id, None)
+        self._sent.pop(request.address, None)
         return broken
 
     def _succeed(self, context: Any, value: Any) -> None:
@@ -83,9 +83,9 @@ class Canvas:
         if context.chain:
             *later, step = context.chain
             following.append((step, lineage | {"chain": later}))
-        if context.id not in self._sent and len(self._sent) >= _MAX_UNCONCLUDED:
+        if context.address not in self._sent and len(self._sent) >= _MAX_UNCONCLUDED:
             del self._sent[next(iter(self._sent))]
-        sent = self._sent.setdefault(context.id, [])
+        sent = self._sent.setdefault(context.address, [])
         for signature, options in following[len(sent) :]:
             sent.append(self._app.signature(signature).apply_async((value,), **options))
         context.children.extend(sent)

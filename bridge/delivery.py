@@ -1,20 +1,22 @@
 """Takes one queue's results to Celery's backend, whichever worker made them.
 
-A result is acknowledged only once it is stored and what follows it is sent. Until then it is
-pending, and another bridge takes it over after a lease.
+A result is acknowledged only once it is stored and what follows it is sent. Until then it
+stays in an outbox, and another bridge takes it over after a lease.
 """
 
+import time
+from bisect import bisect_right
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from celery import states
 from msgspec.structs import replace
 
-from ..broker.celery import tasks as celery_tasks
-from ..broker.celery.tasks import StoredResult
-from ..broker.delivery.collector import Collector, Page, Reply
+from ..broker.celery import results
+from ..broker.celery.results import Claim, Reply, StoredResult
 from ..broker.keys import Keys
-from ..broker.redis.calls import command
+from ..broker.redis.calls import Call, command
 from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .app.process import AppCanvas, AppProcess
@@ -24,6 +26,9 @@ from .loops import Loop
 from .messages import Request, read_request
 from .outcomes import Outcome, extended, outcome_of, stored_form, unsendable
 from .servers import OUTAGES, Servers
+
+_LAST_PAGES, _LAST_S = 100, 5.0
+"""A stopping worker delivers until both are spent, since a page may hold one large result."""
 
 
 class Delivery(Loop):
@@ -44,8 +49,8 @@ class Delivery(Loop):
             Connection(config.settings.redis_url, queue),
             Connection(servers.backend.url),
         )
-        name, lease_s = config.settings.name, config.settings.lease_s
-        self._collector = Collector(self._own, self._keys, name, lease_s, celery_tasks.REPLY)
+        self._lease_s = config.settings.lease_s
+        self._claim: Claim | None = None
         self._origin = Origin(hostname, queue, servers.expiry(config.queues[queue]))
         self._is_extended = servers.profile.result_extended
         self._broker = Connection(servers.broker.url)
@@ -56,28 +61,50 @@ class Delivery(Loop):
         self._delivered = delivered
 
     def turn(self) -> None:
-        self._collector.deliver_page(self._deliver, wait=True)
+        self._deliver_page(results.wait(self._keys))
 
     def finish(self) -> None:
         """This may be the last worker, so the results that it has just made must not wait."""
-        self._collector.deliver_rest(self._deliver)
+        pages, end_at = 1, time.monotonic() + _LAST_S
+        while self._deliver_page() and (pages < _LAST_PAGES or time.monotonic() < end_at):
+            pages += 1
 
-    def _deliver(self, page: Page) -> None:
-        put_off = self._store([reply for reply in page.replies if reply.request != b""])
-        for reply in page.replies:
-            if reply.request == b"":
-                request = self._own.call(celery_tasks.request_of(self._keys, reply.id))
-                put_off |= self._store([reply._replace(request=request)])
-        done = [r for r in page.replies if r.request is not None and r.entry_id not in put_off]
-        entry_ids = [entry_id for entry_id in page.entry_ids if entry_id not in put_off]
-        self._collector.acknowledge(page.stream, entry_ids, [one.id for one in done])
-        self._delivered(done)
+    def _deliver_page(self, *before: Call[Any]) -> bool:
+        """False if none was due. One that an outage has cut short goes on, if it is still ours."""
+        if not (self._claim and self._acknowledge(self._claim, 0)):
+            self._claim = None
+            self._claim = self._own.pipeline([*before, results.claim(self._keys, self._lease_s)])[
+                -1
+            ]
+        if not self._claim:
+            return False
+        self._deliver(self._claim)
+        self._claim = None
+        return True
 
-    def _store(self, replies: list[Reply]) -> set[bytes]:
-        """Store results and send what follows them. Returns the entries that must wait."""
+    def _deliver(self, claim: Claim) -> None:
+        for reply, request, outcome in self._store_plain(claim.replies):
+            is_concluded = self._conclude(reply, request, outcome)
+            # At once, so that a kill sends at most this one task's links twice.
+            if not self._acknowledge(claim, reply.serial, puts_off=not is_concluded):
+                return
+        if claim.replies:
+            self._acknowledge(claim, claim.replies[-1].serial)
+
+    def _acknowledge(self, claim: Claim, through: int, puts_off: bool = False) -> bool:
+        """Take results out of the claim. False if the rest is gone, or another bridge has it."""
+        count = bisect_right(claim.replies, through, key=attrgetter("serial"))
+        call = results.acknowledge(self._keys, claim, through, self._lease_s, puts_off)
+        is_ours = self._own.call(call)
+        self._delivered(claim.replies[: count - puts_off])
+        del claim.replies[:count]
+        return is_ours
+
+    def _store_plain(self, replies: list[Reply]) -> list[tuple[Reply, Request, Outcome]]:
+        """Store the results that nothing follows, and return the others."""
         plain, in_canvas = [], []
         for reply in replies:
-            request = read_request(reply.request or b"{}")
+            request = read_request(reply.envelope)
             is_stored = request.is_stored(succeeded=reply.fields["status"] == "ok")
             if not (is_stored or request.in_canvas):
                 continue
@@ -88,22 +115,23 @@ class Delivery(Loop):
                 outcome = unsendable(error)
                 stored = self._as_stored(reply.id, outcome, replace(request, call=None))
             if request.in_canvas:
+                request.address = f"{reply.entry}.{reply.offset}"
                 in_canvas.append((reply, request, outcome))
             else:
                 plain.append(stored)
         if plain:
-            self._backend.pipeline([*celery_tasks.store(self._keys, plain)])
-        return {task[0].entry_id for task in in_canvas if not self._conclude(*task)}
+            self._backend.pipeline([*results.store(self._keys, plain)])
+        return in_canvas
 
     def _as_stored(self, task_id: bytes, outcome: Outcome, request: Request) -> StoredResult:
         worker, queue, expiry = self._origin
         extra = extended(request, worker, queue) if self._is_extended else {}
         stored = stored_form(task_id.decode(errors="replace"), outcome, request, extra)
         kept_s = expiry.failure_s if outcome.state == states.FAILURE else expiry.result_s
-        return StoredResult(self._key_prefix + task_id, stored, 1000 * kept_s)
+        return StoredResult(self._key_prefix + task_id, stored, kept_s)
 
     def _conclude(self, reply: Reply, request: Request, outcome: Outcome) -> bool:
-        """False if it must wait. Its entry then stays pending, and comes again after a lease."""
+        """False if it must be put off."""
         if request.errbacks and outcome.state == states.FAILURE and not self._has_app:
             fix = "set celery_app if an error callback takes (request, exc, traceback)"
             warn_once("celery_callback_sent_as_task", queue=self._keys.queue, fix=fix)
@@ -120,6 +148,4 @@ class Delivery(Loop):
                 connection.call(command("PING"))
             self._log.warning("celery_canvas_put_off", error_type=type(error).__name__)
             return False
-        # At once, so that a kill sends at most this one task's links twice.
-        self._collector.acknowledge(celery_tasks.REPLY, [], [reply.id])
         return True

@@ -61,7 +61,7 @@ class Intake(Loop):
 
     def turn(self) -> None:
         if self._is_open() and self._room <= 0:
-            self._room = self._own.call(celery_tasks.admit(self._keys, [])).room
+            self._room = celery_tasks.admit(self._keys, [], self._own.call).room
         if self._room <= 0 or not self._is_open():
             self._stopping.wait(_FULL_S)
             return
@@ -114,10 +114,7 @@ class Intake(Loop):
     def _move(self, taken: list[Taken]) -> None:
         verdicts: dict[int, str] = {}
         for page in self._read(taken):
-            while page:
-                for at, verdict in zip([*page], self._admit([*page.values()]), strict=False):
-                    verdicts[at] = verdict
-                    del page[at]
+            verdicts |= zip(page, self._admit([*page.values()]), strict=True)
         if refused := [*verdicts.values()].count("refused"):
             self._log.warning("celery_messages_refused", count=refused)
         if len(verdicts) < len(taken) and not self._shared:
@@ -139,7 +136,8 @@ class Intake(Loop):
             if (weight := weight + message.task.weight) >= MAX_BYTES:
                 yield page
                 page, weight = {}, 0
-        yield page
+        if page:
+            yield page
 
     def _remark_on(self, message: Message) -> None:
         """Log what the message's sender would otherwise not hear of."""
@@ -155,11 +153,9 @@ class Intake(Loop):
             warn_once("celery_queue_shared", queue=queue, task=name, also=first, fix=_FIX)
 
     def _admit(self, messages: list[Message]) -> list[str]:
-        """The verdicts on the first messages, and usually on all."""
-        began = time.time()
-        admit = celery_tasks.admit(self._keys, [message.task for message in messages])
-        self._room, verdicts = self._own.call(admit)
-        new = [m for m, v in zip(messages, verdicts, strict=False) if v in ("taken", "refused")]
+        began, tasks = time.time(), [message.task for message in messages]
+        self._room, verdicts = celery_tasks.admit(self._keys, tasks, self._own.call)
+        new = [m for m, v in zip(messages, verdicts, strict=True) if v in ("taken", "refused")]
         if new:
             self._received(self._keys.queue, new, began)
         return verdicts

@@ -6,17 +6,23 @@ import hashlib
 import lzma
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from json import JSONDecodeError
 from typing import Any, NamedTuple
 
 import msgspec
 from kombu.utils import json
+from msgspec.structs import replace
 
 from ..base import codec
+from ..base.errors import TaskRejected
+from ..base.options import Options, read_options
 from ..base.tracing.context import read_traceparent
 from ..broker.celery.lists import Taken
 from ..broker.celery.tasks import CeleryTask
+from ..broker.entries import Times, digests_of
 from .app_profile import AppProfile
 from .previews import shorten
 from .task_names import LOOPS, TaskNames
@@ -37,14 +43,15 @@ Signature = dict[str, Any]
 _Body = tuple[list[Any] | None, dict[str, Any] | None, dict[str, Any] | None]
 _CALL = "jitney_call"
 """The key of the first error callback under which version 0.2.0 stored `Request.call`."""
-_NOT_FROM_A_MESSAGE = dict.fromkeys(("store_errors_even_if_ignored", "call", "stamp_digests"))
+_NOT_FROM_A_MESSAGE = dict.fromkeys(
+    ("store_errors_even_if_ignored", "call", "address", "stamp_digests")
+)
 
 
 class Request(msgspec.Struct):
     """What delivering a task's result needs to know of its message, under Celery's names."""
 
     ignore_result: bool | None = None
-    """First, where celery/admit.lua looks for it."""
     root_id: str | None = None
     parent_id: str | None = None
     group: str | None = None
@@ -56,7 +63,10 @@ class Request(msgspec.Struct):
     store_errors_even_if_ignored: bool | None = None
     call: dict[str, Any] | None = None
     """The task's headers and arguments, if an error callback or `result_extended` needs them."""
+    address: str | None = None
+    """Set for delivery. It tells the task from any other that has its id."""
     stamp_digests: list[str] | None = None
+    """Last, where broker/lua/lib/celery.lua looks for it."""
 
     def is_stored(self, succeeded: bool) -> bool:
         """Whether the task's result goes to the backend."""
@@ -122,7 +132,7 @@ class _Refusal(Exception):
 
 
 def read_message(taken: Taken, rules: Rules) -> Message:
-    fingerprint = hashlib.sha1(taken.message, usedforsecurity=False).hexdigest()[:20]
+    fingerprint = digests_of([taken.message])
     headers: dict[str, Any] = {}
     request, called = b"", None
     try:
@@ -140,29 +150,33 @@ def read_message(taken: Taken, rules: Rules) -> Message:
             raise ValueError(f"its id must be {_AN_ID}")
         if why_not := rules.names.refusal(name):
             raise _Refusal(why_not)
-        times = _milliseconds(headers, "eta"), _milliseconds(headers, "expires")
+        times = Times(0, _milliseconds(headers, "eta"), _milliseconds(headers, "expires"))
         options = _options(headers, taken.step)
-        payload, stamps = _input(args, kwargs, options["codec"]), asked.stamp_digests or ()
-        task = CeleryTask(fingerprint, task_id, payload, request, options, *times, "", stamps)
+        payload, is_kept = _input(args, kwargs, options.codec), bool(asked.ignore_result)
+        task = CeleryTask(fingerprint, task_id, payload, request, options, times, "", is_kept)
         # A task's own `delay` always says whether its result is ignored, and `send_task` does not.
         is_defined = headers.get("ignore_result") is not None or name in rules.app.tasks
         return Message(task, _shown(headers), name, _has_time_limit(headers), is_defined)
-    except _Refusal as refusal:
-        fault = str(refusal)[:500]
+    except (_Refusal, TaskRejected) as refusal:
+        fault = str(refusal)
         # Nobody waits for an ignored result, and the sender of a stray task may not either.
         is_kept = _is_ignored(headers, rules.app) or not rules.names.include(_name(headers))
     except Exception as error:  # Decoders raise many kinds, and no message may stop the queue.
-        fault, is_kept = f"the Celery message is malformed: {error}"[:500], True
+        fault, is_kept = f"the Celery message is malformed: {error}", True
     if task_id := _id(headers.get("id")):
-        letter = taken.message if is_kept else b""
-        task = CeleryTask(fingerprint, task_id, letter, request or b"{}", fault=fault)
+        task = CeleryTask(fingerprint, task_id, taken.message if is_kept else b"", request or b"{}")
     else:
-        task = CeleryTask(fingerprint, f"celery-{fingerprint}", taken.message, b"", fault=fault)
+        task, is_kept = (
+            CeleryTask(fingerprint, f"celery-{fingerprint.hex()}", taken.message, b""),
+            True,
+        )
+    fault = fault.encode(errors="backslashreplace").decode()[:500]
+    task = task._replace(options=_options_of_refused(headers), fault=fault, is_kept=is_kept)
     return Message(task, _shown(headers), called or _name(headers))
 
 
 def read_request(encoded: bytes) -> Request:
-    return Request(**json.loads(encoded))
+    return Request(**json.loads(encoded or b"{}"))
 
 
 def stamp_digests(stamps: Mapping[str, Any]) -> list[str]:
@@ -281,26 +295,40 @@ def _input(args: list[Any], kwargs: dict[str, Any], name: str) -> bytes:
     if not (args and kwargs):
         value = args[0] if len(args) == 1 else args or kwargs or None
     try:
-        return codec.encode(value, "json" if name.lower() == "json" else codec.WITH_TIMES)
+        return codec.encode(value, "json" if name == "json" else codec.WITH_TIMES)
     except codec.CodecError as error:
         raise _Refusal(f"the input cannot be sent: {error}") from None
 
 
-def _options(headers: dict[str, Any], step: int) -> dict[str, str]:
-    # msgpack, because Celery's JSON carries bytes, and jitney's would turn them into text.
-    options = {"codec": "msgpack", "priority": "low" if step else "normal"}
+def _options(headers: dict[str, Any], step: int) -> Options:
+    fields: dict[str, str] = {}
     for header, value in headers.items():
         if header.startswith(_OPTION) and value not in (None, ""):
             is_list = header == "jitney_then" and isinstance(value, list)
-            options[header.removeprefix(_OPTION)] = json.dumps(value) if is_list else str(value)
-    # OpenTelemetry's instrumentation of Celery sends the plain header.
-    contexts = options.pop("traceparent", None), headers.get("traceparent")
-    if traceparent := next(filter(None, map(read_traceparent, contexts)), None):
-        options["traceparent"] = traceparent
-    if "id" in options or "input" in options:
+            fields[header.removeprefix(_OPTION)] = json.dumps(value) if is_list else str(value)
+    if "id" in fields or "input" in fields:
         raise _Refusal("jitney_id and jitney_input are not options; pass task_id= and args=")
-    msgspec.json.encode(options)  # Raises for text that is not Unicode, while it can be answered.
-    return options
+    # OpenTelemetry's instrumentation of Celery sends the plain header.
+    contexts = fields.pop("traceparent", None), headers.get("traceparent")
+    options = _read_options(step, *fields.items())
+    traceparent = next(filter(None, map(read_traceparent, contexts)), None)
+    return replace(options, traceparent=traceparent) if traceparent else options
+
+
+@lru_cache(maxsize=256)
+def _read_options(step: int, *fields: tuple[str, str]) -> Options:
+    # The default is msgpack, because Celery's JSON carries bytes, and jitney's makes them text.
+    options = read_options(fields, Options(priority="low" if step else "normal"))
+    # Those who read a public reply stream cannot read the extension that keeps a time as it is.
+    keeps_times = options.codec == "msgpack" and not options.reply_to
+    return replace(options, codec=codec.WITH_TIMES) if keeps_times else options
+
+
+def _options_of_refused(headers: dict[str, Any]) -> Options:
+    """Those of its dead letter, whose input is the whole message."""
+    with suppress(Exception):
+        return _read_options(0, ("codec", "json"), ("tenant", str(headers["jitney_tenant"])))
+    return Options(codec="json")
 
 
 def _milliseconds(headers: dict[str, Any], name: str) -> int:

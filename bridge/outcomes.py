@@ -1,6 +1,5 @@
 """A jitney result as Celery stores it, and as its caller raises it."""
 
-import base64
 import builtins
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,8 +43,6 @@ def outcome_of(fields: Mapping[str, str], output: bytes) -> Outcome:
     if status != "ok":
         name = fields.get("error_type") or ("TaskFailed" if status == "error" else "TaskRejected")
         return failure(name, fields["error"], fields.get("traceback"))
-    if "exact_output" in fields:
-        output = base64.b64decode(fields["exact_output"])
     try:
         return Outcome(states.SUCCESS, codec.decode(output, fields["codec"]))
     except codec.CodecError as error:

@@ -7,9 +7,9 @@ from typing import Any
 from ..broker import producer
 from ..broker.celery import tasks as celery_tasks
 from ..broker.keys import Keys
-from ..broker.redis.calls import Call, T, pages, scan_all
+from ..broker.redis.calls import Call, T, pages
 from ..broker.redis.connection import Connection
-from .messages import MAX_ID_BYTES, read_request, stamp_digests
+from .messages import MAX_ID_BYTES, stamp_digests
 
 _MAX_LISTED = 1000
 
@@ -25,7 +25,8 @@ class Revocation:
         """As in Celery, a running task goes on unless it is to be terminated."""
         for page in pages([one for one in ids if len(one) <= MAX_ID_BYTES], len):
             # Remembered first: a message admitted before that is found by the cancel.
-            self._connection.call(celery_tasks.remember_revoked(self._keys, page))
+            if self._connection.call(celery_tasks.remember_revoked(self._keys, page)):
+                celery_tasks.sweep(self._keys, self._connection.call, terminate, ids=page)
             self._cancel(page, terminate)
 
     def revoke_stamped(self, stamps: Mapping[str, Any], terminate: bool) -> None:
@@ -33,15 +34,7 @@ class Revocation:
         digests = stamp_digests(stamps)
         for page in pages(digests, len):
             self._connection.call(celery_tasks.remember_revoked_stamps(self._keys, page))
-        revoked, scan = set(digests), partial(celery_tasks.scan_requests, self._keys)
-        for requests in scan_all(lambda cursor: self._connection.call(scan(cursor))):
-            doomed = [
-                task_id
-                for task_id, request in requests.items()
-                if b"stamp_digests" in request
-                and revoked.intersection(read_request(request).stamp_digests or ())
-            ]
-            self._cancel(doomed, terminate)
+        celery_tasks.sweep(self._keys, self._connection.call, terminate, stamps=digests)
 
     def revoked(self) -> list[bytes]:
         return self._connection.call(celery_tasks.revoked(self._keys, _MAX_LISTED))

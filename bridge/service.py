@@ -18,7 +18,7 @@ from celery import Celery
 
 from ..base.engine import Report
 from ..base.records import Ending
-from ..broker.delivery.collector import Reply
+from ..broker.celery.results import Reply
 from ..broker.redis.errors import RedisNotReady
 from ..config import WorkerConfig
 from ..scheduler import Batch
@@ -199,6 +199,6 @@ async def _before_draining(worker: RunningWorker, part: str, work: Callable[[], 
 
 
 def _is_open(worker: RunningWorker, queue: str) -> bool:
-    """Whether to admit messages. That needs the limits, which the worker's first trip publishes."""
+    """Whether to admit messages. That needs the limits, which a first heartbeat publishes."""
     served = worker.queues[queue]
     return served.connected and not (served.paused or worker.draining.is_set())

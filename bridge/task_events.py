@@ -17,8 +17,8 @@ from functools import partial
 
 from ..base.records import Ending, Failure, HeldTask
 from ..broker import producer
-from ..broker.celery import tasks as celery_tasks
-from ..broker.delivery.collector import Reply
+from ..broker.celery.results import Reply
+from ..broker.celery.tasks import is_of_messages
 from ..broker.keys import Keys
 from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
@@ -62,9 +62,8 @@ class TaskEvents:
         self._events.later(partial(self._published, endings, time.time()), weight)
 
     def delivered(self, replies: list[Reply]) -> None:
-        if unrun := [
-            (reply.id, reply.fields) for reply in replies if "instance" not in reply.fields
-        ]:
+        unrun = [(r.id, r.fields) for r in replies if r.envelope and "instance" not in r.fields]
+        if unrun:
             now = time.time()
             self._events.later(lambda: (self._failed(*one, now) for one in unrun))
 
@@ -106,17 +105,10 @@ class TaskEvents:
                 yield self._failed(task.id, fields | (_WITHHELD if is_private else {}), at)
 
     def _introduce(self, tasks: list[HeldTask], at: float) -> Iterator[Event]:
-        new = [task for task in tasks if task.id not in self._open]
-        ids = [task.id for task in new]
-        answers: list[int] = []
-        while len(answers) < len(ids):
-            answers += self._connection.call(
-                celery_tasks.recognize(self._keys, ids[len(answers) :])
-            )
         if len(self._open) > _MAX_OPEN:  # Their last events were dropped.
             self._open.clear()
-        for task, from_celery in zip(new, answers, strict=True):
-            self._open[task.id] = bool(from_celery)
+        for task in [task for task in tasks if task.id not in self._open]:
+            from_celery = self._open[task.id] = is_of_messages(task.entry)
             if not from_celery:
                 shown = size_of(task.input) if task.tenant else preview(task.input, task.codec)
                 yield self._event(

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from ..broker.celery import tasks as celery_tasks
 from ..broker.celery.backlog import Backlog
@@ -64,7 +65,7 @@ class UnadmittedMessages:
             unwanted, kept = [], []
             for place, task in enumerate(map(self._read, taken)):
                 if task and is_unwanted(task):
-                    unwanted.append(celery_tasks.as_cancelled(task))
+                    unwanted.append(task if task.fault else task._replace(input=b""))
                 else:
                     kept.append(place)
             cancelled += self._end(unwanted)
@@ -81,9 +82,8 @@ class UnadmittedMessages:
         return taken
 
     def _end(self, tasks: list[CeleryTask]) -> int:
-        verdicts: list[str] = []
-        while rest := tasks[len(verdicts) :]:
-            verdicts += self._own.call(celery_tasks.admit(self._keys, rest), self._retry_s).verdicts
+        call = partial(self._own.call, retry_s=self._retry_s)
+        verdicts = celery_tasks.admit(self._keys, tasks, call, cancel=True).verdicts
         return len(verdicts) - verdicts.count("known")
 
     def _read(self, taken: Taken) -> CeleryTask | None:

@@ -1,107 +1,118 @@
 #!lua flags=allow-oom
--- Admit Celery messages, or answer them with a refusal. Each is dealt with once, however often
--- it comes. What its result will need, its request, is kept until that has been delivered.
+-- Admit the entries that Python has made of Celery's messages, or answer them with a refusal. With
+-- `cancel`, the sound ones end as cancelled instead.
 --
--- ARGV: the bridge's reply name, then for each message a fingerprint, its id, input and request
--- ('' if nobody can be answered), its options as a flat JSON list, its stamps' digests with spaces
--- between them, its eta and expiry in ms (0 for none), and any fault found already.
--- A fault with an input makes a dead letter of it, and so does any refusal whose result is ignored.
--- The fault '{cancelled}' ends the task as a revoke does.
--- Returns the room that is left, and for each message 'taken', 'refused', 'known' or 'full'.
--- It stops short once the outputs of tasks that it already knows fill a page.
---@include lib/admission
+-- An entry's digests are its messages' fingerprints, and each message is dealt with once, however
+-- often it comes. Another message under the same id is another task, as it is in Celery.
+-- An entry also has for each task any of the `faults` found already, and whether it is `kept` as a
+-- dead letter if it is refused.
+--
+-- Returns the room that is left, and for each task 'taken', 'refused', 'known' or 'full'.
+local admission = require('lib/admission')
+local celery = require('lib/celery')
+local entries = require('lib/entries')
+local ids = require('lib/ids')
+local payloads = require('lib/payloads')
+local queue = require('lib/queue')
+local script = require('lib/script')
 
-local CELERY, REQUESTS = ARGV[1], prefix .. 'celery:requests'
+-- A dead worker's page comes again before any other message, so few fingerprints are needed. After
+-- these, a message is still known for as long as its task is.
+local MAX_SEEN, MIN_SEEN_MS = 2000, 600 * 1000
+local FINGERPRINT_BYTES = 8
 
--- The term that has a task's output keep its dates and time zones.
-local KEEPS_TIMES = 16
+local function fingerprint_of(entry, offset)
+  return string.sub(entry.digests or '', FINGERPRINT_BYTES * offset + 1, FINGERPRINT_BYTES * (offset + 1))
+end
 
-local function is_revoked(id, stamps)
-  for stamp in string.gmatch(stamps, '%S+') do
-    if (tonumber(call('ZSCORE', prefix .. 'celery:revoked_stamps', stamp)) or 0) > now then
-      return true
+local function refuse(q, entry, sent, refusal)
+  admission.send_refusal(q, entry, refusal)
+  for offset = refusal.first, refusal.first + refusal.count - 1 do
+    if sent.kept[offset + 1] then
+      local json = require('lib/routes').failure('rejected', refusal.code, refusal.message, 'attempts', '0').json
+      require('lib/dead_letters').write(q, entry, {}, offset, payloads.item(sent.inputs, offset), json)
     end
   end
-  return (tonumber(call('ZSCORE', prefix .. 'celery:revoked', id)) or 0) > now
 end
 
-local function terms_of(options, eta, expires)
-  local fields, replies, terms, fault, changeable = read_options(options, CELERY)
-  if not terms then
-    return nil, replies, fault, changeable
+local function cancel(q, entry, offset)
+  queue.tally(q, 1, 'cancelled')
+  require('lib/routes').send(q, entry, { first = offset, count = 1 }, require('lib/results').cancelled())
+end
+
+-- The messages of an entry, with what the queue knows of them.
+local function messages_of(q, entry)
+  local chosen = entries.column(q, entry, 'ids', 0, entry.count)
+  local envelopes = entries.column(q, entry, 'envelopes', 0, entry.count)
+  local task_ids, fingerprints = {}, {}
+  for offset = 0, entry.count - 1 do
+    task_ids[offset + 1], fingerprints[offset + 1] = payloads.item(chosen, offset), fingerprint_of(entry, offset)
   end
-  terms[SINCE] = math.max(terms[SINCE], math.min(eta, now + 1000 * MAX_SECONDS))
-  if expires > 0 and expires < (terms[EXPIRES] > 0 and terms[EXPIRES] or now + 1000 * MAX_SECONDS) then
-    terms[EXPIRES] = expires
+  local tasks, seen = ids.find_all(q, chosen), celery.recall(q, 'seen', fingerprints)
+  local revoked, messages = celery.recall(q, 'revoked', task_ids), {}
+  local has_stamps = envelopes and redis.call('EXISTS', q.prefix .. 'celery:revoked_stamps') == 1
+  for index, id in ipairs(task_ids) do
+    local earlier, fingerprint = tasks[index - 1], fingerprints[index]
+    messages[index] = {
+      id = id, fingerprint = fingerprint, earlier = earlier,
+      is_known = seen[fingerprint] or earlier and fingerprint_of(earlier.entry, earlier.offset) == fingerprint,
+      is_revoked = revoked[id]
+        or has_stamps and next(celery.recall(q, 'revoked_stamps', celery.stamps_in(payloads.item(envelopes, index - 1)))),
+    }
   end
-  -- Those who read a public reply stream cannot read the extension that keeps a time as it is.
-  set_optional_term(terms, KEEPS_TIMES, terms[CODEC] == 'msgpack' and not fields.reply_to)
-  return terms, replies
+  return messages
 end
 
--- A refused message leaves no record, so that its id stays free. Its fingerprint stands in.
-local function is_first(fingerprint)
-  return call('SET', prefix .. 'celery:refused:' .. fingerprint, '', 'NX', 'PX', integer(limits.result_ttl_ms))
-end
-
-local function answer(id, request, result)
-  call('HSET', REQUESTS, id, request)
-  publish(CELERY, id, result)
-end
-
-local bytes = 0
-local function admit_message(fingerprint, id, input, request, options, stamps, eta, expires, fault)
-  local record = read_record(id)
-  local known = record and has_reply(record.replies, CELERY)
-  bytes = bytes + #(record and record.output or '')
-  if fault == '{cancelled}' or not known and request ~= '' and is_revoked(id, stamps) then
-    if known or not is_first(fingerprint) then
-      return 'known'
-    end
-    answer(id, request, refusal('cancelled', 'cancelled', 'the task was cancelled'))
+-- Deal with a message that is not to be admitted, and return its verdict. Returns nil for any other.
+local function turn_away(q, entry, sent, offset, message, cancels)
+  local refusal = { first = offset, count = 1, code = 'invalid_task', message = sent.faults[offset + 1] }
+  if message.is_known then
+    return 'known'
+  elseif message.is_revoked or cancels and refusal.message == '' then
+    cancel(q, entry, offset)
     return 'taken'
+  elseif refusal.message == '' and message.earlier and not message.earlier.entry.route.celery then
+    -- That task's callers would get this one's result.
+    refusal.code, refusal.message = 'id_conflict', 'the id belongs to a task that did not come from Celery'
   end
-
-  local terms, replies, why_not, changeable = nil, nil, fault, false
-  if fault == '' then
-    terms, replies, why_not, changeable = terms_of(options, tonumber(eta), tonumber(expires))
+  if refusal.message ~= '' then
+    refuse(q, entry, sent, refusal)
+    return 'refused'
   end
-  local code, message = admit_with(id, input, replies, terms, why_not, changeable)
+end
 
-  if code == 'queue_full' then
-    return 'full'
-  elseif not code and not known then
-    call('HSET', REQUESTS, id, request)
-    return 'taken'
-  elseif not code then
-    -- The caller may have forgotten the result. With no request, its links are not sent again.
-    if not record.ticket and call('HEXISTS', REQUESTS, id) == 0 then
-      publish(CELERY, id, result_of(record.json), record.output)
+local function admit(q, sent, cancels, verdicts)
+  local entry = admission.open(q, sent)
+  local messages = messages_of(q, entry)
+  for index, message in ipairs(messages) do
+    message.verdict = turn_away(q, entry, sent, index - 1, message, cancels)
+    for _, range in ipairs(message.verdict and entries.select(q, entry, index - 1, 1, { absent = true }) or {}) do
+      range.state = 'freed'
     end
-    return 'known'
-  elseif not is_first(fingerprint) then
-    return 'known'
   end
-  -- Celery has one result for each id, so a refusal must not take an earlier task's place.
-  local is_unheard = request == '' or string.find(request, '^{"ignore_result": true')
-  if known or fault ~= '' and input ~= '' or is_unheard then
-    local task = { id = id, input = input, terms = terms or read_terms({}, now) }
-    write_letter(task, CELERY, refusal('rejected', code, message, 'attempts', '0').json)
+  for _, refusal in ipairs(admission.admit(q, sent, { checks_options = true, takes_over_ids = true }).refusals) do
+    if refusal.code ~= 'queue_full' then
+      refuse(q, entry, sent, refusal)
+    end
+    for index = refusal.first + 1, refusal.first + refusal.count do
+      messages[index].verdict = refusal.code == 'queue_full' and 'full' or 'refused'
+    end
   end
-  if known then
-    return 'known'
-  elseif request ~= '' then
-    answer(id, request, refusal('rejected', code, message))
+
+  local seen, reused = {}, {}
+  for _, message in ipairs(messages) do
+    verdicts[#verdicts + 1] = message.verdict or 'taken'
+    seen[#seen + 1] = message.verdict ~= 'full' and message.verdict ~= 'known' and message.fingerprint or nil
+    reused[#reused + 1] = not message.verdict and message.earlier and message.earlier.range.state ~= 'ended' and message.id or nil
   end
-  return 'refused'
+  celery.remember(q, 'seen', seen, math.max(MIN_SEEN_MS, q.limits.result_ttl_ms), MAX_SEEN)
+  celery.remember(q, 'reused', reused)
 end
 
-local verdicts = {}
-for at = 2, #ARGV, 9 do
-  verdicts[#verdicts + 1] = admit_message(unpack(ARGV, at, at + 8))
-  if bytes >= PAGE_BYTES then
-    break
+return script.run(KEYS, ARGV, function(q, args, blobs)
+  local verdicts = {}
+  for _, sent in ipairs(args.entries) do
+    admit(q, admission.read(sent, blobs), args.cancel, verdicts)
   end
-end
-commit()
-return { room, verdicts }
+  return { admission.room(q), verdicts }
+end)

@@ -3,16 +3,17 @@
 A message leaves Celery's broker only after it has been admitted, which may be on another server.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..keys import Keys
-from ..redis.calls import Argument, Call, command
+from ..redis.calls import Call, T, command, raw
 from ..redis.scripts import script
 
 WAIT_S = 0.1
+_MAX_MESSAGES, _MAX_PAGE_BYTES = 100, 2**18
 
 
 class ListNaming(msgspec.Struct, frozen=True):
@@ -54,7 +55,7 @@ class Lists:
         self.steps = range(len(self._names))
         """The lists' places, in the order in which they are served."""
         own = f"{naming.global_keyprefix}{self._keys.prefix}celery:"
-        self._moving, self._mover = own + "moving", own + "mover"
+        self._moving, self._lease = own + "moving", own + "mover"
 
     @property
     def keys(self) -> list[str]:
@@ -71,14 +72,13 @@ class Lists:
 
     def peek(self, step: int, skip: int, count: int) -> Call[list[Taken]]:
         """The messages of one list that come after its `skip` oldest. They stay where they are."""
-        args = self._moving, step, self._names[step], skip, count
-        return script(
-            "celery/peek", self._keys, args, lambda found: [Taken(step, one) for one in found]
-        )
+        args = {"step": step, "list": self._names[step], "skip": skip, "count": count}
+        return self._script("celery/peek", args, (), lambda page: [Taken(step, m) for m in page])
 
     def scan(self, step: int, cursor: Cursor) -> Call[tuple[int, list[bytes]]]:
         """How many messages lie before the cursor by now, and a page of those after it."""
-        return script("celery/scan", self._keys, (self._names[step], *cursor), tuple)
+        args = {"list": self._names[step], "skipped": cursor.skipped, "count": _MAX_MESSAGES}
+        return self._script("celery/scan", args, [cursor.last], tuple)
 
     def take(
         self, mover: str, lease_s: float, most: int, step: int | None = None
@@ -86,23 +86,26 @@ class Lists:
         """From all lists, or from that of one step. None while another worker is moving."""
         absent = self._keys.absent
         lists = [key if step in (None, at) else absent for at, key in enumerate(self._names)]
-        args: list[Argument] = [*self._lease(mover, lease_s), most, *lists]
-        return script("celery/take", self._keys, args, _taken)
+        args = {"mover": mover, "lease_ms": round(lease_s * 1000), "lists": lists}
+        return self._script("celery/take", args | {"count": min(most, _MAX_MESSAGES)}, (), _taken)
 
     def pick(
         self, mover: str, lease_s: float, step: int, skipped: int, messages: Sequence[bytes]
     ) -> Call[list[Taken] | None]:
         """Take those of a scan's messages that are still there. None if the turn is another's."""
-        args = *self._lease(mover, lease_s), step, self._names[step], skipped, *messages
-        return script("celery/pick", self._keys, args, _taken)
+        args = {"mover": mover, "lease_ms": round(lease_s * 1000), "skipped": skipped}
+        args |= {"step": step, "list": self._names[step]}
+        return self._script("celery/pick", args, messages, _taken)
 
     def release(self, mover: str, returning: Sequence[int], to_back: bool = False) -> Call[None]:
-        places = msgspec.json.encode(returning)
-        args: list[Argument] = [self._moving, self._mover, mover, places, int(to_back)]
-        return script("celery/release", self._keys, [*args, *self._names])
+        args = {"mover": mover, "returning": returning, "to_back": to_back, "lists": self._names}
+        return self._script("celery/release", args, (), raw)
 
-    def _lease(self, mover: str, lease_s: float) -> tuple[Argument, ...]:
-        return self._moving, self._mover, mover, round(lease_s * 1000)
+    def _script(
+        self, name: str, args: dict[str, Any], blobs: Sequence[bytes], parse: Callable[[Any], T]
+    ) -> Call[T]:
+        common = {"moving": self._moving, "lease": self._lease, "max_bytes": _MAX_PAGE_BYTES}
+        return script(name, self._keys, args | common, blobs, parse)
 
 
 def _taken(items: list[bytes] | None) -> list[Taken] | None:

@@ -1,25 +1,19 @@
 #!lua flags=allow-oom,no-cluster
--- On Celery's broker: set chosen messages aside, as celery/take does with the oldest. The messages
--- around them keep their order.
+-- On Celery's broker: set the messages that are the blobs aside, as celery/take does with the oldest.
+-- Their `list`, of that `step`, has about `skipped` older ones. The messages around them keep their order.
 --
--- ARGV: the keys of the messages set aside and of their mover, the mover, its lease in ms, the list's
--- digit, the list, about how many older messages it holds, then the chosen ones.
--- Returns those that were still there, each behind the digit, or nil if another worker is moving.
---@include lib/queue
+-- Returns those that were still there, as they were set aside, or nil if a worker is moving.
+local movers = require('lib/movers')
+local args, blobs = require('lib/script').arguments(ARGV)
 
-local MOVING, MOVER, name, lease, digit, list, older = unpack(ARGV, 1, 7)
-if call('EXISTS', MOVING) == 1 or (tonumber(call('HGET', MOVER, 'until')) or 0) > now then
+if redis.call('EXISTS', args.moving) == 1 or movers.current(args) then
   return false
 end
 
-local taken, from_nearer_end = {}, 2 * older < call('LLEN', list) and -1 or 1
-for at = 8, #ARGV do
-  if call('LREM', list, from_nearer_end, ARGV[at]) == 1 then
-    taken[#taken + 1] = digit .. ARGV[at]
-    call('RPUSH', MOVING, taken[#taken])
+local taken, from_nearer_end = {}, 2 * args.skipped < redis.call('LLEN', args.list) and -1 or 1
+for message in blobs do
+  if redis.call('LREM', args.list, from_nearer_end, message) == 1 then
+    taken[#taken + 1] = movers.set_aside(args, args.step, message)
   end
 end
-if #taken > 0 then
-  call('HSET', MOVER, 'name', name, 'until', integer(now + lease))
-end
-return taken
+return movers.lease(args, taken)

@@ -1,19 +1,19 @@
 #!lua flags=no-writes,no-cluster
--- On Celery's broker: read a page of one list's messages, oldest first, from a cursor on.
+-- On Celery's broker: read a page of the messages in one `list`, oldest first, from a cursor on.
+-- `skipped` messages lay before the cursor, and the blob is the newest of those.
 --
--- ARGV: the list, how many messages lay before the cursor, and the newest of those.
 -- Returns how many lie before it now, and the page.
---@include lib/queue
+local args, blobs = require('lib/script').arguments(ARGV)
 
-local list, skipped, last = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-if skipped > 0 and call('LINDEX', list, -skipped) ~= last then
-  local newer = call('LPOS', list, last)
-  skipped = newer and call('LLEN', list) - newer or 0
+local list, skipped, last = args.list, args.skipped, blobs()
+if skipped > 0 and redis.call('LINDEX', list, -skipped) ~= last then
+  local newer = redis.call('LPOS', list, last)
+  skipped = newer and redis.call('LLEN', list) - newer or 0
 end
 
 local page, bytes = {}, 0
-while #page < PAGE and bytes < PAGE_BYTES / 4 do
-  local message = call('LINDEX', list, -skipped - #page - 1)
+while #page < args.count and bytes < args.max_bytes do
+  local message = redis.call('LINDEX', list, -skipped - #page - 1)
   if not message then
     break
   end

@@ -2,18 +2,18 @@
 -- On Celery's result backend: store results and wake their callers, as Celery's own backend
 -- does. A success is never overwritten.
 --
--- ARGV: for each result its key, its JSON, and how long it is kept in ms, or 0 for ever.
---@include lib/queue
+-- The blobs are each result's key and JSON. `kept_s` says how long each is kept, with 0 for ever.
+local args, blobs = require('lib/script').arguments(ARGV)
 
-for at = 1, #ARGV, 3 do
-  local key, result, kept_ms = unpack(ARGV, at, at + 2)
-  local head = redis.pcall('GETRANGE', key, 0, 20)
+for _, kept_s in ipairs(args.kept_s) do
+  local key, result = blobs(), blobs()
+  local head = redis.pcall('GETRANGE', key, '0', '20')
   if type(head) ~= 'string' or not string.find(head, '^{"status": ?"SUCCESS"') then
-    if kept_ms == '0' then
-      call('SET', key, result)
+    if kept_s == 0 then
+      redis.call('SET', key, result)
     else
-      call('SET', key, result, 'PX', kept_ms)
+      redis.call('SET', key, result, 'EX', string.format('%d', kept_s))
     end
-    call('PUBLISH', key, result)
+    redis.call('PUBLISH', key, result)
   end
 end

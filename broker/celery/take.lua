@@ -1,34 +1,24 @@
 #!lua flags=allow-oom,no-cluster
--- On Celery's broker: set the oldest messages aside, where no Celery worker takes them, until
--- celery/release. One worker moves a queue's messages at a time, and a dead one's go first.
+-- On Celery's broker: set up to `count` of the oldest messages aside, where no Celery worker takes them,
+-- until celery/release. The `lists` are in the order served, and a dead mover's messages go first.
 --
--- ARGV: the keys of the messages set aside and of their mover, the mover, its lease in ms, the most
--- to take, then Celery's lists in the order served.
--- Returns the messages, each behind the digit of its list, or nil if another worker is moving.
---@include lib/queue
+-- Returns the messages as they were set aside, or nil if another worker is moving.
+local movers = require('lib/movers')
+local args = require('lib/script').arguments(ARGV)
 
-local MOVING, MOVER, name, lease = unpack(ARGV, 1, 4)
-local mover = call('HMGET', MOVER, 'name', 'until')
-if mover[1] and mover[1] ~= name and tonumber(mover[2]) > now then
+if (movers.current(args) or args.mover) ~= args.mover then
   return false
 end
 
-local taken = call('LRANGE', MOVING, 0, -1)
-if #taken == 0 then
-  local most, bytes = math.min(PAGE, tonumber(ARGV[5])), 0
-  for at = 6, #ARGV do
-    while #taken < most and bytes < PAGE_BYTES / 4 do
-      local message = call('LINDEX', ARGV[at], -1)
-      if not message then
-        break
-      end
-      taken[#taken + 1], bytes = (at - 6) .. message, bytes + #message
-      call('RPUSH', MOVING, taken[#taken])
-      call('LTRIM', ARGV[at], 0, -2)
+local taken, bytes = redis.call('LRANGE', args.moving, 0, -1), 0
+for index, list in ipairs(taken[1] and {} or args.lists) do
+  while #taken < args.count and bytes < args.max_bytes do
+    local message = redis.call('LINDEX', list, -1)
+    if not message then
+      break
     end
+    taken[#taken + 1], bytes = movers.set_aside(args, index - 1, message), bytes + #message
+    redis.call('LTRIM', list, 0, -2)
   end
 end
-if #taken > 0 then
-  call('HSET', MOVER, 'name', name, 'until', integer(now + lease))
-end
-return taken
+return movers.lease(args, taken)

@@ -1,52 +1,39 @@
-"""The calls that take a Celery task in, and its result out again.
+"""The calls that admit Celery's messages as tasks, and revoke them."""
 
-Results come back on one private reply stream for each queue, which all bridges share.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
+from ...base.options import DEFAULTS, Options, as_bytes
+from .. import entries
+from ..entries import NewTask, Route, Times
 from ..keys import Keys
-from ..redis.calls import MAX_TASKS, Argument, Call, command, pages
+from ..redis.calls import Call, command
 from ..redis.scripts import script
 
-REPLY = b"{celery}"
+_ENTRY_PREFIX = "celery:"
+_TO_CELERY, _NOWHERE = Route(celery=True), Route()
 
 
 class CeleryTask(NamedTuple):
     """A Celery message, in the form in which it is admitted."""
 
-    fingerprint: str
-    """Of the whole message."""
+    fingerprint: bytes
+    """The digest of the whole message. Each sending has its own, whatever its id is."""
     id: str
     input: bytes
-    """With a fault: what a dead letter should keep, or nothing."""
-    request: bytes
+    """With a fault: what a dead letter should keep."""
+    envelope: bytes
     """Comes back with the result. Empty if the message names no caller."""
-    options: Mapping[str, str] = {}
-    eta_ms: int = 0
-    expires_ms: int = 0
+    options: Options = DEFAULTS
+    times: Times = Times()
     fault: str = ""
-    stamps: Sequence[str] = ()
-    """A digest of each stamp that it can be revoked by."""
+    is_kept: bool = False
+    """Whether a refusal makes a dead letter of it."""
 
     @property
     def weight(self) -> int:
         """About how many bytes it takes to Redis."""
-        options = sum(len(name) + len(value) for name, value in self.options.items())
-        return len(self.input) + len(self.request) + options
-
-
-class StoredResult(NamedTuple):
-    """A result as Celery's backend holds it."""
-
-    key: bytes
-    json: bytes
-    kept_ms: int
-    """0 for ever."""
+        return len(self.input) + len(self.envelope)
 
 
 class Verdicts(NamedTuple):
@@ -54,26 +41,31 @@ class Verdicts(NamedTuple):
 
     room: int
     verdicts: list[str]
-    """For each task: taken, refused, known (it has come before) or full. It may stop short."""
+    """For each task: taken, refused, known (it has come before) or full."""
 
 
-def admit(keys: Keys, tasks: Sequence[CeleryTask]) -> Call[Verdicts]:
-    args: list[Argument] = [REPLY]
-    for one in tasks:
-        options = msgspec.json.encode([*chain.from_iterable(one.options.items())])
-        args += one.fingerprint, one.id, one.input, one.request, options
-        args += (
-            " ".join(one.stamps),
-            one.eta_ms,
-            one.expires_ms,
-            one.fault.encode(errors="backslashreplace"),
-        )
-    return script("celery/admit", keys, args, lambda r: Verdicts(r[0], [*map(bytes.decode, r[1])]))
+def admit(
+    keys: Keys, tasks: Sequence[CeleryTask], call: Callable[[Call[Any]], Any], cancel: bool = False
+) -> Verdicts:
+    """With `cancel` they end as cancelled, but a faulty one is refused as it would have been."""
+    grouped = entries.group([*map(_as_new, tasks)], entries.new_names(_ENTRY_PREFIX))
+    for entry, indexes in grouped:
+        members = [tasks[index] for index in indexes]
+        entry.digests = b"".join([one.fingerprint for one in members])
+        entry.more = {"faults": [one.fault for one in members]}
+        entry.more["kept"] = [one.is_kept for one in members]
+    answers: list[bytes] = []
+    for some in [*entries.calls_of(entry for entry, _ in grouped)] or [[]]:
+        args = {"entries": [entry.header() for entry in some], "cancel": cancel}
+        room, more = call(script("celery/admit", keys, args, entries.blobs_of(some)))
+        answers += more
+    in_order = sorted(zip([i for _, indexes in grouped for i in indexes], answers, strict=True))
+    return Verdicts(room, [verdict.decode() for _, verdict in in_order])
 
 
-def as_cancelled(task: CeleryTask) -> CeleryTask:
-    """What admission ends as cancelled. A faulty message is refused, as it would have been."""
-    return task if task.fault else task._replace(input=b"", fault="{cancelled}")
+def is_of_messages(entry: str) -> bool:
+    """Whether an entry was made of Celery's messages. The later stages of a chain are not."""
+    return entry.startswith(_ENTRY_PREFIX) and ">" not in entry
 
 
 def first_name(keys: Keys, name: str) -> list[Call[Any]]:
@@ -82,27 +74,13 @@ def first_name(keys: Keys, name: str) -> list[Call[Any]]:
     return [command("HSETNX", *field, name), command("HGET", *field)]
 
 
-def request_of(keys: Keys, task_id: bytes) -> Call[bytes | None]:
-    return command("HGET", keys.prefix + "celery:requests", task_id)
+def remember_revoked(keys: Keys, ids: Sequence[bytes]) -> Call[bool]:
+    """The answer is whether several tasks may have one of these ids. A sweep finds them all."""
+    return script("celery/revoke", keys, {"set": "revoked"}, ids, bool)
 
 
-def scan_requests(keys: Keys, cursor: bytes) -> Call[tuple[bytes, dict[bytes, bytes]]]:
-    """A page of the requests of tasks whose results have not been delivered, by task id."""
-    words = "HSCAN", keys.prefix + "celery:requests", cursor, "COUNT", MAX_TASKS
-    return Call(words, lambda r: (r[0], dict(zip(r[1][::2], r[1][1::2], strict=True))))
-
-
-def store(keys: Keys, results: Sequence[StoredResult]) -> Iterator[Call[None]]:
-    for page in pages(results, lambda result: len(result.json)):
-        yield script("celery/store", keys, [word for result in page for word in result])
-
-
-def remember_revoked(keys: Keys, ids: Sequence[bytes]) -> Call[None]:
-    return script("celery/revoke", keys, ("celery:revoked", *ids))
-
-
-def remember_revoked_stamps(keys: Keys, digests: Sequence[str]) -> Call[None]:
-    return script("celery/revoke", keys, ("celery:revoked_stamps", *digests))
+def remember_revoked_stamps(keys: Keys, digests: Sequence[str]) -> Call[Any]:
+    return script("celery/revoke", keys, {"set": "revoked_stamps"}, digests)
 
 
 def revoked(keys: Keys, most: int) -> Call[list[bytes]]:
@@ -110,6 +88,23 @@ def revoked(keys: Keys, most: int) -> Call[list[bytes]]:
     return command("ZRANGE", keys.prefix + "celery:revoked", -most, -1)
 
 
-def recognize(keys: Keys, ids: Sequence[bytes]) -> Call[list[int]]:
-    """For each id, 1 if it came from Celery. The answer may stop short."""
-    return script("celery/recognize", keys, (REPLY, *ids[:MAX_TASKS]))
+def sweep(
+    keys: Keys,
+    call: Callable[[Call[Any]], Any],
+    terminate: bool,
+    ids: Sequence[bytes] = (),
+    stamps: Sequence[str] = (),
+) -> None:
+    """Go through the whole queue, and cancel each Celery task with one of these ids or stamps."""
+    args = {"terminate": terminate, "stamps": dict.fromkeys(stamps, True)}
+    for status in ("delayed", "waiting", *(("running", "forwarded") if terminate else ())):
+        after, last = b"0", b""
+        while after != last:
+            cursor = {"status": status, "after": after.decode(), "last": last.decode()}
+            after, last = call(script("celery/sweep", keys, args | cursor, ids))
+
+
+def _as_new(task: CeleryTask) -> NewTask:
+    replies, route = as_bytes(task.options.reply_to), _TO_CELERY if task.envelope else _NOWHERE
+    task_id = task.id.encode()
+    return NewTask(task.options, task.input, task_id, replies, task.envelope, route, task.times)

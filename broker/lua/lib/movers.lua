@@ -1,0 +1,33 @@
+-- On Celery's broker: one worker moves a queue's messages at a time. It sets them aside in the list
+-- `args.moving`, each behind the digit of its step, and the hash `args.lease` says that it is their `mover`.
+local queue = require('lib/queue')
+
+local movers = {}
+
+local call = redis.call
+
+local function now()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- The mover whose lease has not ended, or nil.
+function movers.current(args)
+  local lease = call('HMGET', args.lease, 'name', 'until')
+  return lease[1] and tonumber(lease[2]) > now() and lease[1] or nil
+end
+
+function movers.set_aside(args, step, message)
+  call('RPUSH', args.moving, step .. message)
+  return step .. message
+end
+
+-- Put the caller in charge for `args.lease_ms` if it has taken any messages, and return those.
+function movers.lease(args, taken)
+  if taken[1] then
+    call('HSET', args.lease, 'name', args.mover, 'until', queue.integer(now() + args.lease_ms))
+  end
+  return taken
+end
+
+return movers
