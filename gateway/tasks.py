@@ -14,7 +14,8 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 
 from ..base import codec, errors
 from ..base.json_lines import to_json
-from ..broker.results import FINAL, UNSTARTED
+from ..broker.producer import UNSTARTED
+from ..broker.results import FINAL
 from ..client import AsyncTask
 from ..client.gateway import GatewayClient, output, output_bytes
 from ..client.streaming import START, NotStreaming, Place
