@@ -1,0 +1,42 @@
+"""Migrates the queues of an older key layout that a worker meets, while its models load or serve."""
+
+import threading
+import time
+
+import structlog
+
+from ..base.errors import JitneyError
+from ..broker import migrations
+from ..config import Settings
+
+log = structlog.get_logger()
+
+_PAUSE_AFTER_ERROR_S = 5
+
+
+class Migrator:
+    """Each migration runs in a thread that does not delay the worker's exit, since it is safe to kill."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._threads: dict[str, threading.Thread] = {}
+
+    def request(self, queue: str) -> None:
+        """Begin a queue's migration unless it is under way. Any thread may call this."""
+        thread = threading.Thread(target=self._migrate, args=[queue], daemon=True)
+        if self._threads.setdefault(queue, thread) is thread:
+            thread.start()
+
+    def _migrate(self, queue: str) -> None:
+        settings = self._settings
+        try:
+            for progress in migrations.migrate(settings.redis_url, [queue], settings.redis_retry_s):
+                if progress.state == "waiting":
+                    log.warning("migration_waits", queue=progress.queue, reason=progress.reason)
+                else:
+                    log.info(progress.state, queue=progress.queue)
+        except JitneyError as error:
+            log.error("migration_failed", queue=queue, reason=str(error))
+            time.sleep(_PAUSE_AFTER_ERROR_S)  # Whoever has met the queue will ask again.
+        finally:
+            del self._threads[queue]
