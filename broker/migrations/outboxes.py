@@ -21,7 +21,7 @@ _BYTES_AT_A_STAGE = 256
 """What a forwarded task counts as until its next handover, since its size was not stored."""
 
 
-def destination_of(stream: bytes) -> str:
+def _destination_of(stream: bytes) -> str:
     """A stream was named "{to}KIND QUEUE ORIGIN PRIORITY TENANT"."""
     return layout_1.queue_named(as_text(stream.split(b" ")[1]))
 
@@ -30,7 +30,7 @@ def move_deliveries(steps: Steps) -> None:
     """What its destination has admitted already is left out, though it was not acknowledged."""
     for streams in steps.fields("ZSCAN", b"deliveries"):
         for stream in streams:
-            name, queue = b"results:" + stream, destination_of(stream)
+            name, queue = b"results:" + stream, _destination_of(stream)
             # This is read before the stream. See `forget_received`.
             key = steps.key(b"received:%s %s" % (steps.queue.encode(), stream), queue)
             received = int(steps.call(command("GET", key), queue) or 0)
@@ -91,7 +91,7 @@ def _move_delivery(
 ) -> None:
     kind, _, origin, priority, tenant = as_text(stream).removeprefix("{to}").split(" ", 4)
     encoded, output = layout_1.present_result(encoded, output)
-    fields, queue = layout_1.read_fields(encoded), destination_of(stream)
+    fields, queue = layout_1.read_fields(encoded), _destination_of(stream)
     traceparent = fields.pop("traceparent", "")
     options = Options(priority=PRIORITIES[int(priority)], tenant=tenant, traceparent=traceparent)
     entry = NewEntry("notice", options, Payloads.of([output]))

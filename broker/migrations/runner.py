@@ -24,13 +24,12 @@ _CLEARED = "migration_cleared"
 """A field of the state: the keys whose names the new layout uses too have been deleted."""
 _REUSED = (b"delayed", b"instances", b"leases", b"idle", b"throttled", b"signals")
 _OLD_FIELDS = ("flow", "serial", "packed_rows", "fed_rows", "unfed_rows", "reindex_from")
-_OLD_LANE = re.compile(rb"lane:")
 _OLD_KEY = re.compile(
     rb"(task|pack|states|tenants|tally|pull|recalls|standing):"
     rb"|received:[^ ]+ \{to\}|results:\{(py|open|to|celery)\}|job:\w+:(inputs|fed)\Z"
     rb"|(line|parked|expiries|running|unstarted|marks|streaming|aimed|batch_keys|packs|dead"
     rb"|routes|away|deliveries|workers|versions|orders|reserved|instances:since|standing|tally"
-    rb"|weights|rates|jobs:(active|fed|unfed)|celery:requests)\Z"
+    rb"|jobs:(active|fed|unfed)|celery:requests)\Z"
 )
 
 
@@ -76,17 +75,19 @@ class _Runner:
     def __init__(self, connections: Connections, retry_s: float) -> None:
         self._connections, self._retry_s = connections, retry_s
 
-    def with_neighbours(self, queues: Iterable[str]) -> list[str]:
-        """Those that need a migration of these queues, and of all that they exchange results with."""
-        left, seen, older = set(queues), set(), []
+    def with_neighbours(self, queues: set[str]) -> list[str]:
+        """Those that need a migration, of these queues and all that they exchange results with."""
+        left, seen = set(queues), set()
         while left:
             seen.add(queue := left.pop())
-            if self._begin(queue, stamp=False):
-                older.append(queue)
-                left.update(map(outboxes.destination_of, self._members(queue, "deliveries")))
-                names = map(as_text, self._members(queue, "neighbours"))
-                left = left.union(map(layout_1.queue_named, names)) - seen
-        return sorted(older)
+            # The second are streams of layout 1, and the third are destinations of the present one.
+            names = self._members(queue, "neighbours") + [
+                member.split(b" ")[1]
+                for index in ("deliveries", "outboxes")
+                for member in self._members(queue, index)
+            ]
+            left |= {layout_1.queue_named(as_text(name)) for name in names} - seen
+        return [queue for queue in sorted(seen) if self._begin(queue, stamp=False)]
 
     def await_workers(self, queue: str, stamp: bool) -> Generator[Progress, None, int | None]:
         """Returns the steps that have been made, or None if the queue has been migrated."""
@@ -156,7 +157,7 @@ def _clear(steps: Steps) -> None:
     is_cleared, limits = steps.read("HMGET", state, _CLEARED, "limits")
     if is_cleared:
         return
-    for names in steps.names(_OLD_LANE, b"lane:"):
+    for names in steps.names(b"lane:"):
         for name in names:
             steps.write("UNLINK", steps.key(name))
             steps.may_commit()
@@ -164,6 +165,7 @@ def _clear(steps: Steps) -> None:
         for page in steps.fields("HSCAN", setting + b"s"):
             for tenant, value in page.items():
                 steps.write("HSET", steps.key(b"tenant_settings"), setting + b" " + tenant, value)
+                steps.write("HDEL", steps.key(setting + b"s"), tenant)
                 steps.may_commit()
     if limits:  # Those of version 0.1.0 lack some fields.
         defaults = msgspec.structs.asdict(limits_of(QueueSettings()))
@@ -181,7 +183,8 @@ def _sweep(steps: Steps) -> None:
     """Move the results, which only a scan finds, and delete all else that is left of layout 1."""
     stored = steps.read("HGET", steps.key(b"state"), "limits")
     limits = decode_limits(stored) if stored else limits_of(QueueSettings())
-    for names in steps.names(_OLD_KEY):
+    for page in steps.names():
+        names = [*filter(_OLD_KEY.match, page)]
         expires = 1000 * int(steps.read("TIME")[0]) + limits.result_ttl_ms
         results.move_records(steps, [name[5:] for name in names if name.startswith(b"task:")])
         for name in names:

@@ -6,7 +6,7 @@ of two migrations at once, only one acts on what they have both read.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..entries import NewEntry
@@ -58,26 +58,16 @@ class Steps:
             self.commit()
 
     def fields(self, word: str, name: bytes) -> Iterator[dict[bytes, bytes]]:
-        """The pages of an HSCAN or a ZSCAN, but for the empty ones."""
-        for flat in scan_all(lambda at: self.read(word, self.key(name), at, "COUNT", 100)):
-            if flat:
-                yield dict(zip(flat[::2], flat[1::2], strict=True))
-                self.commit()
+        """The pages of an HSCAN or a ZSCAN."""
+        for flat in self._scan(lambda at: self.read(word, self.key(name), at, "COUNT", 100)):
+            yield dict(zip(flat[::2], flat[1::2], strict=True))
 
-    def names(self, wanted: re.Pattern[bytes], start: bytes = b"") -> Iterator[list[bytes]]:
-        """Pages of the names of keys, until none is left. The caller deletes those keys.
-
-        A scan may miss some if the queue moves to another server, so the last must find none.
-        """
-        prefix, has_found = self.key(b""), True
+    def names(self, start: bytes = b"") -> Iterator[set[bytes]]:
+        """Pages of the names of the queue's keys, or of those that start so."""
+        prefix = self.key(b"")
         options = "MATCH", re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix + start) + b"*", "COUNT", 2000
-        while has_found:
-            has_found = False
-            for keys in scan_all(lambda at: self.read("SCAN", at, *options)):
-                if names := [*filter(wanted.match, {key[len(prefix) :] for key in keys})]:
-                    has_found = True
-                    yield names
-                    self.commit()
+        for keys in self._scan(lambda at: self.read("SCAN", at, *options)):
+            yield {key.removeprefix(prefix) for key in keys}
 
     def write(self, *words: Argument) -> None:
         self.add({"kind": "command", "words": len(words)}, words, _CHANGE_COST + len(words) // 4)
@@ -123,3 +113,12 @@ class Steps:
                 raise Overtaken
             self._made += 1
             self._changes, self._blobs, self._cost, self._bytes = [], [], 0, 0
+
+    def _scan(self, scan_from: Callable[[bytes], Any]) -> Iterator[list[bytes]]:
+        """A scan that a failover cuts may miss some, so it is repeated until it leads to no step."""
+        made = None
+        while made != self._made:
+            made = self._made
+            for page in filter(None, scan_all(scan_from)):
+                yield page
+                self.commit()
