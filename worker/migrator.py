@@ -1,4 +1,4 @@
-"""Migrates the queues of an older key layout that a worker meets, while its models load or serve."""
+"""Migrates each queue of an older key layout that a worker meets. Its models load meanwhile."""
 
 import threading
 import time
@@ -15,14 +15,14 @@ _PAUSE_AFTER_ERROR_S = 5
 
 
 class Migrator:
-    """Each migration runs in a thread that does not delay the worker's exit, since it is safe to kill."""
+    """Runs each migration in a thread. It is safe to kill, so the worker's exit does not wait."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._threads: dict[str, threading.Thread] = {}
 
     def request(self, queue: str) -> None:
-        """Begin a queue's migration unless it is under way. Any thread may call this."""
+        """Migrate a queue and its neighbours, unless that is under way. Any thread may ask."""
         thread = threading.Thread(target=self._migrate, args=[queue], daemon=True)
         if self._threads.setdefault(queue, thread) is thread:
             thread.start()

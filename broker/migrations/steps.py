@@ -81,7 +81,7 @@ class Steps:
     ) -> None:
         """Store an entry with these ranges, as lua/lib/entries.lua describes them.
 
-        Each that has ended takes its fields from `results`, and its outputs from the entry's inputs.
+        Each that has ended takes its fields from `results`, and has the entry's inputs as outputs.
         """
         self.reached.update(entry.options.then, filter(None, [entry.options.notify]))
         change = {"kind": "entry", "entry": entry.header(), "ranges": ranges}
@@ -115,7 +115,7 @@ class Steps:
             self._changes, self._blobs, self._cost, self._bytes = [], [], 0, 0
 
     def _scan(self, scan_from: Callable[[bytes], Any]) -> Iterator[list[bytes]]:
-        """A scan that a failover cuts may miss some, so it is repeated until it leads to no step."""
+        """A failover can make a scan miss some, so it is repeated until it leads to no step."""
         made = None
         while made != self._made:
             made = self._made

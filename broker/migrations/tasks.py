@@ -27,7 +27,7 @@ class _Stored(NamedTuple):
 
     ticket: int
     task: Task
-    record: Record | None
+    record: Record
     marks: bytes | None
     """The attempts that it has spent, a space, and its suspicion."""
     chain: Chain | None
@@ -41,7 +41,7 @@ class _Stored(NamedTuple):
     def is_alone(self) -> bool:
         """Whether it needs an entry of its own."""
         terms, record = self.task.terms, self.record
-        if not record or record.ticket != self.ticket or record.replies.job:
+        if record.ticket != self.ticket or record.replies.job:
             return True
         is_stage = self.chain and self.chain.origin
         return bool(terms.rows or terms.place or terms.options.stream or is_stage)
@@ -54,7 +54,7 @@ def move_tasks(steps: Steps) -> None:
                 first = mates[0]
                 if first.task.terms.rows:
                     _move_pack(steps, first)
-                elif not first.record or first.record.ticket == first.ticket:
+                elif first.record.ticket == first.ticket:  # Or else it has ended.
                     _move_neighbours(steps, mates, state)
                 steps.write("XDEL", steps.key(stream), *(b"%d" % one.ticket for one in mates))
                 steps.may_commit()
@@ -74,16 +74,21 @@ def entry_for(name: str, task: Task, record: Record, request: bytes | None) -> N
 
 
 def _read(steps: Steps, page: Sequence[tuple[bytes, list[bytes]]]) -> Iterator[_Stored]:
-    tickets = [stream_id.removesuffix(b"-0") for stream_id, _ in page]
+    tickets = [int(stream_id.removesuffix(b"-0")) for stream_id, _ in page]
     tasks = [layout_1.read_task(flat[1]) for _, flat in page]
     ids, prefix = [task.id for task in tasks], steps.key(b"task:")
-    records = steps.read("MGET", *map(prefix.__add__, ids))
+    records = [
+        layout_1.read_record(packed) if packed else Record(ticket=ticket)
+        for ticket, packed in zip(
+            tickets, steps.read("MGET", *map(prefix.__add__, ids)), strict=True
+        )
+    ]
     chains = steps.read("HMGET", steps.key(b"routes"), *ids)
     return map(
         _Stored,
-        map(int, tickets),
+        tickets,
         tasks,
-        [packed and layout_1.read_record(packed) for packed in records],
+        records,
         steps.read("HMGET", steps.key(b"marks"), *tickets),
         [packed and layout_1.read_chain(packed) for packed in chains],
         steps.read("HMGET", steps.key(b"celery:requests"), *ids),
@@ -109,7 +114,6 @@ def _group(page: Iterator[_Stored], state: str) -> list[list[_Stored]]:
 
 
 def _may_share(first: _Stored, other: _Stored, state: str) -> bool:
-    assert first.record and other.record
     ours, theirs = first.task.terms, other.task.terms
     return (
         0 <= theirs.since - ours.since <= (_SAME_TIME_MS if state == "waiting" else 0)
@@ -120,9 +124,8 @@ def _may_share(first: _Stored, other: _Stored, state: str) -> bool:
 
 def _move_neighbours(steps: Steps, mates: Sequence[_Stored], state: str) -> None:
     first, ids = mates[0], [one.task.id for one in mates]
-    records = [one.record or Record() for one in mates]
     name = layout_1.entry_name(steps.queue, first.ticket)
-    entry = entry_for(name, first.task, records[0], first.request)
+    entry = entry_for(name, first.task, first.record, first.request)
     if first.chain and first.chain.origin:
         chain = first.chain
         origin = Origin(chain.origin, layout_1.chain_name(chain.origin, chain.serial))
@@ -131,7 +134,7 @@ def _move_neighbours(steps: Steps, mates: Sequence[_Stored], state: str) -> None
         steps.reached.add(chain.origin)
     elif len(mates) > 1:
         entry.inputs, entry.ids = Payloads.of([one.task.input for one in mates]), ids
-        entry.digests = b"".join([record.digest for record in records])
+        entry.digests = b"".join([one.record.digest for one in mates])
         entry.envelopes = [layout_1.envelope_of(one.request) for one in mates]
     only = _range(first, state, 0, len(mates))
     if entry.options.stream:
