@@ -121,12 +121,11 @@ def test_a_callback_that_loses_the_process_takes_no_other_with_it(rig, app):
 def test_a_callback_that_hangs_is_killed_and_canvases_wait_for_an_app_that_loads(rig, app):
     worker, (*_, pid) = rig.workers[0], rig.journal("imports")
     (rig.folder / "broken").touch()
-    hanging = misbehave(app, "hang")
+    misbehave(app, "hang")
     until(lambda: is_gone(pid))
     until(
         lambda: any("batch_timeout_s = 3" in e["reason"] for e in worker.events("celery_app_lost"))
     )
-    rig.inside("fail").lose_celery_request(hanging.id)  # Or it would hang once more.
     steps = app.signature("any.name", ["a"], queue="q"), app.signature("exclaim")
     waiting = chain(*steps).delay()
     assert "it is broken" in until(lambda: worker.events("celery_app_failed"))[0]["reason"]

@@ -17,7 +17,7 @@ def flood(rig, settings=None, **conf):
     for priority in (0, 0, 0, 5, 9):
         shout.apply_async(["a"], priority=priority)
     worker = rig.bridged(celery_app="shop", max_queue_size=2, **settings or {})
-    until(lambda: rig.requests() == 2 and rig.figures().waiting == 5)
+    until(lambda: rig.admitted() == 2 and rig.figures().waiting == 5)
     return worker
 
 

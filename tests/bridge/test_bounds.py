@@ -12,47 +12,35 @@ from jitney.bridge.app_profile import AppProfile
 from jitney.bridge.events import Events
 from jitney.bridge.messages import Rules, read_message
 from jitney.bridge.servers import Servers
-from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
-from jitney.broker.celery.tasks import CeleryTask
-from jitney.broker.delivery import collector
-from jitney.broker.keys import Keys
 from jitney.config import QueueSettings, Settings
+from support.celery_hand import CeleryHand
 from support.celery_rig import message, own_rig
-from support.hand import Hand
 from support.layout import PAGE_BYTES
 from support.waiting import until
 
-KEYS, THIRD = Keys("q"), PAGE_BYTES // 3 + 1000
+THIRD = PAGE_BYTES // 3 + 1000
 rig = own_rig
 
 
-def admit(hand, count, request=b"{}"):
-    tasks = [CeleryTask(str(n), str(n), b"1", request) for n in range(count)]
-    return hand.connection.call(celery_tasks.admit(KEYS, tasks)).verdicts
+def admit(hand, count, **headers):
+    return hand.admit(*(message([[1], {}, {}], id=str(n), **headers) for n in range(count)))
 
 
-def collect(hand):
-    return hand.connection.call(
-        collector.Collector(hand.connection, KEYS, "bridge", 1000, celery_tasks.REPLY).collect()
-    )
-
-
-def test_scripts_stop_short_at_large_outputs(rig):
-    hand = Hand(rig.url)
+def test_a_page_of_results_ends_at_large_outputs(rig):
+    hand = CeleryHand(rig.url)
     admit(hand, 12)
     for number, task in enumerate(hand.pull()):
         hand.finish([task], b"1" * (THIRD if number >= 3 else 1))
-    assert [len(collect(hand).replies) for _ in range(3)] == [6, 3, 3]
-    assert admit(hand, 12) == ["known"] * 6
-    assert hand.connection.call(celery_tasks.recognize(KEYS, [b"%d" % n for n in range(12)])) == [1] * 6
+    assert [len(hand.claim().replies) for _ in range(3)] == [6, 3, 3]
 
 
-def test_a_page_of_results_leaves_out_the_requests_that_do_not_fit(rig):
-    hand = Hand(rig.url)
-    admit(hand, 5, bytes(THIRD))
-    hand.finish(hand.pull())
-    assert [len(reply.request) for reply in collect(hand).replies] == [THIRD, THIRD, 0, 0, 0]
+def test_a_page_of_results_ends_at_large_envelopes(rig):
+    hand = CeleryHand(rig.url)
+    admit(hand, 5, root_id="x" * THIRD)
+    while hand.serve():
+        pass
+    assert [len(hand.claim().replies) for _ in range(2)] == [3, 2]
 
 
 def test_small_messages_that_unpack_to_much_are_admitted_and_delivered_in_pages(rig):
@@ -60,7 +48,7 @@ def test_small_messages_that_unpack_to_much_are_admitted_and_delivered_in_pages(
     body = zlib.compress(json.dumps([[1], {}, {"callbacks": [link]}]).encode())
     packed = {"compression": "application/x-gzip"}
     rig.redis.lpush("q", *(message(body, id=f"t{n}", **packed) for n in range(7)))
-    with rig.inside().measure_celery_admissions() as sizes:
+    with rig.inside().measure_admissions() as sizes:
         rig.bridged("q=support.handlers:echo")
         until(lambda: rig.redis.llen("links") == 7)
         rig.assert_delivered()
@@ -68,9 +56,9 @@ def test_small_messages_that_unpack_to_much_are_admitted_and_delivered_in_pages(
 
 
 def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypatch):
-    monkeypatch.setattr(collector, "_LAST_PAGES", 1)
-    monkeypatch.setattr(collector, "_LAST_S", 60)
-    hand = Hand(rig.url)
+    monkeypatch.setattr(delivery, "_LAST_PAGES", 1)
+    monkeypatch.setattr(delivery, "_LAST_S", 60)
+    hand = CeleryHand(rig.url)
     admit(hand, 4)
     for task in hand.pull():
         hand.finish([task], codec.encode("x" * PAGE_BYTES))

@@ -89,6 +89,15 @@ def test_a_chain_passes_between_both_kinds_of_worker(rig, app):
         chain(ours(app, "refuse:1"), stock(app, "exclaim"), ours(app)).delay().get(60)
 
 
+def test_a_chain_whose_first_step_has_a_fixed_id_runs_each_time_it_is_sent(rig, app):
+    def run():
+        return chain(ours(app, "twice").set(task_id="fixed"), stock(app, "exclaim")).delay()
+
+    assert [result.get(60) for result in (run(), run())] == ["TWICE!"] * 2
+    assert run().get(60) == "TWICE!"
+    assert rig.seen().count("twice") == 3
+
+
 def test_chords_of_both_kinds_of_worker(rig, app):
     def header():
         return [ours(app, "a"), stock(app, "exclaim", "b"), ours(app, "c") | stock(app, "exclaim")]
@@ -110,11 +119,11 @@ def test_a_chord_outlives_the_worker_that_claimed_its_body(rig, app):
     rig.open("chord")
     result_of_next = send(app, "next")
     assert result_of_next.get(60) == "NEXT"
-    until(lambda: rig.inside().celery_results() == 1)
-    assert rig.inside().celery_results_in_hand() == 1
+    until(lambda: rig.figures().held == 1)
+    assert len(rig.inside().claims()) == 1
     # Both the claim and the lease run out.
     rig.redis.delete(claim)
-    rig.inside().abandon_celery_result()
+    rig.inside().abandon_claims()
     assert result.get(60) == "GATE:CHORD"
 
 

@@ -52,7 +52,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     worker.kill()
     until(lambda: not rig.redis.info("clients")["blocked_clients"])
     rig.redis.client_unpause()
-    assert not rig.requests()
+    assert not rig.admitted()
 
     # After admission, before the messages leave the broker: the stopped server keeps the call.
     worker = start()
@@ -62,7 +62,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     broker.redis.client_pause(60_000, all=False)
     rig.main.process.send_signal(signal.SIGCONT)
     until(lambda: rig.inside().has_task(ids[-600]))
-    until(lambda: rig.is_idle() and rig.inside().celery_results_in_hand())
+    until(lambda: rig.is_idle() and rig.inside().claims())
     worker.kill()
     until(lambda: not broker.redis.info("clients")["blocked_clients"])
     broker.redis.client_unpause()
@@ -73,7 +73,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     backend.redis.client_pause(60_000, all=False)
     send(600)
     until(lambda: not any(map(broker.redis.llen, Lists("q").keys)) and rig.is_idle())
-    until(rig.inside().celery_results_in_hand)
+    until(rig.inside().claims)
     worker.kill()
     until(lambda: not backend.redis.info("clients")["blocked_clients"])
     backend.redis.client_unpause()
@@ -87,7 +87,7 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     )
     until(lambda: not broker.redis.exists("q") and not broker.redis.keys("jitney:*"))
     assert rig.figures().dead == 7
-    until(lambda: not rig.inside().celery_deliverers())
+    until(lambda: not rig.inside().claims())
 
 
 def test_messages_stay_in_celerys_lists_while_the_queue_is_full(rig):
@@ -99,7 +99,7 @@ def test_messages_stay_in_celerys_lists_while_the_queue_is_full(rig):
 
     rig.block(queue)
     results = [send(f"a{n}", "a") for n in range(3)] + [send(f"b{n}", "b") for n in range(5)]
-    until(lambda: (rig.requests(), rig.redis.llen("q")) == (4, 4))
+    until(lambda: (rig.admitted(), rig.redis.llen("q")) == (4, 4))
     assert rig.figures().waiting == 8
     rig.open()
     assert [result.get(60) for result in results] == [
@@ -118,7 +118,7 @@ def test_priorities_of_messages_sent_before_any_worker(rig):
     calls["high"] = {"headers": {"jitney_priority": "high"}}
     results = [app.send_task("t", [text], queue="q", **call) for text, call in calls.items()]
     rig.bridged(max_batch_size=1, option="load_gate=load", wait=False)
-    until(lambda: rig.requests() == 5)
+    until(lambda: rig.admitted() == 5)
     rig.open("load")
     assert [result.get(60) for result in results] == [text.upper() for text in calls]
     assert rig.seen() == ["high", "p2", "p0", "p3", "p9"]

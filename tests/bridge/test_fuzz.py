@@ -51,7 +51,7 @@ BODIES = st.one_of(
 HEADERS = spoiled(
     st.sampled_from([{}, {"group": "g", "group_index": 0}]),
     "id task shadow argsrepr group group_index root_id parent_id ignore_result eta expires "
-    "stamps stamped_headers timelimit call "
+    "stamps stamped_headers timelimit call address "
     "compression jitney_size jitney_tenant jitney_codec jitney_reply_to jitney_stream jitney_x",
 )
 ENVELOPES = st.sampled_from([0, 0, 0, 1]).flatmap(
@@ -111,8 +111,13 @@ def test_any_message_gives_a_task_or_a_brief_fault_that_quotes_no_input(raw):
     task = read_message(Taken(0, raw), Rules(100_000)).task
     assert len(task.fault) <= 500
     assert SECRET not in task.fault
-    assert list(pack([celery_tasks.admit(Keys("q"), [task]).command]))
-    read_request(task.request or b"{}")
+
+    def call(admit):
+        assert list(pack([admit.command]))
+        return 0, [b"taken"]
+
+    celery_tasks.admit(Keys("q"), [task], call)
+    read_request(task.envelope)
 
 
 def test_no_message_stops_a_worker_or_holds_up_its_queue(shared_rig, app):
@@ -125,7 +130,7 @@ def test_no_message_stops_a_worker_or_holds_up_its_queue(shared_rig, app):
 
     def is_through():
         assert worker.process.poll() is None, worker.events("internal_error")
-        return rig.is_idle() and not rig.inside().celery_results()
+        return rig.is_idle() and not rig.figures().held
 
     push()
     rig.redis.lpush("q", *nearly_good_canvases())

@@ -16,6 +16,10 @@ from celery import chain
 from celery.exceptions import TaskRevokedError
 
 from jitney import TaskFailed, TaskRejected
+from jitney.base import codec
+from jitney.broker import producer
+from jitney.broker.keys import Keys
+from jitney.broker.redis.connection import Connection
 from support.celery_rig import await_listening, message, reserved, send
 from support.celery_tasks import TOKYO
 from support.rig import SCRIPTED
@@ -37,7 +41,7 @@ def test_celery_tasks_share_a_batch_with_those_of_other_doors(rig, app):
     rig.block(queue, "share")
     native, results = queue.submit("native"), [send(app, f"mate {n}") for n in range(5)]
     until(lambda: len(reserved(app)) == 6)
-    assert (rig.requests(), rig.figures().deferred) == (5, 6)
+    assert (rig.admitted(), rig.figures().deferred) == (5, 6)
     rig.open("share")
     assert [result.get(60) for result in results] == [f"MATE {n}" for n in range(5)]
     assert native.result(60) == "NATIVE"
@@ -239,19 +243,48 @@ def test_malformed_messages_become_dead_letters(rig, app):
     assert rig.figures("echo").dead == len(listed)
 
 
-def test_an_id_runs_once_and_keeps_its_result(rig, app):
-    first = send(app, "once")
-    assert first.get(60) == "ONCE"
-    rig.assert_delivered()  # Until then, the same message again is taken for the first.
-    rig.redis.delete(f"celery-task-meta-{first.id}")
-    assert send(app, "once", task_id=first.id).get(60) == "ONCE"
-    send(app, "other", task_id=first.id)
-    until(lambda: rig.figures().dead)
+def test_an_id_that_is_used_again_runs_again_as_in_celery(rig, app):
+    first = send(app, "again")
+    assert first.get(60) == "AGAIN"
+    send(app, "unheard", task_id=first.id)
+    until(lambda: "unheard" in rig.seen())
+    rig.assert_delivered()
+    assert app.AsyncResult(first.id).get(60) == "AGAIN"  # Celery never overwrites a success.
+    for text in ("again", "other"):
+        app.AsyncResult(first.id).forget()
+        send(app, text, task_id=first.id)
+        assert until(lambda: app.AsyncResult(first.id).result) == text.upper()
+    assert rig.seen().count("again") == 2
+    assert not rig.figures().dead
+
+
+def test_a_retried_dead_letter_is_answered_under_its_new_id_and_keeps_its_times(rig, app):
+    send(app, "retry:x").get(60, propagate=False)
     (letter,) = rig.admin().dead_letters()
-    assert (letter.id, letter.result["code"]) == (first.id, "id_conflict")
-    assert app.AsyncResult(rig.admin().revive(letter)).get(60) == "OTHER"
-    assert app.AsyncResult(first.id).get(60) == "ONCE"
-    assert rig.seen().count("once") == 1
+    assert rig.dead_letters()[0]["input"] == "retry:x"
+    with pytest.raises(Exception, match="never x"):
+        app.AsyncResult(rig.admin().revive(letter)).get(60)
+    (letter,) = rig.admin().dead_letters()
+    assert letter.codec == codec.WITH_TIMES
+    rig.admin().purge(letter)
+
+
+def test_jitneys_own_client_gets_the_times_of_a_celery_task(rig, app):
+    (result := send(app, TOKYO.date(), "echo")).get(60)
+    assert rig.queue("echo").task(result.id).result(60) == TOKYO.date()
+
+
+def test_a_celery_task_and_its_chunks_show_as_msgpack(rig, app):
+    delayed = send(app, "later", countdown=1000)
+    until(rig.admitted)
+    assert (
+        json.loads(rig.cli("task", "show", "q", delayed.id).stdout)["options"]["codec"] == "msgpack"
+    )
+    assert rig.queue().task(delayed.id).cancel()
+    (streamed := send(app, "x", "echo", headers={"jitney_stream": True})).get(60)
+    read = producer.read_chunks(Keys("echo"), streamed.id.encode(), 0, 0)
+    with closing(Connection(rig.url)) as connection:
+        assert connection.call(read).codec == "msgpack"
 
 
 def test_headers_are_task_options(rig, app):
@@ -293,7 +326,7 @@ def test_revoke_holds_wherever_the_task_is(rig, app):
     running = send(app, "gate:revoke")
     until(lambda: rig.figures().running)
     waiting, delayed = send(app, "doomed"), send(app, "doomed", countdown=1000)
-    until(lambda: rig.requests() == 3)
+    until(lambda: rig.admitted() == 3)
     unsent = str(uuid.uuid4())
     revoke([running.id, waiting.id, delayed.id, unsent])
     for result in (waiting, delayed, send(app, "doomed", task_id=unsent)):
@@ -309,6 +342,14 @@ def test_revoke_holds_wherever_the_task_is(rig, app):
     assert "doomed" not in rig.seen()
 
 
-def test_a_request_whose_result_is_gone_is_not_kept(rig):
-    rig.inside().plant_celery_request("forgotten")
-    until(lambda: not rig.requests())
+def test_revoke_holds_for_every_task_of_an_id(rig, app):
+    rig.block(rig.queue(), "reused")
+    result, _ = (send(app, "doomed", task_id="reused") for _ in range(2))
+    until(lambda: rig.admitted() == 2)
+    assert app.control.revoke("reused", destination=["jitney@w0"], reply=True, timeout=60)
+    with pytest.raises(TaskRevokedError):
+        result.get(60)
+    until(lambda: not rig.admitted() and not reserved(app))
+    rig.open("reused")
+    assert send(app, "next").get(60) == "NEXT"
+    assert "doomed" not in rig.seen()

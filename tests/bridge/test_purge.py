@@ -19,7 +19,7 @@ def test_a_flood_that_a_full_queue_has_left_in_celerys_lists_is_listed_and_purge
     rig.bridged(max_queue_size=8, max_tenant_share=0.5)
     app, loud = rig.producer(), {"headers": {"jitney_tenant": "loud"}}
     flood = [send(app, "flood", **loud)]
-    until(lambda: rig.requests())
+    until(lambda: rig.admitted())
     bulk = [message([["flood"], {}, {}], id=f"f{n}", jitney_tenant="loud") for n in range(250)]
     rig.redis.lpush("q", *bulk)
     good = [send(app, text) for text in "abcdefgh"]
@@ -48,9 +48,9 @@ def test_a_flood_that_a_full_queue_has_left_in_celerys_lists_is_listed_and_purge
 def test_messages_that_are_set_aside_keep_their_places_in_a_list(rig):
     messages, lists = [b"m%d" % number for number in range(9)], Lists("q")
     rig.redis.lpush("q", *messages)
-    with closing(Connection(rig.url)) as link:
-        assert len(link.call(lists.take("mover", 60, 4))) == 4
+    with closing(Connection(rig.url)) as connection:
+        assert len(connection.call(lists.take("mover", 60, 4))) == 4
         for skip in range(11):
-            page = link.call(lists.peek(0, skip, 3))
+            page = connection.call(lists.peek(0, skip, 3))
             assert [one.message for one in page] == messages[skip : skip + 3]
-        assert link.call(lists.peek(1, 0, 3)) == []
+        assert connection.call(lists.peek(1, 0, 3)) == []

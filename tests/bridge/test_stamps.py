@@ -38,7 +38,7 @@ def test_a_waiting_task_is_revoked_and_others_run(rig, app):
     running = stamped(app, "gate:waiting", "w")
     until(lambda: "gate:waiting" in rig.seen() and rig.figures().running)
     doomed, spared = stamped(app, "doomed", "w"), stamped(app, "spared", "another")
-    until(lambda: rig.requests() == 3)
+    until(lambda: rig.admitted() == 3)
     revoke(app, "w")
     assert_revoked(rig, doomed)
     rig.open("waiting")
@@ -47,7 +47,7 @@ def test_a_waiting_task_is_revoked_and_others_run(rig, app):
 
 def test_a_delayed_task_is_revoked(rig, app):
     doomed = stamped(app, "doomed", 7, countdown=1000)
-    until(rig.requests)
+    until(rig.admitted)
     revoke(app, [6, 7])
     assert_revoked(rig, doomed)
 

@@ -158,7 +158,7 @@ def test_a_purge_spares_the_other_tasks_of_a_shared_queue(rig):
     rig.bridged(celery_tasks="shout", max_queue_size=1)
     names = "shout", "send_mail", "shout"
     *_, in_list = [app.send_task(name, ["a"], queue="q") for name in names]
-    until(lambda: rig.requests() and rig.inside().knows_celery_lists())
+    until(lambda: rig.admitted() and rig.inside().knows_celery_lists())
     assert rig.cli("queue", "purge", "q", "--yes").stdout == "Cancelled 2 tasks.\n"
     with pytest.raises(TaskRevokedError):
         in_list.get(60)

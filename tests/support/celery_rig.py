@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 from celery import Celery
 
+from .celery_layout import CeleryInside
 from .rig import Counts, Rig
 from .scraping import HTTP
 from .servers import free_port
@@ -82,14 +83,17 @@ class CeleryRig(Rig):
         self._spawn("flower", "-b", self.url, "flower", *flags, FLOWER_UNAUTHENTICATED_API="true")
         return Flower(port)
 
-    def requests(self, queue="q"):
-        return self.inside(queue).celery_requests()
+    def inside(self, queue="q"):
+        return CeleryInside(self.redis, queue)
+
+    def admitted(self, queue="q"):
+        return self.inside(queue).undelivered()
 
     def assert_delivered(self, queue="q"):
-        """Nothing is left of any Celery task but its record and its result."""
+        """Nothing is left of any Celery task but what expires."""
         inside = self.inside(queue)
         until(lambda: self.counts(queue) == Counts(), what="the queue to drain")
-        until(lambda: not inside.celery_results() and not self.requests(queue), what="delivery")
+        until(lambda: not self.figures(queue).held, what="delivery")
         assert not inside.never_expiring(inside.stored_for_celery())
 
     def _spawn(self, name, *args, **variables):
