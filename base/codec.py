@@ -44,6 +44,11 @@ class _Dumped:
         self.model = model
 
 
+def label(codec: str) -> str:
+    """The name under which readers know a codec."""
+    return "msgpack" if codec == WITH_TIMES else codec
+
+
 def encode(value: object, codec: str = "msgpack") -> bytes:
     try:
         if _is_pydantic_dataclass(type(value)):  # msgspec would take it for a plain dataclass.

@@ -6,7 +6,7 @@ are not among them, so the results of a range share one list.
 
 import msgspec
 
-from ..base.codec import WITH_TIMES
+from ..base import codec
 from ..base.errors import QueueFull, TaskRejected
 from ..base.records import Ending
 
@@ -19,7 +19,7 @@ Result = tuple[dict[str, str], bytes]
 def encode_fields(ending: Ending) -> bytes:
     task, outcome, run = ending.task, ending.outcome, ending.run
     if isinstance(outcome, bytes):
-        fields = ["status", "ok", "codec", "msgpack" if task.codec == WITH_TIMES else task.codec]
+        fields = ["status", "ok", "codec", codec.label(task.codec)]
     else:
         fields = ["status", outcome.status, "code", outcome.code, "error", outcome.error]
         if outcome.error_type:

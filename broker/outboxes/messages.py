@@ -89,7 +89,7 @@ def take(keys: Keys, lease_s: float, destination: str | None = None) -> Call[Pag
     What is not acknowledged within the lease goes to the next caller, so it is never lost.
     """
     args = {"lease_ms": round(lease_s * 1000), "destination": destination}
-    return script("outbox/take", keys, args, parse=_page)
+    return script("outbox/take", keys, args, parse=read_page)
 
 
 def acknowledge(
@@ -130,7 +130,7 @@ def all_outboxes(keys: Keys, call: Callable[[Call[Any]], Any]) -> Iterator[Outbo
         yield from map(Outbox.named, sorted(members(keys.outboxes_for(destination))))
 
 
-def _page(reply: list[Any]) -> Page:
+def read_page(reply: list[Any]) -> Page:
     name, found = reply
     if name is None:
         return Page(None, [], math.inf if found < 0 else found / 1000)

@@ -18,8 +18,9 @@ local function resume_key(q, entry, offset)
   return q.prefix .. 'resume:' .. entries.address(entry, offset)
 end
 
+-- As `label` in base/codec.py has it.
 function chunks.codec(entry)
-  return entry.options.codec or 'msgpack'
+  return entry.options.codec == 'json' and 'json' or 'msgpack'
 end
 
 local function publish(q, names, entry, offset, chosen_id, fields, data)

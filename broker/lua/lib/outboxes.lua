@@ -33,9 +33,14 @@ local function due_key(q, destination)
   return q.prefix .. (destination and 'outboxes:' .. destination or 'outboxes')
 end
 
+-- A bridge moves each page that it delivers to an outbox of its own, which has its `claim` in its name.
+function outboxes.name_of(destination, level, tenant, claim)
+  return string.format('%s %d%s ', destination, level, claim and '/' .. claim or '') .. tenant
+end
+
 -- Returns an outbox's destination, kind, priority and tenant.
 function outboxes.read_name(name)
-  return string.match(name, '^(([^ ]+) [^ ]*) (%d) (.*)$')
+  return string.match(name, '^(([^ ]+) [^ ]*) (%d)[^ ]* (.*)$')
 end
 
 function outboxes.bytes_of_each(data_bytes, count)
@@ -62,11 +67,17 @@ local function count(q, name, header, tasks)
   end
 end
 
+-- Bridges wait to pop this set's one member, so just one of them wakes.
+function outboxes.wake_bridge(q)
+  call('ZADD', q.prefix .. 'celery:due', '0', '')
+  call('PEXPIRE', q.prefix .. 'celery:due', '1000')
+end
+
 -- The message has the `name`, `total` count, `options_json` and `route` of an entry; the `first` and
 -- `count` of some of its tasks; their results' fields as `json`, and any `outputs`; and any of the
 -- encoded columns `ids`, `traceparents` and `envelopes`.
-function outboxes.send(q, destination, options, message)
-  local name = string.format('%s %d ', destination, options.level) .. options.tenant
+function outboxes.send(q, destination, options, message, claim)
+  local name = outboxes.name_of(destination, options.level, options.tenant, claim)
   local outputs = message.outputs or payloads.empty(message.count)
   message.outputs, message.offsets = nil, outputs.offsets
   message.serial, message.delivered = queue.take_tickets(q, message.count), 0
@@ -75,8 +86,10 @@ function outboxes.send(q, destination, options, message)
   call('RPUSH', outboxes.key(q, name), cmsgpack.pack(message), outputs.data)
   count(q, name, message, message.count)
   if call('ZADD', due_key(q, destination), 'NX', queue.integer(q.now), name) == 1 then
-    queue.signal(q, 'outbox')
-    if destination ~= outboxes.CELERY then
+    if destination == outboxes.CELERY then
+      outboxes.wake_bridge(q)
+    else
+      queue.signal(q, 'outbox')
       call('ZADD', due_key(q), 'LT', queue.integer(q.now), destination)
     end
   end
@@ -89,13 +102,17 @@ function outboxes.header(q, name, index)
   return header and cmsgpack.unpack(header) or nil
 end
 
+-- The data of that message's outputs.
+function outboxes.data(q, name, index)
+  return queue.counted(q, call('LINDEX', outboxes.key(q, name), 2 * index + 1))
+end
+
 -- A message as broker/outboxes/messages.py reads it.
-function outboxes.reply_for(q, name, index, header, with_data)
+function outboxes.reply_for(header, data)
   return {
     header.serial, header.delivered, header.name, header.total, header.first, header.options_json,
     cmsgpack.pack({ origin = header.route.origin, stage = header.route.stage, job_ended = header.route.job_ended }),
-    header.json, header.ids or '', header.traceparents or '', header.envelopes or '', header.offsets,
-    with_data and queue.counted(q, call('LINDEX', outboxes.key(q, name), 2 * index + 1)) or '',
+    header.json, header.ids or '', header.traceparents or '', header.envelopes or '', header.offsets, data,
   }
 end
 

@@ -12,7 +12,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
     if not header then
       break
     end
-    messages[#messages + 1] = outboxes.reply_for(q, name, args.index + #messages, header, args.with_data)
+    messages[#messages + 1] = outboxes.reply_for(header, args.with_data and outboxes.data(q, name, args.index + #messages) or '')
   end
   return messages
 end)

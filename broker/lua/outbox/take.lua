@@ -20,7 +20,7 @@ return script.run(KEYS, ARGV, function(q, args)
     if not header then
       break
     end
-    messages[#messages + 1] = outboxes.reply_for(q, name, #messages, header, true)
+    messages[#messages + 1] = outboxes.reply_for(header, outboxes.data(q, name, #messages))
     tasks = header.was_refused and MAX_TASKS or tasks + header.count
   end
   return { name, messages }
