@@ -1,7 +1,7 @@
 """Takes results from queue to queue: handovers, chains' results, notices and cancels."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from .. import producer
 from ..keys import Keys
 from ..redis.calls import Call
 from ..redis.connection import Connections
+from ..redis.errors import OlderLayout
 from . import deliveries, messages
 from .deliveries import NoRoom
 from .messages import Message, Outbox, Page
@@ -28,7 +29,14 @@ class Forwarder:
     A destination that is full or away holds up only its own outboxes, which are tried again later.
     """
 
-    def __init__(self, settings: ClientSettings, lease_s: float = 10) -> None:
+    def __init__(
+        self,
+        settings: ClientSettings,
+        lease_s: float = 10,
+        migrate: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`migrate` is given a queue if that, or one that it sends to, has an older key layout."""
+        self._migrate = migrate
         self._connections = Connections(settings.redis_url)
         self._lease_s, self._min_replicas = lease_s, settings.min_replicas
         self._failed_tries: dict[tuple[str, bytes], int] = {}
@@ -40,7 +48,11 @@ class Forwarder:
         """Deliver what is due, and return the seconds until more is. It raises JitneyErrors."""
         keys, pages, end_at = Keys(queue), 0, time.monotonic() + _MIN_S
         take = messages.take(keys, self._lease_s)
-        page: Page = self._connections[queue].call(take)
+        try:
+            page: Page = self._connections[queue].call(take)
+        except OlderLayout:
+            self._migrate(queue)
+            raise
         while page.outbox:
             acknowledge, pages = self.deliver_page(queue, page.outbox, page.messages), pages + 1
             # Not in one round trip with the take. If Redis lacked this script, both would be sent
@@ -60,6 +72,8 @@ class Forwarder:
             no_room = self._send(outbox.queue, self._call_for(source, outbox, page))
         except JitneyError as error:
             self.trouble, no_room = str(error), NoRoom(page[0].serial, True)
+            if isinstance(error, OlderLayout):
+                self._migrate(source)
         if not no_room:
             for held_up in (outbox.name, outbox.queue.encode()):
                 self._failed_tries.pop((source, held_up), None)
