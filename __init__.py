@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .base.errors import (
     BrokerUnavailable,
     JitneyError,
+    ModelVersionChanged,
     QueueFull,
     Retry,
     StreamRestarted,
@@ -28,6 +29,7 @@ __all__ = [
     "BrokerUnavailable",
     "JitneyError",
     "Job",
+    "ModelVersionChanged",
     "Queue",
     "QueueFull",
     "Retry",

@@ -62,6 +62,10 @@ class StreamRestarted(JitneyError):
     """The task started over, so the chunks that were read so far are void."""
 
 
+class ModelVersionChanged(JitneyError):
+    """The next output of a `map` is from another model version, and the queue refuses to mix."""
+
+
 class BrokerUnavailable(JitneyError):
     """Redis cannot be reached or used."""
 

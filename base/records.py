@@ -249,6 +249,8 @@ class Run(Struct, frozen=True):
     run_s: float
     batch_size: int
     model_version: str = ""
+    is_exclusive: bool = False
+    """Its queue refuses mixed versions."""
 
 
 class Ending(Struct, gc=False):

@@ -33,6 +33,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     """The settings that name tenants are stored apart. This makes equal limits mean equal ones."""
     provisional: bool = False
     """They are those of a worker that is still loading."""
+    refuses_mixed_versions: bool = False
 
 
 def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool = False) -> Limits:
@@ -54,6 +55,7 @@ def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool =
         tenant_rates=bool(settings.tenant_rate_limits),
         tenant_settings_crc=zlib.crc32(encode_tenant_settings(settings)),
         provisional=provisional,
+        refuses_mixed_versions=settings.refuses_mixed_versions,
     )
 
 

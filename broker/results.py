@@ -9,6 +9,7 @@ import msgspec
 from ..base import codec
 from ..base.errors import QueueFull, TaskRejected
 from ..base.records import Ending
+from ..base.versions import OWN_FIELD, version_word
 
 FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
 
@@ -33,6 +34,8 @@ def encode_fields(ending: Ending) -> bytes:
         fields += "batch_size", str(run.batch_size)
         if run.model_version:
             fields += "model_version", run.model_version
+        if run.is_exclusive and fields[1] == "ok":
+            fields += OWN_FIELD, version_word(run.model_version, len(task.options.then))
     if ending.usage:
         fields += "usage", msgspec.json.encode(ending.usage).decode()
     return msgspec.json.encode(fields)

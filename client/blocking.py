@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any, Self, Unpack
@@ -137,6 +137,7 @@ class Queue:
         """Yield the outputs in order, with at most `window` tasks in flight.
 
         `timeout` is the longest wait for the next output. TimeoutError cancels what is in flight.
+        So does ModelVersionChanged, which `return_exceptions` does not hold back.
         """
         check_inputs(inputs)
         state = Window(self._session, window, options, return_exceptions, timeout)
@@ -182,6 +183,16 @@ class Queue:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def map_with_fields(
+    queue: Queue, inputs: Iterator[object], window: int, options: BulkOptions
+) -> Generator[tuple[Any, Mapping[str, str]], None, None]:
+    """For `jitney map`: each output or error, with the fields of its result if it has one."""
+    state = Window(queue._session, window, options, return_exceptions=True)
+    with closing(queue._map(inputs, state)) as outcomes:
+        for outcome in outcomes:
+            yield outcome, state.fields
 
 
 def _wait(

@@ -184,6 +184,12 @@ def output(task: AsyncTask) -> Any:
     return task._tracked.output()
 
 
+def result_fields(task: AsyncTask) -> dict[str, str]:
+    """Those of a task that is known to have ended."""
+    assert task._tracked.result
+    return task._tracked.result[0]
+
+
 def output_bytes(tasks: Sequence[AsyncTask]) -> int:
     return sum(len(result[1]) for task in tasks if (result := task._tracked.result))
 

@@ -9,6 +9,7 @@ import msgspec
 from ..base.backoff import Backoff
 from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
+from ..base.versions import OneVersion
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from .byte_budget import ByteBudget
 from .encoding import encode_input, options_or_refusal
@@ -55,6 +56,9 @@ class Window:
         self._to_free: list[TrackedTask] = []
         self._bytes_to_free = 0
         self._backoff = Backoff(first_s=0.002, max_s=0.25)
+        self._version = OneVersion()
+        self.fields: Mapping[str, str] = {}
+        """Those of the result that was taken last. Neighbours share them."""
 
     def __bool__(self) -> bool:
         return self._has_more or self._taken < self._read
@@ -128,8 +132,13 @@ class Window:
             if isinstance(outcome, TrackedTask):
                 if outcome.result is None:
                     return
+                if outcome.result[0] is not self.fields:
+                    self.fields = outcome.result[0]
+                    self._version.check(self.fields)
                 self._to_free.append(outcome)
                 self._bytes_to_free += len(outcome.result[1])
+            else:
+                self.fields = {}
             self._rows.popleft()
             self._taken += 1
             self._budget.remove_oldest()

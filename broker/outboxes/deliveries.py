@@ -7,6 +7,7 @@ import msgspec
 
 from ...base import codec
 from ...base.options import as_bytes
+from ...base.versions import OWN_FIELD
 from ..entries import NewEntry, Origin, Route, blobs_of
 from ..keys import Keys
 from ..payloads import Payloads
@@ -37,7 +38,11 @@ def advance(source: str, origin: str, handovers: Sequence[Message]) -> Call[list
 
     ranges = [
         _range(
-            origin_of(source, one).name, one, stage=one.route.stage + 1, bytes=len(one.outputs.data)
+            origin_of(source, one).name,
+            one,
+            stage=one.route.stage + 1,
+            bytes=len(one.outputs.data),
+            version=one.fields().get(OWN_FIELD),
         )
         for one in handovers
     ]

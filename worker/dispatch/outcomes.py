@@ -91,4 +91,5 @@ class Outcomes:
 
 
 def _run(instance: Instance, began: float, ended: float, size: int) -> Run:
-    return Run(instance.id, began, ended - began, size, instance.version)
+    is_exclusive = instance.settings.refuses_mixed_versions
+    return Run(instance.id, began, ended - began, size, instance.version, is_exclusive)

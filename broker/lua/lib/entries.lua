@@ -11,7 +11,8 @@
 --   attempts, suspicion    the attempts spent, and 1 or 2 if it was near so many crashes;
 --   worker, purged         who holds it, and whether it ends as cancelled if it is handed back;
 --   replies, epoch         reply streams besides the entry's, and how often its chunks have restarted;
---   stage, bytes           once forwarded: how far its chain has got, and the bytes of each task there.
+--   stage, bytes           once forwarded: how far its chain has got, and the bytes of each task there;
+--   versions               and the model versions of its stages so far, where those refuse to mix.
 -- An ended range has a `status`, the time at which it `expires`, and the offset of the `run` of results
 -- that it is stored in. If it was cancelled while held, it keeps its `worker` until that has let go.
 local payloads = require('lib/payloads')

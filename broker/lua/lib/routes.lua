@@ -41,9 +41,13 @@ function routes.hand_over(q, entry, range, result)
   send_to(q, 'stage ' .. entry.options['then'][1], entry, range, result, { 'traceparents' })
 end
 
+function routes.with_field(json, name, value)
+  return string.sub(json, 1, -2) .. ',"' .. name .. '",' .. cjson.encode(value) .. ']'
+end
+
 -- A chain's result names the queue in which it has ended.
 function routes.with_queue(result, name)
-  local json = string.sub(result.json, 1, -2) .. ',"queue",' .. cjson.encode(name) .. ']'
+  local json = routes.with_field(result.json, 'queue', name)
   return { status = result.status, json = json, outputs = result.outputs, names_queue = true }
 end
 

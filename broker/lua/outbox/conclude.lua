@@ -7,6 +7,7 @@ local entries = require('lib/entries')
 local outboxes = require('lib/outboxes')
 local payloads = require('lib/payloads')
 local results = require('lib/results')
+local routes = require('lib/routes')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)
@@ -14,7 +15,8 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
     local entry, json, outputs = entries.load(q, returned.entry), blobs(), payloads.new(blobs(), blobs())
     for _, range in ipairs(entry and entries.select(q, entry, returned.first, returned.count, { forwarded = true }) or {}) do
       results.finish(q, entry, range, {
-        status = returned.status, json = json, names_queue = true,
+        status = returned.status, names_queue = true,
+        json = range.versions and returned.status == 'ok' and routes.with_field(json, 'earlier_versions', range.versions) or json,
         outputs = returned.status == 'ok' and payloads.slice(outputs, range.first - returned.first, range.count) or nil,
       })
     end
