@@ -1,4 +1,4 @@
-"""Only support/layout.py and the tests of a layout name private keys, so a layout can change."""
+"""Only support/layout.py and its audit name private keys, so that a layout can change."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ import pytest
 
 from support.rig import TESTS
 
-_MAY_KNOW = ("support/layout.py", "broker/test_layout_1*.py", "test_private_keys.py")
+_MAY_KNOW = ("support/layout.py", "support/layout_audit.py", "test_private_keys.py")
 # A reply stream is public unless its name begins with a brace. An f-string's fields appear as X.
 _PRIVATE_KEY = re.compile(r"jitney:\{[^{}]*\}:(?!tasks(?![\w:])|results(?![\w:])|results:(?!\{))")
 
@@ -42,7 +42,7 @@ def test_no_other_file_names_a_private_key():
 @pytest.mark.parametrize(
     "source",
     [
-        '"jitney:{q}:line"',
+        '"jitney:{q}:inputs"',
         'b"jitney:{q}:task:doc"',
         'f"jitney:{{{queue}}}:task:{task.id}"',
         'f"jitney:{{q}}:{kind}"',

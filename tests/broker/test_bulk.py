@@ -33,7 +33,7 @@ def test_each_is_served_in_order_whatever_the_options(rig, producer, settings, o
     hand = Hand(rig.url, instances=["w/0"], **settings)
     ids = producer.send(range(128), **options)
     assert rig.counts() == Counts(waiting=128)
-    tasks = hand.pull(10_000, aimed={"w/0": 10_000})
+    tasks = hand.pull(10_000, pinned={"w/0": 10_000})
     assert (inputs(tasks), [task.id for task in tasks]) == ([*range(128)], ids)
     assert {task.size for task in tasks} == {options.get("size", 1)}
     hand.finish(tasks)
@@ -62,7 +62,7 @@ def test_a_pull_for_one_batch_leaves_the_rest_to_other_workers(rig, producer, se
 def test_each_has_the_options_that_they_were_sent_with(rig, producer):
     hand = Hand(rig.url, instances=["w/0"])
     ids = producer.send(range(3), ttl=100, instance="w/0", stream=True, reply_to="other")
-    tasks = hand.pull(aimed={"w/0": 32})
+    tasks = hand.pull(pinned={"w/0": 32})
     for task in tasks:
         assert task.deadline - task.admitted_at == pytest.approx(100)
         assert (task.instance, task.progress is not None) == ("w/0", True)
@@ -121,7 +121,7 @@ def test_a_call_that_is_repeated_admits_each_once(rig, producer):
 
 
 @in_both_ways
-def test_only_the_holder_ends_one_and_only_once(rig, producer):
+def test_only_its_worker_ends_one_and_only_once(rig, producer):
     hand, other = Hand(rig.url), Hand(rig.url, "other")
     ids = producer.send(range(4))
     tasks = hand.pull()

@@ -113,14 +113,14 @@ def test_a_delay_and_a_rate_give_a_wait_before_anything_has_run_but_not_in_a_pau
 
 def outlook(rivals=(), own_rate=None, done_per_s=100, advance=0, done=0, **fields):
     """Of a tenant's 1,000th task."""
-    own = Backlog(1, 999, 999, 999, 1, tokens=own_rate and Tokens(own_rate, 0))
+    own = Backlog(1, 999, 999, 1, tokens=own_rate and Tokens(own_rate, 0))
     others = sum(int(rival.tasks) for rival in rivals)
-    place = Place(own, 1, 1, 1000, others, list(rivals), advance, done)
+    place = Place(own, 1, 1000, others, list(rivals), advance, done)
     return Outlook(True, 0, 0, place, done_per_s=done_per_s, **fields)
 
 
 def flood(rate=None):
-    return [Backlog(1, 50_000, 50_000, 50_000, 1, 1, rate and Tokens(rate, 0))]
+    return [Backlog(1, 50_000, 50_000, 1, 1, rate and Tokens(rate, 0))]
 
 
 @pytest.mark.parametrize(

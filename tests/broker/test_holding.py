@@ -9,7 +9,7 @@ from support.waiting import until
 
 
 def outlive(survivor, inside, held=()):
-    """Keep one worker's lease fresh until it has reclaimed from all others."""
+    """Keep one worker's lease fresh until it has reclpinned from all others."""
 
     def alone():
         survivor.beat(held)
@@ -19,7 +19,7 @@ def outlive(survivor, inside, held=()):
     until(alone)
 
 
-def test_only_the_holder_can_finish_and_only_once(rig):
+def test_only_its_worker_can_finish_and_only_once(rig):
     hand, other = Hand(rig.url), Hand(rig.url, "other")
     task = rig.queue().submit("x", reply_to="me")
     held = hand.pull()

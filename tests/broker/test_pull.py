@@ -34,7 +34,7 @@ def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
     assert [hand.serve(8), hand.serve(1), hand.serve(8)] == [[3, 30], [1], [1]]
 
 
-def test_a_trip_is_capped_in_bytes_and_in_tasks(rig):
+def test_a_round_trip_is_capped_in_bytes_and_in_tasks(rig):
     hand, queue = Hand(rig.url), rig.queue()
     queue.submit_many([bytes(3 * PAGE_BYTES // 8)] * 4)
     queue.submit_many(range(MAX_ENTRIES_PER_PULL + 144))
@@ -103,7 +103,7 @@ def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_k
     assert commands_for_a_pull("many", 10_000) <= 2 * commands_for_a_pull("few", 10)
 
 
-def test_an_aimed_task_goes_only_to_its_instance_and_keeps_its_place(rig):
+def test_a_pinned_task_goes_only_to_its_instance_and_keeps_its_place(rig):
     a, b = Hand(rig.url, "a", instances=["a/0"]), Hand(rig.url, "b", instances=["b/0"])
     queue = rig.queue()
     for number, instance in enumerate(["a/0", None, "b/0", "a/0", None, "a/0"]):
@@ -112,20 +112,20 @@ def test_an_aimed_task_goes_only_to_its_instance_and_keeps_its_place(rig):
     assert inputs(b.pull(32, {"b/0": 2})) == [2]
 
 
-def test_aiming_neither_escapes_fairness_nor_waits_behind_a_flood(rig):
+def test_pinning_neither_escapes_fairness_nor_waits_behind_a_flood(rig):
     hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
     queue.submit_many(range(500), tenant="shared")
-    queue.submit_many(range(500), tenant="aimed", instance="w/0")
-    assert abs(Counter(task.tenant for task in hand.pull(200, {"w/0": 200}))[b"aimed"] - 100) <= 5
+    queue.submit_many(range(500), tenant="pinned", instance="w/0")
+    assert abs(Counter(task.tenant for task in hand.pull(200, {"w/0": 200}))[b"pinned"] - 100) <= 5
 
 
 def test_a_gone_instances_tasks_are_shared_in_the_order_of_their_arrival(rig, inside):
     hand, queue = Hand(rig.url, instances=["w/0"]), rig.queue()
     queue.submit(0)
-    aimed = queue.submit_many(range(1, 2500), instance="w/0")
+    pinned = queue.submit_many(range(1, 2500), instance="w/0")
     queue.submit(2500)
     hand.set_instances()
-    assert aimed[0].cancel()
+    assert pinned[0].cancel()
     assert [n for _ in range(10) for n in hand.serve(1000)] == [0, *range(2, 2501)]
     rig.assert_drained()
     assert not inside.stored_for_pinned_tasks()
@@ -203,7 +203,7 @@ def test_tenants_that_are_otherwise_equal_go_in_the_order_of_their_arrival(rig):
     assert hand.serve() == names
 
 
-def test_later_calls_of_a_trip_take_the_room_that_the_first_has_left(rig):
+def test_later_calls_of_a_round_trip_take_the_room_that_the_first_has_left(rig):
     room = 2 * MAX_ENTRIES_PER_PULL + 88
     hand = Hand(rig.url, max_batch_size=room)
     rig.queue().submit_many(range(room + 400))

@@ -38,7 +38,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
         def numbers(self, *states):
             return [number for number, state in enumerate(self.state) if state in states]
 
-        def aim(self, number):
+        def pinned_to(self, number):
             instance = self.options[number]["instance"]
             return instance if instance in self.hand.instances else None
 
@@ -60,7 +60,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             assert len({self.options[number]["batch_key"] for number in numbers}) == 1
             for number in numbers:
                 assert self.state[number] == "waiting"
-                assert self.aim(number) in (None, batch.instance)
+                assert self.pinned_to(number) in (None, batch.instance)
                 self.state[number] = "running"
 
         @rule(
@@ -152,6 +152,10 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             self.settle()
 
         @invariant()
+        def indexes_follow_from_the_records(self):
+            rig.inside(self.name).assert_consistent()
+
+        @invariant()
         def totals_and_counts_are_exact(self):
             waiting, figures = self.numbers("waiting"), rig.figures(self.name)
             assert (figures.waiting, figures.running) == (
@@ -163,8 +167,8 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
 
             batches = list(self.scheduler.batches())
             promised = {task for batch in batches for task in batch.tasks.values()}
-            in_line = [task for task in self.scheduler.held() if task not in promised]
-            assert waiting_size(self.scheduler) == sum(task.size for task in in_line)
+            unpromised = [task for task in self.scheduler.held() if task not in promised]
+            assert waiting_size(self.scheduler) == sum(task.size for task in unpromised)
             for instance in self.hand.instances:
                 own = sum(batch.instance == instance for batch in batches)
                 assert self.scheduler.consumers(instance) == 1 - own >= -1
@@ -174,7 +178,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
             for instance in self.hand.instances:
                 if self.scheduler.consumers(instance) > 0:
                     assert not [
-                        n for n in self.numbers("waiting") if self.aim(n) in (None, instance)
+                        n for n in self.numbers("waiting") if self.pinned_to(n) in (None, instance)
                     ]
 
         @invariant()
@@ -191,7 +195,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                     options["tenant"],
                     options["priority"],
                     options["batch_key"],
-                    self.aim(number),
+                    self.pinned_to(number),
                 )
 
             for older in set(self.numbers("waiting")) - promised:

@@ -21,7 +21,7 @@ def statuses(rig, ids):
 
 def fill(rig, hand, tenant):
     """Returns the ids of the tenant's tasks by status, and the tasks that the hand holds."""
-    queue, room = rig.queue(), {"room": 1000, "aimed": {"w/0": 0}}
+    queue, room = rig.queue(), {"room": 1000, "pinned": {"w/0": 0}}
     rows = send_rows(rig, range(6), tenant)
     singles = [task.id.encode() for task in queue.submit_many(range(6, 10), tenant=tenant)]
     held = [task for task in hand.pull(**room) if task.tenant == tenant.encode()]

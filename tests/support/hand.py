@@ -29,9 +29,9 @@ class Hand:
         """Returns the endings that were published."""
         return [one for done in self.run(self.consumer.report(steps)) for one in done]
 
-    def pull(self, room=32, aimed=None, idle=False, may_try=False):
+    def pull(self, room=32, pinned=None, idle=False, may_try=False):
         size = self.settings.max_batch_size
-        return self.pull_for(Demand(room, room * idle, aimed or {}, idle, size), may_try).tasks
+        return self.pull_for(Demand(room, room * idle, pinned or {}, idle, size), may_try).tasks
 
     def pull_for(self, demand, may_try=False, sizes=()):
         return self.connection.call(self.consumer.pull(demand, self._counts, may_try, sizes))

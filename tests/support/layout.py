@@ -14,14 +14,19 @@ from dataclasses import dataclass
 import msgspec
 
 from jitney.base import codec
-from jitney.base.options import decode_options
+from jitney.base.options import as_bytes, as_text
+from jitney.broker import entries
 from jitney.broker.keys import LAYOUT
 from jitney.broker.payloads import Payloads
 from jitney.broker.redis import calls, scripts
 
+from . import layout_audit
+from .layout_audit import RECORD_AS_JSON, TOTALS, UNENDED, decode_record, offsets
+
 PAGE_BYTES = calls.MAX_BYTES
 """A script takes no further input or output once it has copied this much."""
 MAX_TASKS_PER_CALL = calls.MAX_TASKS
+MAX_TASKS_PER_ENTRY = entries.MAX_ENTRY_TASKS
 MAX_ENTRIES_PER_PULL = 256
 MAX_JOB_ROWS_UNDER_WAY = 8192
 MAX_JOB_ROWS_PER_READ = 4096
@@ -31,20 +36,25 @@ RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 """What a rate limit leaves until its tokens are back, and its workers have been reclaimed."""
 
 _KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters", "reload"}
-_KEYS_AT_REST |= {"leases", "workers", "worker", "receipts", "idle", "instances", "held"}
+_KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
 _KEYS_AT_REST |= {"neighbours", "received"}
-_TOTALS = ("waiting", "deferred", "held", "running", "delayed", "forwarded", "unfed")
-_TOTALS += ("limited", "sending", "bytes", "outbox")
-_UNENDED = {"waiting", "deferred", "held", "running", "delayed", "forwarded"}
-_RECORD = """
-local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]) or '\\128')
-local options_json = entry.options_json
-entry.digests, entry.options_json = nil, nil
-for _, range in ipairs(entry.ranges or {}) do
-  range.ticket = range.ticket and string.format('%d', range.ticket)
+_READ_RECORDS = """
+local records = {}
+for index, key in ipairs(KEYS) do
+  local record = redis.call('GET', key)
+  records[index] = record and as_json(record)
 end
-return { cjson.encode(entry), options_json }
+return records
+"""
+_COPY_FIRST_TASK = """
+local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]))
+for _, range in ipairs(entry.ranges) do
+  if range.stored then
+    range.count, entry.ranges = 1, { range }
+    return redis.call('SET', KEYS[2], cmsgpack.pack(entry))
+  end
+end
 """
 _SET_FIELD = """
 local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]))
@@ -71,22 +81,25 @@ class Inside:
     def __init__(self, redis, queue="q"):
         self._redis = redis
         self._prefix = f"jitney:{{{queue}}}:"
+        self._pattern = re.sub(r"([*?[\]\\])", r"\\\1", self._prefix) + "*"
 
     # What is left behind
 
     def key_names(self):
         """Their names are those of one layout, so a test only asks whether there are any."""
-        pattern = "".join(f"\\{mark}" if mark in "*?[]\\" else mark for mark in self._prefix) + "*"
-        keys = self._redis.keys(pattern)
-        return {key.decode(errors="surrogateescape").removeprefix(self._prefix) for key in keys}
+        return {as_text(key).removeprefix(self._prefix) for key in self._redis.keys(self._pattern)}
 
     def snapshot(self):
         """All that is stored, to be compared with another snapshot."""
         return {name: self._redis.dump(self._key(name)) for name in self.key_names()}
 
+    def assert_consistent(self):
+        """All that is derived from the entries' records agrees with them. Workers may be running."""
+        layout_audit.assert_consistent(self._redis, self._prefix, self._pattern)
+
     def assert_at_rest(self, but_for=()):
         """No worker holds a task, and no task or tenant has left anything that will not expire."""
-        assert not {name: count for name in _TOTALS if (count := self._total(name))}
+        assert not {name: count for name in TOTALS if (count := self._total(name))}
         assert self._redis.xlen(self._key("inputs")) == 0
         stray = {name.partition(":")[0] for name in self.key_names()} - _KEYS_AT_REST - {*but_for}
         assert not stray, stray
@@ -141,7 +154,7 @@ class Inside:
         for name, entry in self._entries():
             if "ids" not in entry.get("columns", {}):
                 ids.update(
-                    f"{name}.{at}" for one in self._known_ranges(entry) for at in _offsets(one)
+                    f"{name}.{at}" for one in self._known_ranges(entry) for at in offsets(one)
                 )
         return {one for one in ids if one.startswith(start)}
 
@@ -154,17 +167,24 @@ class Inside:
 
     def waiting_inputs(self):
         """The decoded inputs of all tasks, in a queue that no worker has served."""
-        codecs = {
-            one["stored"]: entry["options"].codec
+        stored = dict(self._redis.xrange(self._key("inputs")))
+        return [
+            codec.decode(payload, entry["options"].codec)
             for _, entry in self._entries()
             for one in entry["ranges"]
-            if "stored" in one
-        }
-        return [
-            codec.decode(payload, codecs[stored.decode().removesuffix("-0")])
-            for stored, fields in self._redis.xrange(self._key("inputs"))
-            for payload in Payloads(fields[b"offsets"], fields[b"data"]).items()
+            if (fields := stored.get(f"{one.get('stored')}-0".encode()))
+            for payload in Payloads(fields[b"offsets"], fields[b"data"])
+            .slice(one["first"] - one["from"], one["count"])
+            .items()
         ]
+
+    def input_bytes(self):
+        """What is stored of the inputs of the tasks that have not ended."""
+        return sum(len(fields[b"data"]) for _, fields in self._redis.xrange(self._key("inputs")))
+
+    def result_bytes(self):
+        """What is stored of the results that can be looked up."""
+        return sum(self._redis.strlen(self._key(name)) for name in self._names_starting("result:"))
 
     def entries(self):
         """How many strings hold the inputs of the tasks that have not ended."""
@@ -180,7 +200,7 @@ class Inside:
             one["count"]
             for _, entry in self._entries()
             for one in entry["ranges"]
-            if one["state"] in _UNENDED
+            if one["state"] in UNENDED
             and (entry["options"].then or entry["options"].notify or "origin" in entry["route"])
         )
 
@@ -221,8 +241,8 @@ class Inside:
 
     def task_expiry_s(self, task_id):
         name, offset = self._address(task_id).rsplit(".", 1)
-        for one in self._known_ranges(self._entry(name)):
-            if offset.isdigit() and int(offset) in _offsets(one):
+        for one in (one for _, entry in self._entries(name) for one in self._known_ranges(entry)):
+            if offset.isdigit() and int(offset) in offsets(one):
                 return self._expiry_s(f"result:{name}.{one['run']}") if "run" in one else math.inf
         return 0
 
@@ -324,7 +344,7 @@ class Inside:
     def has_recalls(self):
         """Whether a worker has yet to let go of a task that was cancelled."""
         return any(
-            "worker" in one and one["state"] not in _UNENDED
+            "worker" in one and one["state"] not in UNENDED
             for _, e in self._entries()
             for one in e["ranges"]
         )
@@ -343,8 +363,8 @@ class Inside:
         self._redis.zadd(self._key("leases"), {hand.consumer.name: 1 for hand in hands})
 
     def end_only_lease_now(self):
-        (holder,) = self._redis.zrange(self._key("leases"), 0, -1)
-        self._redis.zadd(self._key("leases"), {holder: self._now_ms()})
+        (worker,) = self._redis.zrange(self._key("leases"), 0, -1)
+        self._redis.zadd(self._key("leases"), {worker: self._now_ms()})
 
     def end_grace_period(self):
         """End the time that workers get to renew their leases, after a start or an outage."""
@@ -407,6 +427,18 @@ class Inside:
         with self._redis.pipeline() as both:
             both.flushall().hset(self._key("state"), "layout", LAYOUT).execute()
 
+    def double_first_task(self):
+        """Store one task again, as a faulty delivery would. No worker may have served the queue."""
+        first = self._key(min(self._names_starting("entry:")))
+        self._redis.eval(_COPY_FIRST_TASK, 2, first, self._key("entry:doubled"))
+
+    def lose_records(self):
+        """Make Redis forget the states of all tasks, as one that evicts keys may."""
+        self._redis.delete(*map(self._key, self._names_starting("entry:")))
+
+    def lose_inputs(self):
+        self._redis.delete(self._key("inputs"))
+
     def spoil_admission(self):
         """Put another program's value in a key that each admission reads."""
         self._redis.set(self._key("tenants"), "another program's")
@@ -463,21 +495,20 @@ class Inside:
         address = (self._redis.get(self._key("id:") + task_id) or task_id).decode()
         return address if "." in address else address + "."
 
-    def _entry(self, name):
-        encoded, *options = self._redis.eval(_RECORD, 1, self._key(f"entry:{name}"))
-        entry = json.loads(encoded.decode(errors="replace"))
-        return {"ranges": [], **entry, "options": decode_options(options[0] if options else b"{}")}
-
-    def _entries(self):
-        names = (name.removeprefix("entry:") for name in self._names_starting("entry:"))
-        return [(name, self._entry(name)) for name in names]
+    def _entries(self, *names):
+        """Those of these names, or else all, each as its name and its record."""
+        names = names or [name.removeprefix("entry:") for name in self._names_starting("entry:")]
+        keys = [self._key(f"entry:{name}") for name in names]
+        records = self._redis.eval(RECORD_AS_JSON + _READ_RECORDS, len(keys), *keys)
+        pairs = zip(names, records, strict=True)
+        return [(name, decode_record(record)) for name, record in pairs if record]
 
     def _known_ranges(self, entry):
         now_ms = self._now_ms()
         return [
             one
             for one in entry["ranges"]
-            if one["state"] in _UNENDED or one.get("expires", 0) > now_ms
+            if one["state"] in UNENDED or one.get("expires", 0) > now_ms
         ]
 
     def _now_ms(self):
@@ -485,7 +516,7 @@ class Inside:
         return seconds * 1000 + microseconds // 1000
 
     def _key(self, name):
-        return (self._prefix + name).encode(errors="surrogateescape")
+        return as_bytes(self._prefix + name)
 
     def _names_starting(self, *starts):
         return {name for name in self.key_names() if name.startswith(starts)}
@@ -514,9 +545,5 @@ def keys_of_files_and_jobs(redis):
     return {*redis.keys("*file*"), *redis.keys("*job*")}
 
 
-def _worker_name(holder):
-    return holder.decode().partition(" ")[0]
-
-
-def _offsets(stored_range):
-    return range(stored_range["first"], stored_range["first"] + stored_range["count"])
+def _worker_name(consumer):
+    return consumer.decode().partition(" ")[0]

@@ -239,7 +239,7 @@ class Rig:
     def await_delivery(self, queue="q"):
         """Wait until the one worker knows that Redis has all that a client has seen so far.
 
-        Its trips go one at a time, so it does by the time that it renews its lease again.
+        Its round trips go one at a time, so it does by the time that it renews its lease again.
         """
         _await_change(self.inside(queue).lease_ends)
 

@@ -3,15 +3,24 @@
 import os
 import pty
 import subprocess
+import tempfile
 
-from .rig import JITNEY
+from .rig import launcher
 
 
 def answering(rig, answer, *args):
     ours, theirs = pty.openpty()
     os.write(ours, answer)
-    options = {"env": rig.environment, "capture_output": True, "text": True, "timeout": 200}
-    done = subprocess.run([*JITNEY, *args], stdin=theirs, **options)
-    os.close(ours)
-    os.close(theirs)
-    return done
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process = launcher.start(
+            args, rig.folder, rig.environment, theirs, out.fileno(), err.fileno()
+        )
+        try:
+            process.wait(200)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+        for file in (out, err):
+            file.seek(0)
+        return subprocess.CompletedProcess(args, process.returncode, out.read(), err.read())
