@@ -230,6 +230,17 @@ def test_an_admitted_task_is_not_refused_when_it_is_sent_again_after_a_change(ri
     assert (task.result(30), [one["status"] for one in rig.results(1)]) == ("a long input", ["ok"])
 
 
+def test_two_readers_of_one_page_of_the_inbox_answer_each_entry_once(rig):
+    hand = Hand(rig.url)
+    for number in range(100):
+        rig.xadd(id=number, input="1", colour="red")
+    page = hand.read_inbox()
+    hand.admit_from(page, page.sent[70:80])  # As a purge of one tenant does.
+    hand.admit_from(page, page.sent)
+    hand.admit_inbox()
+    assert sorted(int(one["id"]) for one in rig.results(100)) == [*range(100)]
+
+
 def test_one_call_admits_only_a_few_large_entries(rig):
     hand = Hand(rig.url)
     for size in [1] * 31 + [2**21] * 8:

@@ -50,12 +50,11 @@ def test_a_look_up_finds_all_large_tasks_expired(hand, producer):
     assert producer.outcomes(ids) == ["expired"] * COUNT
 
 
-def test_all_large_tasks_outlive_their_consumer_group(inside, hand, tasks):
-    hold_all(hand)
-    inside.destroy_consumer_group()
-    hand.beat()
-    hand.upkeep()
-    assert len(hold_all(hand)) == COUNT
+def test_a_pull_reads_only_a_page_of_the_entries_that_it_takes_in_part(rig, hand, producer):
+    for tenant in range(16):
+        producer.send([bytes(PAGE_BYTES // 260)] * 64, tenant=tenant)
+    (pulled,) = hand.run(hand.pull_calls(room=512))
+    assert (len({task.entry for task in pulled.tasks}), pulled.stopped) == (5, "capped")
 
 
 def test_the_inbox_is_read_no_further_than_it_is_admitted(rig, inside, hand):
@@ -84,9 +83,9 @@ def ended(hand, producer):
 
 
 def test_a_task_that_is_sent_again_does_not_read_its_large_result(inside, producer, ended):
-    with inside.measure_work() as work:
-        assert producer.refusals(ended) == {}
-    assert work.results_read == 0
+    inside.spoil_results()
+    assert producer.refusals(ended) == {}
+    assert producer.refusals(producer.prepare_with_id(b"id", 1)) == {}
 
 
 def test_a_task_that_is_sent_again_gets_its_large_result_on_a_new_stream(rig, producer, ended):

@@ -109,11 +109,11 @@ def test_shares_do_not_drift_whatever_the_sizes_and_keys(rig, producer):
     assert served.total() > 4000
 
 
-def test_one_call_looks_through_only_so_many_tenants_backlogs(rig, inside):
-    hand, queue = Hand(rig.url, max_batch_size=128), rig.queue()
-    for tenant in "abcdefgh":
-        queue.submit(0, tenant=tenant, batch_key="rare")
-        queue.submit_many(range(2048), tenant=tenant, batch_key="common")
-    with inside.measure_work() as work:
-        assert hand.pull(128)
-    assert 0 < work.backlog_pages_read < 8 + 8
+def test_one_call_looks_through_only_so_many_tenants_backlogs(rig, producer):
+    hand = Hand(rig.url, max_batch_size=128)
+    for tenant in "abc":
+        producer.send([tenant], tenant=tenant, batch_key="rare")
+        producer.send_apart([tenant] * 2048, lambda one: {"tenant": one, "batch_key": "common"})
+    first, second = hand.run(hand.pull_calls(room=128, count=2))
+    assert (inputs(first.tasks), first.stopped) == (["a", "b"], "capped")
+    assert inputs(second.tasks) == ["c"]

@@ -90,19 +90,6 @@ def test_after_a_silence_live_workers_get_time_to_renew(rig, inside):
     assert slow.finish(held) == 0
 
 
-def test_tasks_outlive_their_consumer_group(rig, inside):
-    hand = Hand(rig.url)
-    rig.queue().submit_many(range(100))
-    hand.start(held := hand.pull(10))
-    inside.destroy_consumer_group()
-    with pytest.raises(BrokerUnavailable, match="NOGROUP"):
-        hand.pull(10)
-    assert hand.lost_among(held) == held
-    hand.upkeep()
-    assert hand.serve(100) == list(range(100))
-    rig.assert_drained()
-
-
 def test_results_ids_chunks_and_reply_streams_go_after_their_time_with_no_reader(rig, inside):
     hand, queue = Hand(rig.url, result_ttl_s=0.3), rig.queue()
     queue.submit("first", id="doc", reply_to="unread", stream=True)
@@ -221,9 +208,9 @@ def test_an_output_of_any_length_can_be_looked_up(rig, length):
     assert rig.queue().task(task.id).result(0) == bytes(length)
 
 
-def test_more_than_a_page_of_unknown_tasks_returns_oldest_first(rig):
+def test_more_than_a_page_of_unknown_tasks_returns_oldest_first(rig, producer):
     hand, served = Hand(rig.url), []
-    rig.queue().submit_many(range(250))
+    producer.send_apart(range(250))
     hand.pull(250)
     for _ in range(3):
         hand.beat()

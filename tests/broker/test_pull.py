@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from support.hand import Hand, inputs
+from support.hand_clients import HandProducer
 from support.layout import MAX_ENTRIES_PER_PULL, PAGE_BYTES
 from support.rig import Counts
 from support.waiting import until
@@ -34,10 +35,10 @@ def test_a_pull_stops_at_its_room_and_never_skips_a_large_task(rig):
     assert [hand.serve(8), hand.serve(1), hand.serve(8)] == [[3, 30], [1], [1]]
 
 
-def test_a_round_trip_is_capped_in_bytes_and_in_tasks(rig):
-    hand, queue = Hand(rig.url), rig.queue()
-    queue.submit_many([bytes(3 * PAGE_BYTES // 8)] * 4)
-    queue.submit_many(range(MAX_ENTRIES_PER_PULL + 144))
+def test_a_pull_is_capped_in_bytes_and_in_entries(rig, producer):
+    hand = Hand(rig.url)
+    producer.send([bytes(3 * PAGE_BYTES // 8)] * 4)
+    producer.send_apart(range(MAX_ENTRIES_PER_PULL + 144))
     assert [len(hand.pull(5000)) for _ in range(3)] == [3, MAX_ENTRIES_PER_PULL, 145]
 
 
@@ -87,11 +88,7 @@ def test_draining_and_returning_earns_a_tenant_nothing(rig):
 def test_a_pull_costs_the_same_with_10_tenants_as_with_10000_and_they_leave_no_keys(rig, inside):
     def commands_for_a_pull(name, tenants):
         hand = Hand(rig.url, queue=name, max_batch_size=4)
-        with rig.redis.pipeline(transaction=False) as pipeline:
-            for number in range(10_000):
-                pipeline.xadd(f"jitney:{{{name}}}:tasks", {"input": 1, "tenant": number % tenants})
-            pipeline.execute()
-        hand.admit_inbox()
+        HandProducer(rig.url, name).send_apart(range(10_000), lambda n: {"tenant": n % tenants})
         with inside.measure_work() as work:
             tasks = hand.pull(64)
         hand.finish(tasks)
@@ -203,10 +200,10 @@ def test_tenants_that_are_otherwise_equal_go_in_the_order_of_their_arrival(rig):
     assert hand.serve() == names
 
 
-def test_later_calls_of_a_round_trip_take_the_room_that_the_first_has_left(rig):
+def test_later_calls_of_a_round_trip_take_the_room_that_the_first_has_left(rig, producer):
     room = 2 * MAX_ENTRIES_PER_PULL + 88
     hand = Hand(rig.url, max_batch_size=room)
-    rig.queue().submit_many(range(room + 400))
+    producer.send_apart(range(room + 400))
     *pulls, last = hand.run(hand.pull_calls(room, count=4))
     capped = (MAX_ENTRIES_PER_PULL, "capped")
     assert [(len(one.tasks), one.stopped) for one in pulls] == [capped, capped, (88, "")]

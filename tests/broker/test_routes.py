@@ -167,6 +167,7 @@ def test_each_way_of_ending_gives_one_notice(rig, forward):
     rig.xadd(id="rejected", input="1", notify="n", priority="urgent")
     rig.xadd(id="ok", input="2", notify="n")  # A conflict ends no task.
     q.admit_inbox()
+    forward("q")  # A purge drops the notices that are held.
     rig.xadd(id="purged", input="1", notify="n")
     assert rig.cli("queue", "purge", "q", "--yes").returncode == 0
     forward("q")
@@ -224,15 +225,39 @@ def test_the_wire_takes_then_as_json_and_keeps_the_codec(rig, forward):
     assert n.serve() == [{"queue": "q", "id": "w", "status": "ok", "output": {"a": 1}}]
 
 
-def test_a_name_that_only_scripts_take_for_a_queues_holds_up_nothing(rig, forward):
+@pytest.mark.parametrize(
+    "route", [{"then": b'["\xff\\u00a0"]'}, {"then": '["\\ud800"]'}, {"notify": b"\xfe"}], ids=str
+)
+def test_a_name_that_no_queue_can_have_is_refused_and_holds_up_nothing(rig, route):
     q = Hand(rig.url)
-    rig.xadd(id="w", input="1", then=b'["\xff\\u00a0"]', notify=b"\xfe")
+    rig.xadd(input="1", **route)
+    rig.xadd(input="2")
     q.admit_inbox()
-    q.serve()
-    forward("q")
-    assert rig.queue().task("w").cancel()
-    forward("q")
+    assert ([one["code"] for one in rig.results(1)], q.serve()) == (["invalid_task"], [2])
     rig.assert_drained()
+
+
+def test_results_that_end_in_one_step_each_give_their_own_notice(rig, producer, forward):
+    q, n = hands(rig, "qn")
+    ids = producer.send([0], notify="n") + producer.send([1, 2, 3], notify="n")
+    lone, first, *rest = q.pull()
+    q.finish([lone, *rest])
+    q.finish([first])
+    forward("q")
+    assert sorted((one["output"], one["id"].encode()) for one in n.serve()) == [*enumerate(ids)]
+
+
+def test_the_notices_of_neighbours_keep_their_own_codecs(rig, forward):
+    q, n = hands(rig, "qn")
+    with rig.redis.pipeline() as both:
+        for name in "ab":
+            both.xadd("jitney:{q}:tasks", {"id": name, "input": "1", "notify": "n"})
+        both.execute()
+    q.admit_inbox()
+    first, second = q.pull()
+    q.end([(first, b"1"), (second, Failure("error", "handler_error", "broken"))])
+    forward("q")
+    assert [(one["id"], one["status"]) for one in n.serve()] == [("a", "ok"), ("b", "error")]
 
 
 @pytest.mark.parametrize(
@@ -269,15 +294,18 @@ def test_deleting_a_stage_that_has_no_worker_ends_the_chains_that_wait_there(rig
     assert (task.status(), task.details) == ("cancelled", {"queue": "typo"})
 
 
-def test_a_queue_whose_results_are_held_up_is_not_deleted(rig, forward):
-    q, b = Hand(rig.url), Hand(rig.url, queue="b", max_queue_size=1)
-    rig.queue().submit_many(["x", "y"], then=["b"])
+def test_deleting_a_queue_counts_and_cancels_its_chains_under_way(rig, forward):
+    q, b = Hand(rig.url), Hand(rig.url, queue="b", max_queue_size=2)
+    rig.queue().submit_many(range(5), then=["b", "c"])
     q.serve()
     q.leave()
-    assert "wait for room in another queue" in rig.cli("queue", "delete", "q", "--yes").stderr
-    assert b.serve() == ["x"]
     forward("q")
-    assert b.serve() == ["y"]
+    b.start(running := b.pull(1))
+    assert "5 chains" in rig.cli("queue", "delete", "q", "--yes").stdout
+    assert (b.finish(running), b.pull()) == (1, [])
+    forward("b")
+    rig.assert_drained("b")
+    assert rig.key_names("q") == rig.key_names("c") == set()
 
 
 def test_a_jobs_rows_at_later_stages_make_no_room_in_their_queue(rig, forward):

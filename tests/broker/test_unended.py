@@ -75,12 +75,16 @@ def test_a_purge_cancels_a_tenants_unstarted_tasks_wherever_they_are(rig, operat
     ids, held = everywhere(rig, hand, "ab")
     doomed = ids["a"]["waiting"] + ids["a"]["delayed"]
     assert (operator.purge(b"a"), operator.purge(b"a")) == (len(doomed), 0)
+    asked_for = hand.beat(held["a"] + held["b"])
+    assert asked_for.purged == {*held["a"][2:6], *held["a"][7:]}
+    hand.hand_back(asked_for.purged)
     assert statuses(rig, doomed) == {"cancelled"}
     assert [result["status"] for result in rig.results(2, "a")] == ["cancelled"] * 2
     assert statuses(rig, ids["a"]["running"]) == {"running"}
     assert len(list(operator.oldest_first(b"b"))) == len(doomed) + 3
 
-    assert hand.beat(held["a"] + held["b"]).tally == {"cancelled": len(doomed)}
+    tallies = asked_for.tally, hand.beat(held["a"] + held["b"]).tally
+    assert sum(map(Counter, tallies), Counter()) == {"cancelled": len(doomed)}
     assert hand.lost_among(held["a"] + held["b"]) == held["a"][2:6] + held["a"][7:]
     assert operator.purge() == len(doomed)
     assert hand.finish([task for tasks in held.values() for task in (*tasks[:2], tasks[6])]) == 0
@@ -143,6 +147,8 @@ def test_tasks_that_move_during_a_purge_do_not_escape_it(rig, operator):
 
     operator.before_each_call = move
     assert operator.purge() == 808
+    assert hand.purged_among(held) == held
+    hand.hand_back(held)
     assert (len(held) < 8, statuses(rig, ids)) == (True, {"cancelled"})
 
 

@@ -56,7 +56,7 @@ def test_a_redis_that_stays_away_is_an_error_not_a_hang(rig, monkeypatch):
     assert "returns when its lease ends" in worker.output
 
 
-@pytest.mark.parametrize("trouble", ["cut", "swallow", "script flush", "group destroyed"])
+@pytest.mark.parametrize("trouble", ["cut", "swallow", "script flush", "workers lost"])
 def test_work_resumes_with_no_reload(rig, trouble):
     proxy = rig.proxy()
     worker = rig.worker(redis_url=proxy.url, option="batch_s=0.01")
@@ -72,7 +72,7 @@ def test_work_resumes_with_no_reload(rig, trouble):
     elif trouble == "script flush":
         rig.redis.script_flush()
     else:
-        rig.inside().destroy_consumer_group()
+        rig.inside().lose_workers()
     assert queue.submit("after").result(60) == "AFTER"
     assert [task.result(60) for task in tasks] == texts
     assert sorted(int(result["output"][1:]) for result in rig.results(2000, "me")) == list(
@@ -101,6 +101,23 @@ def test_a_lost_reply_means_one_run_and_one_answer(rig, lost):
     assert queue.submit("after").result(30) == "AFTER"
     rig.assert_drained()
     assert (proxy.replies_lost, len(rig.results(1, "me"))) == (1, 1)
+    assert rig.seen() == ["warm", "needle", "after"]
+
+
+@pytest.mark.parametrize("task_id", [None, "chosen"])
+def test_a_submit_whose_reply_is_lost_runs_once_though_its_result_has_expired(rig, task_id):
+    proxy = rig.proxy()
+    rig.worker()
+    queue = rig.queue(url=proxy.url)
+    queue.submit("warm").result(30)
+    known = rig.inside().task_ids()
+
+    def has_come_and_gone():
+        return "needle" in rig.seen() and rig.inside().task_ids() == known
+
+    proxy.lose_reply_if = lambda request, reply: b"needle" in request and until(has_come_and_gone)
+    queue.submit("needle", id=task_id, result_ttl=0.01)
+    assert (queue.submit("after").result(30), proxy.replies_lost) == ("AFTER", 1)
     assert rig.seen() == ["warm", "needle", "after"]
 
 

@@ -222,6 +222,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
             able = [worker for worker in storm.workers if worker not in storm.paused]
             storm.strike(kind, rng.choice(able if victims is True else victims))
             struck[kind] += 1
+            rig.inside().assert_consistent()
     assert storm.sent == TASKS
     while not runs_repeated_by_faults(rig.journal()):  # A short storm's faults may all miss.
         storm.send(160)

@@ -128,10 +128,16 @@ class Hand:
         while self.upkeep_once() == 0:
             pass
 
+    def read_inbox(self):
+        return self.connection.call(inbox.read(self.consumer.keys))
+
+    def admit_from(self, page, sent):
+        self.run(inbox.admit(self.consumer.keys, page, sent))
+
     def admit_inbox_once(self):
         """Returns how many entries remain."""
-        page = self.connection.call(inbox.read(self.consumer.keys))
-        self.run(inbox.admit(self.consumer.keys, page, page.sent))
+        page = self.read_inbox()
+        self.admit_from(page, page.sent)
         return page.length - len(page.sent)
 
     def admit_inbox(self):

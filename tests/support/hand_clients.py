@@ -18,6 +18,7 @@ from jitney.broker.payloads import Payloads
 from jitney.broker.redis.calls import Call
 from jitney.broker.redis.connection import Connection
 from jitney.broker.unended import UnendedTasks
+from jitney.client.encoding import check_options
 from jitney.config import load_client
 
 from .layout import MAX_TASKS_PER_CALL
@@ -53,12 +54,14 @@ class HandProducer:
 
     def prepare(self, values, rows=None, **options):
         """With `rows`, the entries are as `map` makes them."""
-        checked = read_options((name, str(value)) for name, value in options.items())
-        replies, sent = entries.reply_names(self._reply, checked), []
+        return self._admission(list(self._entries(values, rows, options)))
+
+    def _entries(self, values, rows, options):
+        checked = check_options(options)
+        replies = entries.reply_names(self._reply, checked)
         for inputs in entries.split([codec.encode(value) for value in values]):
             digests = b"" if (self._rows if rows is None else rows) else entries.digests_of(inputs)
-            sent.append(NewEntry(next(_NAMES), checked, Payloads.of(inputs), replies, digests))
-        return self._admission(sent)
+            yield NewEntry(next(_NAMES), checked, Payloads.of(inputs), replies, digests)
 
     def prepare_with_id(self, task_id, value):
         """Like a client's task with a chosen id, it has no reply stream until someone waits."""
@@ -83,6 +86,11 @@ class HandProducer:
         values, step = list(values), MAX_TASKS_PER_CALL
         pages = [values[first : first + step] for first in range(0, len(values), step)]
         return self.admit([self.prepare(page, **options) for page in pages])
+
+    def send_apart(self, values, options_of=lambda value: {}):
+        """Admit each task in an entry of its own, as lone submits do, and return their ids."""
+        sent = (entry for one in values for entry in self._entries([one], None, options_of(one)))
+        return self.admit([self._admission(some) for some in entries.calls_of(sent)])
 
     def look_up_once(self, ids):
         """The answer may stop short."""

@@ -69,8 +69,6 @@ class Work:
 
     commands: int = 0
     inbox_entries_read: int = 0
-    results_read: int = 0
-    backlog_pages_read: int = 0
     tenant_pages_read: int = 0
     whole_tables_read: int = 0
 
@@ -436,8 +434,18 @@ class Inside:
         """Make Redis forget the states of all tasks, as one that evicts keys may."""
         self._redis.delete(*map(self._key, self._names_starting("entry:")))
 
+    def lose_workers(self):
+        """Make Redis forget the workers' leases and counts, and the signals that they wait for."""
+        names = self._names_starting("leases", "worker:", "receipts:", "idle", "signals")
+        self._redis.delete(*map(self._key, names))
+
     def lose_inputs(self):
         self._redis.delete(self._key("inputs"))
+
+    def spoil_results(self):
+        """Make any script fail that reads a stored result."""
+        for key in map(self._key, self._names_starting("result:")):
+            self._redis.pipeline().delete(key).rpush(key, "another program's").execute()
 
     def spoil_admission(self):
         """Put another program's value in a key that each admission reads."""
@@ -467,8 +475,6 @@ class Inside:
         counts = {name.removeprefix("cmdstat_"): one["calls"] for name, one in stats.items()}
         work.commands = sum(counts.values())
         work.inbox_entries_read = counts.get("xrange", 0)
-        work.results_read = counts.get("get", 0)
-        work.backlog_pages_read = counts.get("hmget", 0)
         work.tenant_pages_read = counts.get("hscan", 0)
         work.whole_tables_read = counts.get("hgetall", 0)
 

@@ -95,7 +95,9 @@ def assert_consistent(redis, prefix, pattern):
     _check_totals(keys, implied)
     _check_turns(keys)
     _check_ids(keys, records)
-    runs = {f"{name}.{one.get('run')}" for name, entry in records.items() for one in entry["ranges"]}
+    runs = {
+        f"{name}.{one.get('run')}" for name, entry in records.items() for one in entry["ranges"]
+    }
     assert _under("result:", keys).keys() <= runs
 
 
