@@ -1,5 +1,6 @@
 """The public inbox: reading what was sent with a plain XADD, and admitting it as entries."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -56,11 +57,15 @@ def admit(
     """
     made = list(_entries(sent))
     inbox_ids = {entry.name: ids for entry, ids in made}
-    for number, some in enumerate(entries.calls_of(entry for entry, _ in made), page.number):
-        args: dict[str, Any] = {"page": number, "cancel": cancel}
+    number = page.number
+    for some in entries.calls_of(entry for entry, _ in made):
+        # It is random, so that no call can follow on from one that another reader has made.
+        next_number = secrets.randbits(48)
+        args: dict[str, Any] = {"page": number, "next_page": next_number, "cancel": cancel}
         args["entries"] = [entry.header() for entry in some]
         args["inbox_ids"] = [inbox_id for entry in some for inbox_id in inbox_ids[entry.name]]
         yield script("worker/admit_inbox", keys, args, entries.blobs_of(some))
+        number = next_number
 
 
 def admit_all(connection: Connection, keys: Keys, retry_s: float) -> Iterator[None]:

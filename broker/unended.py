@@ -108,7 +108,9 @@ class UnendedTasks:
                 count += cancelled
                 marked += (producer.Range(name.decode(), *rest) for name, *rest in ranges)
         still_held = producer.await_recalls(self._keys, marked, self._call)
-        return count + still_held + self._total("purged") - purged_before
+        # One that is handed back between these two calls is among both.
+        recalled = still_held + self._total("purged") - purged_before
+        return count + min(recalled, sum(one.count for one in marked))
 
     def cancel_chains(self, tenant: bytes | None = None) -> int:
         """Cancel the chains that began here and have gone on, or that wait here to go on."""

@@ -84,7 +84,7 @@ def notices(source: str, message: Message, max_input_bytes: int) -> NewEntry:
             continue
         inputs.append(codec.encode(notice, encoding))
     return NewEntry(
-        f"notice:{source}:{message.serial - message.first}",
+        f"notice:{source}:{message.serial}",
         message.options.inherited(codec=encoding),
         Payloads.of(inputs),
         traceparents=message.traceparents,

@@ -104,7 +104,7 @@ local function fronts_of(q, pull)
   for level = 0, 2 do
     fronts[level] = front_of(q, pull, level)
   end
-  if pull.turns >= MAX_TURNS then
+  if pull.turns >= MAX_TURNS or next(fronts) and queue.page_is_full(q) then
     pull.stopped = 'capped'
   end
   return fronts

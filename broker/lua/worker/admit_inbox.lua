@@ -37,7 +37,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   for _, sent in ipairs(args.entries) do
     count = count + admit(q, admission.read(sent, blobs), args.cancel)
   end
-  queue.set(q, 'inbox_page', queue.integer(args.page + 1))
+  queue.set(q, 'inbox_page', queue.integer(args.next_page))
   return function()
     queue.bulk('XDEL', q.prefix .. 'tasks', args.inbox_ids)
     return count

@@ -96,8 +96,13 @@ local function unthrottle(q)
   queue.bulk('ZREM', buckets, call('ZRANGE', buckets, '-inf', queue.integer(q.now_us), 'BYSCORE', 'LIMIT', '0', '2000'))
 end
 
-local function unpin_lane(q, key)
-  for _, member in ipairs(call('ZRANGE', key, '0', PAGE)) do
+local function unpin_lane(q, scope, level, tenant)
+  local key = lanes.key(q, scope, level, tenant)
+  local members = call('ZRANGE', key, '0', PAGE)
+  if not members[1] then -- Redis has lost the lane, or its tasks.
+    call('ZREM', lanes.turns_key(q, scope, level), tenant)
+  end
+  for _, member in ipairs(members) do
     local entry = lanes.range_of(q, member)
     if entry then
       entries.touch(q, entry)
@@ -119,7 +124,7 @@ local function tidy_scopes(q)
       for _, tenant in ipairs(call('ZRANGE', lanes.turns_key(q, scope, level), '0', is_gone and PAGE or '0')) do
         is_used, has_more = true, has_more or is_gone
         if is_gone and not queue.page_is_full(q) then
-          unpin_lane(q, lanes.key(q, scope, level, tenant))
+          unpin_lane(q, scope, level, tenant)
         end
       end
     end
