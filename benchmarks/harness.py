@@ -35,13 +35,25 @@ def redis_server() -> Iterator[str]:
 
 
 @contextmanager
-def worker(
+def starting_worker(
     url: str, queue: str, handler: str, *flags: str, **variables: str
 ) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-P", "-m", "jitney.cli", "worker", f"{queue}={handler}", *flags]
     environment = os.environ | {"JITNEY_REDIS_URL": url, "JITNEY_LOG_LEVEL": "error"} | variables
     process = subprocess.Popen(command, cwd=ROOT, env=environment)
     try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def worker(
+    url: str, queue: str, handler: str, *flags: str, **variables: str
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A worker that is ready."""
+    with starting_worker(url, queue, handler, *flags, **variables) as process:
         with closing(QueueAdmin(url, queue)) as admin:
             while not any(
                 listed.name.endswith(f"-{process.pid}") and listed.is_ready and not listed.loading
@@ -51,9 +63,6 @@ def worker(
                     raise SystemExit(f"the worker for {handler} did not start")
                 time.sleep(0.1)
         yield process
-    finally:
-        process.terminate()
-        process.wait()
 
 
 def interleave(

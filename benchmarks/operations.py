@@ -11,7 +11,7 @@ import redis
 
 from jitney import JitneyError, Queue, Task
 from jitney.base import codec
-from jitney.broker import producer
+from jitney.base.options import Options
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.consumer import Consumer
 from jitney.broker.keys import Keys
@@ -20,7 +20,7 @@ from jitney.broker.unended import UnendedTasks
 from jitney.config import QueueSettings, Settings, load_client
 
 from .harness import Row, check, worker
-from .scale import MAX_STALL_MS, longest_script, watch_scripts
+from .scale import MAX_STALL_MS, longest_script, submit_call, watch_scripts
 
 _DEEP, _TENANTS, _CALL = 1_000_000, 10_000, 100
 _INPUT = codec.encode(f"task {0:027}")
@@ -41,8 +41,10 @@ def purge_stalls(url: str) -> Iterator[Row]:
         steps = {
             "100 estimates": lambda: all(queue.task(last_id).estimate() for _ in range(100)),
             "listing them": lambda: sum(1 for _ in tasks.oldest_first()) == _DEEP,
-            "purging one tenant": lambda: tasks.purge(b"tenant-7") > 0,
-            "purging the rest": lambda: tasks.purge() > 0 and admin.figures()[:4] == (0, 0, 0, 0),
+            "purging one tenant": lambda: tasks.cancel_unstarted(b"tenant-7") > 0,
+            "purging the rest": lambda: (
+                tasks.cancel_unstarted() > 0 and admin.figures()[:4] == (0, 0, 0, 0)
+            ),
         }
         for what, step in steps.items():
             watch_scripts(server, slower_than_us=100)
@@ -58,28 +60,25 @@ def purge_stalls(url: str) -> Iterator[Row]:
 
 
 def _fill(url: str, server: Any) -> str:
-    """Of ten calls, six send tasks, two rows, one delayed tasks, and one goes to the inbox."""
-    keys, reply = Keys("q"), producer.private_reply_name()
-    holder = Consumer("q", Settings(lease_s=0.5), QueueSettings(max_queue_size=2 * _DEEP))
+    """Of ten calls, eight send tasks, one delayed tasks, and one goes to the inbox."""
+    keys = Keys("q")
+    consumer = Consumer("q", Settings(lease_s=0.5), QueueSettings(max_queue_size=2 * _DEEP))
     with closing(Connection(url, "q")) as connection:
-        connection.call(holder.heartbeat([], {}, True))
+        connection.call(consumer.heartbeat([], {}, True))
         for call in range(_DEEP // _CALL):
             kind, tenant = call % 10, f"tenant-{call % _TENANTS}"
-            options = ("tenant", tenant, *(("delay", "3600") if kind == 1 else ()))
             if kind == 0:
                 with server.pipeline(transaction=False) as pipeline:
                     for _ in range(_CALL):
                         fields = {"input": _INPUT, "codec": "msgpack", "tenant": tenant}
                         pipeline.xadd(keys.inbox, fields)
                     pipeline.execute()
-            elif kind in (2, 3):
-                connection.call(
-                    producer.admit_rows(keys, reply, options, b"%d" % call, [_INPUT] * _CALL)
-                )
             else:
-                tasks = [(b"%d-%d" % (call, number), _INPUT) for number in range(_CALL)]
-                connection.call(producer.admit(keys, reply, options, tasks))
-    return tasks[-1][0].decode()
+                submit, last_id = submit_call(
+                    _CALL, Options(tenant=tenant, delay=3600 * (kind == 1))
+                )
+                connection.call(submit)
+    return last_id.decode()
 
 
 def estimates(url: str) -> Iterator[Row]:

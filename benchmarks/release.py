@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from .harness import ROOT, Row, check, interleave, redis_server, spread, worker
+from .harness import ROOT, Row, check, interleave, redis_server, spread, starting_worker
 
 RELEASE = "bb7ddca74c3964448e622d532eaa0a5955468242"
-_LONE, _BULK = 100, 20_000
+_LONE, _IDLE, _BULK = 100, 500, 20_000
 
 # It uses only the public client, so both versions can run it.
 _CLIENT = f"""
@@ -20,14 +20,17 @@ import sys
 from jitney import Queue
 lone, bulk = Queue("accelerator", sys.argv[1]), Queue("noop", sys.argv[1])
 texts = [f"task {{number:027}}" for number in range({_BULK})]
+ways = {{
+    "lone": ({_LONE}, lambda some: [lone.submit(text).result() for text in some]),
+    "idle": ({_IDLE}, lambda some: [bulk.submit(text).result() for text in some]),
+    "many": ({_BULK}, lambda some: [task.result() for task in bulk.submit_many(some)]),
+    "map": ({_BULK}, lambda some: list(bulk.map(some))),
+    "job": ({_BULK}, lambda some: list(bulk.submit_job(some).results())),
+    "chain": ({_BULK // 4}, lambda some: list(bulk.map(some, then=["noop"]))),
+}}
 while line := sys.stdin.readline():
-    if line == "lone\\n":
-        outputs = [lone.submit(text).result() for text in texts[:{_LONE}]]
-    elif line == "map\\n":
-        outputs = list(bulk.map(texts))
-    else:
-        outputs = [task.result() for task in bulk.submit_many(texts)]
-    print(outputs == (texts[:{_LONE}] if line == "lone\\n" else texts), flush=True)
+    count, way = ways[line.strip()]
+    print(way(texts[:count]) == texts[:count], flush=True)
 """
 
 
@@ -43,8 +46,11 @@ def beside_the_release(_: str) -> Iterator[Row]:
         with _version() as ours, _version(PYTHONPATH=folder) as released:
             for work, count, what, most in (
                 ("lone", _LONE, "a lone task on the simulated accelerator", 1.1),
-                ("many", _BULK, "no-op tasks through `submit_many`", 1.2),
-                ("map", _BULK, "no-op rows through `map`", 1.2),
+                ("idle", _IDLE, "an idle round trip", 0.65),
+                ("many", _BULK, "no-op tasks through `submit_many`", 1.0),
+                ("map", _BULK, "no-op rows through `map`", 1.0),
+                ("job", _BULK, "no-op rows of a job", 1.0),
+                ("chain", _BULK // 4, "no-op chains of two stages", 1.0),
             ):
                 contenders = {"ours": partial(ours, work), "released": partial(released, work)}
                 interleave(contenders, rounds=1)
@@ -66,7 +72,7 @@ def _version(**variables: str) -> Iterator[Callable[[str], None]]:
         url = stack.enter_context(redis_server())
         for name in ("accelerator", "noop"):
             served = (name, f"benchmarks.handlers:{name}", "--max-batch-size", "64")
-            stack.enter_context(worker(url, *served, **variables))
+            stack.enter_context(starting_worker(url, *served, **variables))
         client = stack.enter_context(
             subprocess.Popen(
                 [sys.executable, "-P", "-c", _CLIENT, url],

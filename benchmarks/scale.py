@@ -1,5 +1,6 @@
 """What a deep backlog and many tenants cost: speed, Redis's memory, and its longest stall."""
 
+import hashlib
 import itertools
 import signal
 import subprocess
@@ -12,18 +13,32 @@ import redis
 
 from jitney import Queue
 from jitney.base import codec
-from jitney.broker import producer
+from jitney.base.options import Options
+from jitney.broker import entries, producer
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.keys import Keys
+from jitney.broker.payloads import Payloads
 from jitney.broker.redis import scripts
+from jitney.broker.redis.calls import Call
 from jitney.broker.redis.connection import Connection
-from jitney.client.encoding import ids_after, random_stem
 
 from .harness import Row, check, compare, redis_server, until, worker
 
 _TURN, _DEEP, _TENANTS = 10_000, 1_000_000, 10_000
 _INPUT = codec.encode(f"task {0:027}")
 _MAX_BYTES, MAX_STALL_MS = 400, 20
+_REPLY, _NAMES = producer.private_reply_name(), entries.new_names()
+
+
+def submit_call(count: int, options: Options) -> tuple[Call[producer.Refusals], bytes]:
+    """The call with which `submit_many` sends so many tasks to the queue q, and the last id."""
+    sent = [
+        entries.NewEntry(
+            next(_NAMES), options, Payloads.of(inputs), _REPLY.encode(), entries.digests_of(inputs)
+        )
+        for inputs in entries.split([_INPUT] * count)
+    ]
+    return producer.admit(Keys("q"), sent, _REPLY, retry_s=20), sent[-1].task_ids()[-1]
 
 
 class _Backlog:
@@ -33,23 +48,17 @@ class _Backlog:
         self.server: Any = redis.Redis.from_url(url)
         self._process = process
         self._connection, self._admin = Connection(url, "q"), QueueAdmin(url, "q")
-        self._reply, self._ids = producer.private_reply_name(), ids_after(random_stem())
         self._tenants = itertools.cycle([f"tenant-{number}" for number in range(tenants)])
 
     def fill(self, waiting: int, together: int) -> None:
         """Submit tasks, so many to a call and each call as the next tenant, until so many wait."""
         missing = waiting - self._admin.figures().waiting
         calls = (
-            producer.admit(
-                Keys("q"),
-                self._reply,
-                ("tenant", next(self._tenants)),
-                [(next(self._ids), _INPUT) for _ in range(together)],
-            )
+            submit_call(together, Options(tenant=next(self._tenants)))[0]
             for _ in range(0, missing, together)
         )
-        while trip := list(itertools.islice(calls, 50)):
-            check(not any(one.refused for one in self._connection.pipeline(trip)), "admission")
+        while some := list(itertools.islice(calls, 50)):
+            check(not any(self._connection.pipeline(some)), "admission")
 
     def serve(self) -> float:
         """The seconds that a turn's tasks take. The last twentieth is left, to keep it busy."""
@@ -129,7 +138,7 @@ def stalls(url: str) -> Iterator[Row]:
             for options in ({}, {"delay": 1}, {"delay": 100, "ttl": 1}):
                 _send_plainly(server, 0, options)
             until(lambda: admin.ended_so_far() == 3 * _TENANTS)
-            for options in ({}, {"ttl": 3600}):  # Rows with a ttl are stored as ordinary tasks.
+            for options in ({}, {"ttl": 3600}):
                 inputs = [0, 1, *[0] * 5000]
                 unwanted = queue.map(inputs, len(inputs), tenant="leaves early", **options)
                 next(unwanted)
@@ -155,7 +164,10 @@ def watch_scripts(server: Any, slower_than_us: int = 1000) -> None:
 
 def longest_script(server: Any) -> tuple[float, str]:
     """Its milliseconds and its name, since `watch_scripts`."""
-    names = {scripts.digest(name).encode(): name for name in scripts.NAMES}
+    names = {
+        hashlib.sha1(scripts.bundle(name).encode()).hexdigest().encode(): name
+        for name in scripts.NAMES
+    }
     runs = [(one["duration"], one["command"].split()[1:2]) for one in server.slowlog_get(100_000)]
     return max((us / 1000, names[word[0]]) for us, word in runs if word and word[0] in names)
 

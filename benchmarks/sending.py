@@ -1,4 +1,4 @@
-"""The two ways to send many inputs. `map` sends rows, which Redis may store several to an entry."""
+"""The ways to send many inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,3 +23,13 @@ def as_rows(queue: Queue, inputs: list[Any], window: int = 1024) -> None:
 def as_tasks(queue: Queue, inputs: list[Any], result_ttl: float | None = None) -> None:
     tasks = queue.submit_many(inputs, result_ttl=result_ttl)
     check([task.result() for task in tasks] == inputs, "submit_many")
+
+
+def as_job(queue: Queue, inputs: list[Any]) -> None:
+    job = queue.submit_job(inputs)
+    check(list(job.results()) == inputs, "a job")
+    job.delete()
+
+
+def as_chains(queue: Queue, inputs: list[Any], then: str) -> None:
+    check(list(queue.map(inputs, then=[then])) == inputs, "a chain")

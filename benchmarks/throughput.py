@@ -10,34 +10,53 @@ from functools import partial
 from typing import Any
 from urllib.request import urlopen
 
+import redis
+
 from jitney import AsyncQueue, Queue
 from jitney.broker.redis.embedded import free_port
 from jitney.cli.sample import sentences
 
 from .bare_loop import bare_loop
 from .harness import Row, check, compare, interleave, spread, worker
-from .sending import Way, as_rows, as_tasks, numbered
+from .sending import Way, as_chains, as_job, as_rows, as_tasks, numbered
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def noop(url: str) -> Iterator[Row]:
-    inputs = numbered(40_000)
+    inputs, served = numbered(40_000), ("benchmarks.handlers:noop", "--max-batch-size", "64")
     with (
-        worker(url, "noop", "benchmarks.handlers:noop", "--max-batch-size", "64"),
+        worker(url, "noop", *served),
+        worker(url, "next", *served),
         bare_loop(url, batch=64, window=1024) as bare,
         Queue("noop", url) as queue,
     ):
-        contenders = {
-            "rows": lambda: as_rows(queue, inputs),
-            "bare": lambda: check(bare(inputs) == inputs, "the bare loop"),
-            "tasks": lambda: as_tasks(queue, inputs),
+        ways = {
+            "rows through `map`": (3, partial(as_rows, queue, inputs)),
+            "rows of a job": (3, partial(as_job, queue, inputs)),
+            "tasks through `submit_many`": (1.5, partial(as_tasks, queue, inputs)),
+            "chains of two stages": (1, partial(as_chains, queue, inputs, "next")),
         }
+        contenders: dict[str, Callable[[], None]] = {name: way for name, (_, way) in ways.items()}
+        contenders["bare"] = lambda: check(bare(inputs) == inputs, "the bare loop")
         interleave(contenders, rounds=1)
         seconds = interleave(contenders, rounds=5)
-    for unit, way, target in (("rows", "map", 2), ("tasks", "submit_many", 0.6)):
-        what = f"no-op {unit} through `{way}`, against a bare loop"
-        yield compare(what, len(inputs), f"{unit}/s", seconds[unit], seconds["bare"], target)
+        spent = [_redis_cpu_s(url, contenders["rows through `map`"]) for _ in range(5)]
+    for name, (target, _) in ways.items():
+        what = f"no-op {name}, against a bare loop"
+        yield compare(what, len(inputs), "tasks/s", seconds[name], seconds["bare"], target)
+    each_us = 1e6 * statistics.median(spent) / len(inputs)
+    yield Row(
+        "Redis's time for a row of `map`", f"{each_us:.1f} us", target="2 us", met=each_us <= 2
+    )
+
+
+def _redis_cpu_s(url: str, work: Callable[[], None]) -> float:
+    with redis.Redis.from_url(url) as server:
+        before: Any = server.info("cpu")
+        work()
+        after: Any = server.info("cpu")
+    return float(sum(after[name] - before[name] for name in ("used_cpu_user", "used_cpu_sys")))
 
 
 def round_trip(url: str) -> Iterator[Row]:
