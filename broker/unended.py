@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ..base import codec
 from ..base.errors import JitneyError
 from ..base.options import Options, as_bytes, decode_options
 from ..config import ClientSettings
@@ -88,12 +89,8 @@ class UnendedTasks:
 
     def options(self, task_id: bytes) -> dict[str, Any] | None:
         """None once the task has ended, since Redis then keeps only its result."""
-        if not (unended := self._call(producer.describe(self._keys, task_id))):
-            return None
-        options = unended.options
-        always = ("priority", "tenant", "codec", "size", "stream")
-        shown = options.given() | {name: getattr(options, name) for name in always}
-        return dict(sorted(shown.items()))
+        unended = self._call(producer.describe(self._keys, task_id))
+        return shown_options(unended.options) if unended else None
 
     def cancel_unstarted(self, tenant: bytes | None = None) -> int:
         """Cancel the tasks that have not started, and the running ones that have a stage to come.
@@ -290,6 +287,12 @@ class UnendedTasks:
 
     def _call(self, call: Call[T]) -> T:
         return self._connection.call(call, self._retry_s)
+
+
+def shown_options(options: Options) -> dict[str, Any]:
+    """The options that were given, and those that are always worth knowing."""
+    always = {name: getattr(options, name) for name in ("priority", "tenant", "size", "stream")}
+    return dict(sorted((options.given() | always | {"codec": codec.label(options.codec)}).items()))
 
 
 def _listed(

@@ -8,7 +8,6 @@ import typer
 
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
-from ..broker.celery.tasks import CeleryTask
 from ..broker.outboxes.forwarder import Forwarder
 from ..broker.unended import UnendedTasks
 from ..client.session import Session
@@ -60,7 +59,3 @@ class Inspected:
 def inspected(name: str, redis_url: str | None) -> Iterator[Inspected]:
     with ExitStack() as closers:
         yield Inspected(load_client(redis_url), name, closers)
-
-
-def tenant_of(message: CeleryTask) -> str:
-    return message.options.get("tenant", "")

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from ..client.jobs.control import Jobs
-from .inspected import Inspected, tenant_of
+from .inspected import Inspected
 
 _KINDS_FOR_QUEUES = ("stage", "notice", "result", "cancel")
 _MAX_DELIVERY_S, _POLL_S = 15.0, 0.02
@@ -49,7 +49,7 @@ class Purge:
         notices = known.tasks.drop_held("notice", self._encoded)
         # Celery's lists go before the tasks, since workers move their messages in as room is made.
         messages = known.celery_messages()
-        tasks = messages.cancel(lambda one: tenant in (None, tenant_of(one))) if messages else 0
+        tasks = messages.cancel(lambda m: tenant in (None, m.options.tenant)) if messages else 0
         tasks += Jobs(session).cancel_all(tenant) + known.tasks.cancel_unstarted(self._encoded)
         chains = known.tasks.cancel_chains(self._encoded)
         session.stages.deliver_if_unserved()

@@ -14,13 +14,14 @@ import typer
 
 from ..base import codec
 from ..base.errors import JitneyError, TaskNotFound
+from ..base.options import as_bytes
 from ..broker.celery.tasks import CeleryTask
 from ..broker.results import Result
-from ..broker.unended import ListedTask
+from ..broker.unended import ListedTask, shown_options
 from ..client.session import Session
 from ..client.tracked import TrackedTask
 from .arguments import QueueName, RedisUrl
-from .inspected import Inspected, Tenant, inspected, tenant_of
+from .inspected import Inspected, Tenant, inspected
 
 app = typer.Typer(name="task", help="Show, list or cancel tasks.", no_args_is_help=True)
 
@@ -40,7 +41,8 @@ def show(
         except TaskNotFound:
             if not (message := next((one for one in _messages(known) if one.id == id), None)):
                 raise
-            _print({"id": id, "status": "waiting", "options": message.options, "estimate": None})
+            asked = shown_options(message.options)
+            _print({"id": id, "status": "waiting", "options": asked, "estimate": None})
             return
         options, estimate = known.tasks.options(task.id), session.estimate(task)
         shown: dict[str, Any] = {"status": status, "options": options, "estimate": estimate}
@@ -66,7 +68,7 @@ def list_tasks(
         encoded = None if tenant is None else os.fsencode(tenant)
         tasks = known.tasks.oldest_first(encoded, status or "", inputs)
         if status in (None, "waiting"):
-            wanted = (one for one in _messages(known) if tenant in (None, tenant_of(one)))
+            wanted = (one for one in _messages(known) if tenant in (None, one.options.tenant))
             tasks = chain(tasks, (_as_listed(one, inputs) for one in wanted))
         task = None
         for task in islice(tasks, limit):
@@ -117,10 +119,10 @@ def _messages(known: Inspected) -> Iterator[CeleryTask]:
 
 
 def _as_listed(message: CeleryTask, with_input: bool) -> ListedTask:
-    priority, encoding = message.options.get("priority", "normal"), message.options.get("codec", "")
-    names = message.id.encode(), "waiting", tenant_of(message).encode()
-    payload = (message.input or b"") if with_input else None
-    return ListedTask(*names, priority, 0, None, encoding.lower(), payload)
+    options = message.options
+    names = message.id.encode(), "waiting", as_bytes(options.tenant)
+    payload = message.input if with_input else None
+    return ListedTask(*names, options.priority, 0, None, options.codec, payload)
 
 
 def _line(task: ListedTask) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pytest
 
 from support.rig import TESTS
 
-_MAY_KNOW = ("support/layout.py", "support/layout_audit.py", "test_private_keys.py")
+_MAY_KNOW = ("support/layout*.py", "support/celery_layout.py", "test_private_keys.py")
 # A reply stream is public unless its name begins with a brace. An f-string's fields appear as X.
 _PRIVATE_KEY = re.compile(r"jitney:\{[^{}]*\}:(?!tasks(?![\w:])|results(?![\w:])|results:(?!\{))")
 

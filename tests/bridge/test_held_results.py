@@ -29,19 +29,19 @@ def test_results_outlast_their_ttl_in_sight_while_the_backend_is_away(rig):
 
 
 def test_tasks_wait_once_held_results_fill_a_quarter_of_maxmemory(rig):
-    rig.redis.config_set("maxmemory", 32 * 2**20)
+    rig.redis.config_set("maxmemory", 64 * 2**20)
     broker, backend, text = rig.server(), rig.server(), "x" * 2**18
     servers = {"celery_broker_url": broker.url, "celery_result_backend": backend.url}
     rig.bridged(ECHO, max_batch_size=1, **servers)
     until(lambda: rig.workers[0].events("celery_ready"))
     backend.kill()
-    for n in range(50):
+    for n in range(80):
         broker.redis.lpush("q", message([[text], {}, {}], id=f"t{n}", jitney_result_ttl=0))
-    until(lambda: rig.figures().held >= 32 and rig.admitted() == 50)
+    until(lambda: rig.figures().held >= 64 and rig.admitted() == 80)
     for _ in range(20):  # Each would have let one more Celery task run, were they not held back.
         assert rig.queue().submit("native").result(60) == "native"
-    assert rig.figures().held < 40
+    assert rig.figures().held < 70
 
     backend.start()
-    until(lambda: len(backend.redis.keys("celery-task-meta-*")) == 50)
+    until(lambda: len(backend.redis.keys("celery-task-meta-*")) == 80)
     rig.assert_delivered()

@@ -94,6 +94,7 @@ class CeleryRig(Rig):
         inside = self.inside(queue)
         until(lambda: self.counts(queue) == Counts(), what="the queue to drain")
         until(lambda: not self.figures(queue).held, what="delivery")
+        inside.assert_consistent()
         assert not inside.never_expiring(inside.stored_for_celery())
 
     def _spawn(self, name, *args, **variables):

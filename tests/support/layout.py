@@ -131,12 +131,6 @@ class Inside:
     def stored_for_pinned_tasks(self):
         return {name for name in self._names_starting("lane:", "turns:") if "/" in name}
 
-    def stored_for_celery_requests(self):
-        return self._names_starting("celery:requests")
-
-    def stored_for_celery(self):
-        return {name for name in self.key_names() if "celery" in name}
-
     def stored_for_anyone(self):
         """The keys of single tasks, jobs, readers, tenants and workers, and not of the queue."""
         return {name for name in self.key_names() if ":" in name} - self.stored_receipts()
@@ -272,41 +266,6 @@ class Inside:
     def settings_bytes(self):
         """All that is stored of the queue as a whole, to be searched for what must not be there."""
         return b"".join(self._redis.hgetall(self._key("state")).values())
-
-    # Celery
-
-    def knows_celery_lists(self):
-        """Whether a worker has noted where messages wait that it has not admitted."""
-        return self._redis.hexists(self._key("state"), "celery_backlog")
-
-    def celery_requests(self):
-        return self._redis.hlen(self._key("celery:requests"))
-
-    def plant_celery_request(self, task_id):
-        """Store a request that belongs to no task."""
-        self._redis.hset(self._key("celery:requests"), task_id, "{}")
-
-    def lose_celery_request(self, task_id):
-        """Its task's result is then delivered without its callbacks."""
-        self._redis.hdel(self._key("celery:requests"), task_id)
-
-    def celery_results(self):
-        """How many results are on their way to Celery's backend."""
-        return self._redis.xlen(self._key(_CELERY_RESULTS))
-
-    def celery_results_in_hand(self):
-        """How many of those a worker has taken to deliver."""
-        return self._redis.xpending(self._key(_CELERY_RESULTS), _GROUP)["pending"]
-
-    def celery_deliverers(self):
-        """The workers that have taken results to deliver, and have not been forgotten."""
-        return self._redis.xinfo_consumers(self._key(_CELERY_RESULTS), _GROUP)
-
-    def abandon_celery_result(self):
-        """As if the worker that has the one result in hand had died a minute ago."""
-        stream = self._key(_CELERY_RESULTS)
-        for entry in self._redis.xpending_range(stream, _GROUP, "-", "+", 1):
-            self._redis.xclaim(stream, _GROUP, "gone", 0, [entry["message_id"]], idle=60_000)
 
     # Workers
 
@@ -477,22 +436,6 @@ class Inside:
         work.inbox_entries_read = counts.get("xrange", 0)
         work.tenant_pages_read = counts.get("hscan", 0)
         work.whole_tables_read = counts.get("hgetall", 0)
-
-    @contextlib.contextmanager
-    def measure_celery_admissions(self):
-        """When the block ends, the list has the number of tasks in each call that admitted some.
-
-        The id of each task must begin with a t.
-        """
-        sizes = []
-        self._redis.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 100_000)
-        yield sizes
-        for entry in self._redis.execute_command("SLOWLOG", "GET", -1):
-            words = entry[3]
-            if words[0] == b"EVALSHA" and b"{celery}" in words and b"t" in b"".join(words[7:8]):
-                # The log shows 31 words of a longer command, and then how many more it has.
-                more = re.search(rb"(\d+) more arguments", words[-1])
-                sizes.append(((31 + int(more[1]) if more else len(words)) - 6) / 9)
 
     def _total(self, name):
         return int(self._redis.hget(self._key("state"), name) or 0)

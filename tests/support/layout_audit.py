@@ -124,7 +124,7 @@ class _Implied:
         for count, bytes_of_each in messages:
             self.totals["outbox"] += count
             if kind in ("notice", "celery"):
-                self._count_bytes(tenant, level, count * bytes_of_each)
+                self._count_bytes(tenant, level.partition("/")[0], count * bytes_of_each)
 
     def add_unfed_rows(self, tenant, count):
         self.totals["unfed"] += count
