@@ -147,44 +147,6 @@ class UnendedTasks:
             if one.kind in kinds and tenant in (None, one.tenant) and destination in ("", one.queue)
         ]
 
-    def cancel_chains(self, tenant: bytes | None = None) -> int:
-        """Cancel the chains that began here and have gone on, or that wait here to go on."""
-        count = self.drop_held("stage", tenant)
-        return count + sum(ended for ended, _ in self._pages("admin/purge", "forwarded", tenant))
-
-    def drop_held(self, kind: str, tenant: bytes | None = None, destination: str = "") -> int:
-        """Empty the outboxes of the kind "notice" or "stage", for one queue or else for all.
-
-        A chain whose next stage is dropped ends as cancelled.
-        """
-        through, count = max(self._now_us(), self._total("ticket")), 0
-        for outbox in self.outboxes((kind,), tenant, destination):
-            has_more = True
-            while has_more:
-                dropped, has_more = self._call(messages.purge(self._keys, outbox, through))
-                count += dropped
-        return count
-
-    def count_chains(self, tenant: bytes | None = None) -> int:
-        """How many `cancel_chains` would cancel."""
-        held = (one for box in self.outboxes(("stage",), tenant) for one in self._messages(box))
-        passing = sum(message.length for message in held if message.route.origin)
-        return passing + sum(1 for _ in self._entries("forwarded", tenant, "", False))
-
-    def count_held(self, kind: str, tenant: bytes | None = None, destination: str = "") -> int:
-        """How many `drop_held` would drop."""
-        outboxes = self.outboxes((kind,), tenant, destination)
-        return sum(message.length for outbox in outboxes for message in self._messages(outbox))
-
-    def outboxes(
-        self, kinds: tuple[str, ...], tenant: bytes | None = None, destination: str = ""
-    ) -> list[Outbox]:
-        return [
-            one
-            for one in messages.all_outboxes(self._keys, self._call)
-            if one.kind in kinds and tenant in (None, one.tenant) and destination in ("", one.queue)
-        ]
-
     def delete_queue(self) -> None:
         """Delete every key of the queue. It must have been purged, and have no live worker."""
         keys = self._keys

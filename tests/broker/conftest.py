@@ -23,7 +23,12 @@ def forward(rig):
 
 
 @pytest.fixture
-def operator(rig, monkeypatch):
+def operator_of(rig, monkeypatch):
     monkeypatch.setattr("jitney.broker.producer._RECALL_WAIT_S", 0)  # No hand lets go by itself.
-    with contextlib.closing(HandOperator(rig.url)) as operator:
-        yield operator
+    with contextlib.ExitStack() as closers:
+        yield lambda queue: closers.enter_context(contextlib.closing(HandOperator(rig.url, queue)))
+
+
+@pytest.fixture
+def operator(operator_of):
+    return operator_of("q")

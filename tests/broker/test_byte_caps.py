@@ -76,7 +76,7 @@ def test_a_page_of_chunks_is_capped_in_bytes(rig, hand, producer):
 @pytest.fixture
 def ended(hand, producer):
     """The admission of a task that has ended with a large result."""
-    admission = producer.prepare_with_id(b"id", 1)
+    admission = producer.prepare_with_ids([b"id"], [1])
     producer.admit([admission])
     hand.finish(hand.pull(), codec.encode(LARGE))
     return admission
@@ -85,7 +85,7 @@ def ended(hand, producer):
 def test_a_task_that_is_sent_again_does_not_read_its_large_result(inside, producer, ended):
     inside.spoil_results()
     assert producer.refusals(ended) == {}
-    assert producer.refusals(producer.prepare_with_id(b"id", 1)) == {}
+    assert producer.refusals(producer.prepare_with_ids([b"id"], [1])) == {}
 
 
 def test_a_task_that_is_sent_again_gets_its_large_result_on_a_new_stream(rig, producer, ended):

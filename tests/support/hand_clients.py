@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pytest
 
 from jitney.base import codec
-from jitney.base.options import read_options
 from jitney.broker import entries, estimates, producer
 from jitney.broker.entries import NewEntry, NewTask
 from jitney.broker.keys import Keys
@@ -63,10 +62,14 @@ class HandProducer:
             digests = b"" if (self._rows if rows is None else rows) else entries.digests_of(inputs)
             yield NewEntry(next(_NAMES), checked, Payloads.of(inputs), replies, digests)
 
-    def prepare_with_id(self, task_id, value):
-        """Like a client's task with a chosen id, it has no reply stream until someone waits."""
-        task = NewTask(read_options(()), codec.encode(value), task_id)
-        return self._admission([entry for entry, _ in entries.group([task], _NAMES)])
+    def prepare_with_ids(self, ids, values, **options):
+        """Like a client's tasks with chosen ids, they go to no private stream at first."""
+        checked = check_options(options)
+        tasks = [
+            NewTask(checked, codec.encode(value), task_id, entries.reply_names("", checked))
+            for task_id, value in zip(ids, values, strict=True)
+        ]
+        return self._admission([entry for entry, _ in entries.group(tasks, _NAMES)])
 
     def _admission(self, sent):
         ids = [task_id for entry in sent for task_id in entry.task_ids()]
@@ -149,10 +152,12 @@ class HandForwarder(Forwarder):
         """Another forwarder takes a page under a lease of 1,000 s, and never acknowledges it.
 
         It has asked the chains' origins whether they go on. Returns a function that sends the
-        page, and tells how many results the destination took.
+        page, and tells how many results the destination took. That is None if nothing is due.
         """
-        connection = Connection(self._rig.url)
+        connection = self._connections[queue]
         outbox, page, _ = connection.call(messages.take(Keys(queue), 1000))
+        if not outbox:
+            return None
         call = self._call_for(queue, outbox, page)
 
         def send():

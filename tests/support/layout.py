@@ -92,7 +92,7 @@ class Inside:
         return {name: self._redis.dump(self._key(name)) for name in self.key_names()}
 
     def assert_consistent(self):
-        """All that is derived from the entries' records agrees with them. Workers may be running."""
+        """All that is derived from the entries' records agrees with them. Workers may run."""
         layout_audit.assert_consistent(self._redis, self._prefix, self._pattern)
 
     def assert_at_rest(self, but_for=()):
