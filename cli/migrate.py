@@ -24,12 +24,12 @@ def migrate(
 ) -> None:
     """Bring queues that an older jitney has written to up to date. Back up Redis first."""
     settings, named = load_client(redis_url), [*map(queue_name, queues or ())]
-    url, retry_s, count = settings.redis_url, settings.redis_outage_s, 0
-    with closing(QueueFinder(url, retry_s)) as finder:
+    url, count = settings.redis_url, 0
+    with closing(QueueFinder(url, settings.redis_retry_s)) as finder:
         if unknown := [queue for queue in named if not finder.exists(queue)]:
             raise JitneyError(f"no queue named {unknown[0]!r} exists; `jitney status` lists them")
     with interruptible("nothing is lost, and `jitney migrate` goes on from here"):
-        for progress in migrations.migrate(url, named or find_queues(url), retry_s):
+        for progress in migrations.migrate(settings, named or find_queues(url)):
             if progress.state == "waiting":
                 warn(progress.reason)
             elif progress.state == "migrated":

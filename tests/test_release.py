@@ -3,27 +3,49 @@
 The release's own code writes it (support/released), and none of its processes is left when a test
 begins. Both sides use only public interfaces, so these tests hold whatever the layout of the keys.
 Each test has queues of its own, and starts their worker before it reads, as an upgrade does.
+All run once more on a copy in a Cluster, whose migration was killed many times while it was full.
 A clone that lacks a release's commit skips them.
 """
 
 import json
+import os
+import random
 import shutil
-import subprocess
-import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy
 import pyarrow.parquet
 import pytest
+import redis
 from celery.exceptions import TaskRevokedError
 
-from jitney import StreamRestarted, TaskFailed, TaskNotFound, TaskRejected
+from jitney import (
+    BrokerUnavailable,
+    QueueFull,
+    StreamRestarted,
+    TaskFailed,
+    TaskNotFound,
+    TaskRejected,
+)
+from jitney.broker.discovery import find_queues
+from jitney.broker.migrations import migrate, steps
+from jitney.config import ClientSettings
 from support.celery_rig import CeleryRig, send
+from support.clusters import cluster_node, form_cluster
 from support.released.celery_state import APP, times
-from support.released.datasets import MAPPED, ROWS, batch_file, map_command, output_names
+from support.released.datasets import (
+    LONG_ROWS,
+    MAPPED,
+    ROWS,
+    batch_file,
+    map_command,
+    output_names,
+)
 from support.released.processes import (
     ECHO,
     SCRIPTED,
@@ -32,67 +54,108 @@ from support.released.processes import (
     gateway_client,
     json_lines,
 )
-from support.released.tasks import VALUES, numbered
-from support.rig import ROOT, Counts, Rig
+from support.released.tasks import ODD_ID, ODD_QUEUE, ODD_TENANT, VALUES, numbered
+from support.releases import HARD_TO_HOLD, Releases, dump_all, of_layout_1
+from support.rig import Counts, Rig
 from support.waiting import until
 
-COMMITS = {
-    "0.1.0": "ceb219f414f6064cb04785d3d8cbb4d96f14621c",
-    "0.2.0": "bb7ddca74c3964448e622d532eaa0a5955468242",
-}
 UNENDED_ROWS = ROWS[ROWS.index("gate:a") :]
 OUTCOMES_OF_ROWS = ["handler_error" if text == "raise" else text.upper() for text in ROWS]
-CELERY = {"celery": True}
-since_0_2_0 = pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
+KEEP = "support.handlers:keep"
+since_0_2_0 = pytest.mark.parametrize("stored", ["0.2.0", "0.2.0-killed"], indirect=True)
 
 
 class Stored(NamedTuple):
     version: str
     server: object
+    celery_url: str
     folder: Path
     ids: dict
     """What each function of support/released has returned, under its name."""
+    dump: list
+    """The keys as the release has left them."""
+
+    @property
+    def celery(self):
+        """The settings of a worker that serves Celery."""
+        urls = dict.fromkeys(["celery_broker_url", "celery_result_backend"], self.celery_url)
+        return {"celery": True} | urls
+
+
+class Killed(BaseException):
+    """Ends a migration as a kill would, since nothing catches it."""
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """A folder with each release's source under its version."""
-    folder = tmp_path_factory.mktemp("sources")
-    for version, commit in COMMITS.items():
-        command = ["git", "archive", f"--prefix={version}/jitney/", commit]
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            pytest.skip(f"this clone lacks commit {commit[:7]}")
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+def releases(tmp_path_factory):
+    return Releases(tmp_path_factory.mktemp("sources"))
 
 
-def store(version, sources, folder):
-    source = sources / version
+def store(version, releases, folder):
     with closing(Rig(folder)) as rig:
-        outside = {k: v for k, v in rig.environment.items() if not k.upper().startswith("JITNEY_")}
-        own = {"JITNEY_REDIS_URL": rig.url, "PYTHONPATH": f"{source}:{outside['PYTHONPATH']}"}
-        command = [sys.executable, "-P", "-m", "support.released", version, source]
-        done = subprocess.run(
-            command, cwd=folder, env=outside | own, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        yield Stored(version, rig.main, folder, json.loads(done.stdout))
+        source = releases.folder / version
+        ids = releases.run(version, rig, "-m", "support.released", version, source)
+        yield Stored(version, rig.main, rig.url, folder, json.loads(ids), dump_all(rig.redis))
 
 
 @pytest.fixture(scope="module")
-def stored_by_0_1_0(sources, tmp_path_factory):
-    yield from store("0.1.0", sources, tmp_path_factory.mktemp("stored"))
+def stored_by_0_1_0(releases, tmp_path_factory):
+    yield from store("0.1.0", releases, tmp_path_factory.mktemp("stored"))
 
 
 @pytest.fixture(scope="module")
-def stored_by_0_2_0(sources, tmp_path_factory):
-    yield from store("0.2.0", sources, tmp_path_factory.mktemp("stored"))
+def stored_by_0_2_0(releases, tmp_path_factory):
+    yield from store("0.2.0", releases, tmp_path_factory.mktemp("stored"))
 
 
-@pytest.fixture(params=COMMITS)
+@pytest.fixture(scope="module")
+def stored_by_0_2_0_killed(stored_by_0_2_0, tmp_path_factory):
+    """Celery cannot use a Cluster, so its broker and backend get a server of their own."""
+    with closing(Rig(tmp_path_factory.mktemp("cluster"))) as rig:
+        form_cluster(nodes := [cluster_node(rig) for _ in range(3)])
+        url = f"redis+cluster://127.0.0.1:{nodes[0].port}"
+        with redis.RedisCluster("127.0.0.1", nodes[0].port, protocol=2) as cluster:
+            for one in stored_by_0_2_0.dump:
+                one.restore(rig.redis if one.is_celerys else cluster)
+            for node in nodes:
+                node.redis.config_set("maxmemory", 1)
+            assert (
+                migrate_with_kills(ClientSettings(redis_url=url, celery_broker_url=rig.url)) > 100
+            )
+            for node in nodes:
+                node.redis.config_set("maxmemory", 0)
+            left = [key for node in nodes for key in node.redis.scan_iter()]
+            assert of_layout_1(left) == []
+            server = SimpleNamespace(url=url, redis=cluster)
+            yield stored_by_0_2_0._replace(server=server, celery_url=rig.url)
+
+
+def migrate_with_kills(settings):
+    """Steps are atomic, so a kill is felt only between two. They are made as small as can be."""
+    chance, commit, kills = random.Random(25), steps.Steps.commit, 0
+
+    def commit_or_die(self):
+        has_changes = bool(self._changes)
+        commit(self)
+        if has_changes and chance.random() < 0.3:
+            raise Killed
+
+    with (
+        mock.patch.object(steps.Steps, "commit", commit_or_die),
+        mock.patch.object(steps, "_MAX_COST", 1),
+    ):
+        for queue in find_queues(settings.redis_url):
+            while True:
+                with suppress(Killed):
+                    list(migrate(settings, [queue]))
+                    break
+                kills += 1
+    return kills
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.2.0-killed"])
 def stored(request):
-    return request.getfixturevalue(f"stored_by_{request.param.replace('.', '_')}")
+    return request.getfixturevalue(f"stored_by_{request.param.replace('.', '_').replace('-', '_')}")
 
 
 @pytest.fixture
@@ -106,7 +169,16 @@ def rig(stored, tmp_path):
 def upgrade(rig, settings=None, **handlers):
     """Start a worker of this checkout, with a handler for each queue that is named."""
     served = [f"{queue}={handler}" for queue, handler in handlers.items()]
-    rig.worker(*served, lease_s=3, retry_backoff_s=0.01, **(settings or {}))
+    worker = rig.worker(*served, wait=False, lease_s=3, retry_backoff_s=0.01, **(settings or {}))
+
+    def is_served(queue):
+        assert worker.process.poll() is None, worker.output
+        with suppress(BrokerUnavailable):  # It has yet to be migrated.
+            return any(one.name == worker.name for one in rig.figures(queue).workers.values())
+
+    until(lambda: all(map(is_served, handlers)), what="the worker to migrate its queues")
+    worker.await_serving(len(handlers))
+    return worker
 
 
 def outputs(queue, ids):
@@ -122,7 +194,11 @@ def upper(texts):
 
 
 def await_idle(rig, queue):
-    until(lambda: rig.counts(queue) == Counts(), what=f"{queue} to drain")
+    def is_idle():
+        with suppress(BrokerUnavailable):  # A queue that a chain reaches may be migrated later.
+            return rig.counts(queue) == Counts()
+
+    until(is_idle, what=f"{queue} to drain")
 
 
 def answers(rig, queue, count):
@@ -244,6 +320,43 @@ def test_dead_letters_are_listed_as_before_and_can_be_sent_again(rig, stored):
     assert answers(rig, "dead", 4) == ["retry:x", "exit", *new_ids]
 
 
+def test_tasks_that_were_in_a_crash_still_run_alone(rig, stored):
+    upgrade(rig, {"batch_wait_timeout_ms": 50}, suspect="support.released.handlers:noted")
+    assert outputs(rig.queue("suspect"), stored.ids["suspect"]) == ["mate", "exit", "x", "y"]
+    assert rig.journal() == [["mate"], ["exit"], ["x", "y"]]
+
+
+def test_names_that_are_not_text_are_kept(rig, stored):
+    rig.open()
+    command(rig, "migrate", ODD_QUEUE)
+    listed = command(rig, "task", "list", ODD_QUEUE, "--tenant", os.fsdecode(ODD_TENANT))
+    assert len(listed) == 1
+    upgrade(rig, **{ODD_QUEUE: SCRIPTED, "no\ufffdbreak": SCRIPTED})
+    (result,) = rig.results(1, "me", ODD_QUEUE)
+    output = '"stage:a+"' if stored.version == "0.1.0" else '"stage:a++"'
+    assert (os.fsencode(result["id"]), result["output"]) == (ODD_ID, output)
+    assert rig.queue(ODD_QUEUE).task("plain").result(60) == "B"
+
+
+def test_limits_weights_and_rates_hold_with_no_worker(rig, stored):
+    command(rig, "migrate", "limited")
+    (status,) = json.loads(rig.cli("status", "limited", "--json").stdout)["queues"].values()
+    limits = status["limits"]
+    rates = (50, {"acme": 7}) if stored.version != "0.1.0" else (None, {})
+    assert (limits["rate_limit"], limits["tenant_rate_limits"]) == rates
+    assert limits["tenant_weights"] == {"acme": 3}
+    queue = rig.queue("limited")
+    queue.submit_many(["a", "b"])
+    with pytest.raises(QueueFull):
+        queue.submit("c")
+    assert queue.submit_job(["a"]).status()["state"] == "running"
+
+
+def test_the_release_has_left_each_state_that_lasts_only_a_moment(stored_by_0_2_0):
+    left = b"\n".join(one.key for one in stored_by_0_2_0.dump if not one.is_empty_stream)
+    assert [name for name in HARD_TO_HOLD if name not in left] == []
+
+
 @since_0_2_0
 def test_a_pause_holds_until_it_is_ended(rig):
     upgrade(rig, paused=SCRIPTED)
@@ -270,7 +383,7 @@ def test_chains_go_on_from_wherever_they_were(rig):
 
 @since_0_2_0
 def test_each_notice_arrives_once(rig):
-    upgrade(rig, telling=SCRIPTED, told="support.handlers:keep")
+    upgrade(rig, telling=SCRIPTED, told=KEEP)
     until(lambda: len(rig.journal("notices")) >= 7)
     for queue in ("telling", "told"):
         await_idle(rig, queue)
@@ -279,6 +392,48 @@ def test_each_notice_arrives_once(rig):
     assert of_tasks == [(text, text.upper()) for text in (*numbered("ended", 5), "unstarted")]
     (of_job,) = (notice for notice in notices if "output" not in notice)
     assert (of_job["state"], of_job["ok"], of_job["failed"]) == ("done", 1, 1)
+
+
+@since_0_2_0
+def test_chains_between_later_stages_and_on_their_way_back_end(rig):
+    upgrade(rig, outward=SCRIPTED, inward=SCRIPTED)
+    queue = rig.queue("outward")
+    for task in map(queue.task, ("back", "midway")):
+        assert (task.result(60), task.details["queue"]) == (f"stage:{task.id}+++", "inward")
+    assert (answers(rig, "outward", 2), rig.seen()) == (["back", "midway"], ["stage:midway++"])
+
+
+@since_0_2_0
+def test_a_cancel_on_its_way_ends_the_later_stage(rig):
+    worker = upgrade(rig, stuck=SCRIPTED)
+    await_idle(rig, "unreached")
+    assert not worker.events("migration_failed")
+
+
+@since_0_2_0
+def test_notices_that_were_admitted_but_not_acknowledged_arrive_once(rig):
+    upgrade(rig, a_source=SCRIPTED, z_source=SCRIPTED, notified=KEEP)
+    until(lambda: [one["id"] for one in rig.journal("notices")].count("late") == 2)
+    notices = sorted((one["queue"], one["id"]) for one in rig.journal("notices"))
+    assert notices == [(f"{q}_source", task) for q in "az" for task in ("early", "late")]
+
+
+@since_0_2_0
+def test_results_that_a_job_had_not_collected_end_it(rig, stored):
+    upgrade(rig, uncollected=SCRIPTED, finished=KEEP)
+    job = rig.queue("uncollected").job(stored.ids["uncollected"])
+    assert (outcomes(job), rig.seen()) == (upper(["gate:a", *numbered("row", 5)]), [])
+    (notice,) = until(lambda: rig.journal("notices"))
+    assert (notice["id"], notice["state"], notice["ok"]) == (job.id, "done", 6)
+
+
+@since_0_2_0
+def test_a_job_of_several_pages_runs_each_of_its_other_rows_once(rig, stored):
+    rig.open()
+    upgrade(rig, long_job=SCRIPTED)
+    job = rig.queue("long_job").job(stored.ids["long_job"])
+    assert outcomes(job) == upper(LONG_ROWS)
+    assert rig.seen() == LONG_ROWS[-len(rig.seen()) :]
 
 
 @since_0_2_0
@@ -314,7 +469,7 @@ def test_rows_that_a_worker_of_0_1_0_took_back_from_one_of_0_2_0_end(rig, stored
 
 @since_0_2_0
 def test_a_chain_that_a_client_of_0_1_0_cancelled_leaves_its_stage_and_gives_its_notice(rig):
-    upgrade(rig, cancelling=SCRIPTED, mourning="support.handlers:keep")
+    upgrade(rig, cancelling=SCRIPTED, mourning=KEEP)
     (notice,) = until(lambda: rig.journal("notices"))
     assert (notice["id"], notice["status"]) == ("away", "cancelled")
     await_idle(rig, "never_served")
@@ -444,8 +599,8 @@ def test_a_resume_file_still_catches_an_edited_input(rig, stored):
     )
 
 
-def celery_results(rig, *ids):
-    app = rig.producer()
+def celery_results(rig, stored, *ids):
+    app = rig.producer(stored.celery_url, stored.celery_url)
     return [app.AsyncResult(task_id).get(60) for task_id in ids]
 
 
@@ -455,35 +610,43 @@ def as_written(moments):
 
 
 def test_admitted_celery_messages_reach_their_callers(rig, stored):
-    upgrade(rig, CELERY, admitted=ECHO)
+    upgrade(rig, stored.celery, admitted=ECHO)
     ids = ["running", "countdown", "in-the-list"]
-    *texts, moments = celery_results(rig, *ids, "waiting")
+    *texts, moments = celery_results(rig, stored, *ids, "waiting")
     assert (texts, as_written(moments)) == (ids, as_written(times(stored.version)))
 
 
 def test_celery_canvases_go_on(rig, stored):
     rig.open()
-    upgrade(rig, CELERY, canvases=SCRIPTED, bodies=ECHO)
+    upgrade(rig, stored.celery, canvases=SCRIPTED, bodies=ECHO)
     ids = stored.ids["canvases"]
-    ends = celery_results(rig, ids["chord"], ids["chain"], "link")
+    ends = celery_results(rig, stored, ids["chord"], ids["chain"], "link")
     assert ends == [["A", "GATE:A", "C"], "stage:x+++", "stage:y++"]
     assert "a" not in rig.seen()
 
 
 def test_an_undelivered_celery_result_is_delivered_with_its_times(rig, stored):
-    upgrade(rig, CELERY, undelivered=SCRIPTED)
-    (moments,) = celery_results(rig, "dated")
+    upgrade(rig, stored.celery, undelivered=SCRIPTED)
+    (moments,) = celery_results(rig, stored, "dated")
     assert (as_written(moments), rig.seen()) == (as_written(times(stored.version)), [])
 
 
-def test_a_revoked_celery_id_stays_revoked(rig):
-    upgrade(rig, CELERY, revoked=SCRIPTED)
+def test_a_celery_message_that_was_admitted_but_left_on_the_broker_runs_once(rig, stored):
+    upgrade(rig, stored.celery, moving=SCRIPTED)
+    send(rig.producer(stored.celery_url, stored.celery_url), "later", "moving").get(60)
+    assert (celery_results(rig, stored, "moved"), rig.seen()) == (["ONCE"], ["once", "later"])
+
+
+def test_a_revoked_celery_id_stays_revoked(rig, stored):
+    upgrade(rig, stored.celery, revoked=SCRIPTED)
     with pytest.raises(TaskRevokedError):
-        send(rig.producer(), "a", "revoked", task_id="unwanted").get(60)
+        send(
+            rig.producer(stored.celery_url, stored.celery_url), "a", "revoked", task_id="unwanted"
+        ).get(60)
 
 
 @since_0_2_0
-def test_a_celery_error_callback_gets_the_call_that_was_stored_for_it(rig):
-    upgrade(rig, CELERY | {"celery_app": APP}, errback="support.celery_tasks:failing")
+def test_a_celery_error_callback_gets_the_call_that_was_stored_for_it(rig, stored):
+    upgrade(rig, stored.celery | {"celery_app": APP}, errback="support.celery_tasks:failing")
     ((task_id, _, call, *_),) = until(lambda: rig.journal("reports"))
     assert (task_id, call) == ("failing", ["any.name", ["own"], {}])

@@ -10,6 +10,7 @@ import structlog
 from ..base.errors import JitneyError
 from ..broker.outboxes.forwarder import Forwarder
 from ..config import Settings
+from .migrator import Migrator
 
 
 class Forwarding:
@@ -20,7 +21,7 @@ class Forwarding:
 
     def __init__(self, queue: str, settings: Settings) -> None:
         self._queue = queue
-        self._forwarder = Forwarder(settings, settings.lease_s)
+        self._forwarder = Forwarder(settings, settings.lease_s, Migrator(settings).request)
         self._woken = asyncio.Event()
         self._due_at: dict[str, float] = {}
         """For this queue and its neighbours."""

@@ -28,9 +28,8 @@ class Migrator:
             thread.start()
 
     def _migrate(self, queue: str) -> None:
-        settings = self._settings
         try:
-            for progress in migrations.migrate(settings.redis_url, [queue], settings.redis_retry_s):
+            for progress in migrations.migrate(self._settings, [queue]):
                 if progress.state == "waiting":
                     log.warning("migration_waits", queue=progress.queue, reason=progress.reason)
                 else:

@@ -16,12 +16,13 @@ from ..broker import inbox
 from ..broker.consumer import Heartbeat, Pulled, Upkeep
 from ..broker.redis.async_connection import AsyncConnection
 from ..broker.redis.calls import Call
-from ..broker.redis.errors import NewerLayout, RedisRefuses, ScriptFailed
+from ..broker.redis.errors import NewerLayout, OlderLayout, RedisRefuses, ScriptFailed
 from ..broker.redis.round_trip import RetryBudget
 from ..broker.signals import Signals
 from ..config import Settings
 from ..scheduler.sync_plan import SyncState, TripPlan, WorkerState, plan_trip
 from .forwarding import Forwarding
+from .migrator import Migrator
 from .observer import Observer
 from .queue_worker import QueueWorker
 
@@ -45,6 +46,7 @@ class QueueLoop:
         self._signals = Signals(settings.redis_url, self._consumer.keys, worker.changed.set)
         self._forwarding = Forwarding(self._queue, settings)
         self._has_routing = False
+        self._migrator = Migrator(settings)
         self._inbox_page: inbox.InboxPage | None = None
         """What the last round trip has read of the inbox, for the next to admit."""
         self._sync = SyncState(settings.lease_s)
@@ -197,6 +199,8 @@ class QueueLoop:
         is_final |= isinstance(error, ScriptFailed) and not self._script_budget.lasts()
         if self._sync.leaving and not self._reports:
             self._has_left = True  # We hold nothing, and the lease ends by itself.
+        elif isinstance(error, OlderLayout) and not self._sync.leaving:
+            self._migrator.request(self._queue)
         elif is_final:
             raise StartError(str(error))
         elif self._sync.leaving and time.monotonic() > self._give_up_at:

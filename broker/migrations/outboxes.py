@@ -1,15 +1,11 @@
-"""Moves what was on its way to another queue or to Celery, and the chains at later stages."""
-
-from collections.abc import Sequence
+"""Moves what was on its way to another queue, and the chains at later stages."""
 
 from msgspec.structs import replace
 
 from ...base.options import PRIORITIES, Options, as_text
-from ..entries import MAX_ENTRY_TASKS, NewEntry, Origin, Route
-from ..outboxes.messages import CELERY
+from ..entries import NewEntry, Origin, Route
 from ..payloads import Payloads
 from ..redis.calls import command
-from ..results import FINAL
 from . import layout_1
 from .layout_1 import Chain, Record, Task, Terms, chain_name, encode_fields
 from .results import move_chunks, read_logs, streaming
@@ -55,19 +51,6 @@ def forget_received(steps: Steps, name: bytes) -> None:
     steps.write("DEL", steps.key(name))
 
 
-def move_celery_results(steps: Steps) -> None:
-    """An entry had results with equal fields: those, an empty value, and each id and output."""
-    name = b"results:{celery}"
-    for page in steps.stream(name):
-        for stream_id, (fields, _, *flat) in page:
-            if layout_1.read_fields(fields)["status"] in FINAL:
-                for at in range(0, len(flat), 2 * MAX_ENTRY_TASKS):
-                    some = flat[at : at + 2 * MAX_ENTRY_TASKS]
-                    _add_celery_results(steps, fields, some[::2], some[1::2])
-            steps.write("XDEL", steps.key(name), stream_id)
-            steps.may_commit()
-
-
 def move_chains(steps: Steps) -> None:
     """Move the routes that are left once the tasks of this queue have taken theirs."""
     for page in steps.fields("HSCAN", b"routes"):
@@ -108,16 +91,6 @@ def _move_delivery(
         stage = int(fields.pop("stage")) - 1
         entry.route = replace(entry.route, stage=stage) if stage else Route()
     steps.add_message(f"{kind} {queue}", entry, encode_fields(fields))
-
-
-def _add_celery_results(
-    steps: Steps, encoded: bytes, ids: Sequence[bytes], outputs: Sequence[bytes]
-) -> None:
-    fields, present = zip(*(layout_1.present_result(encoded, one) for one in outputs), strict=True)
-    requests = steps.read("HMGET", steps.key(b"celery:requests"), *ids)
-    entry = NewEntry("celery", Options(), Payloads.of(present), ids=ids)
-    entry.envelopes = [*map(layout_1.envelope_of, requests)]
-    steps.add_message(CELERY, entry, fields[0])
 
 
 def _move_forwarded(

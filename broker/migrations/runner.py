@@ -5,18 +5,19 @@ import re
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from ...base.options import as_text
-from ...config import QueueSettings
+from ...config import ClientSettings, QueueSettings
 from ..keys import Keys
 from ..limits import decode_limits, limits_of
 from ..redis.calls import command
 from ..redis.connection import Connections
 from ..redis.scripts import script
-from . import jobs, layout_1, outboxes, results, tasks
+from . import celery, jobs, layout_1, outboxes, results, tasks
 from .steps import Overtaken, Steps
 
 _WAIT_S = 0.3
@@ -25,7 +26,7 @@ _CLEARED = "migration_cleared"
 _REUSED = (b"delayed", b"instances", b"leases", b"idle", b"throttled", b"signals")
 _OLD_FIELDS = ("flow", "serial", "packed_rows", "fed_rows", "unfed_rows", "reindex_from")
 _OLD_KEY = re.compile(
-    rb"(task|pack|states|tenants|tally|pull|recalls|standing):"
+    rb"(task|pack|states|tenants|tally|pull|recalls|standing|celery:refused):"
     rb"|received:[^ ]+ \{to\}|results:\{(py|open|to|celery)\}|job:\w+:(inputs|fed)\Z"
     rb"|(line|parked|expiries|running|unstarted|marks|streaming|aimed|batch_keys|packs|dead"
     rb"|routes|away|deliveries|workers|versions|orders|reserved|instances:since|standing|tally"
@@ -50,14 +51,14 @@ class Progress(NamedTuple):
         )
 
 
-def migrate(url: str, queues: Iterable[str], retry_s: float) -> Iterator[Progress]:
+def migrate(settings: ClientSettings, queues: Iterable[str]) -> Iterator[Progress]:
     """Migrate those of the queues that need it, and the queues that their chains reach.
 
     This waits while any of them has a live worker of an older version. It may be killed at any
     point, and any number may run at once. It raises JitneyErrors.
     """
-    with closing(Connections(url)) as connections:
-        runner, left, seen = _Runner(connections, retry_s), set(queues), set[str]()
+    with closing(Connections(settings.redis_url)) as connections:
+        runner, left, seen = _Runner(connections, settings), set(queues), set[str]()
         while left:
             related = runner.with_neighbours(left)
             # An old worker also delivers for its queue's neighbours, so all of them must have gone.
@@ -72,8 +73,9 @@ def migrate(url: str, queues: Iterable[str], retry_s: float) -> Iterator[Progres
 class _Runner:
     """The calls of one migration."""
 
-    def __init__(self, connections: Connections, retry_s: float) -> None:
-        self._connections, self._retry_s = connections, retry_s
+    def __init__(self, connections: Connections, settings: ClientSettings) -> None:
+        self._connections, self._settings = connections, settings
+        self._retry_s = settings.redis_outage_s
 
     def with_neighbours(self, queues: set[str]) -> list[str]:
         """Those that need a migration, of these queues and all that they exchange results with."""
@@ -107,7 +109,7 @@ class _Runner:
         while made is not None:
             steps = Steps(self._connections, queue, made, self._retry_s)
             try:
-                _move_all(steps)
+                _move_all(steps, self._settings)
                 made = None
             except Overtaken:
                 made = self._await_rival(queue)
@@ -132,12 +134,12 @@ class _Runner:
         return self._connections[queue].call(call, self._retry_s)
 
 
-def _move_all(steps: Steps) -> None:
+def _move_all(steps: Steps, settings: ClientSettings) -> None:
     """Each part deletes what it has moved, so after a kill they can all be run again."""
     for move in (
-        _clear,
+        partial(_clear, settings=settings),
         outboxes.move_deliveries,
-        outboxes.move_celery_results,
+        celery.move_results,
         jobs.move_jobs,
         jobs.collect_results,
         tasks.move_tasks,
@@ -151,7 +153,7 @@ def _move_all(steps: Steps) -> None:
     steps.commit()
 
 
-def _clear(steps: Steps) -> None:
+def _clear(steps: Steps, settings: ClientSettings) -> None:
     """Delete the indexes whose names are used again, and move the queue's settings."""
     state = steps.key(b"state")
     is_cleared, limits = steps.read("HMGET", state, _CLEARED, "limits")
@@ -167,6 +169,8 @@ def _clear(steps: Steps) -> None:
                 steps.write("HSET", steps.key(b"tenant_settings"), setting + b" " + tenant, value)
                 steps.write("HDEL", steps.key(setting + b"s"), tenant)
                 steps.may_commit()
+    has_bridge = limits and json.loads(limits)["celery"]
+    celery.remember_moving(steps, (has_bridge and settings.celery_broker_url) or settings.redis_url)
     if limits:  # Those of version 0.1.0 lack some fields.
         defaults = msgspec.structs.asdict(limits_of(QueueSettings()))
         known = {name: value for name, value in json.loads(limits).items() if name in defaults}
@@ -185,7 +189,7 @@ def _sweep(steps: Steps) -> None:
     limits = decode_limits(stored) if stored else limits_of(QueueSettings())
     for page in steps.names():
         names = [*filter(_OLD_KEY.match, page)]
-        expires = 1000 * int(steps.read("TIME")[0]) + limits.result_ttl_ms
+        expires = steps.now_ms() + limits.result_ttl_ms
         results.move_records(steps, [name[5:] for name in names if name.startswith(b"task:")])
         for name in names:
             if name.startswith(b"pack:"):

@@ -46,6 +46,10 @@ class Steps:
     def read(self, *words: Argument) -> Any:
         return self.call(command(*words))
 
+    def now_ms(self) -> int:
+        """The time on Redis's clock, to the second."""
+        return 1000 * int(self.read("TIME")[0])
+
     def read_each(self, word: str, keys: Sequence[bytes], *more: Argument) -> list[Any]:
         """One command for each key, in one round trip."""
         calls = [command(word, key, *more) for key in keys]

@@ -124,7 +124,8 @@ def _may_share(first: _Stored, other: _Stored, state: str) -> bool:
 
 def _move_neighbours(steps: Steps, mates: Sequence[_Stored], state: str) -> None:
     first, ids = mates[0], [one.task.id for one in mates]
-    name = layout_1.entry_name(steps.queue, first.ticket)
+    # The bridge tells its own tasks by the names of their entries.
+    name = "celery:" * first.record.replies.celery + layout_1.entry_name(steps.queue, first.ticket)
     entry = entry_for(name, first.task, first.record, first.request)
     if first.chain and first.chain.origin:
         chain = first.chain

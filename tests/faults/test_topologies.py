@@ -8,6 +8,7 @@ from redis.crc import key_slot
 
 from jitney import BrokerUnavailable, Queue
 from jitney.config import ConfigError
+from support.clusters import cluster_node, form_cluster
 from support.layout import Inside
 from support.servers import free_port, tls_listener
 from support.waiting import until
@@ -111,26 +112,6 @@ def test_a_primary_that_becomes_a_replica_during_blocked_reads_is_left_for_the_n
     rig.open()
     assert (task.result(60), queue.submit("after").result(60)) == ("GATE:A", "AFTER")
     assert rig.seen() == ["gate:a", "after"]
-
-
-def cluster_node(rig, *config):
-    bus = free_port()
-    server = rig.server(
-        "cluster-enabled yes", f"cluster-port {bus}", "cluster-node-timeout 2000", *config
-    )
-    server.ask = lambda *words: server.redis.execute_command("CLUSTER", *words)
-    server.id, server.bus = server.ask("MYID"), bus
-    return server
-
-
-def form_cluster(everyone):
-    """The first three share the slots."""
-    for number, one in enumerate(everyone[:3]):
-        one.ask("ADDSLOTSRANGE", 5462 * number, min(5462 * number + 5461, 16383))
-        one.ask("SET-CONFIG-EPOCH", number + 1)
-    for one, other in itertools.combinations(everyone, 2):
-        one.ask("MEET", "127.0.0.1", other.port, other.bus)
-    until(lambda: all(b"cluster_state:ok" in one.ask("INFO") for one in everyone))
 
 
 def test_a_stage_on_another_node_gets_each_task_once_through_kills(rig):

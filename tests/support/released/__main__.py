@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jitney
 
-from . import celery_state, datasets, mixed_fleet, tasks
+from . import celery_state, datasets, in_flight, mixed_fleet, tasks
 
 _IN_EVERY_RELEASE = [
     tasks.waiting,
@@ -19,11 +19,15 @@ _IN_EVERY_RELEASE = [
     tasks.results,
     tasks.chunks,
     tasks.dead_letters,
+    tasks.suspect,
+    tasks.odd_names,
+    tasks.limits,
     datasets.resume_files,
     celery_state.admitted,
     celery_state.canvases,
     celery_state.undelivered,
     celery_state.revoked,
+    celery_state.in_mid_move,
 ]
 _SINCE_0_2_0 = [
     tasks.pause,
@@ -34,7 +38,12 @@ _SINCE_0_2_0 = [
     datasets.running_job,
     datasets.jobs,
     datasets.job_chain,
+    datasets.long_job,
     datasets.batches,
+    in_flight.between_stages,
+    in_flight.cancel,
+    in_flight.unacknowledged,
+    in_flight.uncollected,
     celery_state.error_callback,
     mixed_fleet.reclaimed_rows,
     mixed_fleet.cancelled_chain,

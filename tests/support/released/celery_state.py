@@ -13,6 +13,7 @@ from .processes import (
     ECHO,
     RETRY_AT_THE_STOP,
     SCRIPTED,
+    allow,
     await_seen,
     killed_worker,
     stopped_worker,
@@ -93,6 +94,15 @@ def revoked(version):
     with _producer() as app, stopped_worker(f"revoked={SCRIPTED}", "--celery"):
         once = {"destination": ["jitney@old"], "reply": True, "timeout": 1}
         until(lambda: app.control.revoke("unwanted", **once), what="the worker to revoke")
+
+
+def in_mid_move(version):
+    """The worker admits a message, but may not remove it from Celery's broker."""
+    login = allow("mover", "~*", "&*", "+@all")
+    with _producer() as app, killed_worker(f"moving={RETRY_AT_THE_STOP}", "--celery", *login):
+        allow("mover", "-unlink")
+        app.send_task("any.name", ["once"], queue="moving", task_id="moved")
+        _await_admission("moving", "moved")
 
 
 def error_callback(version):

@@ -25,6 +25,7 @@ from .tasks import abandon_map, numbered, serve_once
 
 ROWS = [*numbered("early", 44), "raise", *numbered("middle", 7), "gate:a", *numbered("late", 200)]
 """A worker ends the rows before the gate, which lies in the middle of a pack of 32."""
+LONG_ROWS = [*numbered("early", 70), "gate:a", *numbered("x" * 500, 5000)]
 MAPPED = [*numbered("early", 20), "late", *numbered("last", 20)]
 
 
@@ -115,6 +116,14 @@ def job_chain(version):
         job = queue.submit_job(numbered("stage:", 20), then=["job_second"])
         await_seen("stage:19")
         await_waiting("job_second", 20)
+    return job.id
+
+
+def long_job(version):
+    """Its upload has several pages, of which the first has been fed in part."""
+    with killed_worker(f"long_job={SCRIPTED}"), Queue("long_job") as queue:
+        job = queue.submit_job(LONG_ROWS)
+        await_seen("gate:a")
     return job.id
 
 

@@ -12,6 +12,11 @@ def retry_at_the_stop(inputs):
     return [Retry(delay=0.5)] * len(inputs)
 
 
+def noted(texts):
+    note("calls", texts)
+    return texts
+
+
 def vectors(texts):
     note("calls", texts)
     return [[len(obey(text)), 0.5] for text in texts]

@@ -1,12 +1,14 @@
 """The commands of whichever jitney comes first on PYTHONPATH, run in the current folder."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import openai
+import redis
 
 from ..waiting import until
 
@@ -24,6 +26,17 @@ def run(*args):
     done = subprocess.run([*_JITNEY, *args], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def connect():
+    return redis.Redis.from_url(os.environ["JITNEY_REDIS_URL"])
+
+
+def allow(user, *rules):
+    """Give a user of Redis these rights besides its earlier ones. Returns the flags to log in."""
+    with connect() as client:
+        client.execute_command("ACL", "SETUSER", user, "on", ">password", *rules)
+    return "--redis-url", os.environ["JITNEY_REDIS_URL"].replace("//", f"//{user}:password@")
 
 
 def json_lines(text):

@@ -1,11 +1,9 @@
 """Single tasks in each of their states. Each function uses queues of its own."""
 
-import os
 from itertools import islice
 from pathlib import Path
 
 import numpy
-import redis
 
 from jitney import Queue
 
@@ -15,8 +13,10 @@ from .processes import (
     RETRY_AT_THE_STOP,
     SCRIPTED,
     SPELL,
+    await_event,
     await_seen,
     await_waiting,
+    connect,
     killed_worker,
     run,
     started,
@@ -26,6 +26,7 @@ from .processes import (
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 VALUES = {"vector": numpy.float32([[1, 2.5]]), "bytes": b"\x00\xff", "text": "Café"}
+ODD_QUEUE, ODD_ID, ODD_TENANT = "odd[*]\\é", b"\xff id\n", b'\xfe a/"b'
 
 
 def numbered(stem, count):
@@ -46,7 +47,7 @@ def abandon_map(queue, texts, waiting_before=0):
 
 
 def xadd(queue, **fields):
-    with redis.Redis.from_url(os.environ["JITNEY_REDIS_URL"]) as client:
+    with connect() as client:
         return client.xadd(f"jitney:{{{queue}}}:tasks", fields).decode()
 
 
@@ -145,6 +146,35 @@ def dead_letters(version):
             task = queue.submit(text, id=text, tenant="acme", reply_to="me")
             until(lambda task=task: task.status() == "error")
     return run("dead", "list", "dead")
+
+
+def suspect(version):
+    """Two tasks crash an instance together, and no other can load before the worker stops."""
+    with Queue("suspect") as queue:
+        with stopped_worker(f"suspect={SCRIPTED}") as worker:
+            queue.submit("gate:a")
+            await_seen("gate:a")
+            tasks = queue.submit_many(["mate", "exit"])
+            until(lambda: status("suspect")["deferred"] == 2)
+            Path("break-loads").touch()
+            Path("gate-a").touch()
+            await_event(worker, "worker", "instance_lost")
+        return [task.id for task in tasks + queue.submit_many(["x", "y"])]
+
+
+def odd_names(version):
+    """Bytes that are not text, and a queue whose name is a pattern. A look-up admits the inbox."""
+    then = {"then": '["no\u00a0break"]'} if version != "0.1.0" else {}
+    xadd(ODD_QUEUE, input='"stage:a"', id=ODD_ID, tenant=ODD_TENANT, reply_to="me", **then)
+    xadd(ODD_QUEUE, input='"b"', id="plain", batch_key=b"\xfd")
+    with Queue(ODD_QUEUE) as queue:
+        assert queue.task("plain").status() == "waiting"
+
+
+def limits(version):
+    rates = "--rate-limit", "50", "--tenant-rate-limits", "acme=7"
+    flags = "--max-queue-size", "2", "--tenant-weights", "acme=3"
+    serve_once("limited", *flags, *(rates if version != "0.1.0" else ()))
 
 
 def pause(version):
