@@ -20,6 +20,8 @@ from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
 
+_RELOAD_SHOWN_S = 24 * 3600
+
 
 class QueueAdmin:
     """An operator's view of one queue. Unless it is `patient`, an outage raises at once.
@@ -92,24 +94,24 @@ class QueueAdmin:
         self._call(script("admin/pause", self._keys, {"paused": paused}))
 
     def find_worker(self, name: str) -> bytes:
-        """The holder name of the live worker of that name."""
+        """The name under which Redis knows the live worker of that name."""
         workers = self.figures().workers
-        holders = [holder for holder, worker in workers.items() if worker.name == name]
-        if not holders:
+        consumers = [consumer for consumer, worker in workers.items() if worker.name == name]
+        if not consumers:
             live = ", ".join(worker.name for worker in workers.values()) or "none"
             raise JitneyError(
                 f"no worker named {name!r} serves the queue {self._keys.queue!r}; "
                 f"those that do: {live}"
             )
-        return max(holders)  # A restarted worker's predecessor is listed until its lease ends.
+        return max(consumers)  # A restarted worker's predecessor is listed until its lease ends.
 
-    def pending_order(self, holder: bytes) -> ScaleOrder | None:
-        stored = self._call(command("HGET", self._keys.worker(holder), "order"))
+    def pending_order(self, consumer: bytes) -> ScaleOrder | None:
+        stored = self._call(command("HGET", self._keys.worker(consumer), "order"))
         return msgspec.json.decode(stored, type=ScaleOrder) if stored else None
 
-    def order(self, holder: bytes, devices: tuple[str, ...]) -> ScaleOrder:
+    def order(self, consumer: bytes, devices: tuple[str, ...]) -> ScaleOrder:
         order = ScaleOrder(secrets.token_hex(8), devices)
-        self._call(script("admin/order", self._keys, None, (holder, msgspec.json.encode(order))))
+        self._call(script("admin/order", self._keys, None, (consumer, msgspec.json.encode(order))))
         return order
 
     def reload(self, model: str = "", model_version: str = "") -> str:
@@ -122,10 +124,12 @@ class QueueAdmin:
         return reload_id
 
     def reload_progress(self) -> ReloadProgress | None:
-        """The last reload, which is kept for a day."""
-        live = self.figures().workers  # First, so that one who ends and leaves is not seen as gone.
-        stored = self._call(command("GET", self._keys.reload))
-        return ReloadProgress(msgspec.json.decode(stored, type=Reload), live) if stored else None
+        """The last reload, if it has made a step within a day."""
+        figures = self.figures()  # First, so that a worker that ends and leaves is not called gone.
+        stored, at_ms = self._call(command("HMGET", self._keys.state, "reload", "reload_at"))
+        if not stored or figures.now - int(at_ms) / 1000 > _RELOAD_SHOWN_S:
+            return None
+        return ReloadProgress(msgspec.json.decode(stored, type=Reload), figures.workers)
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         """Those there now, oldest first; a retried one that dies again is not met twice."""

@@ -19,7 +19,7 @@ class Figures(NamedTuple):
     dead: int
     oldest_wait_s: float
     workers: dict[bytes, WorkerCounts]
-    """The live ones, by holder name."""
+    """The live ones, by the names under which Redis knows them."""
     now: float
     """The instant, on Redis's clock."""
     exists: bool
@@ -72,17 +72,17 @@ class ReloadProgress(NamedTuple):
     def workers(self) -> list[tuple[str, ReloadStep]]:
         """Each one's name and step."""
         return [
-            (holder.partition(" ")[0], self._step_now(holder, step))
-            for holder, step in sorted(self.order.workers.items())
+            (consumer.partition(" ")[0], self._step_now(consumer, step))
+            for consumer, step in sorted(self.order.workers.items())
         ]
 
-    def _step_now(self, holder: str, reported: ReloadStep) -> ReloadStep:
+    def _step_now(self, consumer: str, reported: ReloadStep) -> ReloadStep:
         """A worker reports no more once it has stopped, or another has failed the reload."""
         if reported.step in ("done", "failed"):
             return reported
         if self.order.phase == "failed":
             return ReloadStep("dropped")
-        return reported if holder.encode() in self.live else ReloadStep("gone")
+        return reported if consumer.encode() in self.live else ReloadStep("gone")
 
     @property
     def error(self) -> str:

@@ -19,3 +19,11 @@ def test_after_an_outage_a_reload_waits_for_the_workers_that_have_yet_to_return(
     assert phase() == "loading"
     inside.end_grace_period()
     assert phase() == "switching", "it has had its time, and is taken for dead"
+
+
+def test_a_reload_is_shown_for_a_day(rig, monkeypatch):
+    Hand(rig.url).pull()
+    reload_id = rig.admin().reload()
+    assert rig.admin().reload_progress().order.id == reload_id
+    monkeypatch.setattr("jitney.broker.admin._RELOAD_SHOWN_S", -1)
+    assert rig.admin().reload_progress() is None
