@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 
-from ..base.options import Options, encode_options
+from ..base.options import Options, decode_options, encode_options
 from . import entries
 from .keys import Keys
 from .payloads import Payloads
@@ -24,6 +24,8 @@ class JobStatus(TypedDict):
     ok: int
     failed: int
     eta_s: float | None
+    model_version: NotRequired[str]
+    """That of all its outputs so far. It is left out if they have none, or several."""
     error: NotRequired[str]
     """Why jitney has stopped the job, if it has."""
 
@@ -38,6 +40,7 @@ class JobInfo(NamedTuple):
     ended_at: float | None
     expires_at: float | None
     """None while it runs."""
+    options: Options
 
 
 class UploadPage(NamedTuple):
@@ -115,7 +118,7 @@ def annotate(keys: Keys, job_id: str, old: bytes, new: bytes, drop_results: bool
 
 def describe(keys: Keys, ids: Sequence[str]) -> Call[list[JobInfo | None]]:
     args = {"ids": ids}
-    return script("job/describe", keys, args, parse=lambda r: [one and _info(*one) for one in r])
+    return script("job/describe", keys, args, parse=lambda r: [one and _info(one) for one in r])
 
 
 def scan(keys: Keys, cursor: bytes) -> Call[tuple[bytes, dict[str, str]]]:
@@ -162,11 +165,10 @@ def _status(encoded: bytes) -> JobStatus:
     return msgspec.convert(ordered, JobStatus)
 
 
-def _info(
-    status: bytes, tenant: bytes, metadata: bytes, created: int, ended: int, expires: int
-) -> JobInfo:
+def _info(reply: list[Any]) -> JobInfo:
+    status, tenant, metadata, created, ended, expires, options = reply
     times = created / 1000, ended and ended / 1000, expires and expires / 1000
-    return JobInfo(_status(status), tenant.decode(), metadata, *times)
+    return JobInfo(_status(status), tenant.decode(), metadata, *times, decode_options(options))
 
 
 def _run(first: int, stored: bytes) -> ResultRun:

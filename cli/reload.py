@@ -1,6 +1,7 @@
 """jitney reload. The workers carry it out; the command only orders it and watches."""
 
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Annotated
 
@@ -9,6 +10,9 @@ import typer
 from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
 from ..broker.figures import ReloadProgress
+from ..broker.outboxes.messages import neighbours
+from ..client.jobs.control import Jobs
+from ..client.session import Session
 from ..config import ConfigError, check_name
 from .arguments import QueueName, RedisUrl
 from .terminal import printable
@@ -16,6 +20,7 @@ from .terminal import printable
 app = typer.Typer()
 
 _LOOK_EVERY_S = 0.05
+_MAX_NAMED_JOBS = 20
 _STEPS = {
     "loading": "is loading the new model",
     "loaded": "has loaded it",
@@ -35,6 +40,9 @@ def reload(
     model_version: Annotated[
         str | None, typer.Option(metavar="V", help="Default: derived from a built-in's files.")
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if a new version would stop unfinished jobs.")
+    ] = False,
     redis_url: RedisUrl = None,
 ) -> None:
     """Replace the instances of every live worker with new code, weights or another model."""
@@ -45,6 +53,9 @@ def reload(
     except ValueError as error:
         raise ConfigError(str(error)) from None
     with closing(QueueAdmin(redis_url, queue)) as admin:
+        figures = admin.figures()
+        if figures.workers and figures.limits.refuses_mixed_versions and not force:
+            _refuse_if_jobs_run(queue, redis_url)
         reload_id = admin.reload(model or "", version)
         try:
             progress = _watch(admin, reload_id)
@@ -58,6 +69,33 @@ def reload(
         printable(f"Reloaded {count}" + (f"; model version {versions}." if versions else "."))
     )
     typer.echo("A worker that restarts reads its own settings, so make any change there too.")
+
+
+def _refuse_if_jobs_run(queue: str, redis_url: str | None) -> None:
+    if not (jobs := list(_jobs_through(queue, redis_url))):
+        return
+    more = f", and {len(jobs) - _MAX_NAMED_JOBS:,} more" if len(jobs) > _MAX_NAMED_JOBS else ""
+    raise JitneyError(
+        printable(
+            f"the queue {queue!r} refuses mixed versions, so a new one would stop these unfinished "
+            f"jobs: {', '.join(jobs[:_MAX_NAMED_JOBS])}{more}. Wait for them, cancel them with "
+            "`jitney job cancel`, or give --force"
+        )
+    )
+
+
+def _jobs_through(queue: str, redis_url: str | None) -> Iterator[str]:
+    """Describe the running jobs of the queue, and those of others that have it as a later stage."""
+    reached = [queue]
+    for name in reached:
+        with closing(Session(name, redis_url)) as session:
+            reached += sorted({*session.call(neighbours(session.keys))} - {*reached})
+            for job in Jobs(session).oldest_first():
+                status = job.status
+                if status["state"] == "running" and queue in (name, *job.options.then):
+                    where = "" if name == queue else f" of the queue {name!r}"
+                    ended = status["ok"] + status["failed"]
+                    yield f"{status['id']}{where} ({ended:,} of {status['total']:,} rows)"
 
 
 def _watch(admin: QueueAdmin, reload_id: str) -> ReloadProgress:

@@ -65,7 +65,7 @@ class Jobs:
             self._stop(job_id, delete=True)
 
     def _stop(self, job_id: str, delete: bool = False) -> int:
-        """Its rows leave the line before this returns, whether or not any worker is there."""
+        """Its rows leave the queue before this returns, whether or not any worker is there."""
         cancel = jobs.cancel(self._keys, job_id, delete)
         count, has_more = self._session.call(cancel)
         while has_more:

@@ -15,7 +15,7 @@ from .control import Jobs
 
 _PAGE_ROWS, _PAGE_BYTES = 512, 2**18
 """Each page costs a script to store."""
-_PAGES_A_TRIP = 32
+_PAGES_PER_ROUND_TRIP = 32
 _OPTIONS = [name for name, rule in RULES.items() if rule.in_jobs]
 _DEFAULTS = Options(priority="low")
 
@@ -103,7 +103,7 @@ class Upload:
 
     def _is_due(self) -> bool:
         """The first row makes the job, so that a wrong option is told before more is read."""
-        is_full = self._unsent_bytes >= MAX_BYTES or len(self._calls) >= _PAGES_A_TRIP
+        is_full = self._unsent_bytes >= MAX_BYTES or len(self._calls) >= _PAGES_PER_ROUND_TRIP
         return is_full or self.rows == 1
 
     def _end_page(self) -> None:

@@ -2,7 +2,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, repeat, takewhile
+from itertools import groupby
 
 import pytest
 
@@ -35,10 +35,17 @@ def turns(models):
 def test_under_load_no_task_fails_and_no_old_batch_starts_after_the_first_new_one(rig):
     for _ in range(2):
         serve(rig, instances="cpu,cpu", max_batch_size=2)
-    is_over = threading.Event()
-    inputs = takewhile(lambda _: not is_over.is_set(), repeat("sleep:0.002"))
+    is_over, queue = threading.Event(), rig.queue()
+
+    def keep_busy():
+        tasks = queue.submit_many(["sleep:0.002"] * 32)
+        for task in tasks:
+            yield task.result(60)
+            if not is_over.is_set():
+                tasks.append(queue.submit("sleep:0.002"))
+
     with ThreadPoolExecutor(1) as pool:
-        outputs = pool.submit(list, rig.queue().map(inputs, window=32))
+        outputs = pool.submit(list, keep_busy())
         until(lambda: rig.journal("served"))
         done = rig.cli(*TO_V2)
         until(lambda: "v2" in rig.journal("served"))

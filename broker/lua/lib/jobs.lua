@@ -11,6 +11,7 @@ local outboxes = require('lib/outboxes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
 local tenants = require('lib/tenants')
+local versions = require('lib/versions')
 
 local jobs = {}
 
@@ -199,7 +200,7 @@ local function is_filling_redis(q, job)
   end
 end
 
--- Take the result of some rows. A job that it would take past a limit is stopped.
+-- Take the result of some rows. A job that it would take past a limit, or to a second version, is stopped.
 function jobs.add_results(q, id, row, count, result)
   local job = jobs.read(q, id)
   if not (job and job.state == 'running') then
@@ -207,7 +208,7 @@ function jobs.add_results(q, id, row, count, result)
   end
   count_input_bytes(job, 0, -math.floor((job.fed_bytes or 0) * count / math.max(job.fed, count)))
   local bytes = result.outputs and #result.outputs.data or #result.json
-  local fault = jobs.why_too_large(q, job, 'output', bytes)
+  local fault = jobs.why_too_large(q, job, 'output', bytes) or result.status == 'ok' and versions.admit(job, result.json)
   if not fault then
     jobs.store_results(q, job, row, count, result)
     job.fed, job.output_bytes = job.fed - count, job.output_bytes + bytes
@@ -241,7 +242,8 @@ function jobs.status(q, job)
     eta_s = math.ceil((job.total - ended) * (q.now - job.older.at) / (ended - job.older.ended) / 100) / 10
   end
   return cjson.encode({
-    id = job.id, state = job.state, total = job.total, ok = job.ok, failed = job.failed, eta_s = eta_s, error = job.error,
+    id = job.id, state = job.state, total = job.total, ok = job.ok, failed = job.failed, eta_s = eta_s,
+    model_version = job.model_version or nil, error = job.error,
   })
 end
 
