@@ -52,6 +52,7 @@ class _Fetched(NamedTuple):
 
     row: Row
     outcome: object
+    fields: dict[str, str]
     is_last_at_hand: bool
     """The next row may be long in coming."""
 
@@ -206,14 +207,15 @@ def _fetched(reading: JobResults) -> Iterator[_Fetched]:
     for results in reading:
         for result in results:
             kept = codec.decode(result.kept, "msgpack") if result.kept else (result.row + 1, None)
-            yield _Fetched(Row(kept[0], None, kept[1]), result.outcome(), result is results[-1])
+            row = Row(kept[0], None, kept[1])
+            yield _Fetched(row, result.outcome(), result.fields, result is results[-1])
 
 
 def _write_rows(fetched: Iterator[_Fetched], output: Output, bar: RowsBar) -> None:
     finished = False
     try:
-        for row, outcome, is_last_at_hand in fetched:
-            reason = output.add(row, outcome)
+        for row, outcome, fields, is_last_at_hand in fetched:
+            reason = output.add(row, outcome, fields)
             if reason is not None and not isinstance(outcome, TaskCancelled):
                 bar.console.print(describe_failure(row, reason))
             if is_last_at_hand:

@@ -5,14 +5,17 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
 
+from ..base.errors import JitneyError, ModelVersionChanged
 from ..base.options import BulkOptions
 from ..broker.admin import QueueAdmin
 from ..client import Queue
+from ..client.blocking import map_with_fields
 from ..client.diagnosis import log
 from ..config import ConfigError, load_worker
 from ..files.inputs import InputFile
@@ -100,7 +103,10 @@ def map_file(
             ProgressBar(console, source, written, shown) as bar,
         ):
             options = BulkOptions(priority=priority, tenant=tenant, then=then)
-            _run_rows(client, rows, written, bar, window, options)
+            try:
+                _run_rows(client, rows, written, bar, window, options)
+            except ModelVersionChanged as error:
+                raise JitneyError(f"{error}. {_advice(written, output)}") from None
             rate = bar.rate
     if not written.rows:
         console.print("The input has no rows.")
@@ -129,10 +135,11 @@ def _run_rows(
 
     finished, save_at = False, time.monotonic() + _SAVE_EVERY_S
     try:
-        with closing(queue.map(inputs(), window, return_exceptions=True, **options)) as outcomes:
-            for outcome in outcomes:
+        with closing(map_with_fields(queue, inputs(), window, options)) as outcomes:
+            for outcome, fields in outcomes:
                 row = in_flight.popleft()
-                reason = output.add(row, row.value if isinstance(row.value, BadRow) else outcome)
+                is_bad = isinstance(row.value, BadRow)
+                reason = output.add(row, row.value if is_bad else outcome, fields)
                 if reason is not None:
                     bar.console.print(describe_failure(row, reason))
                 now = time.monotonic()
@@ -143,6 +150,14 @@ def _run_rows(
         finished = True
     finally:
         output.save(finished)
+
+
+def _advice(written: Output, path: Path | None) -> str:
+    """What to do after the model's version has changed."""
+    stopped = f"The output stops after {written.rows:,} rows"
+    if not path:
+        return f"{stopped}; run them all again"
+    return f"{stopped}; give --overwrite to start afresh, or serve the old version and --resume"
 
 
 def _origin(queue: str, handler: str | None, flags: dict[str, object]) -> str:

@@ -8,13 +8,14 @@ import fcntl
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from .resume import ResumeFile, ResumePoint
 from .rows import BadFile, BadRow, Row
+from .versions import OutputVersion
 from .writers.formats import is_gzip, is_npy, staged_format, unwritten_ending
 from .writers.json_lines import JsonLinesWriter, begins_a_record
 from .writers.staged import FinishedOutput, StagedWriter, partial_path
@@ -30,34 +31,42 @@ _IF_OLDER = (
 class Output:
     """An open output in any format. It writes a record for each row, and counts the rows.
 
-    Given a resume file, it stores its ResumePoint there at each save, until the run has finished.
+    Given its `path`, it keeps to one model version over all runs, and stores its ResumePoint at
+    each save, until the run has finished.
     """
 
-    def __init__(self, writer: Writer, origin: str, resume_file: ResumeFile | None = None) -> None:
+    def __init__(self, writer: Writer, origin: str, path: Path | None = None) -> None:
         self.failed = 0
         self.last_line = 0
         self._writer = writer
         self._point = ResumePoint(origin)
-        self._resume_file = resume_file
+        self._resume_file = ResumeFile(path) if path else None
+        self._version = OutputVersion(path) if path else None
+        self._recorded_version = ""
 
     @property
     def rows(self) -> int:
         return self._point.rows
 
-    def add(self, row: Row, outcome: object) -> str | None:
+    def add(self, row: Row, outcome: object, fields: Mapping[str, str] = {}) -> str | None:
         """Record a row's output or error. Returns why it failed, if it did.
 
         The record holds the row's line and kept cells. Its value counts only for resuming.
+        `fields` are those of its result. Raises ModelVersionChanged, having written nothing.
         """
+        model_version = fields.get("model_version", "")
         if not isinstance(outcome, Exception):
+            if self._version:
+                self._version.check(fields)
             try:
-                self._writer.write(row, outcome)
+                self._writer.write(row, outcome, model_version)
             except BadRow as error:
                 outcome = error
         reason = None
         if isinstance(outcome, Exception):
             reason = str(outcome).encode(errors="backslashreplace").decode()
-            self._writer.write_failure(row, reason, getattr(outcome, "code", "cancelled"))
+            code = getattr(outcome, "code", "cancelled")
+            self._writer.write_failure(row, reason, code, model_version)
         self._count(row, reason is not None)
         return reason
 
@@ -69,7 +78,9 @@ class Output:
             raise BadFile(f"the output was begun by {saved.origin}, not {origin}; {_AFRESH}")
         is_older = bool(saved and not saved.version)
         earlier = self._point  # As version 0.2 would have reached it.
-        for line, failed in self._writer.read_existing():
+        for line, failed, model_version in self._writer.read_existing():
+            if not failed:
+                self._recorded_version = model_version
             row = next(rows, None)
             if row:
                 self._count(row, failed)
@@ -84,6 +95,12 @@ class Output:
                     f"from, or is read with other options; {_AFRESH}"
                     + (_IF_OLDER.format(self._resume_file.path) if is_older else "")
                 )
+
+    def begin(self) -> None:
+        """Call this before the first `add`, once the file has only the records that it keeps."""
+        assert self._version
+        self._version.begin(self.rows > self.failed, self._recorded_version)
+        self.save()
 
     def save(self, finished: bool = False) -> None:
         """Flush the records, and then update the resume file, or delete it if `finished`."""
@@ -152,7 +169,7 @@ def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -
     written = opened = partial_path(path) if staged else path
     if staged and resumed and _has_content(path) and not written.exists():
         if staged.partial_writer is not JsonLinesWriter or not _has_records(path):
-            output = Output(FinishedOutput(path, staged), origin, ResumeFile(path))
+            output = Output(FinishedOutput(path, staged), origin, path)
             output.skip_written(resumed)
             yield output
             return
@@ -164,13 +181,13 @@ def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -
         except BlockingIOError:
             raise BadFile(f"another jitney map is writing {path}") from None
         writer = StagedWriter(file, path, staged) if staged else _writer_for(path, file)
-        output = Output(writer, origin, ResumeFile(path))
+        output = Output(writer, origin, path)
         if resumed:
             output.skip_written(resumed)
         if opened != written:
             opened.rename(written)
         file.truncate(file.tell())
-        output.save()
+        output.begin()
         yield output
 
 

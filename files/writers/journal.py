@@ -19,7 +19,7 @@ class JournalWriter(RecordWriter):
 
     def read_existing(self) -> Iterator[ExistingRecord]:
         for record, _ in read_journal(self._file):
-            yield ExistingRecord(record["line"], "error" in record)
+            yield ExistingRecord(record["line"], "error" in record, record.get("model_version", ""))
 
     def _encode(self, record: dict[str, object]) -> bytes:
         data = codec.encode(record)

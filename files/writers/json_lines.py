@@ -19,6 +19,7 @@ class _Record(msgspec.Struct):
 
     line: int
     error: str | None = None
+    model_version: str = ""
 
 
 class JsonLinesWriter(RecordWriter):
@@ -50,7 +51,7 @@ def _existing(number: int, text: bytes) -> ExistingRecord:
         record = msgspec.json.decode(text, type=_Record)
     except (msgspec.DecodeError, UnicodeError):
         raise BadFile(f"line {number} of the output is not from jitney map") from None
-    return ExistingRecord(record.line, record.error is not None)
+    return ExistingRecord(record.line, record.error is not None, record.model_version)
 
 
 def _read_lines(file: BinaryIO) -> Iterator[ExistingRecord]:

@@ -1,4 +1,4 @@
-"""Output to Parquet, with the columns line, keep, output, error and code.
+"""Output to Parquet, with the columns line, keep, output, error, code and model_version.
 
 A column's type must suit all its values, so the records are read twice: first to find the types,
 and then to write them, a row group at a time. Values that share no type are stored as JSON text.
@@ -91,7 +91,10 @@ class _TypeChanged(Exception):
 
 def _convert(journal: BinaryIO, file: BinaryIO) -> None:
     output, kept = _Column(), dict[str, _Column]()
+    texts = ["error", "code"]
     for group in _groups(journal):
+        if "model_version" not in texts and any("model_version" in record for record in group):
+            texts.append("model_version")
         output.widen([record.get("output") for record in group])
         for name in {name: None for record in group for name in record.get("keep", ())}:
             kept.setdefault(name, _Column()).widen(_kept_cells(group, name))
@@ -99,9 +102,9 @@ def _convert(journal: BinaryIO, file: BinaryIO) -> None:
         column.settle()
     while True:
         try:
-            with pq.ParquetWriter(file, _table([], output, kept).schema) as writer:
+            with pq.ParquetWriter(file, _table([], output, kept, texts).schema) as writer:
                 for group in _groups(journal):
-                    writer.write_table(_table(group, output, kept))
+                    writer.write_table(_table(group, output, kept, texts))
             return
         except _TypeChanged:
             file.truncate(file.seek(0))
@@ -119,13 +122,15 @@ def _groups(journal: BinaryIO) -> Iterator[list[_Record]]:
         yield group
 
 
-def _table(group: list[_Record], output: _Column, kept: dict[str, _Column]) -> pa.Table:
+def _table(
+    group: list[_Record], output: _Column, kept: dict[str, _Column], texts: list[str]
+) -> pa.Table:
     arrays: dict[str, Any] = {"line": pa.array([record["line"] for record in group], pa.int64())}
     if kept:
         cells = [column.array(_kept_cells(group, name)) for name, column in kept.items()]
         arrays["keep"] = pa.StructArray.from_arrays(cells, list(kept))
     arrays["output"] = output.array([record.get("output") for record in group])
-    for name in ("error", "code"):
+    for name in texts:
         arrays[name] = pa.array([record.get(name) for record in group], pa.string())
     return pa.table(arrays)
 

@@ -36,11 +36,11 @@ class StagedWriter:
     def read_existing(self) -> Iterator[ExistingRecord]:
         return self._writer.read_existing()
 
-    def write(self, row: Row, output: object) -> None:
-        self._writer.write(row, output)
+    def write(self, row: Row, output: object, model_version: str) -> None:
+        self._writer.write(row, output, model_version)
 
-    def write_failure(self, row: Row, error: str, code: str) -> None:
-        self._writer.write_failure(row, error, code)
+    def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
+        self._writer.write_failure(row, error, code, model_version)
 
     def flush(self, finished: bool) -> None:
         self._partial.flush()
@@ -70,10 +70,10 @@ class FinishedOutput:
         with self._output.open("rb") as file:
             yield from self._format.read_finished(file)
 
-    def write(self, row: Row, output: object) -> None:
+    def write(self, row: Row, output: object, model_version: str) -> None:
         raise self._refusal(row)
 
-    def write_failure(self, row: Row, error: str, code: str) -> None:
+    def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
         raise self._refusal(row)
 
     def flush(self, finished: bool) -> None:

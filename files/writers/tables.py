@@ -1,4 +1,4 @@
-"""Output to CSV or TSV, with the columns line, each kept one, output, error and code.
+"""Output to CSV or TSV, with the columns line, each kept one, output, error, code and any version.
 
 People open these files in spreadsheets, and anybody may have written the texts in them. So a text
 that a spreadsheet would run as a formula gets an apostrophe in front.
@@ -24,6 +24,7 @@ _FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 """The last four signs are the full-width ones, which spreadsheets in East Asia also take."""
 _SIGNED_NUMBER = re.compile(r" *[+-][.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%? *")
 _OUTCOME_COLUMNS = ["output", "error", "code"]
+_VERSION = "model_version"
 
 
 class _Record(msgspec.Struct):
@@ -34,6 +35,7 @@ class _Record(msgspec.Struct):
     output: msgspec.Raw = msgspec.Raw(b"null")
     error: str = ""
     code: str = ""
+    model_version: str = ""
 
 
 def table_format(delimiter: str) -> StagedFormat:
@@ -45,20 +47,24 @@ def _convert(delimiter: str, lines: BinaryIO, file: BinaryIO) -> None:
     # A row that could not be read keeps nothing. All others keep the same columns.
     kept = next((list(record.keep) for record in map(decode, lines) if record.keep), [])
     lines.seek(0)
+    has_versions = any(decode(line).model_version for line in lines if b'"model_version"' in line)
+    lines.seek(0)
     # Every text is quoted, since a spreadsheet may also split a bare cell at a semicolon or a tab.
     table = csv.writer(
         codecs.getwriter("utf-8")(file), delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC
     )
-    table.writerow(["line", *map(_inert, _headings(kept)), *_OUTCOME_COLUMNS])
+    columns = _OUTCOME_COLUMNS + [_VERSION] * has_versions
+    table.writerow(["line", *map(_inert, _headings(kept)), *columns])
     for record in map(decode, lines):
         cells = [_cell(record.keep[name]) if name in record.keep else "" for name in kept]
         outcome = _cell(record.output), _inert(record.error), _inert(record.code)
-        table.writerow([record.line, *cells, *outcome])
+        version = [_inert(record.model_version)] if has_versions else []
+        table.writerow([record.line, *cells, *outcome, *version])
 
 
 def _headings(kept: list[str]) -> Iterator[str]:
     """A kept column has its own name, or keep.NAME if one of the record's columns has that."""
-    own = {"line", *_OUTCOME_COLUMNS}
+    own = {"line", *_OUTCOME_COLUMNS, _VERSION}
     for name in kept:
         heading = name
         while heading.lower() in own or (heading != name and heading in kept):
@@ -85,9 +91,11 @@ def _read(delimiter: str, file: BinaryIO) -> Iterator[ExistingRecord]:
         with io.TextIOWrapper(file, "utf-8", newline="") as text:
             rows = csv.reader(text, delimiter=delimiter)
             header = next(rows, [])
+            if header[-1:] == [_VERSION]:
+                header.pop()
             if header[:1] + header[-len(_OUTCOME_COLUMNS) :] != ["line", *_OUTCOME_COLUMNS]:
                 raise ValueError("it has other columns")
-            for line, *_, code in rows:
+            for line, *_, code in (row[: len(header)] for row in rows):
                 yield ExistingRecord(int(line), bool(code))
     except (ValueError, csv.Error):
         raise BadFile("the output is not a table from jitney map") from None

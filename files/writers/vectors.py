@@ -50,7 +50,7 @@ class VectorWriter:
                 return
             yield ExistingRecord(None, data == nan_row)
 
-    def write(self, row: Row, output: object) -> None:
+    def write(self, row: Row, output: object, model_version: str) -> None:
         if self._nan_row is None and isinstance(output, list) and output:
             _refuse_objects(row, output[0])
         array = None
@@ -63,7 +63,7 @@ class VectorWriter:
             raise BadRow(f"its output has the shape {array.shape}, the first had {nan_row.shape}")
         self._file.write(_exactly_as(array, nan_row.dtype).tobytes())
 
-    def write_failure(self, row: Row, error: str, code: str) -> None:
+    def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
         if self._nan_row is None:
             self._early_failures += 1
         else:

@@ -14,6 +14,8 @@ class ExistingRecord(NamedTuple):
     line: int | None
     """The input line that it belongs to, or None if the format does not store that."""
     failed: bool
+    model_version: str = ""
+    """Only a format that can be added to needs to tell it."""
 
 
 class Writer(Protocol):
@@ -22,10 +24,10 @@ class Writer(Protocol):
     def read_existing(self) -> Iterator[ExistingRecord]:
         """Yield the file's complete records, and leave its position at the end of the last."""
 
-    def write(self, row: Row, output: object) -> None:
+    def write(self, row: Row, output: object, model_version: str) -> None:
         """Raises BadRow, having written nothing, if the output does not fit the format."""
 
-    def write_failure(self, row: Row, error: str, code: str) -> None: ...
+    def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None: ...
 
     def flush(self, finished: bool) -> None:
         """Make the file readable as it stands. `finished` says that no more rows will come."""
@@ -43,14 +45,14 @@ class RecordWriter(ABC):
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
-    def write(self, row: Row, output: object) -> None:
+    def write(self, row: Row, output: object, model_version: str) -> None:
         try:
-            self._append(_record_of(row, output=output))
+            self._append(_record_of(row, model_version, output=output))
         except codec.CodecError as error:
             raise BadRow(f"{self._UNFIT}: {error}") from None
 
-    def write_failure(self, row: Row, error: str, code: str) -> None:
-        self._append(_record_of(row, error=error, code=code))
+    def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
+        self._append(_record_of(row, model_version, error=error, code=code))
 
     def flush(self, finished: bool) -> None:
         self._file.flush()
@@ -64,8 +66,10 @@ class RecordWriter(ABC):
         self._file.flush()  # The next row may be long in coming.
 
 
-def _record_of(row: Row, **outcome: object) -> dict[str, object]:
-    """A row's record: its line, its kept cells if it has any, and its output or its error."""
+def _record_of(row: Row, model_version: str, **outcome: object) -> dict[str, object]:
+    """A row's record: its line, any kept cells, its output or its error, and any version."""
+    if model_version:
+        outcome["model_version"] = model_version
     if row.keep:
         return {"line": row.line, "keep": row.keep, **outcome}
     return {"line": row.line, **outcome}
