@@ -59,18 +59,18 @@ class Line(NamedTuple):
     body: dict[str, Any] | ApiError
 
 
-def read_lines(file: io.BufferedReader, endpoint: Endpoint, most_bytes: int) -> Iterator[Line]:
-    """A line of over `most_bytes` is refused, and is never held whole."""
+def read_lines(file: io.BufferedReader, endpoint: Endpoint, max_bytes: int) -> Iterator[Line]:
+    """A line of over `max_bytes` is refused, and is never held whole."""
     text = decoded(file, None)
     try:
         for number in range(1, _MAX_LINES + 2):
-            if not (line := text.readline(most_bytes + 1)):
+            if not (line := text.readline(max_bytes + 1)):
                 return
             data = bytearray(line.removeprefix("\ufeff"), "utf-8", "surrogateescape")
             while line and line[-1] not in "\r\n":
                 line = text.readline(limits.SMALL_BODY_BYTES)
-            if len(data) > most_bytes:
-                message = f"it is over max_body_bytes, which is {most_bytes}"
+            if len(data) > max_bytes:
+                message = f"it is over max_body_bytes, which is {max_bytes}"
                 yield Line(number, None, ApiError(413, "body_too_large", message))
             elif data and not data.isspace():
                 yield _read_line(number, data, endpoint)

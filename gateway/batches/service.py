@@ -42,7 +42,7 @@ class Batches:
         self._turns: asyncio.Semaphore = request.app.state.allowance.turns
         self._summaries: Summaries = request.app.state.summaries
         self._patience_s = _PATIENCE_S
-        self._most_line_bytes: int = request.app.state.max_body_bytes
+        self._max_line_bytes: int = request.app.state.max_body_bytes
 
     async def create(self, body: BatchRequest) -> Batch:
         """Returns once Redis has every row. If it fails or is cancelled, no job is left."""
@@ -51,7 +51,7 @@ class Batches:
             raise not_found("file", body.input_file_id)
 
         def lines() -> Iterator[Line]:
-            yield from read_lines(self.files.open(file), body.endpoint, self._most_line_bytes)
+            yield from read_lines(self.files.open(file), body.endpoint, self._max_line_bytes)
 
         async with self._turns:
             names = await asyncio.to_thread(model_names, lines())
@@ -173,7 +173,7 @@ Own = Annotated[Batches, Depends(_batches)]
 
 
 def _send_rows(upload: Upload, requests: Requests, lines: Iterator[Line]) -> Iterator[None]:
-    """Each step makes one trip."""
+    """Each step makes one round trip."""
     for line in lines:
         for value, kept in requests.rows(line):
             if upload.add(value, kept):

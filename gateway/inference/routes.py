@@ -9,8 +9,9 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Response
 
 from ...base import codec
-from ...base.errors import JitneyError
-from ...client.gateway import drop_output
+from ...base.errors import JitneyError, ModelVersionChanged
+from ...base.versions import OneVersion
+from ...client.gateway import drop_output, result_fields
 from ...client.streaming import START
 from ..errors import ApiError, explain
 from ..queues import Known
@@ -18,10 +19,11 @@ from ..responses import EventStream, event, json_response
 from ..uploads import UploadRoute
 from .answers import Completion, Json, Part
 from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from .reruns import lifespan, send_again
 from .shapes import ChatRequest, CompletionRequest, Fields, PassedRequest
 from .submission import NewSubmission, Submission
 
-router = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=UploadRoute)
+router = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=UploadRoute, lifespan=lifespan)
 
 _TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -110,6 +112,7 @@ async def _complete(
 async def _pieces(
     answer: Completion, submission: Submission, usage: bool
 ) -> AsyncGenerator[Json, None]:
+    version = OneVersion()
     for index, task in enumerate(submission.tasks):
         told = scored = reasoned = 0
         async with aclosing(submission.client.chunks(task, START)) as chunks:
@@ -120,6 +123,10 @@ async def _pieces(
                 reasoned += len(part.reasoning)
         whole = await task.result()
         drop_output(task)
+        try:
+            version.check(result_fields(task))
+        except ModelVersionChanged as error:  # What has been sent cannot be run again.
+            raise send_again(error) from None
         reason = answer.finish_reason(whole)
         part = answer.read_part(whole)
         # A user's handler need not stream, and the tokens of a stop string are in no chunk.

@@ -6,8 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Response
 
+from ...base.errors import ModelVersionChanged
+from ...base.versions import OneVersion
 from ...client import AsyncTask
-from ...client.gateway import GatewayClient, output, output_bytes
+from ...client.gateway import GatewayClient, output, output_bytes, result_fields
 from .. import limits
 from ..callers import Calling
 from ..errors import ApiError
@@ -17,6 +19,7 @@ from ..responses import build, json_response, while_connected
 from ..uploads import Upload
 from .answers import Json
 from .embeddings import EmbeddingRequest
+from .reruns import MAX_RERUNS, KeptInputs, send_again
 from .shapes import ChatRequest, CompletionRequest, PassedRequest
 
 T = TypeVar("T")
@@ -34,6 +37,7 @@ class Submission:
         self._queues = queues
         self._caller = caller
         self._holds: HoldWatch | None = None
+        self._kept: KeptInputs = request.app.state.kept_inputs
 
     async def is_for_proxy(self, fields: object) -> bool:
         model = fields.get("model") if isinstance(fields, dict) else None
@@ -46,23 +50,19 @@ class Submission:
     ) -> None:
         self.client = await self._queues.get(body.model, "model")
         self._holds = await self._queues.hold_watch(body.model)
-        options = self._caller.confine({"stream": stream})
-        outcomes = await self.client.submit_all(
-            body.inputs(), options, self._caller.prefix, as_rows=True
-        )
-        self._request.release(body)
-        self.tasks = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
-        for outcome in outcomes:
-            if not isinstance(outcome, AsyncTask):
-                raise outcome
+        inputs = body.inputs()
+        try:
+            await self._send(inputs, stream)
+            if len(inputs) > 1 and not stream:
+                self._kept.keep(self, inputs)
+        finally:
+            self._request.release(body)
         if stream:  # New handles leave the later results in Redis until their turn.
             self.tasks[1:] = [self.client.task(task.id) for task in self.tasks[1:]]
 
     async def answer(self, shape: Callable[[Sequence[AsyncTask], Iterable[Any]], Json]) -> Response:
-        tasks, most = self.tasks, limits.MAX_ANSWER_BYTES
-        if not await self.wait_for(self.client.wait(tasks, most, until_failure=True)):
-            message = f"the outputs are over the limit of {most} bytes; send fewer texts at once"
-            raise ApiError(400, "answer_too_large", message)
+        await self._wait_for_one_version()
+        tasks = self.tasks
         return await build(
             output_bytes(tasks), lambda: json_response(shape(tasks, map(output, tasks)))
         )
@@ -76,14 +76,44 @@ class Submission:
             work = self._holds.unless_held(work, self.tasks[0])
         return await while_connected(self._request.receive, work, self.stop)
 
+    async def close(self) -> None:
+        self._kept.drop(self)
+        if self.tasks:
+            await self.client.discard(self.tasks)
+
+    async def _send(self, inputs: Sequence[object], stream: bool = False) -> None:
+        options = self._caller.confine({"stream": stream})
+        outcomes = await self.client.submit_all(inputs, options, self._caller.prefix, as_rows=True)
+        self.tasks[:] = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
+        for outcome in outcomes:
+            if not isinstance(outcome, AsyncTask):
+                raise outcome
+
+    async def _wait_for_one_version(self, reruns: int = MAX_RERUNS) -> None:
+        max_bytes, version = limits.MAX_ANSWER_BYTES, OneVersion()
+        if not await self.wait_for(self.client.wait(self.tasks, max_bytes, until_failure=True)):
+            message = (
+                f"the outputs are over the limit of {max_bytes} bytes; send fewer texts at once"
+            )
+            raise ApiError(400, "answer_too_large", message)
+        try:
+            for task in self.tasks:
+                version.check(result_fields(task))
+            return
+        except ModelVersionChanged as error:
+            if not (reruns and (inputs := self._kept.of(self))):
+                raise send_again(error) from None
+        await self.client.discard(self.tasks)
+        await self._send(inputs)
+        await self._wait_for_one_version(reruns - 1)
+
 
 async def _submission(request: Upload, queues: Known, caller: Calling) -> AsyncIterator[Submission]:
     submission = Submission(request, queues, caller)
     try:
         yield submission
     finally:  # This runs once the answer has been sent, has failed, or has lost its caller.
-        if submission.tasks:
-            await submission.client.discard(submission.tasks)
+        await submission.close()
 
 
 NewSubmission = Annotated[Submission, Depends(_submission)]

@@ -44,7 +44,7 @@ class Placement:
     must_load: bool = False
     """Somebody waits to learn whether it can load, so it loads with no work, and only once."""
     is_new: bool = False
-    """It is about to serve for the first time, so the tasks aimed at it wait for it."""
+    """It is about to serve for the first time, so the tasks pinned to it wait for it."""
     version: str = ""
     error: LoadError | None = None
     backs_off: bool = False
@@ -119,7 +119,7 @@ class Placements:
         )
 
     def up_by_id(self) -> dict[str, bool]:
-        """For each instance, whether the tasks aimed at it should wait for it."""
+        """For each instance, whether the tasks pinned to it should wait for it."""
         return {one.id: one.is_new or (one.serves and not one.is_closing) for one in self.current()}
 
     def error(self) -> str:
