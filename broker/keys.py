@@ -21,7 +21,6 @@ class Keys:
         self.inbox = self.prefix + "tasks"
         self.signals = self.prefix + "signals"
         self.dead_letters = self.prefix + "dead_letters"
-        self.reload = self.prefix + "reload"
         self.state = self.prefix + "state"
         self.tenants = self.prefix + "tenants"
         self.tenant_settings = self.prefix + "tenant_settings"

@@ -35,7 +35,7 @@ CURRENT_LAYOUT = LAYOUT
 RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 """What a rate limit leaves until its tokens are back, and its workers have been reclaimed."""
 
-_KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters", "reload"}
+_KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters"}
 _KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
 _KEYS_AT_REST |= {"neighbours", "received"}
