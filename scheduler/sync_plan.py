@@ -1,7 +1,8 @@
-"""When a worker goes to Redis for one queue, and what that trip carries.
+"""When a worker goes to Redis for one queue, and what that round trip carries.
 
-Every trip carries the reports and a pull, which also publishes the worker's counts. A heartbeat,
-upkeep and the inbox go along when they are due. The last trips leave and do not pull.
+Every round trip carries the reports and a pull, which also publishes the worker's counts.
+A heartbeat, upkeep and the inbox go along when they are due. The last round trips leave, and do
+not pull. A queue that has been idle for a while rests: its loop sleeps until something happens.
 """
 
 import math
@@ -14,9 +15,14 @@ from ..base.records import Demand, ModelState, WorkerCounts
 RETRY_S = 0.2
 _AT_ONCE = -math.inf
 _USUAL_CALL, _MAX_CALLS = 256, 16
-"""The size that one call of a pull is first expected to bring, and the most calls in a trip."""
+"""The size that one call of a pull is first expected to bring, and the most calls of a pull."""
 _INBOX_TURN_S = 0.01
 """While another worker admits the inbox, this one looks again after so long."""
+BRIEF_S = 0.01
+"""For so long after a pull has brought tasks, their start alone is worth no round trip. Those of a
+brief batch have ended by then, and one round trip tells Redis all."""
+QUIET_S = 3.0
+"""A queue rests once it has had no task and no signal for so long."""
 
 
 class Offer(NamedTuple):
@@ -33,17 +39,21 @@ class WorkerState(NamedTuple):
 
     offer: Offer
     instances: dict[str, bool]
-    """For each instance, whether the tasks aimed at it should wait for it."""
+    """For each instance, whether the tasks pinned to it should wait for it."""
     has_reports: bool
     model: ModelState = ModelState()
+    has_urgent_reports: bool = False
+    """Whether the reports have more than starts."""
+    is_idle: bool = False
+    """Whether it has no task, and nothing to tell will change unless something happens."""
 
     @property
     def ready(self) -> bool:
         return self.offer.counts.is_ready
 
 
-class TripPlan(NamedTuple):
-    """The parts of the next trip, in the order in which they run. With none, wait for `wake_at`."""
+class RoundTripPlan(NamedTuple):
+    """The parts of the next round trip, in their order. With none, wait for `wake_at`."""
 
     reports: bool = False
     heartbeat: bool = False
@@ -54,6 +64,8 @@ class TripPlan(NamedTuple):
     """So many calls, since one brings only a part of a large batch."""
     leave: bool = False
     wake_at: float = _AT_ONCE
+    rest: bool = False
+    """Wait with no end, while the lease is renewed with those of the other queues that rest."""
 
     @property
     def is_due(self) -> bool:
@@ -79,6 +91,13 @@ class SyncState:
     model: ModelState | None = None
     call_size: int = _USUAL_CALL
     """What one call of a pull can bring, as far as the last pulls tell."""
+    room_left: int = 0
+    """What the last pull asked for, and did not get."""
+    brief_until: float = _AT_ONCE
+    rest_at: float = _AT_ONCE
+    """From when on it may rest."""
+    scheduled_at: float = _AT_ONCE
+    """When Redis last said that upkeep has work. The end of any lease counts, even this one's."""
 
     def signalled(self, kinds: Collection[str]) -> None:
         self.pull_due |= bool(kinds)
@@ -89,28 +108,38 @@ class SyncState:
         if "heartbeat" in kinds:
             self.heartbeat_at = _AT_ONCE
 
-    def succeeded(self, plan: TripPlan, worker: WorkerState, began_at: float) -> None:
-        """Record a trip. Its replies are recorded after this, and may make more due."""
+    def succeeded(self, plan: RoundTripPlan, worker: WorkerState, began_at: float) -> None:
+        """Record a round trip. Its replies are recorded after this, and may make more due."""
         next_at = began_at + min(1.0, self.lease_s / 4)
         if plan.heartbeat:
             self.heartbeat_at, self.instances, self.ready = next_at, worker.instances, worker.ready
             self.model = worker.model
         if plan.upkeep:
             self.upkeep_at = next_at
+        if self.pull_due or not worker.is_idle:
+            self.rest_at = began_at + QUIET_S
         self.pull_due, self.offered = False, worker.offer
 
+    def woken(self) -> None:
+        """A queue that rests is to send one heartbeat, after which it may rest again."""
+        self.heartbeat_at = _AT_ONCE
+
     def failed(self, now: float) -> None:
-        """The trip may have run in part, and a heartbeat settles what the worker holds."""
+        """The round trip may have run in part, and a heartbeat settles what the worker holds."""
         self.retry_at, self.heartbeat_at, self.inbox_at = now + RETRY_S, _AT_ONCE, _AT_ONCE
 
-    def pulled(self, sizes: Sequence[int], capped: bool) -> None:
+    def pulled(self, sizes: Sequence[int], capped: bool, now: float) -> None:
         """Record what each call brought. All but the last were capped, and perhaps that too."""
         if capped or len(sizes) > 1:
             self.call_size = max(1, sizes[0])
         elif sizes[0]:
             self.call_size = max(self.call_size, _USUAL_CALL, sizes[0])
-        # Redis takes a worker that has got tasks for busy, even if it has another idle instance.
-        self.pull_due |= capped or bool(any(sizes) and self.offered and self.offered.demand.idle)
+        self.pull_due |= capped
+        self.brief_until = now + BRIEF_S if any(sizes) else _AT_ONCE
+        if self.offered and any(sizes):
+            self.room_left = max(0, self.offered.demand.room - sum(sizes))
+            # Redis takes a worker that has got tasks for busy, even if another instance is idle.
+            self.offered = None if self.offered.demand.idle else self.offered
 
     def read_inbox(self, has_entries: bool | None, now: float) -> None:
         """Record what the inbox had. That is None if it was another worker's turn."""
@@ -120,21 +149,31 @@ class SyncState:
             self.inbox_at = _AT_ONCE if has_entries else None
 
     def schedule_upkeep(self, due_at: float) -> None:
-        self.upkeep_at = min(self.upkeep_at, due_at)
+        self.upkeep_at, self.scheduled_at = min(self.upkeep_at, due_at), due_at
+
+    def may_rest(self, now: float) -> bool:
+        """A heartbeat that only the clock has made due is no reason to stay awake."""
+        is_asked = self.pull_due or self.inbox_at is not None or self.heartbeat_at == _AT_ONCE
+        return not is_asked and self.rest_at <= now < self.scheduled_at - self.lease_s / 2
 
 
-def plan_trip(sync: SyncState, worker: WorkerState, now: float) -> TripPlan:
+def plan_round_trip(sync: SyncState, worker: WorkerState, now: float) -> RoundTripPlan:
     if now < sync.retry_at:
-        return TripPlan(wake_at=sync.retry_at)
+        return RoundTripPlan(wake_at=sync.retry_at)
     if sync.leaving:
-        return TripPlan(worker.has_reports, heartbeat=True, leave=True)
+        return RoundTripPlan(worker.has_reports, heartbeat=True, leave=True)
     is_news = (worker.instances, worker.ready) != (sync.instances, sync.ready)
     is_news |= sync.model not in (None, worker.model)
+    changed = worker.has_reports or worker.offer != sync.offered
+    if worker.is_idle and not (is_news or changed) and sync.may_rest(now):
+        return RoundTripPlan(wake_at=math.inf, rest=True)
+
     heartbeat = sync.heartbeat_at <= now or is_news
     upkeep = heartbeat or sync.upkeep_at <= now
-    changed = worker.has_reports or worker.offer != sync.offered
+    can_wait = not worker.has_urgent_reports and worker.offer.demand.room <= sync.room_left
+    tell_at = (sync.brief_until if can_wait else _AT_ONCE) if changed else math.inf
     inbox_at = math.inf if sync.inbox_at is None else sync.inbox_at
-    if upkeep or changed or inbox_at <= now or sync.pull_due:
+    if upkeep or min(tell_at, inbox_at) <= now or sync.pull_due:
         calls = max(1, min(math.ceil(worker.offer.demand.room / sync.call_size), _MAX_CALLS))
-        return TripPlan(worker.has_reports, heartbeat, upkeep, inbox_at <= now, calls)
-    return TripPlan(wake_at=min(sync.heartbeat_at, sync.upkeep_at, inbox_at))
+        return RoundTripPlan(worker.has_reports, heartbeat, upkeep, inbox_at <= now, calls)
+    return RoundTripPlan(wake_at=min(sync.heartbeat_at, sync.upkeep_at, tell_at, inbox_at))

@@ -1,9 +1,11 @@
-"""Takes one queue's results to other queues, beside the loop that serves it."""
+"""Takes results to other queues, beside the loops that serve the queues."""
 
 import asyncio
 import math
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import structlog
 
@@ -12,16 +14,42 @@ from ..broker.outboxes.forwarder import Forwarder
 from ..config import Settings
 from .migrator import Migrator
 
+MAX_FORWARDERS = 8
+
+
+class Forwarders:
+    """The forwarders that a worker's queues share. Each connects only when it is first used.
+
+    There are several, so that a long delivery, or one to a server that is away, holds up no other.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._unused: asyncio.LifoQueue[Forwarder] = asyncio.LifoQueue()
+        migrator = Migrator(settings)
+        for _ in range(MAX_FORWARDERS):
+            self._unused.put_nowait(Forwarder(settings, settings.lease_s, migrator.request))
+
+    async def run_in_thread(self, work: Callable[[Forwarder], None]) -> None:
+        forwarder = await self._unused.get()
+        try:
+            await asyncio.to_thread(work, forwarder)
+        finally:
+            self._unused.put_nowait(forwarder)
+
+    def close(self) -> None:
+        while not self._unused.empty():
+            self._unused.get_nowait().close()
+
 
 class Forwarding:
-    """Runs a Forwarder in a thread whenever it has work. A queue without routes never gives it any.
+    """Borrows a Forwarder whenever its queue has work for one. A queue without routes never has.
 
     After an error it does not try again by itself, since each heartbeat brings a survey.
     """
 
-    def __init__(self, queue: str, settings: Settings) -> None:
+    def __init__(self, queue: str, forwarders: Forwarders) -> None:
         self._queue = queue
-        self._forwarder = Forwarder(settings, settings.lease_s, Migrator(settings).request)
+        self._forwarders = forwarders
         self._woken = asyncio.Event()
         self._due_at: dict[str, float] = {}
         """For this queue and its neighbours."""
@@ -40,28 +68,27 @@ class Forwarding:
         self._woken.set()
 
     async def run(self) -> None:
-        with closing(self._forwarder):
-            is_last = False
-            while not is_last:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(min(self._due_at.values(), default=None)):
-                        await self._woken.wait()
-                    self._due_at[self._queue] = 0.0
-                self._woken.clear()
-                is_last, survey, self._survey_due = self._stopping, self._survey_due, False
-                if survey or not is_last:
-                    await asyncio.to_thread(self._deliver, survey)
+        is_last = False
+        while not is_last:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(min(self._due_at.values(), default=None)):
+                    await self._woken.wait()
+                self._due_at[self._queue] = 0.0
+            self._woken.clear()
+            is_last, survey, self._survey_due = self._stopping, self._survey_due, False
+            if survey or not is_last:
+                await self._forwarders.run_in_thread(partial(self._deliver, survey))
 
-    def _deliver(self, survey: bool) -> None:
+    def _deliver(self, survey: bool, forwarder: Forwarder) -> None:
         if survey:
             with suppress(JitneyError):  # The queue's own loop meets it too, and reports it.
-                self._due_at = dict.fromkeys(self._forwarder.survey(self._queue), 0.0)
+                self._due_at = dict.fromkeys(forwarder.survey(self._queue), 0.0)
         for queue in [queue for queue, at in self._due_at.items() if at <= time.monotonic()]:
             del self._due_at[queue]
             with suppress(JitneyError):
-                if (due_in_s := self._forwarder.deliver(queue)) < math.inf:
+                if (due_in_s := forwarder.deliver(queue)) < math.inf:
                     self._due_at[queue] = time.monotonic() + due_in_s
-        trouble, self._forwarder.trouble = self._forwarder.trouble, ""
+        trouble, forwarder.trouble = forwarder.trouble, ""
         if trouble and trouble != self._trouble:
             self._log.warning("delivery_put_off", reason=trouble)
         self._trouble = trouble or (self._trouble if self._due_at else "")

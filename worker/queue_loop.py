@@ -12,29 +12,55 @@ import structlog
 
 from ..base.errors import JitneyError, StartError
 from ..base.records import Ending, ModelState, Reload, Rival
+from ..base.timeouts import ReusedTimeout
 from ..broker import inbox
 from ..broker.consumer import Heartbeat, Pulled, Upkeep
-from ..broker.redis.async_connection import AsyncConnection
+from ..broker.redis.async_connection import AsyncConnections
 from ..broker.redis.calls import Call
 from ..broker.redis.errors import NewerLayout, OlderLayout, RedisRefuses, ScriptFailed
 from ..broker.redis.round_trip import RetryBudget
 from ..broker.signals import Signals
 from ..config import Settings
-from ..scheduler.sync_plan import SyncState, TripPlan, WorkerState, plan_trip
-from .forwarding import Forwarding
+from ..scheduler.sync_plan import RoundTripPlan, SyncState, WorkerState, plan_round_trip
+from .forwarding import Forwarders, Forwarding
 from .migrator import Migrator
 from .observer import Observer
 from .queue_worker import QueueWorker
+from .resting import RestingQueues, Sleeper
 
 Part = tuple[Call[Any], Callable[[Any], None]]
-"""One call of a trip, and what to do with its answer."""
+"""One call of a round trip, and what to do with its answer."""
+
+
+class RedisAccess:
+    """What the loops of a worker's queues share, so that an idle one costs next to nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.connections = AsyncConnections(settings.redis_url)
+        self.signals = Signals(settings.redis_url, self.connections)
+        self.resting = RestingQueues(self.connections, settings.lease_s)
+        self.forwarders = Forwarders(settings)
+
+    async def run(self) -> None:
+        """Start this once every loop has been made, and cancel it when all have ended."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.signals.run())
+                tasks.create_task(self.resting.run())
+        finally:
+            self.forwarders.close()
+            await self.connections.close()
 
 
 class QueueLoop:
-    """Keeps Redis and one queue's worker in step. The instances work on during its trips."""
+    """Keeps Redis and one queue's worker in step. The instances work on during its round trips."""
 
     def __init__(
-        self, worker: QueueWorker, settings: Settings, observers: Sequence[Observer]
+        self,
+        worker: QueueWorker,
+        access: RedisAccess,
+        settings: Settings,
+        observers: Sequence[Observer],
     ) -> None:
         self._worker = worker
         self._dispatcher = worker.dispatcher
@@ -42,9 +68,11 @@ class QueueLoop:
         self._reports = worker.reports
         self._consumer = worker.reports.consumer
         self._observers = observers
-        self._connection = AsyncConnection(settings.redis_url, self._queue)
-        self._signals = Signals(settings.redis_url, self._consumer.keys, worker.changed.set)
-        self._forwarding = Forwarding(self._queue, settings)
+        self._connections = access.connections
+        self._signals = access.signals.subscribe(self._consumer.keys, worker.changed.set)
+        self._resting, self._sleeper = access.resting, Sleeper(self._consumer.rest(), self._wake)
+        self._forwarding = Forwarding(self._queue, access.forwarders)
+        self._timeout = ReusedTimeout()
         self._has_routing = False
         self._migrator = Migrator(settings)
         self._inbox_page: inbox.InboxPage | None = None
@@ -66,18 +94,16 @@ class QueueLoop:
                 self._worker.changed.clear()
                 self._signalled(self._signals.take())
                 state, now = self._worker.state(), time.monotonic()
-                plan = plan_trip(self._sync, state, now)
+                plan = plan_round_trip(self._sync, state, now)
                 if plan.is_due:
-                    await self._make_trip(plan, state, now)
+                    await self._make_round_trip(plan, state, now)
                     self._dispatcher.advance()
                 if self._reports.connected and self._sync.inbox_at is None:
-                    self._signals.listen()
+                    self._signals.watch_inbox()
                 if not plan.is_due:
-                    await self._sleep_until(plan.wake_at)
+                    await self._sleep(plan)
         finally:
             self._forwarding.stop(self._has_routing and self._reports.connected)
-            await self._signals.close()
-            await self._connection.close()
             await forwarding
 
     def leave(self) -> None:
@@ -96,16 +122,22 @@ class QueueLoop:
             self._forwarding.wake()
         self._sync.signalled(kinds - {"outbox"})
 
-    async def _sleep_until(self, wake_at: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(wake_at):
-                await self._worker.changed.wait()
+    async def _sleep(self, plan: RoundTripPlan) -> None:
+        if plan.rest:
+            self._resting.add(self._queue, self._sleeper)
+        with suppress(TimeoutError), self._timeout.at(plan.wake_at):
+            await self._worker.changed.wait()
+        self._resting.discard(self._queue)
 
-    async def _make_trip(self, plan: TripPlan, state: WorkerState, now: float) -> None:
+    def _wake(self) -> None:
+        self._sync.woken()
+        self._worker.changed.set()
+
+    async def _make_round_trip(self, plan: RoundTripPlan, state: WorkerState, now: float) -> None:
         pulls: list[Pulled | None] = []
         parts = list(self._parts(plan, state, pulls.append))
         try:
-            answers = await self._connection.pipeline([call for call, _ in parts])
+            answers = await self._connections.pipeline(self._queue, [call for call, _ in parts])
         except JitneyError as error:
             self._failed(error)
             return
@@ -121,7 +153,7 @@ class QueueLoop:
             self._dispatcher.record_trip(time.monotonic() - now)
 
     def _parts(
-        self, plan: TripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]
+        self, plan: RoundTripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]
     ) -> Iterator[Part]:
         if plan.reports:
             yield from ((call, self._on_published) for call in self._reports.seal())
@@ -183,7 +215,7 @@ class QueueLoop:
 
     def _on_pull(self, pulls: list[Pulled]) -> None:
         sizes = [sum(task.size for task in pulled.tasks) for pulled in pulls]
-        self._sync.pulled(sizes, pulls[-1].stopped == "capped")
+        self._sync.pulled(sizes, pulls[-1].stopped == "capped", time.monotonic())
         if pulls[-1].stopped == "limits":
             self._sync.signalled({"heartbeat"})
         tasks = [task for pulled in pulls for task in pulled.tasks]

@@ -1,4 +1,4 @@
-"""All that one worker does for one queue, put together, but for the trips to Redis."""
+"""All that one worker does for one queue, put together, but for the round trips to Redis."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -104,7 +104,15 @@ class QueueWorker:
             demand = replace(demand, idle=False, idle_room=0)
         offer = Offer(demand, counts, self.dispatcher.may_pull_trial(self._shared.trials))
         instances = self._placements.up_by_id()
-        return WorkerState(offer, instances, bool(self.reports), self._reloader.state)
+        has_work = self.dispatcher.has_tasks() or self._has_backlog
+        return WorkerState(
+            offer,
+            instances,
+            bool(self.reports),
+            self._reloader.state,
+            self.reports.are_urgent,
+            is_idle=not (has_work or counts.loading or counts.hold or counts.task_holds),
+        )
 
     def note_backlog(self, has_backlog: bool) -> None:
         self._has_backlog = has_backlog and not self.paused

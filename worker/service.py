@@ -19,7 +19,7 @@ from ..config import WorkerConfig
 from ..scheduler import ResourcePool
 from .observer import Observer, RunningWorker
 from .placement.swapper import Swapper
-from .queue_loop import QueueLoop
+from .queue_loop import QueueLoop, RedisAccess
 from .queue_worker import QueueWorker, Shared
 from .redis_check import RedisCheck
 
@@ -62,7 +62,10 @@ async def _serve(
     background = asyncio.TaskGroup()
     shared = Shared(config, observers, background, resources, Swapper(settings))
     served_queues = {queue: QueueWorker(queue, shared) for queue in config.queues}
-    loops = {queue: QueueLoop(one, settings, observers) for queue, one in served_queues.items()}
+    access = RedisAccess(settings)
+    loops = {
+        queue: QueueLoop(one, access, settings, observers) for queue, one in served_queues.items()
+    }
     worker = RunningWorker(config, served_queues)
     stop = worker.draining
     faults: list[BaseException] = []
@@ -117,6 +120,7 @@ async def _serve(
     loop.set_exception_handler(on_bug)
     async with background:
         queues = [background.create_task(serve(*pair)) for pair in served_queues.items()]
+        accessing = background.create_task(access.run())
         background.create_task(guard(redis_check.finish(stop)))
         for observer in observers:
             background.create_task(guard(observer.run(worker)))
@@ -124,6 +128,7 @@ async def _serve(
         if not faults:
             log.info("draining", worker=settings.name)
         await asyncio.gather(*queues)
+        accessing.cancel()
         worker.drained.set()
     if faults:
         raise faults[0]

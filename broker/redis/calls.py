@@ -22,7 +22,7 @@ class Call(NamedTuple, Generic[T]):
     command: Command
     parse: Callable[[Any], T]
     if_full: Callable[[QueueFull], T] | None = None
-    """The answer if Redis is at its maxmemory. Without one, that fails the whole trip."""
+    """The answer if Redis is at its maxmemory. Without one, that fails the whole round trip."""
     blocks_s: float = 0
     """How long the command asks Redis to hold back its reply."""
 

@@ -1,4 +1,4 @@
-"""The blocking connection to Redis. A trip is a list of calls that share one round trip."""
+"""The blocking connection to Redis."""
 
 import queue
 import threading
@@ -12,7 +12,7 @@ from .calls import Call, Command, T
 from .errors import FAULTS, explain
 from .round_trip import RoundTrip, pack
 from .topology import Primary
-from .url import Address
+from .url import Address, RedisUrl
 
 
 class _ReentrantQueue(queue.LifoQueue[Any]):
@@ -50,18 +50,20 @@ class Connection:
         self, calls: Sequence[Call[Any]], retry_s: float = 0, repeated: bool = False
     ) -> list[Any]:
         """Run calls in order, in one round trip. A server never reached is not retried."""
-        trip = RoundTrip(calls, self._primary, retry_s, repeated)
+        round_trip = RoundTrip(calls, self._primary, retry_s, repeated)
         while True:
             try:
-                replies = self._exchange(trip.commands, trip.least_timeout_s)
-                again = trip.with_scripts(replies)
-                return trip.answers(replies, again and self._exchange(again, trip.least_timeout_s))
+                replies = self._exchange(round_trip.commands, round_trip.least_timeout_s)
+                again = round_trip.with_scripts(replies)
+                return round_trip.answers(
+                    replies, again and self._exchange(again, round_trip.least_timeout_s)
+                )
             except FAULTS as error:
-                pause_s = trip.pause_after(error)
+                pause_s = round_trip.pause_after(error)
             time.sleep(pause_s)
 
     def copy(self) -> "Connection":
-        """A link to the same server that shares no connection and no lock with this one."""
+        """A connection to the same server that shares no connection and no lock with this one."""
         twin = Connection(self._url)
         twin._primary = self._primary
         return twin
@@ -73,7 +75,7 @@ class Connection:
             raise explain(error, self.topology, "") from None
 
     def close(self) -> None:
-        """Drop the connections. The next trip makes new ones."""
+        """Drop the connections. The next round trip makes new ones."""
         pool, self._pool = self._pool, None
         if pool:
             pool.disconnect(inuse_connections=False)
@@ -89,7 +91,7 @@ class Connection:
                 connection.send_packed_command(pack(map(_without_numbers, commands)))
                 return [_read(connection, longer) for _ in commands]
             except BaseException:
-                connection.disconnect()  # Unread replies would answer the next trip.
+                connection.disconnect()  # Unread replies would answer the next round trip.
                 raise
             finally:
                 pool.release(connection)
@@ -110,13 +112,15 @@ class Connection:
 
 
 class Connections:
-    """A Connection for each queue, since in a Cluster the name decides the server."""
+    """The Connection for each queue. All have the same, unless a Cluster puts them apart."""
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._is_cluster = RedisUrl(url).kind == "cluster"
         self._connections: dict[str, Connection] = {}
 
     def __getitem__(self, queue: str) -> Connection:
+        queue = queue if self._is_cluster else ""
         if len(self._connections) > _MAX_QUEUES:  # Producers choose the names.
             self.close()
         return self._connections.get(queue) or self._connections.setdefault(
@@ -124,9 +128,9 @@ class Connections:
         )
 
     def close(self) -> None:
-        links, self._connections = self._connections, {}
-        for link in list(links.values()):
-            link.close()
+        connections, self._connections = self._connections, {}
+        for connection in list(connections.values()):
+            connection.close()
 
 
 def _without_numbers(command: Command) -> Command:

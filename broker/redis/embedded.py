@@ -44,8 +44,8 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
             "no redis-server or valkey-server is on PATH; install one, "
             "as with `apt install redis-server` or `brew install redis`"
         )
-    link = Connection(url)
-    config = _configure(link, folder)
+    connection = Connection(url)
+    config = _configure(connection, folder)
     with _locked(folder):
         log = folder / "redis.log"
         server = Child([program, "-"], log, signal.SIGTERM, stdin=subprocess.PIPE, umask=0o077)
@@ -53,18 +53,18 @@ def embedded_redis(url: str, folder: Path) -> Iterator[None]:
             assert server.stdin
             with server.stdin:  # A password on the command line would show in `ps`.
                 server.stdin.write(config.encode())
-            _await_server(link, server)
+            _await_server(connection, server)
             yield
         finally:
-            link.close()
+            connection.close()
             server.terminate()
             server.wait()
 
 
-def _configure(link: Connection, folder: Path) -> str:
-    settings = _listener(link.topology) | {
+def _configure(connection: Connection, folder: Path) -> str:
+    settings = _listener(connection.topology) | {
         "dir": str(folder.resolve()),
-        "requirepass": link.topology.options.get("password", ""),
+        "requirepass": connection.topology.options.get("password", ""),
         "appendonly": "yes",
         "save": "",
         "maxmemory": str(int(usable_memory() * _MEMORY_SHARE)),
@@ -133,10 +133,10 @@ def _make_private(folder: Path) -> None:
     (folder / ".gitignore").write_text("*\n")
 
 
-def _await_server(link: Connection, server: Child) -> None:
+def _await_server(connection: Connection, server: Child) -> None:
     while server.poll() is None:
         try:
-            link.call(command("PING"))
+            connection.call(command("PING"))
             return
         except RedisRefuses:
             raise

@@ -6,7 +6,7 @@ import redis
 from redis import exceptions
 
 from ...base.errors import BrokerUnavailable, QueueFull
-from ..keys import LAYOUT
+from ..keys import LAYOUT, queue_of
 from . import scripts
 from .calls import Command
 from .topology import Topology
@@ -40,6 +40,8 @@ def explain(error: Exception, topology: Topology, queue: str, command: Command =
     """`command` is the one that failed. Unlike Redis, Valkey does not say which script that was."""
     # Redis quotes the arguments of a command that it does not know, even those of AUTH.
     where, text = f"Redis at {topology.shown}", str(error).partition(", with args beginning")[0]
+    if name := scripts.name_of(command):  # A connection may serve several queues.
+        queue = queue_of(str(command[3]).encode()) or queue
     if (code := getattr(error, "status_code", None)) in _NOT_READY:
         return RedisNotReady(f"{where} cannot serve now: {code} {text.removeprefix(f'{code} ')}")
     if isinstance(error, exceptions.OutOfMemoryError):
@@ -61,7 +63,6 @@ def explain(error: Exception, topology: Topology, queue: str, command: Command =
     if "Error compiling script" in text:
         return RedisRefuses(f"{where} is too old; jitney needs Redis 7.0 or later, or Valkey")
     if isinstance(error, redis.ResponseError):
-        name = scripts.name_of(command)
         if name and "user_script" in text and error.status_code in (None, "ERR", "WRONGTYPE"):
             return ScriptFailed(
                 f"the script {name} failed on the queue {queue!r}, in {where}: {text[:300]}; "

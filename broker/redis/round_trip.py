@@ -1,4 +1,4 @@
-"""What the blocking link and the asyncio link both know of a trip. It does no I/O."""
+"""What the blocking and the asyncio connections both know of a round trip. It does no I/O."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -121,7 +121,7 @@ def pack(commands: Iterable[Command]) -> Iterator[memoryview]:
     """The commands' bytes, in pieces, so that the socket's timeout applies to each and not to all.
 
     redis-py's own packer passes each argument through Python, which costs a tenth of a no-op task.
-    So it gets only the trips that have a memoryview, which it does not copy.
+    So it gets only the round trips that have a memoryview, which it does not copy.
     """
     commands = list(commands)
     if memoryview in map(type, chain.from_iterable(commands)):

@@ -13,7 +13,7 @@ from jitney.broker import producer as producer_calls
 from jitney.broker.consumer import steps
 from jitney.broker.entries import NewTask
 from jitney.broker.keys import Keys
-from jitney.broker.redis.async_connection import AsyncConnection
+from jitney.broker.redis.async_connection import MAX_CONNECTIONS, AsyncConnections
 from jitney.broker.redis.calls import command, pages
 from jitney.broker.redis.connection import Connection
 from jitney.broker.redis.round_trip import pack
@@ -24,25 +24,27 @@ from support.layout import MAX_TASKS_PER_CALL, PAGE_BYTES
 from support.waiting import until
 
 
-def async_trip(url, calls):
+def on_shared_connections(url, work, **options):
     async def main():
-        connection = AsyncConnection(url, "q")
+        connections = AsyncConnections(url, **options)
         try:
-            return await connection.pipeline(calls)
+            return await work(connections)
         finally:
-            await connection.close()
+            await connections.close()
 
     return asyncio.run(main())
 
 
+def async_round_trip(url, calls):
+    return on_shared_connections(url, lambda connections: connections.pipeline("q", calls))
+
+
 @pytest.mark.parametrize(
-    "trip",
-    [async_trip, lambda url, calls: Connection(url, "q").pipeline(calls)],
+    "run",
+    [async_round_trip, lambda url, calls: Connection(url, "q").pipeline(calls)],
     ids=["async", "blocking"],
 )
-def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
-    rig, inside, producer, trip
-):
+def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(rig, inside, producer, run):
     hand = Hand(rig.url)
     rig.queue().submit("x")
     (held,) = hand.pull()
@@ -50,7 +52,7 @@ def test_a_script_that_ran_behind_a_missing_one_runs_again_in_its_place(
     (hand_back,) = hand.consumer.report(steps.hand_back([held]))
     inside.forget_scripts(but_for=hand_back)
     admit = producer.prepare([1]).call
-    assert trip(rig.url, [admit, start, hand_back, command("PING")]) == [{}, [], [], b"PONG"]
+    assert run(rig.url, [admit, start, hand_back, command("PING")]) == [{}, [], [], b"PONG"]
     assert (rig.counts().waiting, rig.counts().running) == (2, 0)
     assert hand.serve() == ["x", 1]
 
@@ -62,7 +64,7 @@ def test_commands_keep_their_order_when_scripts_must_be_loaded(rig, inside, prod
     assert keys_by_then == rig.redis.dbsize() > 0
 
 
-def test_scripts_lost_in_mid_trip_do_not_give_two_workers_the_same_task(rig, inside):
+def test_scripts_lost_in_mid_round_trip_do_not_give_two_workers_the_same_task(rig, inside):
     hand, other = Hand(rig.url), Hand(rig.url, "other")
     rig.queue().submit("x")
     (pull,) = hand.pull_calls(room=1)
@@ -92,24 +94,26 @@ def test_a_reply_that_has_begun_may_outlast_the_socket_timeout_but_not_silence(r
         return data
 
     proxy.rewrite = stall_the_second_piece
-    assert async_trip(url, [command("GET", "big")]) == [value]
+    assert async_round_trip(url, [command("GET", "big")]) == [value]
     with pytest.raises(BrokerUnavailable, match="timed out"):
-        async_trip(url, [command("BLPOP", "nothing", 0)])
+        async_round_trip(url, [command("BLPOP", "nothing", 0)])
 
 
 def test_the_timeout_is_for_each_reply_and_a_connection_that_was_closed_is_no_outage(rig):
     async def main():
-        connection = AsyncConnection(rig.url + "?socket_timeout=1", "q")
-        assert await connection.pipeline([command("BLPOP", "nothing", "0.3")] * 4) == [None] * 4
+        connection = AsyncConnections(rig.url + "?socket_timeout=1")
+        assert (
+            await connection.pipeline("q", [command("BLPOP", "nothing", "0.3")] * 4) == [None] * 4
+        )
         rig.redis.client_kill_filter(_type="normal")
         await asyncio.to_thread(until, lambda: len(rig.redis.client_list()) == 1)
-        assert await connection.pipeline([command("PING")]) == [b"PONG"]
+        assert await connection.pipeline("q", [command("PING")]) == [b"PONG"]
         await connection.close()
 
     asyncio.run(main())
 
 
-def test_a_workers_trips_go_on_while_sentinel_is_being_asked(rig, monkeypatch):
+def test_a_workers_round_trips_go_on_while_sentinel_is_being_asked(rig, monkeypatch):
     sentinel = rig.server(f"sentinel monitor mine 127.0.0.1 {rig.main.port} 1", sentinel=True)
     asked, answered, ask = threading.Event(), threading.Event(), Topology.locate
 
@@ -119,23 +123,23 @@ def test_a_workers_trips_go_on_while_sentinel_is_being_asked(rig, monkeypatch):
         return ask(topology, queue)
 
     async def main():
-        connection = AsyncConnection(f"redis+sentinel://127.0.0.1:{sentinel.port}/mine", "q")
-        await connection.pipeline([command("PING")])
+        connection = AsyncConnections(f"redis+sentinel://127.0.0.1:{sentinel.port}/mine")
+        await connection.pipeline("q", [command("PING")])
         monkeypatch.setattr(Topology, "locate", ask_slowly)
         async with asyncio.timeout(30):
             while not asked.is_set():
-                await connection.pipeline([command("PING")])
-            assert await connection.pipeline([command("PING")]) == [b"PONG"]
+                await connection.pipeline("q", [command("PING")])
+            assert await connection.pipeline("q", [command("PING")]) == [b"PONG"]
         answered.set()
         await connection.close()
 
     asyncio.run(main())
 
 
-def test_a_worker_that_was_stopped_in_mid_trip_reports_no_outage(rig):
+def test_a_worker_that_was_stopped_in_mid_round_trip_reports_no_outage(rig):
     worker = rig.worker(redis_url=rig.url + "?socket_timeout=3")
     rig.redis.client_pause(60_000, all=False)
-    until(lambda: rig.redis.info("clients")["blocked_clients"] == 2, what="a trip to wait")
+    until(lambda: rig.redis.info("clients")["blocked_clients"] == 2, what="a round trip to wait")
     worker.signal(signal.SIGSTOP)
     rig.redis.client_unpause()
     rig.redis.set("timeout", "", px=3100)
@@ -147,7 +151,7 @@ def test_a_worker_that_was_stopped_in_mid_trip_reports_no_outage(rig):
 
 def test_an_option_that_only_the_blocking_client_has_is_named():
     with pytest.raises(ConfigError, match=r"a worker cannot use.*ssl_validate_ocsp"):
-        AsyncConnection("rediss://localhost?ssl_validate_ocsp=1", "q")
+        AsyncConnections("rediss://localhost?ssl_validate_ocsp=1")
 
 
 @pytest.mark.parametrize(
@@ -161,3 +165,61 @@ def test_an_option_that_only_the_blocking_client_has_is_named():
 )
 def test_a_page_ends_at_either_cap(weights, lengths):
     assert [len(page) for page in pages(weights, int)] == lengths
+
+
+def test_the_round_trips_of_many_queues_share_a_few_connections(rig):
+    async def work(connections):
+        asks = [connections.pipeline(f"q{n}", [command("CLIENT", "ID")]) for n in range(200)]
+        return {answer for (answer,) in await asyncio.gather(*asks)}
+
+    assert len(on_shared_connections(rig.url, work)) == MAX_CONNECTIONS
+
+
+def test_one_queues_slow_round_trip_holds_up_no_other(rig):
+    async def work(connections):
+        wait = command("BLPOP", "gate", 0, blocks_s=60)
+        slow = asyncio.create_task(connections.pipeline("slow", [wait]))
+        await asyncio.to_thread(until, lambda: rig.redis.info("clients")["blocked_clients"])
+        await connections.pipeline("quick", [command("RPUSH", "gate", "open")])
+        return await slow
+
+    assert on_shared_connections(rig.url, work) == [[b"gate", b"open"]]
+
+
+def test_one_queues_failure_fails_no_other_and_names_that_queue(rig):
+    rig.redis.set(Keys("broken").state, "overwritten")
+
+    async def work(connections):
+        asks = [connections.pipeline(q, [producer_calls.workers(Keys(q))]) for q in ("broken", "q")]
+        return await asyncio.gather(*asks, return_exceptions=True)
+
+    failure, answers = on_shared_connections(rig.url, work, max_connections=1)
+    assert "failed on the queue 'broken'" in str(failure)
+    assert answers == [([], False)]
+
+
+def test_those_who_wait_for_a_connection_to_a_silent_server_do_not_time_out_in_turn(rig):
+    proxy = rig.proxy()
+    proxy.swallow()
+
+    async def work(connections):
+        asks = [connections.pipeline("q", [command("PING")]) for _ in range(1000)]
+        return await asyncio.gather(*asks, return_exceptions=True)
+
+    # In turn, they would take 500 s.
+    failures = on_shared_connections(proxy.url + "?socket_timeout=1", work, max_connections=2)
+    assert {type(failure) for failure in failures} == {BrokerUnavailable}
+
+
+def test_once_a_connection_has_timed_out_the_unused_ones_are_not_tried(rig):
+    proxy, ping = rig.proxy(), [command("PING")]
+
+    async def work(connections):
+        await asyncio.gather(*(connections.pipeline("q", ping) for _ in range(4)))
+        proxy.swallow()
+        proxy.recover()
+        with pytest.raises(BrokerUnavailable, match="timed out"):
+            await connections.pipeline("q", ping)
+        return await connections.pipeline("q", ping)
+
+    assert on_shared_connections(proxy.url + "?socket_timeout=2", work) == [b"PONG"]

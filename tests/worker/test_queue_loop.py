@@ -39,3 +39,16 @@ def test_a_full_inbox_on_a_server_that_refuses_writes_is_not_read_in_a_spin(rig)
     rig.redis.config_resetstat()
     until(lambda: rig.redis.info("stats")["total_connections_received"] >= 3, what="three tries")
     assert rig.redis.info("commandstats").get("cmdstat_xread", {"calls": 0})["calls"] <= 1
+
+
+def test_a_lone_task_costs_the_worker_one_pull_and_one_report_with_a_pull(rig):
+    rig.worker("q=support.handlers:echo")
+    queue = rig.queue()
+
+    def scripts_for_a_task():
+        before = rig.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
+        queue.submit("x").result(30)
+        return rig.redis.info("commandstats")["cmdstat_evalsha"]["calls"] - before
+
+    # One is the client's. A batch that a loaded machine has slowed costs more, as does a heartbeat.
+    until(lambda: [scripts_for_a_task() for _ in range(5)] == [4] * 5)
