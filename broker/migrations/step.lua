@@ -46,7 +46,7 @@ function kinds.entry(q, change, blobs)
       results.store(q, entry, range, blobs(), own)
       ids.expire(q, entry, range, range.expires)
     elseif range.state ~= 'forwarded' then
-      entries.store_inputs(q, range, own)
+      entries.store_inputs(q, entry, range, own)
       range.ticket = fields.ticket -- The old one keeps its place in the lane.
     end
   end
