@@ -1,6 +1,5 @@
 """What a deep backlog and many tenants cost: speed, Redis's memory, and its longest stall."""
 
-import hashlib
 import itertools
 import signal
 import subprocess
@@ -18,7 +17,6 @@ from jitney.broker import entries, producer
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.keys import Keys
 from jitney.broker.payloads import Payloads
-from jitney.broker.redis import scripts
 from jitney.broker.redis.calls import Call
 from jitney.broker.redis.connection import Connection
 
@@ -164,12 +162,8 @@ def watch_scripts(server: Any, slower_than_us: int = 1000) -> None:
 
 def longest_script(server: Any) -> tuple[float, str]:
     """Its milliseconds and its name, since `watch_scripts`."""
-    names = {
-        hashlib.sha1(scripts.bundle(name).encode()).hexdigest().encode(): name
-        for name in scripts.NAMES
-    }
-    runs = [(one["duration"], one["command"].split()[1:2]) for one in server.slowlog_get(100_000)]
-    return max((us / 1000, names[word[0]]) for us, word in runs if word and word[0] in names)
+    runs = [(one["duration"], one["command"].split()) for one in server.slowlog_get(100_000)]
+    return max((us / 1000, words[5].decode()) for us, words in runs if words[0] == b"EVALSHA")
 
 
 def _send_plainly(server: Any, seconds: float, options: dict[str, int]) -> None:

@@ -10,7 +10,7 @@ from ..config.built_ins import BUILT_INS
 
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What Redis holds of a queue's settings. Scripts read it as `q.limits`, without the defaults."""
+    """What Redis holds of a queue's settings. Scripts read it as `q.limits`, less its defaults."""
 
     max_queue_size: int
     max_tenant_share: float

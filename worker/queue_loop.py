@@ -168,7 +168,7 @@ class QueueLoop:
         if plan.upkeep:
             yield self._consumer.upkeep(), partial(self._on_upkeep, plan.heartbeat)
         if plan.inbox:
-            keys, page, self._inbox_page = self._consumer.keys, self._inbox_page, None
+            keys, page = self._consumer.keys, self._inbox_page
             yield from (
                 (call, _ignore) for call in (inbox.admit(keys, page, page.sent) if page else ())
             )

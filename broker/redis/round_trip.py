@@ -68,7 +68,7 @@ class RoundTrip:
         first = scripts.first_unloaded(replies)
         if first is None:
             return []
-        loads = scripts.loads_for(self.commands[first:])
+        loads = scripts.loads()
         self._load_count = len(loads)
         return loads + self.commands[first:]
 

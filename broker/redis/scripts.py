@@ -1,7 +1,9 @@
 """The Lua scripts, each named by its folder and file, as in "worker/pull".
 
-Redis gives scripts no way to load a module. So each script is sent as a bundle of itself and all
-the modules that it requires, with a `require` that runs a module when it is first asked for.
+Redis gives scripts no way to load a module. So the scripts that have the same flags in their first
+line are sent as one bundle, with all the modules that they require. A call's first argument names
+its script, and a module is run only when it is first asked for. A bundle for each script would
+repeat the modules, which costs Redis about 20 MB.
 """
 
 import hashlib
@@ -20,22 +22,25 @@ from ..limits import limits_of
 from .calls import Argument, Call, Command, T, raw
 
 _FILES = {f"{f.parent.name}/{f.stem}": f for f in Path(__file__).parent.parent.rglob("*.lua")}
-NAMES = [name for name in _FILES if not name.startswith("lib/")]
+NAMES = sorted(name for name in _FILES if not name.startswith("lib/"))
 _REQUIRE = re.compile(r"require\('([^']+)'\)")
 _COMMENT_LINE = re.compile(r"^ *--.*\n", re.MULTILINE)
 _EXPORT = re.compile(r"^(?:function )?(\w+)\.(\w+)", re.MULTILINE)
-_LOADER = """\
-local require
-local modules = {
-%s}
-local loaded = { %s }
+_BUNDLE = """\
+%s
+local loaded, require = { %s }
+local function module_of(name)
+if false then
+%s
+end
+end
 function require(name)
-  loaded[name] = loaded[name] or modules[name]()
+  loaded[name] = loaded[name] or module_of(name)()
   return loaded[name]
 end
+return module_of(table.remove(ARGV, 1))()
 """
 _encode = msgspec.msgpack.Encoder().encode
-_names_by_digest: dict[Argument, str] = {}
 
 
 def script(
@@ -46,13 +51,13 @@ def script(
     parse: Callable[[Any], T] = raw,
 ) -> Call[T]:
     """A call of a script. Bytes go among the `blobs`, since Redis's msgpack cannot read them."""
-    named = _encode(args or {})
-    return Call(("EVALSHA", _digest(name), "2", keys.state, keys.absent, named, *blobs), parse)
+    start = "EVALSHA", _digest(_flags(name)), "2", keys.state, keys.absent, name
+    return Call((*start, _encode(args or {}), *blobs), parse)
 
 
 def name_of(command: Command) -> str | None:
     """The script that a command calls, if it calls one."""
-    return _names_by_digest.get(command[1]) if command[:1] == ("EVALSHA",) else None
+    return str(command[5]) if command[:1] == ("EVALSHA",) else None
 
 
 def first_unloaded(replies: list[Any]) -> int | None:
@@ -60,35 +65,41 @@ def first_unloaded(replies: list[Any]) -> int | None:
     return next((at for at, reply in enumerate(replies) if type(reply) is NoScriptError), None)
 
 
-def loads_for(commands: Iterable[Command]) -> list[Command]:
-    """The commands that load the scripts which these call, and all others of their folders.
+def loads() -> list[Command]:
+    """The commands that load every script.
 
-    The scripts of one round trip lie in one folder. So they are missing together, and none runs
-    before its turn and then once more.
+    So those of one round trip are missing together, and none runs before its turn and again.
     """
-    folders = {name.partition("/")[0] for name in map(name_of, commands) if name}
-    return [("SCRIPT", "LOAD", bundle(name)) for name in NAMES if name.partition("/")[0] in folders]
+    return [("SCRIPT", "LOAD", _bundle(flags)) for flags in sorted(set(map(_flags, NAMES)))]
 
 
 @cache
-def bundle(name: str) -> str:
-    shebang, _, main = _source(name).partition("\n")
+def _flags(name: str) -> str:
+    with _FILES[name].open(encoding="utf-8") as file:
+        return file.readline().strip()
+
+
+@cache
+def _bundle(flags: str) -> str:
+    scripts = {name: _source(name).partition("\n")[2] for name in NAMES if _flags(name) == flags}
     modules: dict[str, str] = {}
-    wanted = _REQUIRE.findall(main)
+    wanted = _REQUIRE.findall("".join(scripts.values()))
     while wanted:
         if (module := wanted.pop()) not in modules:
             modules[module] = _source(module)
             wanted += _REQUIRE.findall(modules[module])
-    definitions = "".join(f"['{one}'] = function()\n{text}end,\n" for one, text in modules.items())
-    unloaded = ", ".join(f"['{one}'] = false" for one in modules)
-    return f"{shebang}\n{_LOADER % (definitions, unloaded)}{main}"
+    # Branches cost a call less than a table would, which makes a function for every module.
+    branches = (
+        f"elseif name == '{name}' then return function()\n{text}end\n"
+        for name, text in (modules | scripts).items()
+    )
+    unloaded = ", ".join(f"['{name}'] = false" for name in modules)
+    return _BUNDLE % (flags, unloaded, "".join(branches))
 
 
 @cache
-def _digest(name: str) -> str:
-    digest = hashlib.sha1(bundle(name).encode(), usedforsecurity=False).hexdigest()
-    _names_by_digest[digest] = name
-    return digest
+def _digest(flags: str) -> str:
+    return hashlib.sha1(_bundle(flags).encode(), usedforsecurity=False).hexdigest()
 
 
 @cache
@@ -100,7 +111,7 @@ def _source(name: str) -> str:
 
 
 def _presized(source: str) -> str:
-    """Make a module's table at its full size. Each call builds it, and growing it costs the most."""
+    """Make a module's table at its full size. Each call builds it, and growing it is costly."""
     exports = _EXPORT.findall(source)
     table = exports[0][0] if exports else ""
     fields = ", ".join(f"{field} = false" for _, field in exports)

@@ -69,7 +69,8 @@ def test_scripts_lost_in_mid_round_trip_do_not_give_two_workers_the_same_task(ri
     rig.queue().submit("x")
     (pull,) = hand.pull_calls(room=1)
     inside.forget_scripts(but_for=pull)
-    _, pulled = hand.run([hand.consumer.heartbeat([], {}, True), pull])
+    consumer = hand.consumer
+    *_, pulled = hand.run([consumer.has_backlog(), consumer.heartbeat([], {}, True), pull])
     assert (len(pulled.tasks), other.pull()) == (1, [])
 
 

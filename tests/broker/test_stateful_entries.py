@@ -17,7 +17,7 @@ from support.hand import Hand, inputs
 from support.hand_clients import HandProducer
 from support.waiting import until
 
-EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", "25"))
+EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", "60"))
 QUEUE_OF = {"v": "q", "w": "q", "x": "b"}
 LIMITS = {
     "q": {"max_queue_size": 30, "max_tenant_share": 0.7, "max_batch_size": 4, "max_attempts": 2},
@@ -81,7 +81,8 @@ class Machine(RuleBasedStateMachine):
         numbers = list(itertools.islice(self.numbers, count))
         values, options = [[number, 0] for number in numbers], options | {"reply_to": "all"}
         if has_ids:
-            admission = self.producer.prepare_with_ids([b"%d" % n for n in numbers], values, **options)
+            ids = [b"%d" % number for number in numbers]
+            admission = self.producer.prepare_with_ids(ids, values, **options)
         else:
             admission = self.producer.prepare(values, **options)
         refused = self.producer.refusals(admission)
@@ -120,21 +121,27 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         worker=workers,
+        room=st.integers(1, 9),
         pattern=patterns,
-        way=st.sampled_from(["hand back", "fail", "crash", "retry", "retry later"]),
+        way=st.sampled_from(["hand back", "crash", "retry", "retry later"]),
     )
-    def let_go(self, worker, pattern, way):
+    def let_go(self, worker, room, pattern, way):
+        self.pull(worker, room)
         hand, tasks = self.hands[worker], self.release(worker, pattern)
         if way == "hand back":
             hand.hand_back(tasks)
-        elif way == "fail":
-            hand.end([(task, Failure("error", "handler_error", "no")) for task in tasks])
         elif way == "crash":
             for task in tasks:
                 hand.crash(task)
         else:
             hand.retry_later(tasks, SHORT_S if way == "retry later" else 0)
         self.happened[way] += len(tasks)
+
+    @rule(worker=workers, pattern=patterns)
+    def fail(self, worker, pattern):
+        self.pull(worker, 9)
+        failure = Failure("error", "handler_error", "no")
+        self.hands[worker].end([(task, failure) for task in self.release(worker, pattern)])
 
     @rule(worker=workers)
     def beat(self, worker):
@@ -164,6 +171,12 @@ class Machine(RuleBasedStateMachine):
         answers = zip(ids, self.producer.cancel(ids), strict=True)
         self.cancelled.update(task_id for task_id, answer in answers if answer == "cancelled")
 
+    @rule(worker=workers, pattern=patterns)
+    def cancel_what_is_held(self, worker, pattern):
+        self.pull(worker, 4)
+        self.cancel(pattern, 12)
+        self.finish(worker, 1, [True])
+
     @rule(pattern=patterns)
     def forget(self, pattern):
         before = dict(zip(self.tasks, self.producer.outcomes(list(self.tasks)), strict=True))
@@ -190,6 +203,12 @@ class Machine(RuleBasedStateMachine):
         self.notices_dropped += operator.drop_held("notice", tenant.encode())
         operator.purge(tenant.encode())
         self.purged.update(one for one, (_, own) in self.tasks.items() if own["tenant"] == tenant)
+
+    @rule(worker=workers, tenant=tenants)
+    def purge_what_is_held(self, worker, tenant):
+        self.pull(worker, 4)
+        self.purge(QUEUE_OF[worker], tenant)
+        self.beat(worker)
 
     @rule(queue=queues)
     def deliver(self, queue):

@@ -69,13 +69,13 @@ def test_a_flood_is_found_and_purged_in_a_pause_that_outlives_the_fleet(rig):
     rig.assert_drained()
 
 
-def test_a_purge_lets_the_running_rows_of_a_pack_finish_and_starts_no_other(rig):
+def test_a_purge_lets_the_running_rows_of_an_entry_finish_and_starts_no_other(rig):
     rig.worker(max_batch_size=4)
     queue = rig.queue()
     rig.block(queue)
     first, texts = queue.submit("gate:b"), [f"row{number}" for number in range(12)]
     rows = ThreadPoolExecutor(1).submit(lambda: list(queue.map(texts, return_exceptions=True)))
-    until(lambda: rig.figures().deferred == 5)
+    until(lambda: rig.figures().waiting == 13 and rig.inside().pulled_and_unstarted() == 4)
     rig.open()
     until(lambda: "gate:b" in rig.seen() and rig.figures().running == 4)
     assert printed(rig, "queue", "purge", "q", "--yes") == "Cancelled 9 tasks.\n"

@@ -73,14 +73,13 @@ def test_a_batch_that_streams_is_timed_from_its_start(rig):
 
 
 def test_it_finds_the_twenty_largest_of_ten_thousand_tenants_in_pages(rig):
-    Hand(rig.url)  # Rows share entries only once a worker has come.
+    Hand(rig.url)
     producer = HandProducer(rig.url, rows=True)
     sizes = {f"t{number}": 1 for number in range(10_000)}
     largest = {f"big{size}": size for size in range(60, 40, -1)}
     producer.admit(
         [producer.prepare([0] * size, tenant=name) for name, size in (sizes | largest).items()]
     )
-    assert rig.inside().entries_of_rows() >= 20
     with rig.inside().measure_work() as work:
         tenants = state_of(rig)["tenants"]
     assert [(name, one["waiting"]) for name, one in tenants.items()] == list(largest.items())

@@ -63,7 +63,7 @@ def test_a_scripts_own_error_is_reported_as_that_and_not_retried_for_ever(rig):
         queue.submit("x")
     rig.xadd(input=1)
     assert worker.process.wait(60) == 1
-    assert "producer/admit_inbox" in worker.events("script_failed")[0]["reason"]
+    assert "worker/admit_inbox" in worker.events("script_failed")[0]["reason"]
     assert not worker.events("redis_trouble")
     assert "another program writes" in worker.output.splitlines()[-1]
 

@@ -93,14 +93,15 @@ def test_a_jobs_notice_names_its_queue_and_tenant(shared, posts):
 
 @pytest.mark.parametrize("retry_after_s", [None, 0, 30])
 def test_by_default_a_refused_notice_is_tried_for_three_days(monkeypatch, retry_after_s):
-    settings, holder = QueueSettings(handler="webhook"), Mock()
-    reports, failure = Reports(holder, settings), refused("failed", "", retry_after_s=retry_after_s)
+    settings, consumer = QueueSettings(handler="webhook"), Mock(**{"report.return_value": []})
+    failure = refused("failed", "", retry_after_s=retry_after_s)
+    reports = Reports(consumer, settings)
     monkeypatch.setattr(random, "uniform", random.Random(0).uniform)
     tasks = (HeldTask(0, 0, attempts=spent) for spent in range(settings.max_attempts - 1))
     reports.end(Ending(task, failure) for task in tasks)
-    holder.publish_chunks = holder.finish = holder.start = lambda *_: []
     reports.seal()
-    assert 72 < sum(call.args[1] for call in holder.retry.call_args_list) / 3600 < 84
+    steps = consumer.report.call_args.args[0]
+    assert 72 < sum(step.args["delay_ms"] for step in steps) / 3_600_000 < 84
 
 
 def test_a_tenant_cannot_have_a_notice_of_its_own_signed(shared, acme, web, posts):

@@ -133,7 +133,7 @@ def test_status_watch_shows_rates_until_it_is_interrupted(rig):
     with screen.open("wb") as out:
         watch = subprocess.Popen([*JITNEY, "status", "--watch"], env=environment, stdout=out)
     try:
-        row = r"q( +\d+){5} +[\d.]+ s +[1-9][\d,]* +serving[\s\S]*w0/0 cpu"
+        row = r"q( +\d+){6} +[\d.]+ s +[1-9][\d,]* +serving[\s\S]*w0/0 cpu"
         until(lambda: queue.submit("x").result(30) and re.search(row, screen.read_text()))
     finally:
         watch.send_signal(signal.SIGINT)

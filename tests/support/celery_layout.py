@@ -46,5 +46,5 @@ class CeleryInside(Inside):
         for entry in self._redis.execute_command("SLOWLOG", "GET", -1):
             words = entry[3]
             # The log shows the arguments' start: a map, its first key, and a list's size.
-            if words[0] == b"EVALSHA" and b"celery:" in words[5] and words[5][2:9] == b"entries":
-                sizes.append(words[5][9] - msgspec.msgpack.encode([])[0])
+            if words[0] == b"EVALSHA" and words[5] == b"celery/admit":
+                sizes.append(words[6][9] - msgspec.msgpack.encode([])[0])

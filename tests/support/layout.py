@@ -6,6 +6,7 @@ tests/test_private_keys.py keeps it so.
 """
 
 import contextlib
+import hashlib
 import json
 import math
 import re
@@ -55,6 +56,9 @@ for _, range in ipairs(entry.ranges) do
     return redis.call('SET', KEYS[2], cmsgpack.pack(entry))
   end
 end
+"""
+_ZERO_SCORES = """#!lua flags=allow-oom
+redis.call('ZUNIONSTORE', KEYS[1], 1, KEYS[1], 'WEIGHTS', 0)
 """
 _SET_FIELD = """
 local entry = cmsgpack.unpack(redis.call('GET', KEYS[1]))
@@ -359,7 +363,7 @@ class Inside:
     def make_deliveries_due(self):
         """End the pauses after a full queue, and the waits for a forwarder that has died."""
         for key in map(self._key, self._names_starting("outboxes")):
-            self._redis.zunionstore(key, {key: 0})
+            self._redis.eval(_ZERO_SCORES, 1, key)
 
     def pass_a_second_for_figures(self):
         """Space the samples of the queue's totals a second apart, the last of them a second ago."""
@@ -406,6 +410,9 @@ class Inside:
         for key in map(self._key, self._names_starting("result:")):
             self._redis.pipeline().delete(key).rpush(key, "another program's").execute()
 
+    def pulled_and_unstarted(self):
+        return self._total("held")
+
     def spoil_admission(self):
         """Put another program's value in a key that each admission reads."""
         self._redis.set(self._key("tenants"), "another program's")
@@ -414,7 +421,9 @@ class Inside:
         """As after a restart, when another process may have loaded the script of one call again."""
         self._redis.script_flush()
         if but_for:
-            self._redis.script_load(scripts.bundle(scripts.name_of(but_for.command)))
+            for _, _, bundle in scripts.loads():
+                if hashlib.sha1(bundle.encode()).hexdigest() == but_for.command[1]:
+                    self._redis.script_load(bundle)
 
     def layout(self):
         return int(self._redis.hget(self._key("state"), "layout"))
