@@ -34,13 +34,18 @@ class Exporter:
         self._admins = {queue: QueueAdmin(settings, queue, patient=False) for queue in queues}
         self._named = set(queues)
         self._left_out = 0
+        self._reasons: dict[str, str] = {}
+        """Why each queue could not be read at the last scrape. Only a change is logged."""
         self._lock = threading.Lock()
         self._scan_at = 0.0
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             self._discover()
-            queues, figures = list(self._admins), read_figures(self._admins)
+            queues, (figures, reasons) = list(self._admins), read_figures(self._admins)
+            for queue, reason in reasons.items() - self._reasons.items():
+                structlog.get_logger().warning("queue_unreadable", queue=queue, reason=reason)
+            self._reasons = reasons
         yield from queue_metrics(queues, figures)
         yield consumer_counts({name: [*known.workers.values()] for name, known in figures.items()})
 

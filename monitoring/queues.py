@@ -65,15 +65,18 @@ _VERSIONS: dict[str, tuple[str, Callable[[Figures], Counter[str]], str]] = {
 }
 
 
-def read_figures(admins: Mapping[str, QueueAdmin]) -> dict[str, Figures]:
-    """A queue that cannot be read is left out: a made-up 0 would tell an autoscaler to stop."""
-    figures = {}
+def read_figures(admins: Mapping[str, QueueAdmin]) -> tuple[dict[str, Figures], dict[str, str]]:
+    """The figures of the queues that can be read, and for each other the reason.
+
+    Those others are left out, since a made-up 0 would tell an autoscaler to stop.
+    """
+    figures, reasons = {}, {}
     for queue, admin in admins.items():
         try:
             figures[queue] = admin.figures()
-        except JitneyError:
-            continue
-    return figures
+        except JitneyError as error:
+            reasons[queue] = str(error)
+    return figures, reasons
 
 
 def queue_metrics(queues: list[str], figures: Mapping[str, Figures]) -> Iterator[Metric]:

@@ -96,7 +96,7 @@ class Monitor(Observer):
             yield from self._worker.ask(self._own_metrics, _LOOP_PATIENCE_S)
         served = self._worker.queues
         reachable = {q: admin for q, admin in self._admins.items() if served[q].connected}
-        yield from queue_metrics(list(self._admins), read_figures(reachable))
+        yield from queue_metrics(list(self._admins), read_figures(reachable)[0])
 
     def why_not_alive(self) -> str:
         return self._probe(lambda: "")
