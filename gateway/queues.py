@@ -5,11 +5,13 @@ import math
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 from ..broker.discovery import QueueFinder
+from ..broker.redis.errors import OlderLayout
 from ..client.gateway import GatewayClient
 from ..config import GatewaySettings, check_name
 from ..config.built_ins import traits_of
@@ -86,13 +88,21 @@ class Queues:
         return self._hold_watches[name]
 
     async def names(self) -> list[str]:
-        """The models. A scan visits every key, so all requests share one for a while."""
+        """The models. A queue that has yet to be migrated is none, since nothing can serve it."""
+        models = []
+        for name in await self.served():
+            with suppress(OlderLayout):
+                if await self._built_in_of(name) != "webhook":
+                    models.append(name)
+        return models
+
+    async def served(self) -> list[str]:
+        """The queues that have had a worker. A scan visits every key, so requests share one."""
         async with self._scanning:
             if time.monotonic() - self._scanned_at > _RESCAN_S:
                 self._scanned = await asyncio.to_thread(self._finder.find_served)
                 self._scanned_at = time.monotonic()
-        served = sorted({*self._scanned, *self._clients})
-        return [name for name in served if await self._built_in_of(name) != "webhook"]
+        return sorted({*self._scanned, *self._clients})
 
     def close(self) -> None:
         self._finder.close()

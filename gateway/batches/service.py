@@ -118,9 +118,9 @@ class Batches:
     async def ids(self) -> list[str]:
         """Some may be of jobs that are no batches, or that have just expired."""
         found = []
-        for queue in await self._queues.names():
+        for queue in await self._queues.served():
             with suppress(ApiError):  # The queue has been deleted.
-                client = await self._queues.get(queue, "model")
+                client = await self._queues.get(queue)
                 jobs = await asyncio.to_thread(client.jobs.ids, self.caller.tenant)
                 found += [batch_id(queue, job_id) for job_id in jobs]
         return found
