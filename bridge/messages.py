@@ -41,8 +41,6 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 Signature = dict[str, Any]
 _Body = tuple[list[Any] | None, dict[str, Any] | None, dict[str, Any] | None]
-_CALL = "jitney_call"
-"""The key of the first error callback under which version 0.2.0 stored `Request.call`."""
 _NOT_FROM_A_MESSAGE = dict.fromkeys(
     ("store_errors_even_if_ignored", "call", "address", "stamp_digests")
 )
@@ -78,10 +76,7 @@ class Request(msgspec.Struct):
 
     def for_context(self) -> dict[str, Any]:
         """What an error callback finds in its `request`, with the call if that was kept."""
-        errbacks = [dict(errback) for errback in self.errbacks or ()]
-        call = errbacks[0].pop(_CALL, self.call) if errbacks else self.call
-        own = msgspec.structs.asdict(self) | {"errbacks": errbacks or None}
-        return (call if isinstance(call, dict) else {}) | own
+        return (self.call or {}) | msgspec.structs.asdict(self)
 
 
 class Message(NamedTuple):

@@ -368,6 +368,13 @@ def test_a_pause_holds_until_it_is_ended(rig):
 
 
 @since_0_2_0
+def test_a_reload_ends_with_its_workers_and_another_can_be_ordered(rig):
+    upgrade(rig, reloaded=SCRIPTED)
+    assert rig.admin("reloaded").reload_progress() is None
+    assert rig.cli("reload", "reloaded").returncode == 0
+
+
+@since_0_2_0
 def test_chains_go_on_from_wherever_they_were(rig):
     rig.open()
     upgrade(rig, first=SCRIPTED, second=SCRIPTED, before=ECHO, holder=SCRIPTED)
@@ -487,6 +494,24 @@ def test_a_running_job_ends_with_one_result_for_each_row(rig, stored):
 
 
 @since_0_2_0
+def test_jobs_keep_the_model_version_of_their_outputs(rig, stored):
+    rig.open()
+    upgrade(rig, {"model_version": "june", "mixed_versions": "refuse"}, june=SCRIPTED)
+    for name in ("done", "june"):
+        status = rig.queue("june").job(stored.ids["versioned_jobs"][name]).wait(60)
+        assert (status["state"], status["model_version"]) == ("done", "june")
+
+
+@since_0_2_0
+def test_a_job_does_not_go_on_with_another_model_version(rig, stored):
+    rig.open()
+    upgrade(rig, {"model_version": "july", "mixed_versions": "refuse"}, july=SCRIPTED)
+    status = rig.queue("july").job(stored.ids["versioned_jobs"]["july"]).wait(60)
+    assert "changed from june to july" in status["error"]
+    assert status["ok"] == ROWS.index("gate:a") - 1
+
+
+@since_0_2_0
 def test_a_done_job_is_fetched_with_its_kept_cells(rig, stored):
     upgrade(rig, jobs=SCRIPTED)
     records = command(rig, "job", "fetch", "jobs", stored.ids["jobs"]["done"], status=3)
@@ -537,6 +562,7 @@ def client(rig):
     """OpenAI's client, with the key of the tenant whose files and batches were stored."""
     rig.open()
     upgrade(rig, vectors=VECTORS)
+    command(rig, "migrate", "jobs")  # Its lists need each queue in which it has a job.
     with gateway_client(rig.environment) as client:
         yield client
 
@@ -556,6 +582,19 @@ def test_an_uploaded_file_can_be_read_and_run(stored, client):
         input_file_id=file_id, endpoint="/v1/embeddings", completion_window="24h"
     )
     assert embeddings(client, batch.id) == [("a", [1, 0.5]), ("bb", [2, 0.5])]
+
+
+@since_0_2_0
+def test_new_files_are_stored_beside_the_old_ones(stored, client):
+    new = client.files.create(file=("new.jsonl", batch_file(["a"])), purpose="batch")
+    assert {new.id, stored.ids["batches"]["file"]} <= {file.id for file in client.files.list()}
+    assert client.files.delete(new.id).deleted
+
+
+@since_0_2_0
+def test_models_and_batches_are_listed_though_other_queues_may_await_migration(stored, client):
+    assert "vectors" in [model.id for model in client.models.list()]
+    assert stored.ids["batches"]["running"] in [batch.id for batch in client.batches.list()]
 
 
 @since_0_2_0

@@ -1,5 +1,6 @@
 """Moves jobs. Their index, their metadata and their kept bytes stay as they are."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -14,6 +15,8 @@ from .steps import Steps
 
 _GROWTH = "migration_growth"
 """A field of a job until its head is moved: how much larger its pages so far have become."""
+_VERSIONS = "migration_versions"
+"""Another such field: a JSON list of the model versions of its outputs so far."""
 _DROPPED = ("terms", "page_bytes", "offset", "owed", "portion_ticket")
 _JOB_COST, _RUN_COST = 100, 8
 """A job that has changed may have rows admitted."""
@@ -71,13 +74,18 @@ def _move_pages(steps: Steps, name: bytes, head: dict[str, Any]) -> None:
 
 def _move_results(steps: Steps, name: bytes, head: dict[str, Any]) -> None:
     """A run had its count of rows, their fields, their lengths and their outputs, a line each."""
-    key = steps.key(name)
+    key, versions = steps.key(name), _versions(steps, name)
     for page in steps.fields("HSCAN", name):
         for row in filter(bytes.isdigit, page):
             _, fields, lengths, joined = page[row].split(b"\n", 3)
             run = Payloads.of(layout_1.split_joined(lengths, joined)).encode(fields)
             steps.write("HSET", key, b"r" + row, run)
             steps.write("HDEL", key, row)
+            result = layout_1.read_fields(fields)
+            version = result.get("model_version", "")
+            if result["status"] == "ok" and version not in versions:
+                versions.append(version)
+                steps.write("HSET", key, _VERSIONS, json.dumps(versions))
             _keep_expiry(steps, head, key)
             steps.may_commit()
 
@@ -92,11 +100,18 @@ def _move_head(steps: Steps, name: bytes, old: dict[str, Any]) -> None:
         "unfed_bytes": old["page_bytes"] + growth,
         "bytes": old["bytes"] + growth,
     }
+    match _versions(steps, name):
+        case [version] if version:  # Its other rows are held to this. See lua/lib/versions.lua.
+            head |= {"model_version": version, "versions": {"0": version}}
     if old["state"] == "running":
         steps.reached.update(options.then, filter(None, [options.notify]))
-    steps.write("HDEL", steps.key(name), _GROWTH)
+    steps.write("HDEL", steps.key(name), _GROWTH, _VERSIONS)
     steps.add({"kind": "job", "head": head, "counted_bytes": old["bytes"]}, (), _JOB_COST)
     steps.may_commit()
+
+
+def _versions(steps: Steps, name: bytes) -> list[str]:
+    return list(json.loads(steps.read("HGET", steps.key(name), _VERSIONS) or "[]"))
 
 
 def _keep_expiry(steps: Steps, head: dict[str, Any], *keys: bytes) -> None:

@@ -206,7 +206,8 @@ def envelope_of(request: bytes | None) -> bytes:
         return request or b""
     fields = json.loads(request)
     if fields.get("errbacks"):
-        fields["call"] = fields["errbacks"][0].pop("jitney_call", None)
+        call = fields["errbacks"][0].pop("jitney_call", None)
+        fields["call"] = call if isinstance(call, dict) else None  # A producer could set it too.
     return json.dumps(fields).encode()
 
 

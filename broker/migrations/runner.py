@@ -13,7 +13,7 @@ import msgspec
 from ...base.options import as_text
 from ...config import ClientSettings, QueueSettings
 from ..keys import Keys
-from ..limits import decode_limits, limits_of
+from ..limits import Limits, decode_limits, limits_of
 from ..redis.calls import command
 from ..redis.connection import Connections
 from ..redis.scripts import script
@@ -29,8 +29,8 @@ _OLD_KEY = re.compile(
     rb"(task|pack|states|tenants|tally|pull|recalls|standing|celery:refused):"
     rb"|received:[^ ]+ \{to\}|results:\{(py|open|to|celery)\}|job:\w+:(inputs|fed)\Z"
     rb"|(line|parked|expiries|running|unstarted|marks|streaming|aimed|batch_keys|packs|dead"
-    rb"|routes|away|deliveries|workers|versions|orders|reserved|instances:since|standing|tally"
-    rb"|jobs:(active|fed|unfed)|celery:requests)\Z"
+    rb"|routes|away|deliveries|workers|versions|reload|orders|reserved|instances:since"
+    rb"|standing|tally|jobs:(active|fed|unfed)|celery:requests)\Z"
 )
 
 
@@ -174,7 +174,7 @@ def _clear(steps: Steps, settings: ClientSettings) -> None:
     if limits:  # Those of version 0.1.0 lack some fields.
         defaults = msgspec.structs.asdict(limits_of(QueueSettings()))
         known = {name: value for name, value in json.loads(limits).items() if name in defaults}
-        steps.write("HSET", state, "limits", msgspec.json.encode(defaults | known))
+        steps.write("HSET", state, "limits", msgspec.json.encode(Limits(**defaults | known)))
     tally = steps.read("HGETALL", steps.key(b"tally"))
     for status, count in zip(tally[::2], tally[1::2], strict=True):
         steps.write("HSET", state, b"tally:" + status, count)

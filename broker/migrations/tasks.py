@@ -139,7 +139,7 @@ def _move_neighbours(steps: Steps, mates: Sequence[_Stored], state: str) -> None
         entry.envelopes = [layout_1.envelope_of(one.request) for one in mates]
     only = _range(first, state, 0, len(mates))
     if entry.options.stream:
-        only |= move_chunks(steps, ids[0], f"{name}.0", *read_logs(steps, ids))
+        only |= move_chunks(steps, ids[0], f"{entry.name}.0", *read_logs(steps, ids))
     steps.add_entry(entry, [only])
 
     steps.write("DEL", *map(steps.key(b"task:").__add__, ids))

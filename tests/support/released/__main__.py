@@ -31,11 +31,13 @@ _IN_EVERY_RELEASE = [
 ]
 _SINCE_0_2_0 = [
     tasks.pause,
+    tasks.reload,
     tasks.chains,
     tasks.notices,
     datasets.packed_rows,
     datasets.rows_handed_back,
     datasets.running_job,
+    datasets.versioned_jobs,
     datasets.jobs,
     datasets.job_chain,
     datasets.long_job,

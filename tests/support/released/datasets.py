@@ -79,8 +79,21 @@ def running_job(version):
     return interrupt_job("running_job")
 
 
-def interrupt_job(name):
-    with killed_worker(f"{name}={SCRIPTED}", "--max-batch-size", "4"), Queue(name) as queue:
+def versioned_jobs(version):
+    """Two jobs have some outputs of one model version, and a third has all."""
+    flags = "--model-version", "june"
+    with stopped_worker(f"june={SCRIPTED}", *flags), Queue("june") as queue:
+        done = queue.submit_job(["a", "raise"])
+        done.wait(60)
+    ids = {"done": done.id}
+    for name in ("june", "july"):
+        Path("calls").unlink()
+        ids[name] = interrupt_job(name, *flags)
+    return ids
+
+
+def interrupt_job(name, *flags):
+    with killed_worker(f"{name}={SCRIPTED}", "--max-batch-size", "4", *flags), Queue(name) as queue:
         job = queue.submit_job(ROWS)
         await_seen("gate:a")
         until(lambda: job.status()["ok"] + job.status()["failed"] == ROWS.index("gate:a"))

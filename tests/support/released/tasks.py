@@ -183,6 +183,11 @@ def pause(version):
         queue.submit("a", id="a")
 
 
+def reload(version):
+    with stopped_worker(f"reloaded={SCRIPTED}"):
+        run("reload", "reloaded")
+
+
 def chains(version):
     """The second stage has room for two tasks, so the other outputs wait in the first."""
     serve_once("second", "--max-queue-size", "2")
