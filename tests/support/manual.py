@@ -21,6 +21,7 @@ from .waiting import until
 PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 
 _DOCKER = "needs a Docker engine"
+_KUBERNETES = "needs a Kubernetes cluster"
 _INSTALLS = "installs from a package index"
 _LOADED = "the test's own worker serves that model, which is loaded once for all pages"
 _ANOTHER_MODEL = "would load one more real model, for which the suite has no time"
@@ -28,7 +29,7 @@ EXCUSED = {
     "README.md": {"^make (demo|test)$": "builds .venv, and one of them runs these tests"},
     "architecture.md": {"stateDiagram": "a diagram"},
     "celery.md": {"pip install": _INSTALLS},
-    "deployment.md": {"docker compose": _DOCKER},
+    "deployment.md": {"docker compose": _DOCKER, "kubectl ": _KUBERNETES},
     "embed.md": {
         "jitney worker embed --model": _ANOTHER_MODEL,
         "jitney worker embed$": _LOADED,
@@ -48,7 +49,7 @@ EXCUSED = {
     },
     "handlers.md": {"class Sentiment": "an outline, with no bodies"},
     "map.md": {"--handler embed": _ANOTHER_MODEL},
-    "models.md": {"kubectl ": "needs a Kubernetes cluster"},
+    "models.md": {"kubectl ": _KUBERNETES},
     "pipeline.md": {"=pipeline --model": _ANOTHER_MODEL},
 }
 """For each page, a pattern for the examples that no test runs, and why."""
