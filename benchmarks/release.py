@@ -12,6 +12,7 @@ from functools import partial
 from .harness import ROOT, Row, check, interleave, redis_server, spread, starting_worker
 
 RELEASE = "bb7ddca74c3964448e622d532eaa0a5955468242"
+NO_RELEASE = f"not run: this clone lacks commit {RELEASE[:7]}"
 _LONE, _IDLE, _BULK = 100, 500, 20_000
 
 # It uses only the public client, so both versions can run it.
@@ -34,15 +35,25 @@ while line := sys.stdin.readline():
 """
 
 
-def beside_the_release(_: str) -> Iterator[Row]:
+@contextmanager
+def released_source() -> Iterator[str | None]:
+    """A folder for PYTHONPATH that has the release, or None if this clone lacks it."""
     archive = subprocess.run(
         ["git", "archive", "--prefix=jitney/", RELEASE], cwd=ROOT, capture_output=True
     )
     if archive.returncode:
-        yield Row("against the release", f"not run: this clone lacks commit {RELEASE[:7]}")
+        yield None
         return
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield folder
+
+
+def beside_the_release(_: str) -> Iterator[Row]:
+    with released_source() as folder:
+        if not folder:
+            yield Row("against the release", NO_RELEASE)
+            return
         with _version() as ours, _version(PYTHONPATH=folder) as released:
             for work, count, what, most in (
                 ("lone", _LONE, "a lone task on the simulated accelerator", 1.1),
