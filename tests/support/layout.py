@@ -136,8 +136,11 @@ class Inside:
         return {name for name in self._names_starting("lane:", "turns:") if "/" in name}
 
     def stored_for_anyone(self):
-        """The keys of single tasks, jobs, readers, tenants and workers, and not of the queue."""
-        return {name for name in self.key_names() if ":" in name} - self.stored_receipts()
+        """The keys of single tasks, jobs, readers, tenants, and workers that have no lease."""
+        leased = {
+            f"worker:{one.decode()}" for one in self._redis.zrange(self._key("leases"), 0, -1)
+        }
+        return {name for name in self.key_names() if ":" in name} - self.stored_receipts() - leased
 
     def never_expiring(self, names):
         return {name for name in names if self._expiry_s(name) == math.inf}
@@ -457,7 +460,7 @@ class Inside:
         """Those of these names, or else all, each as its name and its record."""
         names = names or [name.removeprefix("entry:") for name in self._names_starting("entry:")]
         keys = [self._key(f"entry:{name}") for name in names]
-        records = self._redis.eval(RECORD_AS_JSON + _READ_RECORDS, len(keys), *keys)
+        records = self._redis.eval_ro(RECORD_AS_JSON + _READ_RECORDS, len(keys), *keys)
         pairs = zip(names, records, strict=True)
         return [(name, decode_record(record)) for name, record in pairs if record]
 
