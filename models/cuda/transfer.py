@@ -5,6 +5,7 @@ That takes pinned memory. torch keeps a pool of it, and reuses no buffer before 
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,6 +16,13 @@ _pinning: set[torch.device] = set()
 def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     host = torch.as_tensor(values)
     return _through_pinned_memory(host, device) if device in _pinning else host.to(device)
+
+
+def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:
+    """The rows, which are in ascending order. Indexing with a list would wait for the device."""
+    if not rows or rows[-1] == len(rows) - 1:
+        return tensor[: len(rows)]
+    return tensor.index_select(0, upload(np.array(rows), tensor.device))
 
 
 def use_pinned_memory(device: torch.device) -> None:

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from jitney.config.built_ins import NO_TOKEN_LIMIT
-from jitney.models.generation.sampling.picking import draw
+from jitney.models.generation.sampling.drawing import draw
 from support.tiny_models import END
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,7 +93,8 @@ def test_the_other_filters_keep_the_tokens_that_transformers_keeps(
     request = serve(configured(**setting)).engine._read(SEEDED | {"temperature": 1})
     logits = torch.tensor([0.4, 0.25, 0.2, 0.1, 0.05]).log()
     kept = warper(None, logits[None])[0].isfinite().nonzero().flatten().tolist()
-    assert sorted({int(draw(logits, request, position)) for position in range(200)}) == kept
+    rows = logits.expand(200, -1)
+    assert draw(rows, [request] * 200, range(200), rows.argmax(1)).unique().tolist() == kept
     assert len(kept) < 5
 
 

@@ -14,9 +14,15 @@ from transformers import (
 
 from jitney.base import codec
 from jitney.models.generation.request import Request
-from jitney.models.generation.sampling.picking import draw
+from jitney.models.generation.sampling.drawing import draw
 
 CHANCES = torch.tensor([0.15, 0.5, 0.05, 0.3])
+
+
+def draws(logits, request, count):
+    """A token for each of the request's first positions."""
+    rows = logits.expand(count, -1)
+    return draw(rows, [request] * count, range(count), rows.argmax(1))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +37,7 @@ CHANCES = torch.tensor([0.15, 0.5, 0.05, 0.3])
 )
 def test_frequencies(temperature, top_p, weights):
     request = Request([0], 1, temperature, top_p, seed=2**64 - 1)
-    tokens = torch.stack([draw(CHANCES.log(), request, position) for position in range(2000)])
+    tokens = draws(CHANCES.log(), request, 2000)
     frequencies = tokens.bincount(minlength=4) / len(tokens)
     torch.testing.assert_close(frequencies, weights / weights.sum(), atol=0.035, rtol=0)
     assert not frequencies[weights == 0].any()
@@ -45,7 +51,7 @@ def test_top_k_comes_after_temperature_and_before_top_p_as_in_transformers(top_k
         expected = warp(None, expected)
     weights = expected[0].softmax(0)
     request = Request([0], 1, 0.7, top_p, top_k=top_k)
-    tokens = torch.stack([draw(logits, request, position) for position in range(1500)])
+    tokens = draws(logits, request, 1500)
     frequencies = tokens.bincount(minlength=6) / len(tokens)
     torch.testing.assert_close(frequencies, weights, atol=0.035, rtol=0)
     assert torch.equal(frequencies > 0, weights > 0)
@@ -56,8 +62,43 @@ def test_min_p_comes_after_top_p_as_in_transformers(top_p, min_p):
     logits = torch.cat([CHANCES.log(), torch.full([50], -9.0)])
     kept = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, logits[None]))[0].isfinite()
     request = Request([0], 1, 1, top_p, min_p=min_p)
-    tokens = torch.stack([draw(logits, request, position) for position in range(200)])
+    tokens = draws(logits, request, 200)
     assert torch.equal(tokens.bincount(minlength=len(logits)) > 0, kept)
+
+
+ON_EACH_DEVICE = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
+SETTINGS = [{}, {"top_k": 5}, {"top_k": 300, "top_p": 0.9}, {"top_p": 0.8}, {"min_p": 0.05}]
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_draws_from_a_wide_vocabulary_follow_the_weights_of_transformers(device, settings):
+    logits = 2 * torch.randn(700, generator=torch.Generator().manual_seed(0))
+    request, expected = Request([0], 1, 0.9, **settings), logits[None] / 0.9
+    warps = TopKLogitsWarper(request.top_k or 700), TopPLogitsWarper(request.top_p)
+    for warp in (*warps, MinPLogitsWarper(request.min_p)):
+        expected = warp(None, expected)
+    due = 10_000 * expected[0].softmax(0)
+    counts = draws(logits.to(device), request, 10_000).cpu().bincount(minlength=700)
+    assert not counts[due == 0].any()
+    common = due > 5
+    chi_squared, freedom = ((counts - due) ** 2 / due)[common].sum(), common.sum()
+    assert chi_squared < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@ON_EACH_DEVICE
+def test_a_row_gets_the_token_that_it_would_get_alone_on_a_cpu(device):
+    requests = [
+        Request([0], 1, temperature, seed=seed, **settings)
+        for seed, settings in enumerate([*SETTINGS, {"top_k": 40, "top_p": 0.5}] * 4)
+        for temperature in (0, 1.5)
+    ]
+    logits = torch.randn(len(requests), 5000, generator=torch.Generator().manual_seed(0)).half()
+    alone = [draws(row, one, 1).item() for row, one in zip(logits, requests, strict=True)]
+    rows = logits.to(device)
+    assert draw(rows, requests, [0] * len(rows), rows.argmax(1)).tolist() == alone
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"], ids=["paged", "fallback"])
