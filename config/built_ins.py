@@ -25,6 +25,8 @@ class BuiltIn(NamedTuple):
     """The options that change its outputs, and so its version. None is all but the limits."""
     outputs_mix: bool = True
     """False if the outputs of two models must never meet, as with vectors or scores."""
+    gpu_batch_size: int | None = None
+    """The default of `max_batch_size` if no instance is on a CPU."""
     max_attempts: int = 3
     """What holds unless the queue sets its own."""
     max_backoff_s: float = 300
@@ -38,11 +40,13 @@ BUILT_INS = {
         # long_text is not among them: under each of its values, the vectors can be compared.
         output_options=("prompt", "prompt_name"),
         outputs_mix=False,
+        gpu_batch_size=256,
     ),
     "rerank": BuiltIn(
         "jitney.models.rerank:Rerank",
         default_model="cross-encoder/ms-marco-MiniLM-L6-v2",
         outputs_mix=False,
+        gpu_batch_size=64,
     ),
     "pipeline": BuiltIn("jitney.models.pipeline:Pipeline", output_options=None),
     "generate": BuiltIn(

@@ -119,7 +119,7 @@ class QueueSettings(_Group):
     options: Annotated[dict[str, Any], BeforeValidator(table)] = Field(default={}, repr=False)
     """KEY=VALUE, passed to the handler's constructor. VALUE is JSON, or else text."""
     max_batch_size: Count = 32
-    """The most that the sizes in a batch add up to."""
+    """The most that the sizes in a batch add up to. On GPUs: 256 for embed, 64 for rerank."""
     batch_wait_timeout_ms: Amount = 0
     """How long the oldest task may wait for its batch to fill."""
     preferred_batch_sizes: Annotated[tuple[Count, ...], BeforeValidator(items)] = ()

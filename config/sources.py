@@ -18,9 +18,11 @@ from dotenv.parser import Binding, parse_stream
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
+from ..base import nvidia
 from ..base.errors import JitneyError
 from ..base.names import check_name
 from .applicability import unused_settings, with_shared_arguments
+from .built_ins import traits_of
 from .secret_files import list_secrets, read_secret
 from .settings import ClientSettings, GatewaySettings, QueueSettings, Settings
 
@@ -100,7 +102,7 @@ def load_worker(
     for name, handler in _choose_handlers(handlers, tables).items():
         section = sections.get(name, _Layer("", {}))
         chosen = _Layer("the command line", {"handler": handler})
-        queues[name] = _build(QueueSettings, [file, section, *above, chosen])
+        queues[name] = _suited_to_gpus(_build(QueueSettings, [file, section, *above, chosen]))
     if unused := next(unused_settings(queues, sections, above[-1]), None):
         raise ConfigError(unused)
     queues = with_shared_arguments(queues, sections, above[-1])
@@ -114,6 +116,15 @@ def unknown_variables(secrets_dir: Path | None = None) -> list[str]:
     files = list_secrets(secrets_dir, _PREFIX) if secrets_dir else {}
     names = sorted((_PREFIX + key).upper() for key in unknown)
     return names + [str(file) for key, file in files.items() if key not in _GENERAL]
+
+
+def _suited_to_gpus(queue: QueueSettings) -> QueueSettings:
+    """A GPU needs larger batches than a CPU to be kept busy."""
+    size = traits_of(queue.handler).gpu_batch_size
+    if size is None or "max_batch_size" in queue.model_fields_set:
+        return queue
+    devices = queue.instances or nvidia.default_devices(require_gpu=False)[0]
+    return queue if "cpu" in devices else queue.model_copy(update={"max_batch_size": size})
 
 
 def _choose_handlers(specs: Sequence[str], tables: Mapping[str, Any]) -> dict[str, str]:

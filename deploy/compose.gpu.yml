@@ -2,9 +2,6 @@
 # A worker starts one instance on each GPU that it sees, and stops if it can use none.
 services:
   workers:
-    # float16, since a T4 has no bfloat16. It is not forced on other HANDLERS: that would override
-    # their jitney.toml, and a language model that was trained in bfloat16 may overflow in it.
-    command: jitney worker ${HANDLERS:-embed --dtype ${JITNEY_DTYPE:-float16}}
     environment:
       JITNEY_REQUIRE_GPU: "true"
     deploy:

@@ -6,6 +6,7 @@ The first line of each error says what to give instead.
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ..base.allocator import keep_freed_memory
+from ..base.devices import raise_if_poisoned
+from ..base.errors import first_line
 from .cuda import speed_ups
 from .cuda.kernels import forbid_cudnn_attention
 from .load_errors import why_not_loaded
-from .precision import Overflow, emulates_bfloat16, has_weights_in, prefers_float32
+from .precision import Overflow, emulates_bfloat16, has_weights_in, prefers_float32, require_close
 from .weights import noting_missing_weights, used_weights
 
 log = structlog.get_logger()
@@ -24,6 +27,8 @@ log = structlog.get_logger()
 Model = TypeVar("Model", bound=nn.Module)
 
 _NAMES_SHOWN = 8
+_FLOAT16_EPSILONS = 32
+"""How far float16 may move a float32 model's output: by 3%, to a cosine of 0.9995."""
 
 
 def load_model(
@@ -70,6 +75,41 @@ def load_model(
         if has_weights_in(model, torch.float16) and not probe(model).isfinite().all():
             raise Overflow("the model overflows in float16; set dtype to bfloat16 or float32")
     return model
+
+
+def load_encoder(
+    name: str,
+    device: str,
+    dtype: str,
+    read: Callable[[str], Model],
+    probe: Callable[[Model], Tensor],
+) -> Model:
+    """As `load_model`, but on a GPU `auto` is float16, unless that moves the probe's output."""
+    load = partial(load_model, name, device, read=read, probe=probe)
+    model = load(dtype)
+    is_settled = dtype != "auto" or prefers_float32(torch.device(device))
+    if is_settled or has_weights_in(model, torch.float16):
+        return model
+    with torch.inference_mode():
+        expected = probe(model)
+    coarser = torch.bfloat16 if expected.dtype == torch.bfloat16 else torch.float16
+
+    def in_float16() -> Model:
+        model = load("float16")
+        with torch.inference_mode():
+            complaint = "float16 moves the model's output"
+            require_close(probe(model), expected, coarser, complaint, _FLOAT16_EPSILONS)
+        return model
+
+    del model
+    gc.collect()  # Each copy must leave room for the next.
+    try:
+        return in_float16()
+    except (ValueError, RuntimeError) as error:
+        raise_if_poisoned(error, device)
+        log.warning("float16_skipped", model=name, device=device, reason=first_line(error))
+    gc.collect()
+    return load("auto")
 
 
 @contextmanager

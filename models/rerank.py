@@ -24,7 +24,7 @@ from .embed.probe import PROBES
 from .embed.prompts import Prompt
 from .embed.runner import Options, Piece, Runner, Tokenised
 from .lengths import TextTooLong
-from .loading import load_model
+from .loading import load_encoder
 from .quiet import quiet_libraries
 
 log = structlog.get_logger()
@@ -94,7 +94,7 @@ class Rerank(Metered, Preparing, Stepping):
     ) -> None:
         options = Options.checked(dtype, pass_tokens, cuda_graphs)
         with quiet_libraries():
-            self._model = load_model(model, device, options.dtype, partial(_read, model), _probe)
+            self._model = load_encoder(model, device, options.dtype, partial(_read, model), _probe)
             score_in_float32(self._model)
             self._prompt = _default_prompt(self._model)
             self._runner = Runner(self._model, [self._prompt], _PROBES, options)

@@ -45,8 +45,6 @@ spec:
               valueFrom:
                 secretKeyRef: {name: jitney, key: hf-token, optional: true}
             - {name: JITNEY_REQUIRE_GPU, value: "true"}
-            # float16, since a T4 has no bfloat16. Drop this for generate, which picks its own.
-            - {name: JITNEY_DTYPE, value: float16}
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             requests: {cpu: "2", memory: 4Gi} # For a small encoder; a larger model needs more.

@@ -10,7 +10,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from torch import Tensor, nn
 
-from ..loading import explaining_load_errors, load_model, require_vocabulary
+from ..loading import explaining_load_errors, load_encoder, require_vocabulary
 from ..weights import noting_missing_weights, used_weights
 from .calls import Model, Text
 from .limits import correct_limits
@@ -39,7 +39,7 @@ def load(
     def is_whole(route: Prompt) -> bool:
         return not used_weights(dict(missing), partial(run_plainly, model, route, PROBES))
 
-    model = load_model(name, device, dtype, read, probe)
+    model = load_encoder(name, device, dtype, read, probe)
     return model, Prompts(model, choose_prompt(model, prompt, prompt_name), is_whole)
 
 

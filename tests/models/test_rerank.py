@@ -137,4 +137,13 @@ def test_on_a_gpu_with_varlen_attention_and_graphs(bert, gpu):
 
 @pytest.mark.gpu
 def test_a_random_model_on_cuda_equals_predict(bert):
-    assert_equals_predict(Rerank("cuda:0", bert), CrossEncoder(bert, device="cpu"), tolerance=1e-3)
+    rerank = Rerank("cuda:0", bert, dtype="float32")
+    assert_equals_predict(rerank, CrossEncoder(bert, device="cpu"), tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_by_default_cuda_has_every_speed_up_and_is_near_predict(bert, ampere, skipped):
+    with capture_logs() as logs:
+        rerank = Rerank("cuda:0", bert)
+    assert skipped(logs) == {}
+    assert_equals_predict(rerank, CrossEncoder(bert, device="cpu"), tolerance=1e-2)

@@ -89,13 +89,13 @@ def settings_of(command, environment, monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "dtypes"),
     [
-        ({}, {"embed": "float16"}),
+        ({}, {"embed": None}),
         ({"JITNEY_DTYPE": "bfloat16"}, {"embed": "bfloat16"}),
         ({"HANDLERS": "generate own=m:f"}, {"generate": None, "own": None}),
         ({"HANDLERS": "a=embed", "JITNEY_DTYPE": "float16"}, {"a": "float16"}),
     ],
 )
-def test_the_gpu_compose_file_requires_every_gpu_in_half_precision(variables, dtypes, monkeypatch):
+def test_the_gpu_compose_file_requires_every_gpu_but_no_dtype(variables, dtypes, monkeypatch):
     workers = compose("deploy/compose.gpu.yml", HF_TOKEN="secret", **variables)["workers"]
     config = settings_of(workers["command"], workers["environment"], monkeypatch)
     assert (config.settings.require_gpu, config.unknown_variables) == (True, [])
@@ -139,7 +139,7 @@ def test_the_kubernetes_workers_require_their_gpu_in_half_precision(monkeypatch,
     values = mount_secret(workers["spec"]["template"]["spec"], tmp_path, redis_url="redis://r")
     config = settings_of(container["command"], values, monkeypatch)
     assert (config.settings.require_gpu, config.unknown_variables) == (True, [])
-    assert (config.queues["embed"].dtype, config.queues["embed"].instances) == ("float16", ())
+    assert (config.queues["embed"].dtype, config.queues["embed"].instances) == (None, ())
     assert variables["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"] is True
 
 

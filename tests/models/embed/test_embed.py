@@ -449,7 +449,7 @@ def test_varlen_attention_that_fails_its_check_is_not_used(tiny, gpu, skipped, k
 @pytest.mark.parametrize(("kind", "path"), [("bert", "packed"), ("mpnet", "padded")])
 def test_a_random_model_on_cuda_equals_sentence_transformers(tiny, kind, path):
     with capture_logs() as logs:
-        embed = Embed(device="cuda:0", model=tiny(kind))
+        embed = Embed(device="cuda:0", model=tiny(kind), dtype="float32")
     assert (embed.path, logs[-1]["pinned_memory"]) == (path, True)
     assert_same(embed(TEXTS), reference(tiny(kind)), tolerance=1e-4)
 
@@ -475,7 +475,7 @@ def test_a_random_model_on_cuda_in_half_precision_has_every_speed_up(
 @pytest.mark.hub
 @pytest.mark.parametrize(("model", "path"), [(MINILM, "packed"), (MPNET, "padded")])
 def test_cuda_equals_sentence_transformers(model, path):
-    embed = Embed(device="cuda:0", model=model)
+    embed = Embed(device="cuda:0", model=model, dtype="float32")
     assert embed.path == path
     assert_same(embed(TEXTS), reference(model), tolerance=1e-4)
 
