@@ -80,7 +80,8 @@ def _models(options: argparse.Namespace, folder: Path) -> tuple[str, str, str]:
 def _benchmarks(
     options: argparse.Namespace, embedder: str, generator: str
 ) -> dict[str, Callable[[str], Iterator[Row]]]:
-    texts, texts_at_once, requests, requests_at_once = sizes.TINY if options.tiny else sizes.FULL
+    size = sizes.TINY if options.tiny else sizes.FULL
+    texts, texts_at_once, requests, requests_at_once = size[:4]
     on = (options.device, options.dtype)
     setup = Setup(generator, *on, requests, requests_at_once, for_gpu=True)
     return {

@@ -31,12 +31,12 @@ def judge_vectors(rounds: Iterable[ArrayLike], plain: ArrayLike, dtype: str) -> 
 
 
 def judge_texts(
-    answers: Iterable[tuple[str, int, str]], model: Any, tokenizer: Any, dtype: str
+    answers: Iterable[tuple[str, int, str]], model: Any, tokenizer: Any, dtype: str, top_k: int = 1
 ) -> Finding:
-    """An answer is a prompt, its token limit and the greedy text, in which each word is a token.
+    """An answer is a prompt, its token limit and the text, in which each word is a token.
 
-    The plain model reads the whole answer. A token's error is how far its logit is below the best,
-    over the spread of the logits, so one near tie does not condemn all that follows it.
+    The plain model reads the whole answer. A token's error is how far its logit is below the
+    `top_k` best, over the spread of the logits, so one near tie does not condemn all that follows.
     """
     errors = []
     for prompt, limit, text in answers:
@@ -50,7 +50,8 @@ def judge_texts(
         with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
             logits = model(row[:, :-1], logits_to_keep=len(tokens)).logits[0].float()
         ours = logits.gather(1, row[0, -len(tokens) :, None])[:, 0]
-        errors += ((logits.amax(dim=1) - ours) / logits.std(dim=1)).tolist()
+        shortfall = (logits.topk(top_k).values[:, -1] - ours).clamp(min=0)
+        errors += (shortfall / logits.std(dim=1)).tolist()
     return _finding("tokens", errors, dtype)
 
 

@@ -4,24 +4,31 @@ The plain model shares the device with the worker, in the same precision, and th
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from jitney import Queue
 from jitney.base import devices
 from jitney.cli.sample import sentences
 
 from .. import generation, throughput
 from ..generation_baselines import Baselines, Setup, workload
 from ..harness import compare, interleave, redis_server
-from . import outputs, random_models, sizes, speed_ups
+from . import decoding, outputs, random_models, sizes, speed_ups
 from .busy import judge_busy
 from .report import Finding, beside_target
 
 _ROUNDS = 3
 _EMBED_TARGET, _GENERATE_TARGET = 2, 4
-# Five times what the running requests can hold, and 1 GiB for the decoder in half precision.
+_TOP_K = 50
+_SAMPLING: dict[str, dict[str, float]] = {
+    "top_k and top_p": {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.9},
+    "top_p alone": {"temperature": 0.8, "top_p": 0.9},
+}
+# More than the running requests can hold, and 1 GiB for the decoder in half precision.
 _CACHE_TOKENS = 32768
 # The worker writes to this process's own output, which the check keeps in the step's folder.
 _LOGGING = ("--log-level", "info", "--log-format", "json")
@@ -66,9 +73,37 @@ def generate(device: str, dtype: str, folder: Path) -> Iterator[Finding]:
         yield outputs.judge_texts(answers, plain.model, plain.tokenizer, dtype)
         count = 60 * len(requests)
         yield _speed("static generate()", count, "requests/min", seconds, _GENERATE_TARGET, device)
+        yield from _sampling(queue, requests, plain, dtype)
+        yield from decoding.measure(queue, plain, size, dtype)
         backlog = workload(4 * size.requests, shared_prefix=False)
         yield judge_busy(device, lambda: generation.generate(queue, backlog))
     yield from _lost_instances(folder)
+
+
+def _sampling(
+    queue: Queue, greedy: generation.Requests, plain: Baselines, dtype: str
+) -> Iterator[Finding]:
+    """Whether sampled tokens are among the top k, and what sampling costs."""
+    kinds = {
+        name: [one | settings | {"seed": seed} for seed, one in enumerate(greedy)]
+        for name, settings in _SAMPLING.items()
+    }
+    texts, _ = (generation.generate(queue, requests) for requests in kinds.values())
+    answers = [
+        (one["prompt"], one["max_tokens"], text) for one, text in zip(greedy, texts, strict=True)
+    ]
+    finding = outputs.judge_texts(answers, plain.model, plain.tokenizer, dtype, _TOP_K)
+    yield finding._replace(what=f"sampled tokens, against the plain model's top {_TOP_K}")
+    contenders = {
+        name: partial(generation.generate, queue, requests)
+        for name, requests in (kinds | {"greedy": greedy}).items()
+    }
+    seconds = interleave(contenders, _ROUNDS)
+    for name in kinds:
+        row = compare(
+            name, 60 * len(greedy), "requests/min", seconds[name], seconds["greedy"], None
+        )
+        yield Finding(f"speed with {name}, against greedy", f"{row.ratio} times: {row.measured}")
 
 
 def _scaled(device: str, shape: str) -> tuple[sizes.Sizes, str]:

@@ -8,7 +8,9 @@ class Sizes(NamedTuple):
     texts_at_once: int
     requests: int
     requests_at_once: int
+    long_prompt_tokens: int
+    decode_steps: int
 
 
-FULL = Sizes(16384, 128, 128, 32)
-TINY = Sizes(64, 16, 4, 2)
+FULL = Sizes(16384, 256, 128, 32, 4096, 128)
+TINY = Sizes(64, 16, 4, 2, 300, 8)
