@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 KIT = ROOT / ".tools/gpu-kit"
-MOST_BYTES = 45 * 2**20
+MAX_BYTES = 45 * 2**20
 
 _PYTHONS = ("3.11", "3.12")
 # pip matches a platform's tag exactly. These admit the wheels that run on glibc 2.31 and later.
@@ -104,11 +104,11 @@ def _download_wheels(folder: Path) -> None:
 
 def checked_size(kit: Path) -> int:
     sizes = {file: file.stat().st_size for file in kit.rglob("*") if file.is_file()}
-    if (size := sum(sizes.values())) >= MOST_BYTES:
+    if (size := sum(sizes.values())) >= MAX_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
         sys.exit(
             f"error: the kit takes {size / 2**20:.1f} MiB, and must stay under "
-            f"{MOST_BYTES // 2**20}; start with {largest.name} ({sizes[largest] / 2**20:.1f} MiB)"
+            f"{MAX_BYTES // 2**20}; start with {largest.name} ({sizes[largest] / 2**20:.1f} MiB)"
         )
     return size
 

@@ -19,8 +19,8 @@ from .prompts import Prompt
 
 _FEWEST_TOKENS = 64
 # Beyond these, a pass keeps a GPU busy for longer than it takes to launch.
-_MOST_TOKENS = 8192
-_MOST_TEXTS = 256
+_MAX_TOKENS = 8192
+_MAX_TEXTS = 256
 
 
 class FixedPack:
@@ -35,8 +35,8 @@ class FixedPack:
         self._prompt = prompt
         self._like = encoder.in_one_pack(texts, prompt)
         self.shapes = [
-            Shape(min(tokens // 2, _MOST_TEXTS) + 1, tokens)
-            for tokens in doubling(_FEWEST_TOKENS, min(encoder.pass_tokens, _MOST_TOKENS))
+            Shape(min(tokens // 2, _MAX_TEXTS) + 1, tokens)
+            for tokens in doubling(_FEWEST_TOKENS, min(encoder.pass_tokens, _MAX_TOKENS))
             if tokens > sum(self._like.lengths)
         ]
 

@@ -29,7 +29,7 @@ log = structlog.get_logger()
 _CPU_PACKED_TOKENS = 2048
 _CPU_PADDED_TOKENS = 512
 _GPU_TOKENS = 16384
-_MOST_COPIED_BYTES = 2**30
+_MAX_COPIED_BYTES = 2**30
 _INT8_EPSILONS = 32
 """How far int8 may move a vector, in bfloat16's epsilons: by a quarter, to a cosine near 0.97."""
 _PADDING_EPSILONS = 32
@@ -92,7 +92,7 @@ def choose_encoder(
                 encoder.encode(passes), expected, torch.bfloat16, complaint, _INT8_EPSILONS
             )
     else:
-        small = sum(weight.nbytes for weight in model.parameters()) <= _MOST_COPIED_BYTES
+        small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_COPIED_BYTES
         linears.replace_products(model, linears.packed if small else linears.unpacked)
     return encoder, chosen
 

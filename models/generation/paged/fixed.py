@@ -19,7 +19,7 @@ from .grouping import CALL_KEYS
 from .pool import Pool
 
 _FEWEST_KEYS = 128
-_MOST_SEQUENCES = 256
+_MAX_SEQUENCES = 256
 
 
 class FixedDecode:
@@ -33,7 +33,7 @@ class FixedDecode:
         replace(forward, pool=self._known, block_size=len(text))([whole])
         self._max_length = largest.tokens
         blocks = len(forward.pool.layers[0]) // forward.block_size
-        self._heights = doubling(1, min(largest.sequences, _MOST_SEQUENCES))
+        self._heights = doubling(1, min(largest.sequences, _MAX_SEQUENCES))
         self._widths = doubling(_FEWEST_KEYS, largest.tokens)
         self.shapes = [
             Shape(height, width)
