@@ -17,10 +17,10 @@ from transformers.utils.logging import disable_progress_bar
 from .. import generation, throughput
 from ..generation_baselines import MODEL, Setup
 from ..harness import Row, redis_server
-from . import random_models, sizes
+from . import random_models, sampling, sizes
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-_NAMES = ("embeddings", "generate", "prefix")
+_NAMES = ("embeddings", "generate", "prefix", "sampling")
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         embedder, generator, weights = _models(options, options.keep or Path(scratch))
         print(f"{card}; torch {torch.__version__}; {options.dtype}; {weights}\n")
         print("| | jitney | baseline | ratio |\n|---|---|---|---|", flush=True)
-        benchmarks = _benchmarks(options, embedder, generator)
+        benchmarks = _benchmarks(options, embedder, generator, Path(scratch))
         for name in options.names or _NAMES:
             with redis_server() as url:
                 for row in benchmarks[name](url):
@@ -78,16 +78,24 @@ def _models(options: argparse.Namespace, folder: Path) -> tuple[str, str, str]:
 
 
 def _benchmarks(
-    options: argparse.Namespace, embedder: str, generator: str
+    options: argparse.Namespace, embedder: str, generator: str, scratch: Path
 ) -> dict[str, Callable[[str], Iterator[Row]]]:
     size = sizes.TINY if options.tiny else sizes.FULL
     texts, texts_at_once, requests, requests_at_once = size[:4]
     on = (options.device, options.dtype)
     setup = Setup(generator, *on, requests, requests_at_once, for_gpu=True)
+
+    def sample(url: str) -> Iterator[Row]:
+        shape = "tiny" if options.tiny else "Qwen2.5-0.5B"
+        model = random_models.generator(scratch / "sampler", shape, *on)
+        steps = (sizes.TINY if options.device == "cpu" else size).decode_steps
+        return sampling.cost(url, setup._replace(model=model, cache_tokens=4096), shape, steps)
+
     return {
         "embeddings": lambda url: throughput.embeddings(url, embedder, *on, texts, texts_at_once),
         "generate": partial(generation.mixed, setup=setup),
         "prefix": partial(generation.shared_prefix, setup=setup),
+        "sampling": sample,
     }
 
 

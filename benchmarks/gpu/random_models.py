@@ -53,6 +53,15 @@ _LLAMA_1B = {
     "tie_word_embeddings": True,
     "initializer_range": 2048**-0.5,
 }
+_QWEN_HALF_B = _LLAMA_1B | {
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "initializer_range": 896**-0.5,
+}
 _TINY = {"vocab_size": 2000, "hidden_size": 72, "intermediate_size": 72, "num_hidden_layers": 2}
 # BertConfig's defaults are those of BERT-base.
 _ENCODERS: dict[str, dict[str, Any]] = {
@@ -64,6 +73,7 @@ _DECODERS: dict[str, dict[str, Any]] = {
     # Smaller weights would leave the layers no say, and the model would repeat its last token.
     "tiny": _SMOLLM2 | _TINY | {"initializer_range": 0.3},
     "SmolLM2-135M": _SMOLLM2,
+    "Qwen2.5-0.5B": _QWEN_HALF_B,
     "Llama-3.2-1B": _LLAMA_1B,
 }
 

@@ -20,14 +20,10 @@ from ..harness import compare, interleave, redis_server
 from . import decoding, outputs, random_models, sizes, speed_ups
 from .busy import judge_busy
 from .report import Finding, beside_target
+from .sampling import KINDS, TOP_K
 
 _ROUNDS = 3
 _EMBED_TARGET, _GENERATE_TARGET = 2, 4
-_TOP_K = 50
-_SAMPLING: dict[str, dict[str, float]] = {
-    "top_k and top_p": {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.9},
-    "top_p alone": {"temperature": 0.8, "top_p": 0.9},
-}
 # More than the running requests can hold, and 1 GiB for the decoder in half precision.
 _CACHE_TOKENS = 32768
 # The worker writes to this process's own output, which the check keeps in the step's folder.
@@ -86,14 +82,14 @@ def _sampling(
     """Whether sampled tokens are among the top k, and what sampling costs."""
     kinds = {
         name: [one | settings | {"seed": seed} for seed, one in enumerate(greedy)]
-        for name, settings in _SAMPLING.items()
+        for name, settings in KINDS.items()
     }
     texts, _ = (generation.generate(queue, requests) for requests in kinds.values())
     answers = [
         (one["prompt"], one["max_tokens"], text) for one, text in zip(greedy, texts, strict=True)
     ]
-    finding = outputs.judge_texts(answers, plain.model, plain.tokenizer, dtype, _TOP_K)
-    yield finding._replace(what=f"sampled tokens, against the plain model's top {_TOP_K}")
+    finding = outputs.judge_texts(answers, plain.model, plain.tokenizer, dtype, TOP_K)
+    yield finding._replace(what=f"sampled tokens, against the plain model's top {TOP_K}")
     contenders = {
         name: partial(generation.generate, queue, requests)
         for name, requests in (kinds | {"greedy": greedy}).items()
