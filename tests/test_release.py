@@ -352,6 +352,17 @@ def test_limits_weights_and_rates_hold_with_no_worker(rig, stored):
     assert queue.submit_job(["a"]).status()["state"] == "running"
 
 
+@pytest.mark.parametrize("stored", ["0.1.0", "0.2.0"], indirect=True)
+def test_a_migration_leaves_no_old_key_and_indexes_that_match_the_records(stored, tmp_path):
+    with closing(Rig(tmp_path)) as rig:
+        for one in stored.dump:
+            one.restore(rig.redis)
+        command(rig, "migrate")
+        assert of_layout_1(rig.redis.keys()) == []
+        for queue in find_queues(rig.url):
+            rig.inside(queue).assert_consistent()
+
+
 def test_the_release_has_left_each_state_that_lasts_only_a_moment(stored_by_0_2_0):
     left = b"\n".join(one.key for one in stored_by_0_2_0.dump if not one.is_empty_stream)
     assert [name for name in HARD_TO_HOLD if name not in left] == []

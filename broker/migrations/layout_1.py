@@ -81,7 +81,8 @@ class Chain(NamedTuple):
 def terms_of(values: Sequence[Any]) -> Terms:
     """The list may end after 9 items, and has false for what is not set."""
     since, codec, priority, tenant, size, batch_key, instance, deadline, stream, *rest = values
-    kept_ms, traceparent, rows, place, then, notify, keeps_times = [*rest, *[False] * 7][:7]
+    padded: list[Any] = [*rest, *[False] * 7]
+    kept_ms, traceparent, rows, place, then, notify, keeps_times = padded[:7]
     options = Options(
         codec=WITH_TIMES if keeps_times else codec,
         priority=PRIORITIES[priority],
@@ -118,7 +119,8 @@ def read_replies(joined: bytes) -> Replies:
 
 
 def read_record(packed: bytes) -> Record:
-    hex_digest, names, ticket, fields, last = (*read_values(packed), None)[:5]
+    padded: list[Any] = [*read_values(packed), None]
+    hex_digest, names, ticket, fields, last = padded[:5]
     digest, replies = bytes.fromhex(hex_digest.decode()) or bytes(8), read_replies(names)
     if ticket:
         return Record(digest, replies, int(ticket), last and last / 1000)

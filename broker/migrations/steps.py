@@ -57,7 +57,8 @@ class Steps:
 
     def stream(self, name: bytes) -> Iterator[list[tuple[bytes, list[bytes]]]]:
         """Pages from the head of a stream until it is empty. The caller deletes their entries."""
-        while page := self.call(script("migrations/read", self._keys, blobs=[self.key(name)])):
+        read: Call[Any] = script("migrations/read", self._keys, blobs=[self.key(name)])
+        while page := self.call(read):
             yield page
             self.commit()
 
