@@ -3,53 +3,55 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 
 import structlog
 
 from ..base.errors import JitneyError
 from ..broker.outboxes.forwarder import Forwarder
+from ..broker.redis.connection import Connections
 from ..config import Settings
 from .migrator import Migrator
 
-MAX_FORWARDERS = 8
-
 
 class Forwarders:
-    """The forwarders that a worker's queues share. Each connects only when it is first used.
+    """Makes each queue's forwarder, and has the threads and connections that they share.
 
-    There are several, so that a long delivery, or one to a server that is away, holds up no other.
+    A thread is started only if all others are busy, and each queue can have one. So a long
+    delivery, or one to a server that is away, holds up no other queue.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._unused: asyncio.LifoQueue[Forwarder] = asyncio.LifoQueue()
-        migrator = Migrator(settings)
-        for _ in range(MAX_FORWARDERS):
-            self._unused.put_nowait(Forwarder(settings, settings.lease_s, migrator.request))
+    def __init__(self, settings: Settings, queues: int) -> None:
+        self.threads = ThreadPoolExecutor(queues, "jitney-forwarder")
+        self._settings = settings
+        self._migrator = Migrator(settings)
+        self._connections = Connections(settings.redis_url)
+        self._made: list[Forwarder] = []
 
-    async def run_in_thread(self, work: Callable[[Forwarder], None]) -> None:
-        forwarder = await self._unused.get()
-        try:
-            await asyncio.to_thread(work, forwarder)
-        finally:
-            self._unused.put_nowait(forwarder)
+    def make(self) -> Forwarder:
+        """It connects only when it is first used."""
+        # On a Cluster they are kept for only so many queues, which all together might exceed.
+        shared = None if self._connections.is_cluster else self._connections
+        settings = self._settings
+        self._made.append(Forwarder(settings, settings.lease_s, self._migrator.request, shared))
+        return self._made[-1]
 
     def close(self) -> None:
-        while not self._unused.empty():
-            self._unused.get_nowait().close()
+        self.threads.shutdown(wait=False)
+        for forwarder in self._made:
+            forwarder.close()
 
 
 class Forwarding:
-    """Borrows a Forwarder whenever its queue has work for one. A queue without routes never has.
+    """Runs a Forwarder in a thread whenever it has work. A queue without routes never gives it any.
 
     After an error it does not try again by itself, since each heartbeat brings a survey.
     """
 
     def __init__(self, queue: str, forwarders: Forwarders) -> None:
         self._queue = queue
-        self._forwarders = forwarders
+        self._forwarder, self._threads = forwarders.make(), forwarders.threads
         self._woken = asyncio.Event()
         self._due_at: dict[str, float] = {}
         """For this queue and its neighbours."""
@@ -68,7 +70,7 @@ class Forwarding:
         self._woken.set()
 
     async def run(self) -> None:
-        is_last = False
+        loop, is_last = asyncio.get_running_loop(), False
         while not is_last:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(min(self._due_at.values(), default=None)):
@@ -77,9 +79,10 @@ class Forwarding:
             self._woken.clear()
             is_last, survey, self._survey_due = self._stopping, self._survey_due, False
             if survey or not is_last:
-                await self._forwarders.run_in_thread(partial(self._deliver, survey))
+                await loop.run_in_executor(self._threads, self._deliver, survey)
 
-    def _deliver(self, survey: bool, forwarder: Forwarder) -> None:
+    def _deliver(self, survey: bool) -> None:
+        forwarder = self._forwarder
         if survey:
             with suppress(JitneyError):  # The queue's own loop meets it too, and reports it.
                 self._due_at = dict.fromkeys(forwarder.survey(self._queue), 0.0)

@@ -35,11 +35,11 @@ Part = tuple[Call[Any], Callable[[Any], None]]
 class RedisAccess:
     """What the loops of a worker's queues share, so that an idle one costs next to nothing."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, queues: int) -> None:
         self.connections = AsyncConnections(settings.redis_url)
         self.signals = Signals(settings.redis_url, self.connections)
         self.resting = RestingQueues(self.connections, settings.lease_s)
-        self.forwarders = Forwarders(settings)
+        self.forwarders = Forwarders(settings, queues)
 
     async def run(self) -> None:
         """Start this once every loop has been made, and cancel it when all have ended."""

@@ -62,7 +62,7 @@ async def _serve(
     background = asyncio.TaskGroup()
     shared = Shared(config, observers, background, resources, Swapper(settings))
     served_queues = {queue: QueueWorker(queue, shared) for queue in config.queues}
-    access = RedisAccess(settings)
+    access = RedisAccess(settings, len(served_queues))
     loops = {
         queue: QueueLoop(one, access, settings, observers) for queue, one in served_queues.items()
     }

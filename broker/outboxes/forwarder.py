@@ -34,10 +34,14 @@ class Forwarder:
         settings: ClientSettings,
         lease_s: float = 10,
         migrate: Callable[[str], None] = lambda _: None,
+        connections: Connections | None = None,
     ) -> None:
-        """`migrate` is given a queue if that, or one that it sends to, has an older key layout."""
+        """`migrate` is given a queue if that, or one that it sends to, has an older key layout.
+
+        Forwarders may share their `connections`.
+        """
         self._migrate = migrate
-        self._connections = Connections(settings.redis_url)
+        self._connections = connections or Connections(settings.redis_url)
         self._lease_s, self._min_replicas = lease_s, settings.min_replicas
         self._failed_tries: dict[tuple[str, bytes], int] = {}
         """For each destination or outbox that is held up, the tries in a row that moved nothing."""

@@ -116,11 +116,11 @@ class Connections:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._is_cluster = RedisUrl(url).kind == "cluster"
+        self.is_cluster = RedisUrl(url).kind == "cluster"
         self._connections: dict[str, Connection] = {}
 
     def __getitem__(self, queue: str) -> Connection:
-        queue = queue if self._is_cluster else ""
+        queue = queue if self.is_cluster else ""
         if len(self._connections) > _MAX_QUEUES:  # Producers choose the names.
             self.close()
         return self._connections.get(queue) or self._connections.setdefault(

@@ -239,3 +239,22 @@ def test_a_bad_url_names_its_fault_and_not_its_password(url, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         Queue("q", url)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_node_that_is_silent_holds_up_no_queue_and_no_chain_on_another(rig):
+    config = "cluster-require-full-coverage no"
+    form_cluster(nodes := [cluster_node(rig, config) for _ in range(3)])
+    names = [[], [], []]
+    for name in (f"q{number}" for number in range(100)):
+        names[key_slot(name.encode()) // 5462].append(name)
+    (healthy, *sources), (second, *_), stranded = names[0][:11], names[1], names[2][:20]
+    # No round trip to the silent node ends by itself while this test lasts.
+    rig.url = f"redis+cluster://127.0.0.1:{nodes[0].port}?socket_timeout=1000"
+    served = [healthy, second, *sources, *stranded]
+    handlers = [f"{name}=support.handlers:echo" for name in served]
+    rig.worker(*handlers, max_loaded=len(served), wait=False).await_serving(len(served))
+    nodes[2].redis.client_pause(1_000_000, all=False)
+    for source in sources:
+        rig.queue(source).submit("stuck", notify=stranded[0])
+    until(lambda: all(rig.figures(source).held for source in sources))
+    assert rig.queue(healthy).submit("x", then=[second]).result(30) == "x"
