@@ -9,7 +9,6 @@ from ..broker.celery import backlog
 from ..broker.celery.backlog import BacklogNote
 from ..broker.celery.lists import Lists
 from ..broker.keys import Keys
-from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .loops import Loop
 from .servers import Servers
@@ -29,30 +28,32 @@ class BacklogNotes(Loop):
         own_url = config.settings.redis_url
         self._queues, self._naming = config.queues, servers.profile.naming
         self._is_connected = is_connected
-        self._own = {queue: Connection(own_url, queue) for queue in config.queues}
-        self._broker = Connection(servers.broker.url)
+        self._own = {queue: servers.own[queue] for queue in config.queues}
+        self._broker = servers.broker.connection
         is_own = servers.broker.url == own_url
         self._database = None if is_own else servers.broker.database_on(own_url)
         self._is_elsewhere = not is_own and self._database is None
-        self._untold: set[str] = set()
+        self._lists = {queue: Lists(queue, self._naming) for queue in config.queues}
+        self._told: dict[str, int | None] = {}
+        """The count in each note that has been written lately."""
         self._again_at = 0.0
 
     def turn(self) -> None:
         if time.monotonic() >= self._again_at:
-            self._untold, self._again_at = set(self._queues), time.monotonic() + _AGAIN_S
+            self._told, self._again_at = {}, time.monotonic() + _AGAIN_S
         self.finish()
-        self._stopping.wait(_AT_FIRST_S if self._untold else _EVERY_S)
+        self._stopping.wait(_AT_FIRST_S if len(self._told) < len(self._queues) else _EVERY_S)
 
     def finish(self) -> None:
-        """Only a count changes, so a note without one is seldom written."""
-        due = self._queues if self._is_elsewhere else [*self._untold]
-        for queue in filter(self._is_connected, due):
-            lists = Lists(queue, self._naming)
-            counted = backlog.count(self._broker, lists) if self._is_elsewhere else None
-            tasks = self._queues[queue].celery_tasks
-            note = BacklogNote(self._naming, tasks, self._database, counted)
-            with suppress(QueueFull):
-                self._own[queue].call(backlog.publish(Keys(queue), note))
-                self._untold.discard(queue)
-                if not self._is_elsewhere:
-                    self._own[queue].close()
+        """Only a count changes, so a note without one, or of empty lists, is seldom written."""
+        counts: dict[str, int] = {}
+        if self._is_elsewhere:
+            counted = backlog.count(self._broker, [*self._lists.values()])
+            counts = dict(zip(self._lists, counted, strict=True))
+        for queue, settings in self._queues.items():
+            count = counts.get(queue)
+            if (count or self._told.get(queue, -1) != count) and self._is_connected(queue):
+                note = BacklogNote(self._naming, settings.celery_tasks, self._database, count)
+                with suppress(QueueFull):
+                    self._own[queue].call(backlog.publish(Keys(queue), note))
+                    self._told[queue] = count

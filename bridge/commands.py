@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import JitneyError
+from ..broker.redis.connection import Connections
 from ..worker.observer import RunningWorker
 from .controls import WorkerControls
 from .inspection import Inspection
@@ -21,7 +22,8 @@ def commands(
 ) -> dict[str, Command]:
     settings = worker.config.settings
     controls = WorkerControls(worker)
-    revocations = [Revocation(queue, settings.redis_url) for queue in worker.queues]
+    own = Connections(settings.redis_url)
+    revocations = [Revocation(queue, own[queue]) for queue in worker.queues]
 
     def on_loop(work: Callable[..., Any], *args: Any) -> Any:
         return worker.ask(lambda: work(*args), _ANSWER_S)

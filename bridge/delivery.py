@@ -17,7 +17,6 @@ from ..broker.celery import results
 from ..broker.celery.results import Claim, Reply, StoredResult
 from ..broker.keys import Keys
 from ..broker.redis.calls import Call, command
-from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .app.process import AppCanvas, AppProcess
 from .canvas import Canvas, Origin
@@ -26,6 +25,7 @@ from .loops import Loop
 from .messages import Request, read_request
 from .outcomes import Outcome, extended, outcome_of, stored_form, unsendable
 from .servers import OUTAGES, Servers
+from .watch import Sleeper, Watch
 
 _LAST_PAGES, _LAST_S = 100, 5.0
 """A stopping worker delivers until both are spent, since a page may hold one large result."""
@@ -39,29 +39,33 @@ class Delivery(Loop):
         queue: str,
         config: WorkerConfig,
         servers: Servers,
+        watch: Watch,
         hostname: str,
         delivered: Callable[[list[Reply]], None],
         app_process: AppProcess | None = None,
     ) -> None:
         super().__init__("delivery", queue=queue)
         self._keys = Keys(queue)
-        self._own, self._backend = (
-            Connection(config.settings.redis_url, queue),
-            Connection(servers.backend.url),
-        )
+        self._own, self._backend = servers.own[queue], servers.backend.connection
+        self._watch, self._sleeper = watch, Sleeper([results.outboxes_key(self._keys)])
         self._lease_s = config.settings.lease_s
         self._claim: Claim | None = None
         self._origin = Origin(hostname, queue, servers.expiry(config.queues[queue]))
         self._is_extended = servers.profile.result_extended
-        self._broker = Connection(servers.broker.url)
-        app: Any = servers.app()
+        self._broker = servers.broker.connection
+        app: Any = servers.delivery_app
         self._key_prefix: bytes = app.backend.task_keyprefix
         self._has_app = app_process is not None
         self._canvas = AppCanvas(app, app_process, queue) if app_process else Canvas(app)
         self._delivered = delivered
 
     def turn(self) -> None:
-        self._deliver_page(results.wait(self._keys))
+        with self._watch.place_for(self._sleeper) as may_wait:
+            waits = [results.wait(self._keys)] if may_wait else []
+            if self._deliver_page(*waits):
+                self._sleeper.worked_at = time.monotonic()
+            elif not may_wait:
+                self._watch.sleep(self._sleeper)
 
     def finish(self) -> None:
         """This may be the last worker, so the results that it has just made must not wait."""
@@ -73,9 +77,8 @@ class Delivery(Loop):
         """False if none was due. One that an outage has cut short goes on, if it is still ours."""
         if not (self._claim and self._acknowledge(self._claim, 0)):
             self._claim = None
-            self._claim = self._own.pipeline([*before, results.claim(self._keys, self._lease_s)])[
-                -1
-            ]
+            claim = results.claim(self._keys, self._lease_s)
+            self._claim = self._own.pipeline([*before, claim])[-1]
         if not self._claim:
             return False
         self._deliver(self._claim)

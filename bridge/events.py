@@ -17,6 +17,7 @@ from celery import Celery
 from celery.events.event import get_exchange
 from kombu import Connection, Producer
 
+from ..base.errors import BrokerUnavailable
 from .loops import Loop
 
 Event = dict[str, Any]
@@ -28,17 +29,27 @@ to tell lags behind the task-received of the bridge that moved its message."""
 _MAX_IN_A_MESSAGE, _MAX_WAITING = 3000, 10_000
 _MAX_BYTES = 64 * 2**20
 """The limit on the inputs and outputs that waiting notes keep in memory."""
+_MAX_TURN_S = 5
 
 
 class Publisher:
-    """One thread's connection for events."""
+    """A connection for events. The threads that share it take turns."""
 
     def __init__(self, app: Callable[[], "Celery[Any]"], hostname: str) -> None:
         self._app = app
         self._hostname = hostname
         self._connection: Connection | None = None
+        self._turn = threading.Lock()
 
     def send(self, routing_key: str, body: Event | list[Event]) -> None:
+        if not self._turn.acquire(timeout=_MAX_TURN_S):  # Or all would time out in turn.
+            raise BrokerUnavailable("Celery's broker takes no events")
+        try:
+            self._send(routing_key, body)
+        finally:
+            self._turn.release()
+
+    def _send(self, routing_key: str, body: Event | list[Event]) -> None:
         app = self._app()
         connection = self._connection = self._connection or app.connection_for_write()
         try:
@@ -62,9 +73,10 @@ class Events(Loop):
     def __init__(self, app: Callable[[], "Celery[Any]"], hostname: str) -> None:
         """Notes may come before the broker is known, so `app` is called only to send."""
         super().__init__("events")
-        self._app = app
         self._hostname = hostname
-        self._publisher = self.publisher()
+        self._publisher = Publisher(app, hostname)
+        self.at_once = Publisher(app, hostname)
+        """For other threads, whose events must not wait for this one."""
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Callable[[], Iterable[Event]], int]] = deque()
         self._bytes = 0
@@ -75,9 +87,6 @@ class Events(Loop):
             "sw_ver": version("jitney"),
             "sw_sys": platform.system(),
         }
-
-    def publisher(self) -> Publisher:
-        return Publisher(self._app, self._hostname)
 
     def later(self, make: Callable[[], Iterable[Event]], weight: int = 0) -> None:
         """From any thread: have events made and sent in this one. `make` holds `weight` bytes."""

@@ -12,7 +12,6 @@ from ..broker.celery import tasks as celery_tasks
 from ..broker.celery.lists import WAIT_S, Lists, Taken
 from ..broker.keys import Keys
 from ..broker.redis.calls import MAX_BYTES
-from ..broker.redis.connection import Connection
 from ..config import WorkerConfig
 from .logs import warn_once
 from .loops import Loop
@@ -21,6 +20,7 @@ from .previews import shorten
 from .servers import Servers
 from .shared_lists import SharedLists
 from .task_names import TaskNames
+from .watch import Sleeper, Watch
 
 _MAX_LEASE_S = 2.0
 """Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
@@ -36,17 +36,16 @@ class Intake(Loop):
         queue: str,
         config: WorkerConfig,
         servers: Servers,
+        watch: Watch,
         names: TaskNames,
         is_open: Callable[[], bool],
         received: Callable[[str, list[Message], float], None],
     ) -> None:
         super().__init__("intake", queue=queue)
         self._keys = Keys(queue)
-        self._own, self._broker = (
-            Connection(config.settings.redis_url, queue),
-            Connection(servers.broker.url),
-        )
+        self._own, self._broker = servers.own[queue], servers.broker.connection
         self._lists = Lists(queue, servers.profile.naming)
+        self._watch, self._sleeper = watch, Sleeper(self._lists.keys)
         self._shared = self._share() if names.patterns else None
         self._mover = secrets.token_hex(8)
         self._lease_s = min(config.settings.lease_s, _MAX_LEASE_S)
@@ -74,13 +73,21 @@ class Intake(Loop):
             self._stopping.wait(_BUSY_S)
         elif taken:
             self._move(taken)
+            self._sleeper.worked_at = time.monotonic()
         elif self._shared and self._shared.has_more:
             pass
         elif self._shared and self._shared.holds_others:  # They would end a wait in Redis at once.
             self._stopping.wait(_FULL_S)
         else:
+            self._await_messages()
+
+    def _await_messages(self) -> None:
+        with self._watch.place_for(self._sleeper) as may_wait:
             try:
-                self._broker.call(self._lists.wait())
+                if may_wait:
+                    self._broker.call(self._lists.wait())
+                else:
+                    self._watch.sleep(self._sleeper)
             except QueueFull:  # At its maxmemory, Redis refuses even to wait.
                 self._stopping.wait(WAIT_S)
 

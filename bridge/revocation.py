@@ -17,9 +17,9 @@ _MAX_LISTED = 1000
 class Revocation:
     """Revokes one queue's tasks, and lists those that were."""
 
-    def __init__(self, queue: str, redis_url: str) -> None:
+    def __init__(self, queue: str, connection: Connection) -> None:
         self._keys = Keys(queue)
-        self._connection = Connection(redis_url, queue)
+        self._connection = connection
 
     def revoke(self, ids: Sequence[bytes], terminate: bool) -> None:
         """As in Celery, a running task goes on unless it is to be terminated."""

@@ -3,6 +3,7 @@
 import math
 import socket
 from contextlib import closing
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from kombu.exceptions import OperationalError
 from kombu.transport.redis import get_redis_error_classes
 
 from ..base.errors import JitneyError, StartError
-from ..broker.redis.connection import Connection
+from ..broker.redis.connection import Connection, Connections
 from ..broker.redis.errors import RedisNotReady
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl
@@ -57,6 +58,8 @@ class Server:
         if parsed.kind == "cluster":
             raise self._is_a_cluster()
         self.shown, self._parsed = parsed.shown, parsed
+        self.connection = Connection(self.url)
+        """All of the bridge's threads share it."""
 
         options = parsed.options
         hosts = [address(*seed) for seed in parsed.seeds]
@@ -118,6 +121,8 @@ class Servers:
             return Server(setting, getattr(settings, setting), settings.redis_url)
 
         self.profile = profile
+        self.own = Connections(settings.redis_url)
+        """To jitney's own Redis."""
         self.broker = server("celery_broker_url", "broker_url", profile.broker_url)
         self.backend = server("celery_result_backend", "result_backend", profile.backend_url)
 
@@ -135,6 +140,11 @@ class Servers:
         app.broker_at = self.broker.celery_url
         app.conf.update(self.conf(), task_routes=_warn_if_unrouted)
         return app
+
+    @cached_property
+    def delivery_app(self) -> "Celery[Any]":
+        """One for all queues, since an app is slow to make. Each thread has its own backend."""
+        return self.app()
 
     def conf(self) -> dict[str, Any]:
         """Celery's settings for these servers, but for their URLs."""

@@ -19,6 +19,7 @@ from celery import Celery
 from ..base.engine import Report
 from ..base.records import Ending
 from ..broker.celery.results import Reply
+from ..broker.redis.connection import Connections
 from ..broker.redis.errors import RedisNotReady
 from ..config import WorkerConfig
 from ..scheduler import Batch
@@ -32,12 +33,13 @@ from .events import HEARTBEAT_S, Events
 from .inspection import Inspection, Tally
 from .intake import Intake
 from .logs import silence_celery
-from .loops import in_thread
+from .loops import Loop, in_thread
 from .mailbox import Mailbox
 from .messages import Message
 from .servers import Server, Servers
 from .task_events import TaskEvents
 from .task_names import choose_names
+from .watch import Watch
 
 log = structlog.get_logger()
 
@@ -64,8 +66,11 @@ class Bridge(Observer):
         self._hostname = settings.name if "@" in settings.name else f"jitney@{settings.name}"
         self._events = Events(cache(lambda: self._servers.app()), self._hostname)
         self._tallies = {queue: Tally() for queue in config.queues}
+        own = Connections(settings.redis_url)
         told = config.queues if settings.celery_task_events else ()
-        self._task_events = {queue: TaskEvents(queue, config, self._events) for queue in told}
+        self._task_events = {
+            queue: TaskEvents(queue, config, self._events, own[queue]) for queue in told
+        }
 
     async def run(self, worker: RunningWorker) -> None:
         if not self._config.settings.celery_app:
@@ -86,21 +91,26 @@ class Bridge(Observer):
         if not await _before_draining(worker, "check", self._check_servers):
             return
         config, servers, hostname = self._config, self._servers, self._hostname
-        intakes = [
-            Intake(queue, config, servers, names, partial(_is_open, worker, queue), self._received)
-            for queue, names in self._names.items()
-        ]
-        deliveries = [
-            Delivery(queue, config, servers, hostname, partial(self._delivered, queue), app_process)
-            for queue in config.queues
-        ]
+        for_messages = Watch("intake", servers.broker.connection, len(config.queues))
+        for_results = Watch("delivery", servers.own[""], len(config.queues))
+        loops: list[Loop] = []
+        for queue, names in self._names.items():
+            is_open, delivered = partial(_is_open, worker, queue), partial(self._delivered, queue)
+            loops += (
+                Intake(queue, config, servers, for_messages, names, is_open, self._received),
+                Delivery(queue, config, servers, for_results, hostname, delivered, app_process),
+            )
         notes = BacklogNotes(config, servers, lambda queue: worker.queues[queue].connected)
+        loops += notes, for_messages, for_results  # A watch stops last, and wakes all that sleep.
         inspection = Inspection(worker, self._hostname, servers, self._tallies)
         heartbeat = partial(self._announce, worker, "heartbeat")
         mailbox = Mailbox(servers.app(), self._hostname, commands(worker, inspection, heartbeat))
 
         self._announce(worker, "online")
-        moving = [loop.start() for loop in (*intakes, *deliveries, notes)]
+        moving = []
+        for loop in loops:
+            moving.append(loop.start())
+            await asyncio.sleep(0)  # Thousands take seconds to start, and heartbeats must go on.
         sending, listening = self._events.start(), mailbox.start()
         for thread in (*moving, sending, listening):
             # One that ends of itself has met a bug, which is raised when it is awaited.
@@ -119,7 +129,7 @@ class Bridge(Observer):
             for queue, told in self._task_events.items():
                 told.still_running(worker.queues[queue].running())
 
-        for loop in (mailbox, *intakes, *deliveries, notes):
+        for loop in (mailbox, *loops):
             loop.stop()
         await asyncio.wait(moving)
         self._announce(worker, "offline")

@@ -35,14 +35,14 @@ _MAX_LOOK_UPS, _MAX_OPEN = 500, 100_000
 class TaskEvents:
     """Makes one queue's task events from the notes that the worker and the bridge leave."""
 
-    def __init__(self, queue: str, config: WorkerConfig, events: Events) -> None:
+    def __init__(self, queue: str, config: WorkerConfig, events: Events, own: Connection) -> None:
         self._queue = queue
         self._keys = Keys(queue)
-        self._connection = Connection(config.settings.redis_url, queue)
+        self._connection = own
         self._instance_prefix = f"{config.settings.name}/"
         self._events = events
         self._event = events.event
-        self._publisher = events.publisher()
+        self._publisher = events.at_once
         self._open: dict[bytes, bool] = {}
         """The tasks that were told of as started and not yet as ended: whether each is Celery's."""
         self._astray: set[bytes] = set()

@@ -4,6 +4,8 @@ The app may choose the broker and name the lists. So its workers leave a note in
 The note has no address and no login: a reader goes only to servers that its own settings name.
 """
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -35,8 +37,11 @@ def publish(keys: Keys, note: BacklogNote) -> Call[Any]:
     return command("HSET", keys.state, _FIELD, msgspec.json.encode(note))
 
 
-def count(broker: Connection, lists: Lists, retry_s: float = 0) -> int:
-    return int(sum(broker.pipeline([command("LLEN", key) for key in lists.keys], retry_s)))
+def count(broker: Connection, queues: Sequence[Lists], retry_s: float = 0) -> list[int]:
+    """The messages of each queue, in one round trip."""
+    calls = [command("LLEN", key) for lists in queues for key in lists.keys]
+    lengths = iter(broker.pipeline(calls, retry_s))
+    return [sum(islice(lengths, len(lists.keys))) for lists in queues]
 
 
 class Backlog:
@@ -61,7 +66,7 @@ class Backlog:
         broker = self.broker(note)
         if broker.topology.kind == "cluster":
             return 0
-        return count(broker, Lists(self._keys.queue, note.naming), self._retry_s)
+        return count(broker, [Lists(self._keys.queue, note.naming)], self._retry_s)[0]
 
     def note(self) -> BacklogNote:
         stored = self._own.call(command("HGET", self._keys.state, _FIELD), self._retry_s)

@@ -47,6 +47,11 @@ class StoredResult(NamedTuple):
     """0 for ever."""
 
 
+def outboxes_key(keys: Keys) -> str:
+    """It exists while any result has yet to be delivered."""
+    return keys.prefix + "outboxes:celery "
+
+
 def wait(keys: Keys) -> Call[Any]:
     """Block for a moment, or until there are new results. They wake just one bridge."""
     return command("BZPOPMIN", keys.prefix + "celery:due", str(_WAIT_S), blocks_s=_WAIT_S)

@@ -12,6 +12,7 @@ from jitney.bridge.app_profile import AppProfile
 from jitney.bridge.events import Events
 from jitney.bridge.messages import Rules, read_message
 from jitney.bridge.servers import Servers
+from jitney.bridge.watch import Watch
 from jitney.broker.celery.lists import Taken
 from jitney.config import QueueSettings, Settings
 from support.celery_hand import CeleryHand
@@ -64,7 +65,9 @@ def test_a_stopping_worker_delivers_results_that_each_fill_a_page(rig, monkeypat
         hand.finish([task], codec.encode("x" * PAGE_BYTES))
     settings, delivered = Settings(redis_url=rig.url), []
     config = SimpleNamespace(settings=settings, queues={"q": QueueSettings()})
-    delivery.Delivery("q", config, Servers(settings, AppProfile()), "w", delivered.extend).finish()
+    servers = Servers(settings, AppProfile())
+    watch = Watch("delivery", servers.own["q"], 1)
+    delivery.Delivery("q", config, servers, watch, "w", delivered.extend).finish()
     assert len(delivered) == len(rig.redis.keys("celery-task-meta-*")) == 4
 
 
