@@ -25,6 +25,16 @@ class Progress(Struct, gc=False):
     """The private states of the chunks that were published before this attempt."""
 
 
+class Standing(Struct, frozen=True, gc=False):
+    """What the whole fleet has lately seen of a tenant's tasks, as of their pull."""
+
+    cost_s: float = 0.001
+    """The device time of one unit of size. The pull has charged the tenant so much in advance."""
+    is_measured: bool = False
+    """False while that is only what the queue's tasks cost in general."""
+    is_failing: bool = False
+
+
 class HeldTask(Struct, eq=False, gc=False):
     """A task that a worker has pulled. Its times are on the worker's monotonic clock."""
 
@@ -48,6 +58,7 @@ class HeldTask(Struct, eq=False, gc=False):
     """All of its options. The fields above repeat those that the scheduler reads."""
     entry: str = ""
     """The name of the entry that stores it."""
+    standing: Standing = Standing()
     offset: int = 0
     attempts: int = 0
     """Attempts spent before this one."""
@@ -71,10 +82,48 @@ class Demand(Struct, frozen=True):
     idle_room: int
     """The part of `room` that they can start now."""
     pinned_room: dict[str, int]
-    """Each instance's room for tasks aimed at it."""
+    """Each instance's room for the tasks that are pinned to it."""
     idle: bool
     batch_size: int
     """What Redis gathers of one batch key, and the room of a task that was near a crash."""
+    spare: tuple[int, ...] = ()
+    """The room that each priority has even if `room` is used, highest first.
+
+    So an urgent task never waits in Redis behind those that the worker holds, and the worker has
+    tasks of the lower priorities at hand when it owes them their share.
+    """
+
+    @property
+    def largest_room(self) -> int:
+        return max(self.room, *self.spare, 0)
+
+
+class Charge(Struct, gc=False):
+    """What some tasks of one tenant and priority have cost. Redis corrects its turn by this."""
+
+    tenant: bytes
+    priority: int
+    seconds: float = 0.0
+    """The device time that it must pay for."""
+    estimate: float = 0.0
+    """What the pulls have charged for these tasks in advance, which is given back."""
+    size: int = 0
+    """That of the tasks which ran in this time. It is 0 if the time says nothing of their cost."""
+    tasks: int = 0
+    failures: int = 0
+
+
+class LatencyReport(Struct, frozen=True):
+    """How a worker is doing against its queue's `latency_target_ms`."""
+
+    target_ms: float
+    priority: int | None = None
+    """The highest that has had tasks lately, to which the target applies."""
+    p95_ms: float | None = None
+    batch_size: int | None = None
+    """The size to which batches of lower priorities are kept, if they are."""
+    obstacle: str = ""
+    """Why the target cannot be met, if it cannot."""
 
 
 class InstanceCount(Struct, frozen=True):
@@ -159,6 +208,7 @@ class WorkerCounts(Struct, frozen=True):
     """The tasks that the server has just refused, by their ids in hexadecimal."""
     pace: float = 0.0
     """The requests a second to which the server's rate limit has slowed this worker, if it has."""
+    latency: LatencyReport | None = None
 
     @property
     def is_ready(self) -> bool:

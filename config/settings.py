@@ -122,6 +122,8 @@ class QueueSettings(_Group):
     """The most that the sizes in a batch add up to. On GPUs: 256 for embed, 64 for rerank."""
     batch_wait_timeout_ms: Amount = 0
     """How long the oldest task may wait for its batch to fill."""
+    latency_target_ms: Positive | None = None
+    """The 95th percentile of latency to aim at for the highest priority in use."""
     preferred_batch_sizes: Annotated[tuple[Count, ...], BeforeValidator(items)] = ()
     """Sizes that leave at once, separated by commas."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
@@ -201,6 +203,15 @@ class QueueSettings(_Group):
             raise ValueError(
                 "resources does not apply to generate, which holds its memory all the time; "
                 "cap that with max_cache_tokens"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _generation_needs_no_target(self) -> Self:
+        if self.generates and self.latency_target_ms:
+            raise ValueError(
+                "latency_target_ms does not apply to generate, where a request of a higher "
+                "priority takes the place of a running one at once"
             )
         return self
 

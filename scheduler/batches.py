@@ -1,15 +1,17 @@
 """The scheduler for handlers that take a whole batch at a time."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 
-from ..base.records import Demand, HeldTask
-from .batching import BatchPolicy, Candidate, candidates
+from ..base.records import Demand, HeldTask, LatencyReport
+from .batching import BatchPolicy, Candidate
+from .choosing import BatchChooser
 from .crash_policy import needs_whole_instance
 from .instance_batches import InstanceBatches
 from .interface import Batch, BatchPlan, Scheduler
 from .local_queue import SHARED
+from .priorities import LEVELS
 from .pull_ahead import PullAhead
 
 _MAX_SIZE_AHEAD, MAX_BYTES_AHEAD = 4096, 2**26
@@ -38,6 +40,7 @@ class BatchScheduler(Scheduler):
         self._acquire = acquire
         self._instances: dict[str, InstanceBatches] = {}
         self._started: list[Batch] = []
+        self._chooser = BatchChooser(policy)
         self._pull_ahead = PullAhead()
         self._ahead = self._peak_ahead = 0
         """The size to hold beyond the staged batches: now, and at most since any went back."""
@@ -78,6 +81,24 @@ class BatchScheduler(Scheduler):
 
     def add(self, tasks: list[HeldTask]) -> None:
         self._waiting.add(tasks, [instance.id for instance in self._open()])
+
+    def batch(self, instance: str, step: int) -> Batch | None:
+        return self._instances[instance].batches.get(step)
+
+    def record_run(self, batch: Batch, seconds: float, now: float) -> None:
+        self._chooser.record(batch, seconds, now)
+
+    def note_left(self, priority: int | None) -> None:
+        self._chooser.first_left = priority
+
+    def note_priorities(self, pulled_at: Iterable[float]) -> None:
+        for priority, at in enumerate(pulled_at):
+            if self._chooser.latency:
+                self._chooser.latency.note_task(priority, at)
+
+    def latency(self, now: float) -> LatencyReport | None:
+        target = self._chooser.latency
+        return target and target.report(self._policy.max_size, now)
 
     def finish(self, instance: str, keys: Collection[int], now: float) -> list[HeldTask]:
         known = self._instances[instance]
@@ -135,18 +156,32 @@ class BatchScheduler(Scheduler):
             for instance in self._open()
         }
         idle = self._idle()
+        capacity = sum(pinned_room.values()) + self._ahead * bool(pinned_room)
         return Demand(
-            room=max(
-                0, sum(pinned_room.values()) + self._ahead * bool(pinned_room) - waiting.total()
-            ),
+            room=max(0, capacity - waiting.total()),
             idle_room=max(0, sum(one.consumers for one in idle) * size - waiting.total()),
             pinned_room=pinned_room,
             idle=bool(idle),
             batch_size=size,
+            spare=self._spare(capacity - waiting.total()) if pinned_room else (),
+        )
+
+    def _spare(self, room: int) -> tuple[int, ...]:
+        """A priority may use the room of the lower ones, and has room for one batch in any case."""
+        size, held = self._policy.usual_size, self._waiting.by_priority[:]
+        for instance in self._instances.values():
+            if instance.staged:
+                held[instance.staged.priority] += size
+        passable = [sum(held[level + 1 :]) for level in LEVELS]
+        return tuple(
+            max(0, size - held[level], room + passable[level] if passable[level] else 0)
+            for level in LEVELS
         )
 
     def plan(self, now: float) -> BatchPlan:
         plan = BatchPlan()
+        if self._chooser.latency:
+            self.note_priorities(now if room else -math.inf for room in self._waiting.by_priority)
         if self._waiting or any(instance.staged for instance in self._instances.values()):
             self._place(plan, now)
         else:
@@ -159,7 +194,7 @@ class BatchScheduler(Scheduler):
         if self._next_deadline() <= now:
             plan.expired = self.withdraw(lambda task: task.deadline <= now, now)
         for instance in self._newest_staged_first():
-            if self._must_unstage_at(instance) <= now:
+            if self._must_unstage_at(instance) <= now or self._is_passed(instance):
                 self._unstage(instance, now)
 
         # Instances with tasks of their own choose last, so that they stay free for those.
@@ -185,7 +220,7 @@ class BatchScheduler(Scheduler):
         instance.blocked = False
         pending = []
         usable = self._waiting.usable_by(SHARED, instance.id)
-        for candidate in candidates(usable, self._policy, now):
+        for candidate in self._chooser.candidates(usable, now):
             if candidate.due:
                 break
             pending.append(candidate)
@@ -210,7 +245,7 @@ class BatchScheduler(Scheduler):
     def _stage(self, instance: InstanceBatches, plan: BatchPlan, now: float) -> None:
         """Put a full batch behind a running one, unless it would pass a task that is due."""
         usable = self._waiting.usable_by(SHARED, instance.id)
-        for candidate in candidates(usable, self._policy, now):
+        for candidate in self._chooser.candidates(usable, now):
             if candidate.full and not self._is_exclusive(candidate):
                 shared = any(task.instance == SHARED for task in candidate.due)
                 if not (shared and (self._idle() or self._overruns_at(instance) <= now)):
@@ -220,8 +255,8 @@ class BatchScheduler(Scheduler):
 
     def _assign(self, instance: InstanceBatches, candidate: Candidate, plan: BatchPlan) -> Batch:
         self._waiting.take(candidate.due)
-        tasks = {task.key: task for task in candidate.due}
-        batch = Batch(next(self._numbers), instance.id, tasks, candidate.reason)
+        batch = Batch.of(next(self._numbers), instance.id, candidate)
+        self._chooser.assigned(batch)
         instance.batches[batch.number], instance.exclusive = batch, self._is_exclusive(candidate)
         plan.send.append(batch)
         return batch
@@ -242,8 +277,17 @@ class BatchScheduler(Scheduler):
             return False
         del instance.batches[batch.number]
         instance.staged = None
+        self._chooser.revoked(batch)
         self._waiting.defer(list(batch.tasks.values()))
         return True
+
+    def _is_passed(self, instance: InstanceBatches) -> bool:
+        """Whether a higher priority must go before the instance's staged batch."""
+        batch, left = instance.staged, self._chooser.first_left
+        if not batch or batch.is_owed:
+            return False
+        held = self._waiting.top_priority(SHARED, instance.id)
+        return batch.priority > (held if left is None else min(held, left))
 
     def _overruns_at(self, instance: InstanceBatches) -> float:
         """When shared tasks should stop waiting behind this instance. A lone one has no rival."""

@@ -4,7 +4,7 @@ A task is never passed over for its size, and arrivals never extend a wait.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +26,7 @@ class BatchPolicy:
     """The user's code also runs on the batches before and after those."""
     unbatched: bool = False
     """Each task is a batch of its own, whatever its size."""
+    latency_target_s: float | None = None
 
     @property
     def usual_size(self) -> int:
@@ -45,6 +46,14 @@ class Candidate:
     due: list[HeldTask]
     reason: Reason = "timeout"
     due_at: float = math.inf
+    is_shared: bool = False
+    """It is no tenant's own."""
+    filler: bytes | None = None
+    """The tenant whose own tasks fill up a shared batch."""
+    is_owed: bool = False
+    """It is a lower priority's share, so no higher one passes it."""
+    waiting: Collection[int] = ()
+    """The priorities of which the worker has tasks at hand, if they are several."""
 
 
 def candidates(waiting: Iterable[HeldTask], policy: BatchPolicy, now: float) -> Iterator[Candidate]:
@@ -55,10 +64,11 @@ def candidates(waiting: Iterable[HeldTask], policy: BatchPolicy, now: float) -> 
             by_key[task.batch_key].append(task)
         else:
             by_key[task.batch_key] = [task]
-    return (_candidate(tasks, policy, now) for tasks in by_key.values())
+    return (candidate_of(tasks, policy, now) for tasks in by_key.values())
 
 
-def _candidate(waiting: list[HeldTask], policy: BatchPolicy, now: float) -> Candidate:
+def candidate_of(waiting: list[HeldTask], policy: BatchPolicy, now: float) -> Candidate:
+    """For tasks that may share a batch. The first is taken even if it is over the limit."""
     if waiting[0].alone or policy.unbatched:
         return Candidate(waiting[:1], True, waiting[:1], "full")
 
@@ -69,7 +79,7 @@ def _candidate(waiting: list[HeldTask], policy: BatchPolicy, now: float) -> Cand
     oldest = math.inf
     for task in waiting:
         grown = total + task.size
-        if grown > limit or task.alone:
+        if (length and grown > limit) or task.alone:
             break
         if grown > largest and not mark:
             mark = length
@@ -81,7 +91,7 @@ def _candidate(waiting: list[HeldTask], policy: BatchPolicy, now: float) -> Cand
             oldest = task.admitted_at
 
     tasks = waiting[:length]
-    full = length < len(waiting) or total == limit
+    full = length < len(waiting) or total >= limit
     settled = full or total >= policy.usual_size
     due_at = oldest + policy.wait_s
     overdue = policy.wait_s > 0 and now >= due_at

@@ -3,12 +3,39 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Self
 
-from ..base.records import Demand, HeldTask
-from .batching import BatchPolicy, Reason
+from ..base.records import Demand, HeldTask, LatencyReport
+from .batching import BatchPolicy, Candidate, Reason
 from .local_queue import LocalQueue
+
+_TENANT_AND_STANDING, _SIZE = attrgetter("tenant", "standing"), attrgetter("size")
+
+
+@dataclass(slots=True)
+class Part:
+    """One tenant's tasks in a batch."""
+
+    tasks: int = 0
+    size: int = 0
+    estimate_s: float = 0.0
+    """The device time that their pulls have charged for them."""
+    is_failing: bool = False
+    """One of them has failed, or the tenant's tasks keep failing."""
+
+
+def parts_of(tasks: Iterable[HeldTask]) -> dict[bytes, Part]:
+    parts: dict[bytes, Part] = {}
+    for (tenant, standing), run in itertools.groupby(tasks, _TENANT_AND_STANDING):
+        part, sizes = parts.setdefault(tenant, Part()), list(map(_SIZE, run))
+        part.tasks += len(sizes)
+        part.size += sum(sizes)
+        part.estimate_s += sum(sizes) * standing.cost_s
+        part.is_failing |= standing.is_failing
+    return parts
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +51,37 @@ class Batch:
     """None while it is staged behind another, and can still be revoked."""
     released: bool = False
     """The handler is done with it, and its tasks are in `postprocess`."""
+    priority: int = 1
+    parts: dict[bytes, Part] = field(default_factory=dict)
+    """By tenant, all that it began with. Sequences that have joined together have none."""
+    admitted_at: float = 0.0
+    """That of its first task."""
+    has_suspect: bool = False
+    """Its task runs alone because it was near a crash."""
+    is_shared: bool = False
+    filler: bytes | None = None
+    is_owed: bool = False
+    waiting: Collection[int] = ()
+    """These four are as its `Candidate` had them."""
+
+    @classmethod
+    def of(cls, number: int, instance: str, candidate: Candidate) -> Self:
+        first, tasks = candidate.due[0], {task.key: task for task in candidate.due}
+        return cls(
+            *(number, instance, tasks, candidate.reason),
+            priority=first.priority,
+            parts=parts_of(candidate.due),
+            admitted_at=first.admitted_at,
+            has_suspect=first.alone,
+            is_shared=candidate.is_shared,
+            filler=candidate.filler,
+            is_owed=candidate.is_owed,
+            waiting=candidate.waiting,
+        )
+
+    @property
+    def estimate_s(self) -> float:
+        return sum(part.estimate_s for part in self.parts.values())
 
 
 @dataclass(slots=True)
@@ -105,6 +163,25 @@ class Scheduler(ABC):
     def release(self, instance: str, number: int, now: float) -> None:
         """The handler is done with this batch, so the next may start before its tasks end."""
         return
+
+    def batch(self, instance: str, step: int) -> Batch | None:
+        """The batch that a report with this `batch` is of. Sequences step together, and have none."""
+        return None
+
+    def record_run(self, batch: Batch, seconds: float, now: float) -> None:
+        """The handler has taken so long for a batch."""
+        return
+
+    def note_left(self, priority: int | None) -> None:
+        """A pull has left tasks of this priority in Redis, so those of lower ones must not start."""
+        return
+
+    def note_priorities(self, pulled_at: Iterable[float]) -> None:
+        """When any worker last pulled a task of each priority."""
+        return
+
+    def latency(self, now: float) -> LatencyReport | None:
+        return None
 
     def step_of(self, batch: Batch) -> int:
         """What the reports of the batch's steps will have as `batch`."""

@@ -4,27 +4,25 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from heapq import merge
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import attrgetter
 
 from ..base.records import HeldTask
 
 SHARED = ""
+_PRIORITY, _SIZE = attrgetter("priority"), attrgetter("size")
+_KIND = attrgetter("instance", "priority", "alone")
 
 
 class LocalQueue:
-    """Held tasks in the order in which they may leave, which is Redis's but for two changes.
-
-    Within a tenant and priority, tickets decide. A higher priority passes the tasks of earlier
-    pulls that came since the last batch left, and no others, so a low one cannot starve here.
-    """
+    """Held tasks by priority, and within that in Redis's order. Within a tenant, tickets decide."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         self._tasks: list[HeldTask] = []
-        self._passable_from = 0
         self._totals: defaultdict[str, int] = defaultdict(int)
+        self.by_priority = [0, 0, 0]
+        """The room that the tasks of each priority take, pinned or not."""
 
     def __iter__(self) -> Iterator[HeldTask]:
         return iter(self._tasks)
@@ -39,6 +37,10 @@ class LocalQueue:
     def next_deadline(self) -> float:
         return min(map(attrgetter("deadline"), self._tasks), default=math.inf)
 
+    def top_priority(self, *instances: str) -> float:
+        """The highest of the tasks that these may use. It is infinite if there are none."""
+        return next((task.priority for task in self._tasks if task.instance in instances), math.inf)
+
     def usable_by(self, *instances: str) -> list[HeldTask]:
         return [task for task in self._tasks if task.instance in instances]
 
@@ -47,15 +49,12 @@ class LocalQueue:
         for task in tasks:
             if task.instance and task.instance not in instances:
                 task.instance = SHARED
-        start = self._passable_from
-        # Each list keeps its own order, in which Redis has given the lower priorities their share.
-        self._tasks[start:] = merge(self._tasks[start:], tasks, key=attrgetter("priority"))
+        self._tasks += tasks
         self._arrived(tasks)
 
     def defer(self, tasks: list[HeldTask]) -> None:
         """Put tasks that could not run back at the front."""
         self._tasks[:0] = tasks
-        self._passable_from += len(tasks)
         self._arrived(tasks)
 
     def take(self, tasks: list[HeldTask]) -> None:
@@ -65,10 +64,8 @@ class LocalQueue:
             self._count(tasks, -1)
         else:
             self.remove(set(tasks).__contains__)
-        self._passable_from = len(self._tasks)
 
     def remove(self, unwanted: Callable[[HeldTask], bool]) -> list[HeldTask]:
-        self._passable_from -= sum(map(unwanted, self._tasks[: self._passable_from]))
         removed = [task for task in self._tasks if unwanted(task)]
         self._tasks = [task for task in self._tasks if not unwanted(task)]
         self._count(removed, -1)
@@ -88,6 +85,8 @@ class LocalQueue:
 
     def _arrived(self, tasks: list[HeldTask]) -> None:
         self._count(tasks, +1)
+        if max(self.by_priority) < sum(self.by_priority):
+            self._tasks.sort(key=_PRIORITY)
         tickets = [task.ticket for task in self._tasks]
         if tickets == sorted(tickets):
             return
@@ -98,8 +97,8 @@ class LocalQueue:
         self._tasks = [lanes[task.tenant, task.priority].pop() for task in self._tasks]
 
     def _count(self, tasks: Iterable[HeldTask], sign: int) -> None:
-        totals = self._totals
-        for task in tasks:
-            totals[task.instance] += sign * (
-                max(self._batch_size, task.size) if task.alone else task.size
-            )
+        for (instance, priority, is_alone), run in groupby(tasks, _KIND):
+            sizes = map(_SIZE, run)
+            room = sum(max(self._batch_size, size) for size in sizes) if is_alone else sum(sizes)
+            self._totals[instance] += sign * room
+            self.by_priority[priority] += sign * room

@@ -174,6 +174,7 @@ def plan_round_trip(sync: SyncState, worker: WorkerState, now: float) -> RoundTr
     tell_at = (sync.brief_until if can_wait else _AT_ONCE) if changed else math.inf
     inbox_at = math.inf if sync.inbox_at is None else sync.inbox_at
     if upkeep or min(tell_at, inbox_at) <= now or sync.pull_due:
-        calls = max(1, min(math.ceil(worker.offer.demand.room / sync.call_size), _MAX_CALLS))
+        room = worker.offer.demand.largest_room
+        calls = max(1, min(math.ceil(room / sync.call_size), _MAX_CALLS))
         return RoundTripPlan(worker.has_reports, heartbeat, upkeep, inbox_at <= now, calls)
     return RoundTripPlan(wake_at=min(sync.heartbeat_at, sync.upkeep_at, tell_at, inbox_at))

@@ -193,6 +193,7 @@ class QueueLoop:
         if self._dispatcher.drop_lost(heartbeat.lost):
             self._sync.signalled({"heartbeat"})  # A canceller waits to see that we have let go.
         self._dispatcher.hand_back_purged(heartbeat.purged)
+        self._dispatcher.note_priorities(heartbeat.pulled_s_ago)
         if heartbeat.order:
             self._worker.follow_order(heartbeat.order)
 

@@ -150,6 +150,7 @@ class QueueWorker:
             on_demand=placements.on_demand and placements.has_started,
             unloaded=placements.unloaded(),
             error=placements.error(),
+            latency=self.dispatcher.latency,
         )
         clock_offset = self.reports.consumer.clock_offset
         return self._holds.add_to(counts, clock_offset) if self._holds else counts

@@ -13,6 +13,7 @@ from ..broker.redis.calls import Call
 from ..config import QueueSettings
 from ..config.built_ins import traits_of
 from ..scheduler import Batch
+from ..scheduler.charges import Ledger
 
 
 class Reports:
@@ -25,6 +26,7 @@ class Reports:
         self.consumer = consumer
         self._max_attempts = settings.max_attempts
         self._backoff_range_s = settings.retry_backoff_s, traits_of(settings.handler).max_backoff_s
+        self.ledger = Ledger()
         self._just_started: list[Batch] = []
         self._started: list[Batch] = []
         self._chunks: list[Step] = []
@@ -40,11 +42,12 @@ class Reports:
         """The number of the round trip that is under way or next. A repeated one keeps it."""
 
     def __bool__(self) -> bool:
-        return self.are_urgent or any(batch.tasks for batch in self._started + self._just_started)
+        has_starts = any(batch.tasks for batch in self._started + self._just_started)
+        return self.are_urgent or has_starts or bool(self.ledger)
 
     @property
     def are_urgent(self) -> bool:
-        """Whether it has more than starts, for which nobody waits."""
+        """Whether it has more than starts and charges, for which nobody waits."""
         return bool(self._endings or self._returns or self._chunks or self._sealed)
 
     def start(self, batch: Batch) -> None:
@@ -82,7 +85,13 @@ class Reports:
         if not ending.task.lost:
             self._retry(ending, delay_s, spends=False)
 
-    def hand_back(self, tasks: list[HeldTask], suspect: bool = False) -> None:
+    def hand_back(self, tasks: list[HeldTask]) -> None:
+        """Return tasks that have not run, and what their tenants have paid for them."""
+        self.ledger.refund(tasks)
+        self.return_after_run(tasks)
+
+    def return_after_run(self, tasks: list[HeldTask], suspect: bool = False) -> None:
+        """Return tasks whose run counts as no attempt."""
         if ours := [task for task in tasks if not task.lost]:
             self._returned += ours
             self._returns += steps.hand_back(ours, suspect)
@@ -92,9 +101,8 @@ class Reports:
         if self._chunks:  # A task whose chunks can be read must not be seen as waiting.
             self._started, self._just_started = self._started + self._just_started, []
         running = [t for batch in self._started for t in batch.tasks.values() if not t.lost]
-        every = chain(
-            self._chunks, steps.finish(self._endings), self._returns, steps.start(running)
-        )
+        charges, results = map(steps.charge, self.ledger.take()), steps.finish(self._endings)
+        every = chain(charges, self._chunks, results, self._returns, steps.start(running))
         self._sealed += self.consumer.report(every, self.round_trip)
         self.sealed_tasks += self._returned + [ending.task for ending in self._endings]
         self._started, self._just_started = self._just_started, []

@@ -52,6 +52,8 @@ class Heartbeat(NamedTuple):
     order: ScaleOrder | None
     tally: dict[str, int]
     """By status, the results that no worker made since the last heartbeat of any worker."""
+    pulled_s_ago: list[float]
+    """For each priority, the time since any worker pulled one of its tasks."""
 
 
 class Upkeep(NamedTuple):
@@ -177,7 +179,7 @@ def _published(page: list[Step], reply: list[list[int]]) -> list[Ending]:
 
 
 def _heartbeat(believed: Sequence[HeldTask], reply: list[Any]) -> Heartbeat:
-    held, order, tally = reply
+    held, order, tally, pulled_ms_ago = reply
     letters = {name.decode(): of_entry for name, of_entry in held}
 
     def letter(task: HeldTask) -> int:
@@ -188,6 +190,7 @@ def _heartbeat(believed: Sequence[HeldTask], reply: list[Any]) -> Heartbeat:
         {task for task in believed if letter(task) == _PURGED},
         msgspec.json.decode(order, type=ScaleOrder) if order else None,
         {status.decode(): count for status, count in tally},
+        [ms / 1000 for ms in pulled_ms_ago],
     )
 
 

@@ -7,7 +7,7 @@ from itertools import count, repeat
 from typing import Any, Literal, NamedTuple
 
 from ...base.options import PRIORITIES, as_bytes, decode_options
-from ...base.records import HeldTask, Progress
+from ...base.records import HeldTask, Progress, Standing
 from ..entries import ids_of
 from ..payloads import Payloads, decode_column
 
@@ -24,6 +24,8 @@ class Pulled(NamedTuple):
     or paused, or its limits are missing."""
     is_rated: bool = False
     """Whether a rate limit is in force, which may be another worker's."""
+    first_left: int | None = None
+    """The highest priority, but for `low`, whose tasks are left in Redis only for lack of room."""
 
     def streams(self) -> Collection[tuple[str, int]]:
         """The entry and offset of each streaming task, which this worker may have held before."""
@@ -46,6 +48,9 @@ class _PulledRange(NamedTuple):
     resume_states: list[list[bytes]]
     ids: bytes
     traceparents: bytes
+    cost_ns: int
+    is_measured: int
+    is_failing: int
     offsets: bytes
     data: bytes
 
@@ -62,14 +67,15 @@ class PullReader:
         """The monotonic clock less Redis's. It ignores small changes, so it rarely moves."""
 
     def read(self, reply: list[Any]) -> Pulled:
-        redis_us, idle_elsewhere, stopped, is_rated, ranges = reply
+        redis_us, idle_elsewhere, stopped, is_rated, first_left, ranges = reply
         offset = time.monotonic() - redis_us / 1e6
         if abs(offset - self.clock_offset) > 0.1:
             self.clock_offset = offset
         tasks: list[HeldTask] = []
         for pulled in ranges:
             tasks += self._tasks_of(_PulledRange(*pulled), offset)
-        return Pulled(tasks, bool(idle_elsewhere), stopped.decode(), bool(is_rated))
+        left = first_left if first_left >= 0 else None
+        return Pulled(tasks, bool(idle_elsewhere), stopped.decode(), bool(is_rated), left)
 
     def _tasks_of(self, pulled: _PulledRange, clock_offset: float) -> list[HeldTask]:
         options, inputs = decode_options(pulled.options), Payloads(*pulled[-2:]).items()
@@ -85,6 +91,7 @@ class PullReader:
             options.traceparent,
             options,
             pulled.entry.decode(),
+            Standing(pulled.cost_ns / 1e9, bool(pulled.is_measured), bool(pulled.is_failing)),
         )
         ids = ids_of(pulled.entry, pulled.first, len(inputs), pulled.ids)
         own = self._task_keys, count(pulled.ticket), ids, inputs

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...base.records import Ending, HeldTask
+from ...base.records import Charge, Ending, HeldTask
 from ..entries import MAX_ENTRY_BYTES
 from ..payloads import Payloads
 from ..redis.calls import Argument, uncopied
@@ -69,6 +69,12 @@ def chunk(placed: PlacedChunk) -> Step:
     task, epoch, seq, data, state = placed
     args = _args("chunk", task, 1, epoch=epoch, seq=seq if seq >= 0 else None, blobs=2)
     return Step(args, (uncopied(data), state), len(data))
+
+
+def charge(one: Charge) -> Step:
+    args = {"kind": "charge", "level": one.priority, "count": 1, "blobs": 1}
+    args |= {"seconds": one.seconds, "estimate": one.estimate, "size": one.size}
+    return Step(args | {"tasks": one.tasks, "failures": one.failures}, [one.tenant])
 
 
 def _args(kind: str, first: HeldTask, count: int, **more: object) -> dict[str, Any]:

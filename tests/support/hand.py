@@ -7,6 +7,7 @@ from jitney.broker import inbox
 from jitney.broker.consumer import Consumer, TenantSizes, steps
 from jitney.broker.redis.connection import Connection
 from jitney.config import QueueSettings, Settings
+from jitney.scheduler.charges import Ledger
 
 
 class Hand:
@@ -85,7 +86,16 @@ class Hand:
         self.report(map(step, tasks))
 
     def hand_back(self, tasks):
-        self.report(steps.hand_back(tasks))
+        ledger = Ledger()
+        ledger.refund(tasks)
+        self.report([*map(steps.charge, ledger.take()), *steps.hand_back(tasks)])
+
+    def charge(self, tasks, seconds):
+        """Tell Redis that each of these tasks has taken so long for each unit of its size."""
+        ledger = Ledger()
+        for task in tasks:
+            ledger.ran(task, seconds * task.size)
+        self.report(map(steps.charge, ledger.take()))
 
     def publish_chunks(self, chunks):
         self.report(map(steps.chunk, chunks))

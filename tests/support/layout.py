@@ -39,7 +39,7 @@ RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 _KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters"}
 _KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
-_KEYS_AT_REST |= {"neighbours", "received"}
+_KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers"}
 _READ_RECORDS = """
 local records = {}
 for index, key in ipairs(KEYS) do
@@ -103,6 +103,11 @@ class Inside:
         """No worker holds a task, and no task or tenant has left anything that will not expire."""
         assert not {name: count for name in TOTALS if (count := self._total(name))}
         assert self._redis.xlen(self._key("inputs")) == 0
+        tenants = map(msgspec.msgpack.decode, self._redis.hvals(self._key("tenants")))
+        assert all(own.keys() == {"account"} for own in tenants)
+        assert all(
+            one.startswith(b"account ") for one in self._redis.zrange(self._key("timers"), 0, -1)
+        )
         stray = {name.partition(":")[0] for name in self.key_names()} - _KEYS_AT_REST - {*but_for}
         assert not stray, stray
 

@@ -195,7 +195,7 @@ def _indexes(keys, records):
             indexes[name] = set(map(as_text, content))
         elif name in ("delayed", "timers"):
             times = _table(keys, name).items()
-            indexes[name] = {(one, float(at)) for one, at in times if not one.startswith("job ")}
+            indexes[name] = {(one, float(at)) for one, at in times if one.startswith("deadline ")}
     return {name: members for name, members in indexes.items() if members}
 
 
@@ -218,6 +218,9 @@ def _check_totals(keys, implied):
     stored = {name: int(state.get(name, 0)) for name in TOTALS}
     assert stored == {name: implied.totals[name] for name in TOTALS}
     tenants = {name: msgspec.msgpack.decode(one) for name, one in _table(keys, "tenants").items()}
+    accounts = {f"account {name}" for name, own in tenants.items() if own.pop("account", None)}
+    assert accounts == {one for one in _table(keys, "timers") if one.startswith("account ")}
+    tenants = {name: own for name, own in tenants.items() if own}
     assert tenants == {name: dict(+own) for name, own in implied.tenants.items() if +own}
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence, Set
 
 from ...base.engine import Report
-from ...base.records import EXPIRED, Demand, Ending, Failure, HeldTask, InstanceCount
+from ...base.records import EXPIRED, Demand, Ending, Failure, HeldTask, InstanceCount, LatencyReport
 from ...broker.consumer import Pulled
 from ...config import QueueSettings, WorkerConfig
 from ...scheduler import Batch, BatchPolicy, BatchScheduler, Scheduler, SequenceScheduler
@@ -58,6 +58,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._pull_stopped = ""
         """Why the last pull left tasks in Redis, as `Pulled.stopped` gives it."""
+        self.latency: LatencyReport | None = None
         self.rate_usage = RateUsage(self._about_to_start)
         if turns:
             turns.join(self.advance)
@@ -106,6 +107,12 @@ class Dispatcher:
 
     # What Redis has said
 
+    def note_priorities(self, pulled_s_ago: Sequence[float]) -> None:
+        """Each heartbeat tells which priorities are in use, and renews what we say of latency."""
+        now = time.monotonic()
+        self._scheduler.note_priorities(now - seconds for seconds in pulled_s_ago)
+        self.latency = self._scheduler.latency(now)
+
     def record_trip(self, seconds: float) -> None:
         """A trip has taken so long, which tells how far to pull ahead."""
         self._reports.hand_back(self._scheduler.record_round_trip(seconds, time.monotonic()))
@@ -113,6 +120,7 @@ class Dispatcher:
     def receive(self, pulled: Pulled, may_start: bool) -> None:
         """Give a pull's tasks to the scheduler, or hand them back if none may start here."""
         self._pull_stopped = pulled.stopped
+        self._scheduler.note_left(pulled.first_left)
         self.rate_usage.note_limit(pulled.is_rated)
         if not may_start:
             self.hand_back_unstarted()
@@ -134,7 +142,8 @@ class Dispatcher:
         for task in lost.values():
             task.lost = True
         if lost:
-            self._scheduler.withdraw(lambda task: task.lost, time.monotonic())
+            unstarted = self._scheduler.withdraw(lambda task: task.lost, time.monotonic())
+            self._reports.ledger.refund(unstarted)
             for batch in self._scheduler.batches():
                 if running := lost.keys() & batch.tasks.keys():
                     self._instances[batch.instance].process.send(Abort(batch.number, list(running)))
@@ -153,6 +162,7 @@ class Dispatcher:
     def instance_ready(self, instance: Instance) -> None:
         """It has loaded, or has become available or unavailable since."""
         self._instances[instance.id] = instance
+        self._reports.ledger.reloaded(instance.id, time.monotonic())
         self._scheduler.open(instance.id)
         if instance.unavailable:
             self.instance_closing(instance)
@@ -171,6 +181,9 @@ class Dispatcher:
         if instance.leaks.leaked:
             instance.process.interrupt()
             return
+        batch = scheduler.batch(instance.id, report.batch)
+        if batch and report.released:
+            scheduler.record_run(batch, report.ended_at - report.began_at, now)
         tasks = scheduler.finish(instance.id, report.outputs | report.failures, now)
         endings = self._outcomes.end(instance, report, tasks, now)
         if report.released:
@@ -178,6 +191,7 @@ class Dispatcher:
         instance.process.time_step(report.batch, scheduler.is_stepping(instance.id, report.batch))
         self.advance()
         self._stop_if_done(instance)
+        self._outcomes.charge(report, batch, endings, now)
         self._outcomes.announce(instance, report, endings)
 
     def instance_closing(self, instance: Instance) -> None:
@@ -200,6 +214,7 @@ class Dispatcher:
 
     def instance_not_loaded(self, instance: Instance) -> None:
         self._instances.pop(instance.id, None)
+        self._reports.ledger.reloaded(instance.id, time.monotonic())
         self._reports.hand_back(instance.leaks.take_probe())
         self.advance()
 
@@ -216,7 +231,9 @@ class Dispatcher:
             self.rate_usage.started(batch.tasks.values())
             for observer in self._observers:
                 observer.started(self._queue, batch)
-        self._reports.end(Ending(task, EXPIRED) for task in plan.expired)
+        if plan.expired:
+            self._reports.ledger.refund(plan.expired)
+            self._reports.end(Ending(task, EXPIRED) for task in plan.expired)
         if plan.returned:
             self._reports.hand_back(plan.returned)
         if self._turns:
@@ -275,6 +292,7 @@ def _scheduler_for(
         concurrency=queue.batches_at_once,
         has_hooks=queue.has_hooks,
         unbatched=queue.unbatched,
+        latency_target_s=queue.latency_target_ms and queue.latency_target_ms / 1000,
     )
     if queue.generates:
         prefix_aware = queue.enable_prefix_aware_scheduling and queue.enable_block_reuse

@@ -6,6 +6,7 @@ from ...base.engine import Report
 from ...base.records import Ending, Failure, HeldTask, Run
 from ...scheduler import Batch
 from ...scheduler.crash_policy import blame
+from ...scheduler.interface import parts_of
 from ...scheduler.remote import Throttle
 from ..instances.supervisor import Instance
 from ..observer import Observer
@@ -57,12 +58,27 @@ class Outcomes:
         if self._throttle:
             verdicts = self._throttle.judge(endings, now)
             self._reports.end(verdicts.standing)
-            self._reports.hand_back(verdicts.returned)
+            self._reports.return_after_run(verdicts.returned)
             for ending, delay_s in verdicts.postponed:
                 self._reports.postpone(ending, delay_s)
         else:
             self._reports.end(endings)
         return endings
+
+    def charge(
+        self, report: Report, batch: Batch | None, endings: list[Ending], now: float
+    ) -> None:
+        """Have the tenants pay for what a report tells of. Sequences have no `batch`."""
+        ledger = self._reports.ledger
+        for ending in endings if report.failures else ():
+            failure = ending.outcome
+            if isinstance(failure, Failure) and failure.status == "error" and not failure.refusal:
+                ledger.failed(ending.task, batch)
+        if batch is None:
+            for ending in endings:
+                ledger.ran(ending.task, now - (ending.task.started_at or now))
+        elif report.released:
+            ledger.batch_ran(batch, report.ended_at - report.began_at, now)
 
     def announce(self, instance: Instance, report: Report, endings: list[Ending]) -> None:
         """Tell the log and the observers. This can wait until the next batch has been sent."""
@@ -82,12 +98,23 @@ class Outcomes:
         for task in guilty:
             run = _run(instance, batches[0].started_at or now, now, task.size)
             self._reports.end([Ending(task, cause, run)], crashed=True)
-        self._reports.hand_back(suspects, suspect=True)
+        self._reports.return_after_run(suspects, suspect=True)
+        self._charge_crash(instance, batches, innocent, now)
         if instance.closing:
             instance.leaks.probe = None
         self._reports.hand_back([task for task in innocent if task is not instance.leaks.probe])
         for batch in batches:
             batch.tasks.clear()
+
+    def _charge_crash(
+        self, instance: Instance, batches: list[Batch], innocent: list[HeldTask], now: float
+    ) -> None:
+        spared = set(innocent)
+        blamed = [batch for batch in batches if spared.isdisjoint(batch.tasks.values())]
+        for batch in blamed:
+            if not batch.parts:  # They are sequences.
+                batch.parts = parts_of(batch.tasks.values())
+        self._reports.ledger.crashed(instance.id, blamed, now)
 
 
 def _run(instance: Instance, began: float, ended: float, size: int) -> Run:

@@ -4,6 +4,7 @@
 -- A backlog is all that one `tenant` has waiting at one `level`, in the scopes that the pull may take
 -- from. Its `tag` is the virtual time of its next turn. A member of one of its lanes is read into a
 -- table with the `text`, `scope`, `size` and batch `key`, and is marked once it is `taken`.
+local accounts = require('lib/accounts')
 local lanes = require('lib/lanes')
 local queue = require('lib/queue')
 local tenants = require('lib/tenants')
@@ -14,32 +15,41 @@ local call = redis.call
 
 local FIRST_READ, NONE = 8, {}
 
--- Whether the pull has room for tasks of this scope.
-local function is_open(pull, scope)
-  return pull.rooms[pull.instances[scope]] > 0
+-- The pull's room for tasks of one priority and scope. A priority's spare room does not widen an instance's own.
+function backlogs.room(pull, level, scope)
+  local instance, spare = pull.instances[scope], pull.spare[level]
+  if instance == '' then
+    return math.max(math.min(pull.room, pull.rooms['']), spare)
+  end
+  return math.min(math.max(pull.room, spare), pull.rooms[instance])
+end
+
+local function known_of(pull, level)
+  pull.levels[level] = pull.levels[level] or { by_tenant = {}, depth = 0, is_whole = false }
+  return pull.levels[level]
+end
+
+local function add_backlog(known, level, tenant, tag)
+  local backlog = {
+    tenant = tenant, level = level, tag = tag, lanes = {}, closed = NONE, is_moved = false, is_empty = false, is_out = false,
+  }
+  known.by_tenant[tenant], known[#known + 1] = backlog, backlog
+  return backlog
 end
 
 -- A priority's backlogs, with at least the first `depth` of each scope among them.
 function backlogs.of_level(q, pull, level, depth)
-  local known = pull.levels[level] or { by_tenant = {}, depth = 0, is_whole = false }
-  pull.levels[level] = known
+  local known = known_of(pull, level)
   if depth > known.depth and not known.is_whole then
     known.depth, known.is_whole = math.max(depth, FIRST_READ, 4 * known.depth), true
     for _, scope in ipairs(pull.scopes) do
       local last = queue.integer(known.depth - 1)
-      local flat = is_open(pull, scope) and call('ZRANGE', lanes.turns_key(q, scope, level), '0', last, 'WITHSCORES') or {}
+      local flat = backlogs.room(pull, level, scope) > 0 and call('ZRANGE', lanes.turns_key(q, scope, level), '0', last, 'WITHSCORES') or {}
       known.is_whole = known.is_whole and #flat < 2 * known.depth
       for at = 1, #flat, 2 do
         local tenant, tag = flat[at], tonumber(flat[at + 1])
-        local backlog = known.by_tenant[tenant]
-        if not backlog then
-          backlog = {
-            tenant = tenant, level = level, tag = tag, stored_tags = {}, lanes = {}, closed = NONE,
-            weight = false, is_moved = false, is_empty = false, is_out = false,
-          }
-          known.by_tenant[tenant], known[#known + 1] = backlog, backlog
-        end
-        backlog.stored_tags[scope] = tag
+        local backlog = known.by_tenant[tenant] or add_backlog(known, level, tenant, tag)
+        backlog.lanes[scope] = backlog.lanes[scope] or { at = 1, is_whole = false, has_turn = true }
         backlog.tag = backlog.is_moved and backlog.tag or math.min(backlog.tag, tag)
       end
     end
@@ -47,9 +57,25 @@ function backlogs.of_level(q, pull, level, depth)
   return known
 end
 
-function backlogs.weight(q, backlog)
-  backlog.weight = backlog.weight or tenants.weight(q, backlog.tenant)
-  return backlog.weight
+-- One tenant's backlog, before any other has been read.
+function backlogs.named(q, pull, level, tenant)
+  return add_backlog(known_of(pull, level), level, tenant, accounts.due(q, tenant, level))
+end
+
+-- How many tenants have shared tasks of a priority, as far as that is cheap to tell.
+function backlogs.count(q, pull, level)
+  local known = pull.levels[level]
+  known.count = known.count or known.is_whole and #known or math.max(#known, call('ZCARD', lanes.turns_key(q, '', level)))
+  return known.count
+end
+
+-- How many of a priority's backlogs the pull has taken whole.
+function backlogs.count_emptied(pull, level)
+  local count = 0
+  for _, backlog in ipairs(known_of(pull, level)) do
+    count = count + (backlog.is_empty and 1 or 0)
+  end
+  return count
 end
 
 local function append(lane, scope, text)
@@ -75,7 +101,7 @@ local function lane_of(q, pull, backlog, scope, count)
       append(lane, scope, text)
     end
     lane.is_whole, pull.members_read = #members < more, pull.members_read + #members + 4
-    if #lane == 0 and backlog.stored_tags[scope] then -- Redis has lost the lane.
+    if #lane == 0 and lane.has_turn then -- Redis has lost the lane.
       call('ZREM', lanes.turns_key(q, scope, backlog.level), backlog.tenant)
     end
   end
@@ -97,7 +123,7 @@ function backlogs.oldest(q, pull, backlog, in_any_scope)
   local oldest
   for index = 1, #pull.scopes do
     local scope = pull.scopes[index]
-    if not backlog.closed[scope] and (in_any_scope or is_open(pull, scope)) then
+    if not backlog.closed[scope] and (in_any_scope or backlogs.room(pull, backlog.level, scope) > 0) then
       local lane = lane_of(q, pull, backlog, scope, 1)
       local member = lane[lane.at]
       oldest = member and (not oldest or member.text < oldest.text) and member or oldest
@@ -121,19 +147,17 @@ function backlogs.first_members(q, pull, backlog, count)
   return members
 end
 
--- A tenant's tag counts the size of its oldest task as served already.
-function backlogs.size_of_oldest(q, pull, backlog)
-  local member = backlogs.oldest(q, pull, backlog, true)
-  return member and member.size or 0
-end
-
--- The tag that a backlog had in one scope when the pull began.
-function backlogs.stored_tag(q, backlog, scope)
-  return backlog.stored_tags[scope] or tonumber(call('ZSCORE', lanes.turns_key(q, scope, backlog.level), backlog.tenant)) or 0
-end
-
-function backlogs.move(backlog, tag)
-  backlog.tag, backlog.is_moved = tag, true
+-- Move a tenant's turn on by what so much of its tasks is expected to cost. Returns the virtual time
+-- at which that starts, and those seconds.
+function backlogs.pay(q, pull, backlog, size)
+  local tenant, level = backlog.tenant, backlog.level
+  local start = math.max(accounts.due(q, tenant, level), pull.clocks[level] - accounts.lead(q))
+  local seconds = size * accounts.cost(q, tenant, level)
+  backlog.tag, backlog.is_moved = start + seconds / tenants.weight(q, tenant), true
+  backlog.is_empty = not backlogs.oldest(q, pull, backlog, true)
+  backlog.is_out = backlog.is_empty
+  accounts.set_due(q, tenant, level, backlog.tag)
+  return start, seconds
 end
 
 -- Take a tenant's lanes of one priority in these scopes out of this pull, and out of the turns for a while.

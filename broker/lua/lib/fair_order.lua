@@ -1,94 +1,99 @@
 -- Which tasks a pull takes.
 --
--- Higher priorities go first, but a lower one with a backlog earns a share of what is served.
--- Within a priority, the tenant that is earliest in virtual time takes a turn. Within a tenant,
--- tickets decide. The work depends on the tasks taken, and not on how many tenants wait.
+-- Higher priorities go first. Within a priority, the tenant that is earliest in virtual time takes a
+-- turn of one batch. Within a tenant, tickets decide. The work depends on the tasks taken, and not on
+-- how many tenants wait.
+--
+-- Workers give each lower priority its share of their devices' time, from the `spare` room that they
+-- keep for it. Where a rate limit is what holds tasks back, they have nothing to share out. So a lower
+-- priority with a backlog also earns a share of the size that is pulled.
 local backlogs = require('lib/backlogs')
+local lanes = require('lib/lanes')
 local queue = require('lib/queue')
 local taking = require('lib/taking')
 
 local fair_order = {}
 
 local LOWER_SHARE, MAX_TURNS = 0.06, 100
-local CLOCK_FIELDS = { 'clock:0', 'clock:1', 'clock:2', 'credit:1', 'credit:2' }
+local STORED_FIELDS = { 'clock:0', 'clock:1', 'clock:2', 'credit:1', 'credit:2' }
+local PULLED_AT = { [0] = 'pulled_at:0', 'pulled_at:1', 'pulled_at:2' }
 local ENDLESS = math.huge
 
-local function earliest_two(known)
-  local first, tag, rival = nil, ENDLESS, ENDLESS
+local function earliest(known)
+  local first, tag = nil, ENDLESS
   for index = 1, #known do
     local backlog = known[index]
-    if not backlog.is_out then
-      if backlog.tag < tag then
-        first, tag, rival = backlog, backlog.tag, tag
-      elseif backlog.tag < rival then
-        rival = backlog.tag
-      end
+    if not backlog.is_out and backlog.tag < tag then
+      first, tag = backlog, backlog.tag
     end
   end
-  return first, rival
+  return first
 end
 
--- A priority's next backlog that has something for this pull, and the tag of its nearest rival.
--- Each turn moves one backlog, so the next two are among the first `turns` + 2 that were stored.
+-- A priority's next backlog that has something for this pull. Each turn moves one backlog, so the
+-- next is among the first `turns` + 1 that were stored.
 local function front_of(q, pull, level)
-  while pull.turns < MAX_TURNS do
-    local backlog, rival = earliest_two(backlogs.of_level(q, pull, level, pull.turns + 2))
-    if not backlog then
-      return nil
+  while pull.turns < MAX_TURNS and taking.has_room(pull, level) do
+    local backlog = earliest(backlogs.of_level(q, pull, level, pull.turns + 1))
+    if not backlog or backlogs.oldest(q, pull, backlog) then
+      return backlog
     end
-    local oldest = backlogs.oldest(q, pull, backlog)
-    -- A new lane joins at the clock, which must not bring the tenant's older tasks forward.
-    local due = oldest and not backlog.is_moved and backlogs.stored_tag(q, backlog, oldest.scope) or 0
-    if oldest and due <= backlog.tag then
-      return { backlog = backlog, rival = rival }
-    elseif oldest then
-      backlogs.move(backlog, due)
-    else
-      backlog.is_out = true
-    end
-    pull.turns = pull.turns + 1
+    backlog.is_out, pull.turns = true, pull.turns + 1
   end
 end
 
--- Serve one tenant until its rival is next by more than `quantum`, or `allowance` is used. Returns the
--- size served, and whether the turn has ended at a task of another key than the batch's.
-local function take_turn(q, pull, front, quantum, allowance, clocks)
-  local backlog, served, met_other_key = front.backlog, 0, false
-  local weight, clock = backlogs.weight(q, backlog), clocks[backlog.level]
-  local tag, last_tag = math.max(backlog.tag, clock), front.rival + quantum / weight
-  local served_at, member = tag, backlogs.oldest(q, pull, backlog)
+-- A clock stands at the start of the last turn. Tenants that come and go start before it, so each that
+-- leaves moves it on by its part of what it took. Or an endless stream of them would starve the others.
+local function advance_clock(q, pull, backlog, start, seconds)
+  local level = backlog.level
+  local clock = math.max(pull.clocks[level], start)
+  pull.clocks[level] = backlog.is_empty and clock + seconds / math.max(1, backlogs.count(q, pull, level)) or clock
+  queue.set(q, PULLED_AT[level], queue.integer(q.now))
+end
+
+-- Serve one tenant until it has used `allowance` of the worker's room. Returns the size served, and
+-- whether the turn has ended at a task of another key than the batch's.
+local function take_turn(q, pull, backlog, allowance)
+  local served, met_other_key, last_room = 0, false, pull.room - allowance
+  local member = backlogs.oldest(q, pull, backlog)
   while member do
     met_other_key = pull.batch.space > 0 and pull.batch.key ~= member.key
-    local room = math.min(pull.room, pull.rooms[pull.instances[member.scope]], allowance - served)
-    local in_turn = math.floor(math.max(0, last_tag - tag) * weight / member.size) + 1
-    local count = not met_other_key and taking.take(q, pull, backlog, member, math.min(in_turn, math.ceil(room / member.size)))
-    if not count or count == 0 then
-      break
-    end
-    served, served_at = served + count * member.size, tag + (count - 1) * member.size / weight
-    tag = served_at + backlogs.size_of_oldest(q, pull, backlog) / weight
-    local goes_on = tag <= last_tag and served < allowance and pull.room > 0 and not pull.stopped
-    member = goes_on and backlogs.oldest(q, pull, backlog)
+    local room = math.min(backlogs.room(pull, backlog.level, member.scope), pull.room - last_room)
+    local count = met_other_key and 0 or taking.take(q, pull, backlog, member, math.ceil(room / member.size))
+    served = served + count * member.size
+    member = count > 0 and pull.room > last_room and not pull.stopped and backlogs.oldest(q, pull, backlog)
   end
-  clocks[backlog.level] = math.max(clock, math.min(served_at, front.rival))
-  backlogs.move(backlog, tag)
-  backlog.is_empty = served > 0 and tag == served_at
-  backlog.is_out = backlog.is_empty
+  if served > 0 then
+    advance_clock(q, pull, backlog, backlogs.pay(q, pull, backlog, served))
+  end
+  local is_cut_short = pull.stopped == 'capped' and pull.room > last_room and allowance < ENDLESS
+  pull.turn = is_cut_short and { tenant = backlog.tenant, level = backlog.level, left = pull.room - last_room } or nil
   return served, met_other_key
 end
 
--- The priority to serve next, the top one that has a backlog, and the size that the first may have.
+-- Behind the few tasks of other tenants, a turn is taken whole even if the worker then holds more than it
+-- has asked for. So a tenant with a full batch waiting can run in a batch of its own.
+local function take_whole_turn(q, pull, backlog, allowance)
+  local level, room_before = backlog.level, pull.room
+  local spare = pull.spare[level]
+  pull.spare[level] = math.max(spare, allowance)
+  local served, met_other_key = take_turn(q, pull, backlog, allowance)
+  pull.spare[level] = spare - (room_before - pull.room)
+  return served, met_other_key
+end
+
+-- The priority to serve next, the top one that has a backlog, and for a lower one the size that it is owed.
 local function choose_level(fronts, credits)
   local top = fronts[0] and 0 or fronts[1] and 1 or 2
-  local level, allowance = top, ENDLESS
+  local level, owed = top, nil
   for lower = 2, top + 1, -1 do
     if not fronts[lower] then
       credits[lower] = math.min(credits[lower], 0)
     elseif credits[lower] >= 1 then
-      level, allowance = lower, math.floor(credits[lower])
+      level, owed = lower, math.floor(credits[lower])
     end
   end
-  return level, top, allowance
+  return level, top, owed
 end
 
 local function settle_credits(fronts, credits, top, level, served)
@@ -110,38 +115,63 @@ local function fronts_of(q, pull)
   return fronts
 end
 
--- Take tasks until the pull's rooms are used. A turn may run `quantum` ahead of the next tenant, so
--- that neighbours in an entry mostly stay together.
-function fair_order.take(q, pull, quantum)
-  pull.levels, pull.turns, pull.members_read = {}, 0, 0
-  taking.find_scopes(q, pull)
-  local stored = redis.call('HMGET', q.state, unpack(CLOCK_FIELDS))
-  local clocks, credits = {}, {}
-  for level = 0, 2 do
-    clocks[level], credits[level] = tonumber(stored[level + 1]) or 0, level > 0 and tonumber(stored[level + 3]) or 0
+local function take_next_turn(q, pull, backlog, owed, turn_size)
+  local known = pull.levels[backlog.level]
+  if owed or #known == 1 and known.is_whole then
+    return take_turn(q, pull, backlog, owed or ENDLESS)
   end
+  local follows_others = pull.batch.space > 0 and pull.batch.level == backlog.level and not pull.idle_elsewhere
+  return (follows_others and take_whole_turn or take_turn)(q, pull, backlog, turn_size)
+end
 
-  while pull.room > 0 and not pull.stopped do
+local function take_turns(q, pull, credits, turn_size)
+  if pull.turn then -- An earlier call was capped in the middle of it.
+    take_turn(q, pull, backlogs.named(q, pull, pull.turn.level, pull.turn.tenant), pull.turn.left)
+  end
+  while not pull.stopped do
     local fronts = fronts_of(q, pull)
     if pull.stopped or not next(fronts) then
       break
     end
-    local level, top, allowance = choose_level(fronts, credits)
-    local served, met_other_key = take_turn(q, pull, fronts[level], quantum, allowance, clocks)
+    local level, top, owed = choose_level(fronts, credits)
+    local served, met_other_key = take_next_turn(q, pull, fronts[level], owed, turn_size)
     credits[top], pull.turns = 0, pull.turns + 1
     settle_credits(fronts, credits, top, level, served)
     if met_other_key then
-      local batch_level = pull.batch.level
-      settle_credits(fronts, credits, top, batch_level, require('lib/filling').fill(q, pull, clocks[batch_level]))
+      settle_credits(fronts, credits, top, pull.batch.level, require('lib/filling').fill(q, pull))
     end
   end
+end
 
-  backlogs.write_tags(q, pull)
-  for index, value in ipairs({ clocks[0], clocks[1], clocks[2], credits[1], credits[2] }) do
-    if value ~= (tonumber(stored[index]) or 0) then
-      queue.set(q, CLOCK_FIELDS[index], value)
+-- The highest priority, but for the lowest of all, of which shared tasks are left for lack of room.
+local function first_left(q, pull)
+  for level = 0, 1 do
+    if backlogs.room(pull, level, '') <= 0 then
+      local tenants = redis.call('ZCARD', lanes.turns_key(q, '', level))
+        + (q.scopes[lanes.SENDING] and redis.call('ZCARD', lanes.turns_key(q, lanes.SENDING, level)) or 0)
+      if tenants > backlogs.count_emptied(pull, level) then
+        return level
+      end
     end
   end
+end
+
+-- Take tasks until the pull's rooms are used, in turns of `turn_size`. Returns what `first_left` does.
+function fair_order.take(q, pull, turn_size)
+  pull.levels, pull.turns, pull.members_read, pull.clocks = {}, 0, 0, {}
+  taking.find_scopes(q, pull)
+  local stored, credits = redis.call('HMGET', q.state, unpack(STORED_FIELDS)), {}
+  for level = 0, 2 do
+    pull.clocks[level], credits[level] = tonumber(stored[level + 1]) or 0, level > 0 and tonumber(stored[level + 3]) or 0
+  end
+  take_turns(q, pull, credits, turn_size)
+  backlogs.write_tags(q, pull)
+  for index, value in ipairs({ pull.clocks[0], pull.clocks[1], pull.clocks[2], credits[1], credits[2] }) do
+    if value ~= (tonumber(stored[index]) or 0) then
+      queue.set(q, STORED_FIELDS[index], value)
+    end
+  end
+  return (not pull.stopped or pull.stopped == 'capped') and not pull.idle_elsewhere and first_left(q, pull) or nil
 end
 
 return fair_order

@@ -2,10 +2,12 @@
 --
 -- The batch's first task has picked the key. A tenant may add tasks of that key, oldest first, from
 -- the first LOOK_AHEAD batches' worth of its lanes, but only to a batch that has its oldest task.
--- So each batch that serves a tenant moves its backlog on, and no key starves. The tenant pays for
--- them in virtual time, and ends at most one batch ahead of the tenant that is next.
+-- So each batch that serves a tenant moves its backlog on, and no key starves. The tenant whose turn it
+-- was goes first. Each pays in virtual time, and ends at most one batch ahead of the tenant that is next.
+local accounts = require('lib/accounts')
 local backlogs = require('lib/backlogs')
 local taking = require('lib/taking')
+local tenants = require('lib/tenants')
 
 local filling = {}
 
@@ -30,33 +32,36 @@ local function fill_from(q, pull, backlog, allowance)
   return served
 end
 
-local function in_order_of_turns(q, pull, level, clock)
-  local ordered = {}
+-- Also returns the earliest of their tags.
+local function in_order_of_turns(q, pull, level)
+  local ordered, earliest, floor = {}, math.huge, pull.clocks[level] - accounts.lead(q)
   for place, backlog in ipairs(backlogs.of_level(q, pull, level, MAX_TENANTS)) do
     if not backlog.is_empty then
-      ordered[#ordered + 1] = { backlog = backlog, tag = math.max(backlog.tag, clock), place = place }
+      local tag = math.max(backlog.tag, floor)
+      local rank = backlog.tenant == pull.batch.last_tenant and -math.huge or tag
+      ordered[#ordered + 1] = { backlog = backlog, tag = tag, rank = rank, place = place }
+      earliest = math.min(earliest, tag)
     end
   end
-  table.sort(ordered, function(one, other) return one.tag < other.tag or one.tag == other.tag and one.place < other.place end)
-  return ordered
+  table.sort(ordered, function(one, other) return one.rank < other.rank or one.rank == other.rank and one.place < other.place end)
+  return ordered, earliest
 end
 
 -- Complete the batch as far as it can be, even past the worker's room. Returns the size taken.
-function filling.fill(q, pull, clock)
+function filling.fill(q, pull)
   local batch, served, read_before = pull.batch, 0, pull.members_read
-  local ordered = batch.is_shared and in_order_of_turns(q, pull, batch.level, clock) or {}
-  for _, turn in ipairs(ordered) do
+  local ordered, earliest = in_order_of_turns(q, pull, batch.level)
+  for _, turn in ipairs(batch.is_shared and ordered or {}) do
     if pull.stopped or batch.space <= 0 or pull.members_read - read_before >= MAX_MEMBERS_READ then
       break
     end
     local backlog = turn.backlog
-    local weight = backlogs.weight(q, backlog)
-    local allowance = pull.batch_size - (turn.tag - ordered[1].tag) * weight
-    local oldest = allowance > 0 and backlogs.oldest(q, pull, backlog, true)
+    local size_ahead = (turn.tag - earliest) * tenants.weight(q, backlog.tenant) / accounts.cost(q, backlog.tenant, batch.level)
+    local oldest = size_ahead < pull.batch_size and backlogs.oldest(q, pull, backlog, true)
     if oldest and (batch.tenants[backlog.tenant] == batch.level or oldest.key == batch.key) then
-      local size = fill_from(q, pull, backlog, allowance)
+      local size = fill_from(q, pull, backlog, pull.batch_size - size_ahead)
       if size > 0 then
-        backlogs.move(backlog, turn.tag + (size - oldest.size + backlogs.size_of_oldest(q, pull, backlog)) / weight)
+        backlogs.pay(q, pull, backlog, size)
       end
       served = served + size
     end

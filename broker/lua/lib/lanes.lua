@@ -5,10 +5,10 @@
 -- member stays as it is when a pull takes the range's first tasks.
 --
 -- Each priority and scope has a set of turns: the tenants that have a lane there, scored by the virtual
--- time at which each is served next. An empty lane leaves no key and no score.
+-- time at which each is served next, which is its tag. An empty lane leaves no key and no score.
+local accounts = require('lib/accounts')
 local entries = require('lib/entries')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
 
 local lanes = {}
 
@@ -78,17 +78,12 @@ function lanes.clock(q, level)
   return tonumber(call('HGET', q.state, 'clock:' .. level)) or 0
 end
 
--- A tenant joins at the clock, so idle time earns nothing, and its turn comes once the clock has
--- passed the size of its oldest task. One with deferred tasks has paid for them, and goes to the front.
-function lanes.join_turns(q, scope, level, tenant, oldest_member, has_paid)
-  local turns, clock = lanes.turns_key(q, scope, level), lanes.clock(q, level)
-  if has_paid then
-    call('ZADD', turns, 'LT', clock, tenant)
-  else
-    local _, size = lanes.read_member(oldest_member)
-    local lateness = call('ZCARD', turns) * 1e-9 -- Among equals, arrival decides, and not the name.
-    call('ZADD', turns, clock + (size + lateness) / tenants.weight(q, tenant), tenant)
-  end
+-- A tenant joins a little before the clock, so that idle time earns it no more than that, unless it has
+-- yet to pay for what it took before. Among equals, arrival decides, and not the name.
+function lanes.join_turns(q, scope, level, tenant)
+  local turns, lead = lanes.turns_key(q, scope, level), accounts.lead(q)
+  local lateness = math.min(call('ZCARD', turns) * 1e-6, 0.4) * lead
+  call('ZADD', turns, 'NX', math.max(accounts.due(q, tenant, level), lanes.clock(q, level) - lead + lateness), tenant)
   queue.signal(q, 'work')
   if scope ~= '' and not q.scopes[scope] then
     q.scopes[scope] = true
@@ -96,15 +91,25 @@ function lanes.join_turns(q, scope, level, tenant, oldest_member, has_paid)
   end
 end
 
--- The tenant joins the turns if this is a new lane, or if the range has been deferred.
+-- Correct a tenant's turn by what its tasks have really cost. No refund puts it before a newcomer.
+function lanes.charge(q, tenant, charge)
+  local level, clock = charge.level, lanes.clock(q, charge.level)
+  local tag = math.max(accounts.charge(q, tenant, charge, clock), clock - accounts.lead(q) / 2)
+  call('ZADD', lanes.turns_key(q, '', level), 'XX', tag, tenant)
+  for scope in pairs(q.scopes) do
+    call('ZADD', lanes.turns_key(q, scope, level), 'XX', tag, tenant)
+  end
+end
+
+-- The tenant joins the turns if this is a new lane. Deferred tasks wake the workers too.
 function lanes.add(q, entry, range)
-  local options, scope, member = entry.options, lanes.scope_of(entry), lanes.member(entry, range)
-  local key, has_paid = lanes.key(q, scope, options.level, options.tenant), range.state == 'deferred'
+  local options, scope = entry.options, lanes.scope_of(entry)
+  local key = lanes.key(q, scope, options.level, options.tenant)
   local is_new = key ~= q.last_lane and call('EXISTS', key) == 0
-  call('ZADD', key, '0', member)
+  call('ZADD', key, '0', lanes.member(entry, range))
   q.last_lane = key
-  if is_new or has_paid then
-    lanes.join_turns(q, scope, options.level, options.tenant, member, has_paid)
+  if is_new or range.state == 'deferred' then
+    lanes.join_turns(q, scope, options.level, options.tenant)
   end
 end
 

@@ -11,11 +11,11 @@ local PAGE_BYTES, PAGE_ENTRIES = 2 ^ 20, 256
 
 -- The first six totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
 -- yet to be admitted, and `outbox` the results in outboxes. `limited`, `sending` and `bytes` are as
--- lib/tenants.lua has them. The last three only grow: all tasks that have ended, those of them that
--- were cancelled or expired here, and those that workers have handed back to a purge.
+-- lib/tenants.lua has them. The last four only grow: all tasks that have ended, those of them that
+-- were cancelled or expired here, those that workers have handed back to a purge, and the device time.
 local TOTALS = {
   'waiting', 'deferred', 'held', 'running', 'delayed', 'forwarded', 'unfed', 'outbox',
-  'limited', 'sending', 'bytes', 'ended', 'dropped', 'purged',
+  'limited', 'sending', 'bytes', 'ended', 'dropped', 'purged', 'device_us',
 }
 
 -- tostring keeps only 14 digits.
@@ -32,14 +32,14 @@ end
 
 -- Returns the queue, or nil and an error if it has another layout or is being migrated.
 function queue.open(state_key, is_migration)
-  local stored = call('HMGET', state_key, 'layout', 'migrating', 'limits', 'paused', 'ticket', 'scopes', unpack(TOTALS))
+  local stored = call('HMGET', state_key, 'layout', 'migrating', 'limits', 'paused', 'ticket', 'scopes', 'cost', unpack(TOTALS))
   local layout = stored[2] or stored[1]
   if layout and layout ~= constants.LAYOUT and not is_migration then
     return nil, 'LAYOUT ' .. layout
   end
   local totals, time = {}, call('TIME')
   for index = 1, #TOTALS do
-    totals[TOTALS[index]] = tonumber(stored[6 + index]) or 0
+    totals[TOTALS[index]] = tonumber(stored[7 + index]) or 0
   end
   local now_us = time[1] * 1e6 + time[2]
   return {
@@ -49,6 +49,7 @@ function queue.open(state_key, is_migration)
     stored_limits = stored[3], limits = cjson.decode(stored[3] or constants.DEFAULT_LIMITS),
     last_ticket = math.max(tonumber(stored[5]) or 0, now_us),
     scopes = stored[6] and cmsgpack.unpack(stored[6]) or {}, -- Those that have lanes, but for the empty one.
+    cost = tonumber(stored[7]), -- Of a unit of size, for a tenant whose own is not known yet.
     totals = totals, -- As they were when the script began.
     bytes_read = 0, entries_read = 0,
     total_changes = {}, state_changes = {}, signals = {},

@@ -1,8 +1,9 @@
 -- What one pull has room for, and taking tasks from a lane.
 --
 -- A pull has its `worker`; the `room` that this has in all, and `rooms` by instance, with '' for shared
--- tasks; the `scopes` that it may take from; and the `batch` that it is forming. `taken` lists what it
--- has taken. `stopped` says why it ends though it has room: 'capped', 'trial' or 'throttled'.
+-- tasks; the `spare` room that each priority has whatever the others hold; the `scopes` that it may take
+-- from; and the `batch` that it is forming. `taken` lists what it has taken. `stopped` says why it ends
+-- though it has room: 'capped', 'trial' or 'throttled'.
 local backlogs = require('lib/backlogs')
 local entries = require('lib/entries')
 local lanes = require('lib/lanes')
@@ -24,6 +25,10 @@ function taking.find_scopes(q, pull)
       pull.sending_scopes[#pull.sending_scopes + 1] = is_sending and scope or nil
     end
   end
+end
+
+function taking.has_room(pull, level)
+  return pull.room > 0 or pull.spare[level] > 0
 end
 
 -- How many tasks of a member the rate limits allow. If none, the pull or the tenant is throttled.
@@ -65,7 +70,7 @@ local function add_to_batch(pull, backlog, member, cost)
   end
   local batch = pull.batch
   batch.space, batch.level, batch.is_shared = batch.space - cost, backlog.level, pull.instances[member.scope] == ''
-  batch.tenants[backlog.tenant] = backlog.level
+  batch.tenants[backlog.tenant], batch.last_tenant = backlog.level, backlog.tenant
 end
 
 -- A job's next entry joins the lane as soon as the last one has gone, so that this pull can go on with it.
@@ -122,6 +127,7 @@ function taking.take(q, pull, backlog, member, count)
   add_to_batch(pull, backlog, member, count * cost)
   local instance = pull.instances[member.scope]
   pull.room, pull.rooms[instance] = pull.room - count * cost, pull.rooms[instance] - count * cost
+  pull.spare[backlog.level] = pull.spare[backlog.level] - count * cost
   pull.took_shared = pull.took_shared or instance == ''
   if pull.reserved then
     require('lib/rates').reserve(q, pull.reserved, backlog.tenant, count * member.size)

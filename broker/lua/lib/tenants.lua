@@ -1,4 +1,4 @@
--- What a queue keeps for each tenant: its totals, and the settings that name it.
+-- What a queue keeps for each tenant: its totals, its account, and the settings that name it.
 --
 -- The totals are:
 --   unstarted   all of its tasks that have not started;
@@ -6,7 +6,7 @@
 --   sending     those of these whose results will go to an outbox;
 --   forwarded   its chains that are at later stages;
 --   bytes:N     what these and its results in outboxes hold, for each priority.
--- A tenant whose totals are all 0 leaves nothing behind.
+-- lib/accounts.lua describes the account. A tenant with none, whose totals are all 0, leaves nothing behind.
 local queue = require('lib/queue')
 
 local tenants = {}
@@ -17,7 +17,7 @@ local function open(q, name)
   local tenant = q.tenants[name]
   if not tenant then
     local stored = call('HGET', q.prefix .. 'tenants', name)
-    tenant = { totals = stored and cmsgpack.unpack(stored) or {}, changes = {} }
+    tenant = { totals = stored and cmsgpack.unpack(stored) or {}, changes = {}, is_changed = false }
     q.tenants[name] = tenant
   end
   return tenant
@@ -30,8 +30,8 @@ end
 
 function tenants.count(q, name, total, change)
   if change ~= 0 then
-    local changes = open(q, name).changes
-    changes[total] = (changes[total] or 0) + change
+    local tenant = open(q, name)
+    tenant.changes[total], tenant.is_changed = (tenant.changes[total] or 0) + change, true
   end
 end
 
@@ -40,6 +40,15 @@ function tenants.count_bytes(q, name, level, change)
     queue.count(q, 'bytes', change)
     tenants.count(q, name, 'bytes:' .. level, change)
   end
+end
+
+function tenants.account(q, name)
+  return open(q, name).totals.account
+end
+
+function tenants.set_account(q, name, account)
+  local tenant = open(q, name)
+  tenant.totals.account, tenant.is_changed = account, true
 end
 
 -- `setting` is 'weight' or 'rate'. The answer is nil if the table does not name the tenant.
@@ -58,9 +67,9 @@ function tenants.commit(q)
       local sum = (totals[total] or 0) + change
       totals[total] = sum > 0 and sum or nil
     end
-    if next(tenant.changes) and next(totals) then
+    if tenant.is_changed and next(totals) then
       call('HSET', q.prefix .. 'tenants', name, cmsgpack.pack(totals))
-    elseif next(tenant.changes) then
+    elseif tenant.is_changed then
       call('HDEL', q.prefix .. 'tenants', name)
     end
   end

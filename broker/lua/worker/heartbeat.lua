@@ -9,7 +9,8 @@
 -- h if it does, and else a dash. Tasks that it holds without knowing, because a pull's reply was lost,
 -- go back to the front. The reply has such letters for what it does hold, with p for a task that a
 -- purge has asked for. Then come its pending order or nil, and the tally of the results that no
--- worker has made, which no other worker will get.
+-- worker has made, which no other worker will get. Last, for each priority, come the ms since any
+-- worker pulled one of its tasks.
 local entries = require('lib/entries')
 local flow = require('lib/flow')
 local instances = require('lib/instances')
@@ -106,5 +107,9 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   for _, entry in ipairs(workers.held_entries(q, worker)) do
     held[#held + 1] = { entry.name, reconcile(q, worker, entry, args.believed[entry.name] or '') }
   end
-  return { held, call('HGET', workers.key(q, worker), 'order'), take_tally(q, args) }
+  local ages = call('HMGET', q.state, 'pulled_at:0', 'pulled_at:1', 'pulled_at:2')
+  for index = 1, 3 do
+    ages[index] = q.now - (tonumber(ages[index]) or 0)
+  end
+  return { held, call('HGET', workers.key(q, worker), 'order'), take_tally(q, args), ages }
 end)

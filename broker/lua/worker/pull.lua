@@ -3,7 +3,7 @@
 --
 -- One call takes only so much. If it is capped, a later call of the same round trip goes on with the
 -- room that is left. Such a call has no `demand`, and returns nil if there is nothing to go on with.
--- The first call of the next round trip goes on with the batch that was being filled.
+-- The first call of the next round trip goes on with the batch and the turn that were being taken.
 --
 -- The blobs are the worker's counts as JSON, and then the tenant of each of `tenant_sizes`.
 -- broker/consumer/pulls.py reads the reply.
@@ -34,6 +34,8 @@ local function set_rooms(q, pull, args)
   pull.idle_elsewhere = call('SCARD', idle) > (pull.was_idle and 1 or 0)
   pull.room, pull.rooms, pull.batch_size = demand.room, demand.pinned_room, demand.batch_size
   pull.rooms[''], pull.may_try = pull.idle_elsewhere and demand.idle_room or demand.room, args.may_try
+  local spare = pull.idle_elsewhere and {} or demand.spare
+  pull.spare, pull.has_spare = { [0] = spare[1] or 0, spare[2] or 0, spare[3] or 0 }, spare[1] and true
 end
 
 -- A worker that falls idle has the others hand back what they have not started.
@@ -51,16 +53,18 @@ local function note_idleness(q, pull, demand)
 end
 
 local function reply_for(q, taken)
-  local entries = require('lib/entries')
+  local accounts, entries = require('lib/accounts'), require('lib/entries')
   local entry, range, first, count = taken.entry, taken.range, taken.first, taken.count
   local inputs, resume_states = entries.inputs(q, range, first, count), {}
   for index = 1, entry.options.stream and count or 0 do
     resume_states[index] = require('lib/chunks').resume_states(q, entry, first + index - 1)
   end
+  local cost, is_measured = accounts.cost(q, entry.options.tenant, entry.options.level)
   return {
     entry.name, first, entries.ticket_of(range, first), entry.options_json, entry.instance or '',
     range.since, entry.deadline or 0, range.attempts or 0, range.suspicion or 0, range.epoch or 0, resume_states,
     entries.encoded_column(q, entry, 'ids', first, count), entries.encoded_column(q, entry, 'traceparents', first, count),
+    1e9 * cost, is_measured and 1 or 0, accounts.is_failing(q, entry.options.tenant) and 1 or 0,
     inputs.offsets, inputs.data,
   }
 end
@@ -83,12 +87,13 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
     report_sizes(q, pull, args.tenant_sizes, blobs)
   end
 
-  if pull.room > 0 and (not q.stored_limits or q.limits.provisional) then
+  local wants_tasks, first_left = pull.room > 0 or pull.has_spare, nil
+  if wants_tasks and (not q.stored_limits or q.limits.provisional) then
     pull.stopped = 'limits' -- Redis has lost them, and a heartbeat must bring them back first.
   elseif q.is_paused then
     pull.stopped = 'paused'
-  elseif pull.room > 0 and q.totals.waiting + q.totals.deferred > 0 then
-    require('lib/fair_order').take(q, pull, math.floor(args.max_batch_size / 8))
+  elseif wants_tasks and q.totals.waiting + q.totals.deferred > 0 then
+    first_left = require('lib/fair_order').take(q, pull, math.max(pull.batch_size, math.floor(args.max_batch_size / 8)))
   end
 
   if pull.reserved then
@@ -97,6 +102,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   if pull.stopped == 'capped' then
     call('HSET', key, 'unfinished_pull', cmsgpack.pack({
       batch = pull.batch, batch_size = pull.batch_size, room = pull.room, rooms = pull.rooms, idle_elsewhere = pull.idle_elsewhere,
+      spare = pull.spare, has_spare = pull.has_spare, turn = pull.turn,
     }))
   elseif unfinished then
     call('HDEL', key, 'unfinished_pull')
@@ -106,5 +112,6 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   for index, taken in ipairs(pull.taken) do
     ranges[index] = reply_for(q, taken)
   end
-  return { q.now_us, pull.idle_elsewhere and 1 or 0, pull.stopped or '', pull.reserved and 1 or 0, ranges }
+  first_left = pull.has_spare and first_left or -1
+  return { q.now_us, pull.idle_elsewhere and 1 or 0, pull.stopped or '', pull.reserved and 1 or 0, first_left, ranges }
 end)

@@ -2,7 +2,8 @@
 -- Record what has become of tasks that a worker holds. What it says of any others is ignored, so each
 -- result is published once, however often its task ran.
 --
--- Each of the `steps` has a `kind`, and names `count` tasks from `first` in an `entry`.
+-- Each of the `steps` has a `kind`, and names `count` tasks from `first` in an `entry`. Only a
+-- charge names none: it is what a tenant's tasks have cost, with the tenant as its blob.
 -- Returns the step's index, the first offset and the count of each range that was given its result.
 local entries = require('lib/entries')
 local payloads = require('lib/payloads')
@@ -82,7 +83,10 @@ local function report(q, args, blobs)
     for at = 1, step.blobs or 0 do
       step[at] = blobs()
     end
-    local entry = entries.load(q, step.entry)
+    if step.kind == 'charge' then
+      require('lib/lanes').charge(q, step[1], step)
+    end
+    local entry = step.entry and entries.load(q, step.entry)
     for _, range in ipairs(entry and entries.select(q, entry, step.first, step.count, is_held) or {}) do
       if steps[step.kind](q, step, entry, range) then
         ended[#ended + 1] = { index - 1, range.first, range.count }

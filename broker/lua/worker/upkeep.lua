@@ -61,6 +61,8 @@ local function ring(q, kind, name)
       require('lib/results').expire_if_late(q, entry)
     end
     return true
+  elseif kind == 'account' then
+    return require('lib/accounts').expire(q, name)
   end
   local job_rows, job = require('lib/job_rows'), require('lib/jobs').read(q, name)
   if job and job.state == 'running' then
@@ -85,9 +87,8 @@ local function unthrottle(q)
   local due = queue.due_in(q, q.prefix .. 'throttled', PAGE)
   for _, member in ipairs(due) do
     local scope, level, tenant = lanes.read_throttled(member)
-    local oldest = scope and call('ZRANGE', lanes.key(q, scope, level, tenant), '0', '0')[1]
-    if oldest then
-      lanes.join_turns(q, scope, level, tenant, oldest)
+    if scope and call('EXISTS', lanes.key(q, scope, level, tenant)) == 1 then
+      lanes.join_turns(q, scope, level, tenant)
     end
     queue.signal(q, 'work')
   end
