@@ -1,8 +1,8 @@
 """Which of the batches that a worker could form goes next.
 
-A batch has one priority and one batch key. A tenant that has a full batch waiting gets a batch of its
-own, so its time can be measured and its failures stay its own. So does a tenant that keeps failing.
-All other tenants share batches.
+A batch has one priority and one batch key. A tenant that has a full batch waiting gets a batch of
+its own, so its time can be measured and its failures stay its own. So does a tenant that keeps
+failing. All other tenants share batches.
 """
 
 from collections.abc import Iterable, Iterator

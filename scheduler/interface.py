@@ -165,7 +165,7 @@ class Scheduler(ABC):
         return
 
     def batch(self, instance: str, step: int) -> Batch | None:
-        """The batch that a report with this `batch` is of. Sequences step together, and have none."""
+        """The batch that a report with this `batch` is of. Sequences have none."""
         return None
 
     def record_run(self, batch: Batch, seconds: float, now: float) -> None:
@@ -173,7 +173,7 @@ class Scheduler(ABC):
         return
 
     def note_left(self, priority: int | None) -> None:
-        """A pull has left tasks of this priority in Redis, so those of lower ones must not start."""
+        """A pull has left tasks of this priority in Redis, so lower ones must not start."""
         return
 
     def note_priorities(self, pulled_at: Iterable[float]) -> None:

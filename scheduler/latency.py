@@ -1,7 +1,7 @@
 """Keeps the batches of lower priorities short enough for `latency_target_ms`.
 
-An urgent task waits for the batch that runs, and then takes the time of its own batch. So a batch of
-a lower priority may take what the target leaves after the urgent one.
+An urgent task waits for the batch that runs, and then takes the time of its own batch. So a batch
+of a lower priority may take what the target leaves after the urgent one.
 """
 
 import math
