@@ -164,7 +164,7 @@ class _Reader:
         signals, cursors = [one.signals for one in members], [one.cursor for one in members]
         inboxes = [one.inbox for one in members if one.watches_inbox]
         # COUNT 1 keeps all but one of an inbox's payloads out, so the signals are read again.
-        streams = ("STREAMS", *signals, *inboxes, *cursors, *[b"0"] * len(inboxes))
+        streams = [b"STREAMS", *signals, *inboxes, *cursors, *[b"0"] * len(inboxes)]
         wait = command("XREAD", "COUNT", 1, "BLOCK", 1000 * _BLOCK_S, *streams, blocks_s=_BLOCK_S)
         read_all = command("XREAD", "COUNT", _KEPT, "STREAMS", *signals, *cursors)
         self._blocked_on = members[0].keys
