@@ -102,7 +102,7 @@ class Placements:
         self._log = structlog.get_logger().bind(queue=queue)
         self._changed = asyncio.Event()
         self._is_busy = self._has_backlog = False
-        swapper.queues.append(self)
+        swapper.add(self)
 
     # What there is
 
@@ -188,7 +188,7 @@ class Placements:
         """Record whether this worker has tasks of the queue, and whether more wait in Redis."""
         if (is_busy, has_backlog) != (self._is_busy, self._has_backlog):
             self._is_busy, self._has_backlog = is_busy, has_backlog
-            self.swapper.wake()
+            self.swapper.wake(self)
 
     def advance(self) -> None:
         """Open the instances that may serve now, and tell all who wait of a change."""
@@ -196,7 +196,7 @@ class Placements:
         for instance in self.gate.admit(list(filter(None, serving))):
             self.all[instance.id].is_new = False
             self.supervisor.open(instance)
-        self.swapper.wake()
+        self.swapper.wake(self)
         self._changed.set()
         self._events.advance()
 
@@ -281,7 +281,7 @@ class Placements:
     def _try_later(self, placement: Placement, error: LoadError) -> None:
         def allow() -> None:
             placement.backs_off = False
-            self.swapper.wake()
+            self.swapper.wake(self)
 
         where = {"instance": placement.id, "device": placement.device}
         wait_s = placement.backoff.next_s()
