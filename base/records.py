@@ -194,7 +194,7 @@ class Reload(Struct, frozen=True):
     model_version: str
     phase: Literal["loading", "switching", "done", "failed"]
     workers: dict[str, ReloadStep]
-    """By holder name."""
+    """By the name under which Redis knows each."""
     error: str = ""
 
 

@@ -43,7 +43,7 @@ class BareProducer:
         self._pipeline(values).execute()
 
     def exchange(self, values: Iterable[Any] = ()) -> list[Any]:
-        """In one trip, send the values and wait up to a second for any new outputs."""
+        """In one round trip, send the values and wait up to a second for any new outputs."""
         pipeline = self._pipeline(values).xread({_RESULTS: self._cursor}, block=1000)
         for _, entries in pipeline.execute()[-1]:
             self._cursor = entries[-1][0]

@@ -28,10 +28,10 @@ def scale(
     except ValueError as error:
         raise ConfigError(f"--instances: {error}") from None
     with closing(QueueAdmin(redis_url, queue)) as admin:
-        holder = admin.find_worker(worker)
-        order = admin.order(holder, devices)
+        consumer = admin.find_worker(worker)
+        order = admin.order(consumer, devices)
         while wait:
-            published = admin.figures().workers.get(holder)
+            published = admin.figures().workers.get(consumer)
             if published is None:
                 raise JitneyError(f"the worker {worker} stopped before it had scaled")
             if published.order == order.id and published.order_error:
@@ -40,6 +40,6 @@ def scale(
                 for instance in published.instances:
                     typer.echo(f"{instance.id} {instance.device}")
                 return
-            if admin.pending_order(holder) not in (order, None):
+            if admin.pending_order(consumer) not in (order, None):
                 raise JitneyError(f"a newer order for the worker {worker} has replaced this one")
             time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""The client for asyncio. Trips to Redis run in threads; waiting for a result takes none."""
+"""The client for asyncio. Round trips to Redis run in threads; waiting for a result takes none."""
 
 import asyncio
 from collections.abc import (

@@ -119,7 +119,7 @@ class Queue:
         return Task(self._session, task)
 
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
-        """Send many tasks in few trips. A TaskRejected tells which were admitted all the same."""
+        """Send many tasks together. A TaskRejected tells which were admitted all the same."""
         check_inputs(inputs)
         checked = options_or_refusal(options)
         outcomes = self._session.submit_all(list(inputs), checked)

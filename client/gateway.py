@@ -131,7 +131,7 @@ class GatewayClient:
         while most_bytes > 0 and (page := tasks[len(statuses) : len(statuses) + count]):
             tracked = [task._tracked for task in page]
             if all(one.result for one in tracked):
-                statuses += self._session.statuses(tracked)  # It makes no trip.
+                statuses += self._session.statuses(tracked)  # It makes no round trip.
             else:
                 statuses += await asyncio.to_thread(self._session.statuses, tracked)
             most_bytes -= (weight := output_bytes(page))
@@ -139,7 +139,7 @@ class GatewayClient:
         return statuses + [None] * (len(tasks) - len(statuses))
 
     async def estimate(self, task: AsyncTask) -> Estimate | None:
-        """For a task whose status the caller has just asked for, which spares a trip."""
+        """For a task whose status the caller has just asked for, which spares a round trip."""
         return await asyncio.to_thread(self._session.estimate_admitted, task._tracked)
 
     async def check(self, task: AsyncTask) -> None:

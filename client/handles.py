@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class TaskHandle:
-    """The part of Task and AsyncTask that needs no trip to Redis."""
+    """The part of Task and AsyncTask that needs no round trip to Redis."""
 
     __slots__ = ("_session", "_tracked")
 
@@ -34,7 +34,7 @@ class TaskHandle:
 
 
 class JobHandle:
-    """The part of Job and AsyncJob that needs no trip to Redis."""
+    """The part of Job and AsyncJob that needs no round trip to Redis."""
 
     def __init__(self, session: Session, job_id: str) -> None:
         self._session = session

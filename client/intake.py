@@ -10,7 +10,7 @@ LINGER_S = 0.01
 
 
 class Intake:
-    """Gathers inputs so that they share a trip, but holds none for longer than `LINGER_S`.
+    """Gathers inputs so that they share a round trip, but holds none for longer than `LINGER_S`.
 
     The caller reads its inputs in its own thread, since an iterator may be bound to that. When the
     time is up, another thread sends what has been read, and the caller reads on meanwhile.

@@ -167,7 +167,7 @@ class Session:
         return self.stages.status(task.id) if status == producer.FORWARDED else status
 
     def statuses(self, tasks: Sequence[TrackedTask]) -> list[str | None]:
-        """Many admitted tasks' statuses in few trips. None stands for a task that is gone."""
+        """Many admitted tasks' statuses in few round trips. None stands for a task that is gone."""
         unknown = [task for task in tasks if not task.result]
         answers = self._for_each([task.id for task in unknown], producer.look_up)
         found: dict[bytes, str | None] = {}

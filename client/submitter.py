@@ -39,7 +39,7 @@ class Submission:
 class Submitter:
     """Sends tasks. Single submits that overlap share an entry, but none is delayed for that.
 
-    A caller that finds no trip under way makes its own. A thread sends for those that come
+    A caller that finds no round trip under way makes its own. A thread sends for those that come
     meanwhile, and for coroutines. It shares no lock with any caller, so one that a signal
     interrupts, or that submits from a signal's handler, holds up no one.
     """
@@ -60,7 +60,7 @@ class Submitter:
     def admit(
         self, admissions: Sequence[Call[Refusals]], count: int, connection: Connection | None = None
     ) -> list[Refusals]:
-        """Make one trip now, with calls that admit `count` tasks in all."""
+        """Make one round trip now, with calls that admit `count` tasks in all."""
         calls: list[Call[Any]] = [*admissions]
         wanted, retry_s = self._settings.min_replicas, self._settings.redis_retry_s
         if wanted:

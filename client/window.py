@@ -65,7 +65,7 @@ class Window:
 
     @property
     def room(self) -> bool:
-        """Whether to read inputs now. It waits for a quarter, so that they share a trip."""
+        """Whether to read inputs now. It waits for a quarter, so that they share a round trip."""
         has_places = 4 * (self._read - self._taken) <= 3 * self._size
         return self._has_more and has_places and not self._unsent and self._budget.has_room
 

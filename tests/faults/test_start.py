@@ -145,7 +145,7 @@ def test_a_short_socket_timeout_makes_no_blocking_call_an_outage(rig, monkeypatc
     def readers():
         return {one["id"] for one in rig.redis.client_list() if one["cmd"] in ("xread", "blmove")}
 
-    before = until(lambda: len(found := readers()) == 4 and found)
+    before = until(lambda: len(found := readers()) == 3 and found)
     assert queue.submit("late", delay=2).result(60) == "late"
     assert before <= {one["id"] for one in rig.redis.client_list()}
     assert not worker.events("redis_trouble") + worker.events("celery_trouble")

@@ -12,7 +12,7 @@ from ...scheduler.remote import Throttle
 from ..instances.supervisor import Instance
 
 _PACE_EVERY_S = 1.0
-"""The pace changes with every request, and each change in the counts costs a trip to Redis."""
+"""The pace changes with every request, and each change in the counts costs a round trip."""
 
 
 class HoldReport:

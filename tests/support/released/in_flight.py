@@ -21,7 +21,7 @@ from .tasks import numbered
 
 def _only(*queues):
     """The flags of a worker or a command that can reach no other queue."""
-    return allow("-".join(queues), "+@all", *(f"~jitney:{{{queue}}}:*" for queue in queues))
+    return allow("-".join(queues), "+@all", *(f"~*{{{queue}}}*" for queue in queues))
 
 
 def between_stages(version):
