@@ -1,8 +1,11 @@
-"""What the name of a queue, a worker or a reply stream may be."""
+"""What the name of a queue, a worker, a reply stream or a key's tenant may be."""
 
 import re
 
 _NAME = re.compile(r"[^{}\s\x00-\x1f\x7f\ud800-\udfff]{1,200}")
+KEY_TENANT = re.compile(r"[\w.:@+-]{1,64}")
+"""The gateway puts such a name and a slash before a tenant's ids, so it may have no slash."""
+KEY_TENANT_RULE = "1 to 64 letters, digits or _.:@+-"
 
 
 def check_name(name: str, kind: str = "a name") -> str:

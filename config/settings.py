@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from ..base.names import check_name
+from ..base.names import KEY_TENANT, KEY_TENANT_RULE, check_name
 from .built_ins import BUILT_INS, traits_of
 from .values import (
     Amount,
@@ -285,7 +285,7 @@ class GatewaySettings(ClientSettings):
     tenant_keys: Annotated[dict[str, _Keys], BeforeValidator(table_of_texts)] = Field(
         default={}, repr=False
     )
-    """TENANT=KEY: bearer tokens that each act as one tenant. A tenant may have several."""
+    """TENANT=KEY: bearer tokens that each act as one tenant, at no more than normal priority."""
     max_body_bytes: Count = 32 * 2**20
     """The largest request body."""
     job_ttl_s: Positive = _JOB_TTL_S
@@ -306,8 +306,8 @@ class GatewaySettings(ClientSettings):
     def _keys_tell_callers_apart(self) -> Self:
         for tenant in self.tenant_keys:
             # The name is not quoted: in a pair written the wrong way round, it is the key.
-            if not re.fullmatch(r"[\w.:@+-]{1,64}", tenant):
-                raise ValueError("tenant_keys: a name must be 1 to 64 letters, digits or _.:@+-")
+            if not KEY_TENANT.fullmatch(tenant):
+                raise ValueError(f"tenant_keys: a name must be {KEY_TENANT_RULE}")
         keys = [key for _, key in self.key_owners]
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
             raise ValueError("a key in api_key or tenant_keys is empty, or not plain ASCII text")

@@ -24,6 +24,7 @@ from .callers import Calling
 from .guard import DOCS_FILES, Guard
 from .inference import rerank, transcriptions
 from .inference import routes as openai_routes
+from .keyring import Keyring
 from .queues import Queues
 from .uploads import Allowance
 
@@ -32,13 +33,13 @@ _THREADS = 64
 
 
 def create_app(settings: GatewaySettings) -> FastAPI:
-    queues, files = Queues(settings), StoredFiles(settings)
+    queues, files, keyring = Queues(settings), StoredFiles(settings), Keyring(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         executor = ThreadPoolExecutor(_THREADS, "jitney-redis")
         asyncio.get_running_loop().set_default_executor(executor)
-        with closing(queues), closing(files):
+        with closing(queues), closing(files), closing(keyring):
             yield
 
     app = FastAPIOffline(
@@ -61,7 +62,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     app.state.allowance = Allowance(settings.max_body_bytes)
     # At the first, waits that can go on elsewhere end; at the second, all others.
     app.state.draining, app.state.drained = asyncio.Event(), asyncio.Event()
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Guard, settings=settings, keyring=keyring)
     for kind in (HTTPException, RequestValidationError, JitneyError, Exception):
         app.add_exception_handler(kind, errors.answer)
     # The guard checks the key. This only tells the OpenAPI page to ask for one.

@@ -6,12 +6,14 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..base.errors import BrokerUnavailable
 from ..config import GatewaySettings
 from . import limits
 from .access.record import current_request
 from .batches.form import file_too_large
-from .callers import Caller, Keyring
-from .errors import ApiError, shorten
+from .callers import Caller, current_caller
+from .errors import ApiError, explain, shorten
+from .keyring import Keyring
 
 DOCS_FILES = "/docs/files"
 _OPEN_PATHS = {"/", "/healthz", "/docs", "/openapi.json"} | {
@@ -25,9 +27,9 @@ _PROXY_HEADER = re.compile(
 class Guard:
     """Middleware that names each request's caller, and refuses strangers and oversized bodies."""
 
-    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+    def __init__(self, app: ASGIApp, settings: GatewaySettings, keyring: Keyring) -> None:
         self._app = app
-        self._keyring = Keyring(settings)
+        self._keyring = keyring
         self._max_bytes = settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,17 +40,21 @@ class Guard:
         max_bytes = self._max_bytes
         if scope["path"] == "/v1/files":
             max_bytes = limits.MAX_FILE_BYTES + limits.SMALL_BODY_BYTES
+        if scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, self._limited(receive, max_bytes), send)
         try:
-            if scope["path"] not in _OPEN_PATHS:
-                scope["state"]["caller"] = self._admit(scope, max_bytes)
-        except ApiError as error:
-            return await error.response()(scope, receive, send)
-        return await self._app(scope, self._limited(receive, max_bytes), send)
+            calling = current_caller.set(await self._admit(scope, max_bytes))
+        except (ApiError, BrokerUnavailable) as error:
+            return await explain(error).response()(scope, receive, send)
+        try:
+            return await self._app(scope, self._limited(receive, max_bytes), send)
+        finally:
+            current_caller.reset(calling)
 
-    def _admit(self, scope: Scope, max_bytes: int) -> Caller:
+    async def _admit(self, scope: Scope, max_bytes: int) -> Caller:
         caller, headers = Caller(), Headers(scope=scope)
         if self._keyring:
-            caller = self._keyring.identify(headers.get("authorization", ""))
+            caller = await self._keyring.identify(headers.get("authorization", ""))
             current_request.get().tenant = caller.tenant
         else:
             _refuse_forwarded(headers, scope["http_version"])

@@ -1,7 +1,8 @@
-"""The priority of a request to /v1 or /v2, whose bodies have no field of ours for it."""
+"""The priority that a request to /v1 or /v2 asks for, and the one that any answer tells of."""
 
 from fastapi import Request
 
+from .access.record import current_request
 from .errors import ApiError, shorten
 
 _HEADER = "X-Jitney-Priority"
@@ -10,6 +11,11 @@ _HEADER = "X-Jitney-Priority"
 def tier_priority(service_tier: object) -> str | None:
     """What OpenAI's `service_tier` asks for."""
     return "low" if service_tier == "flex" else "high" if service_tier == "priority" else None
+
+
+def note_priority(priority: str) -> None:
+    """Have the answer tell what the request's tasks have got, which a key may have lowered."""
+    current_request.get().answer_headers[_HEADER] = priority
 
 
 def requested_priority(request: Request) -> str | None:

@@ -16,7 +16,7 @@ from ..client.gateway import GatewayClient
 from ..config import GatewaySettings, check_name
 from ..config.built_ins import traits_of
 from .access.record import current_request
-from .callers import Caller
+from .callers import Caller, current_caller
 from .errors import ApiError, shorten
 from .holds import HoldWatch
 
@@ -29,7 +29,10 @@ _LINGER_S = 5.0
 
 
 class Queues:
-    """The gateway's clients. A queue that no worker has served may take tasks, but is no model."""
+    """The gateway's clients. A queue that no worker has served may take tasks, but is no model.
+
+    Every route finds its queues here, so this is what holds a key to its own.
+    """
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
@@ -60,6 +63,7 @@ class Queues:
         """Refuse the queues that a task names for its result, unless the caller may reach them."""
         named = [("then", name) for name in then] + ([("notify", notify)] if notify else [])
         for field, name in named:
+            _check_reach(name, field)
             if name not in self._clients and name not in self._built_ins:
                 _check_name(name, "queue", field)
                 if not await asyncio.to_thread(self._finder.was_served, name):
@@ -97,12 +101,12 @@ class Queues:
         return models
 
     async def served(self) -> list[str]:
-        """The queues that have had a worker. A scan visits every key, so requests share one."""
+        """The caller's queues that have had a worker. A scan is costly, so requests share one."""
         async with self._scanning:
             if time.monotonic() - self._scanned_at > _RESCAN_S:
                 self._scanned = await asyncio.to_thread(self._finder.find_served)
                 self._scanned_at = time.monotonic()
-        return sorted({*self._scanned, *self._clients})
+        return sorted(filter(current_caller.get().reaches, {*self._scanned, *self._clients}))
 
     def close(self) -> None:
         self._finder.close()
@@ -112,6 +116,7 @@ class Queues:
     async def _client(self, name: str, kind: str) -> GatewayClient:
         request = current_request.get()
         request.queue, request.is_served = shorten(name, _TOO_LONG), name in self._clients
+        _check_reach(name, kind)
         if client := self._clients.get(name):
             return client
         _check_name(name, kind, kind)
@@ -140,6 +145,13 @@ class Queues:
             handler = await asyncio.to_thread(self._finder.built_in, name)
             self._built_ins[name] = handler, now + _RECHECK_S
         return handler
+
+
+def _check_reach(name: str, field: str) -> None:
+    """The answer is the same whether or not the queue exists, so it tells nothing of others."""
+    if not current_caller.get().reaches(name):
+        message = f"this key does not reach the queue {shorten(name)!r}"
+        raise ApiError(403, "wrong_queue", message, field)
 
 
 def _check_name(name: str, kind: str, field: str) -> None:

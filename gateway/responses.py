@@ -1,9 +1,10 @@
 """Answers: JSON, and server-sent events. No work for an answer outlasts its caller."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -11,12 +12,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..base import codec
 from ..base.json_lines import on_one_line
+from .access.record import current_request
 from .errors import RETRY_LATER, ApiError
 
 T = TypeVar("T")
 
 _PING_S = 15.0
 _LIGHT_BYTES = 2**18
+_KEPT_IN_HEADER = "!\"#$&'()*+/:;<=>?@[\\]^`|"
 
 
 class CutShort(ApiError):
@@ -30,6 +33,12 @@ def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(codec.encode(body, "json"), status, headers, "application/json")
+
+
+def note_versions(versions: Iterable[str | None]) -> None:
+    """Have the answer name the model versions that made it. There are several only in a reload."""
+    if names := [quote(name, _KEPT_IN_HEADER) for name in dict.fromkeys(versions) if name]:
+        current_request.get().answer_headers["X-Jitney-Model-Version"] = ", ".join(names)
 
 
 async def build(output_bytes: int, make: Callable[[], T]) -> T:

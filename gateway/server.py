@@ -15,7 +15,6 @@ from ..base.tracing.start import start_tracing
 from ..config import ConfigError, GatewaySettings
 from .access.recorder import Recorder
 from .app import create_app
-from .callers import Keyring
 
 log = structlog.get_logger()
 
@@ -55,7 +54,7 @@ def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
     # Having drained, uvicorn raises the signal again, for the handler that it found.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    with _listen(host, port, bool(Keyring(settings))) as listener:
+    with _listen(host, port, bool(settings.key_owners)) as listener:
         address, port = listener.getsockname()[:2]
         log.info("listening", url=f"http://{f'[{address}]' if ':' in address else address}:{port}")
         server.run([listener])

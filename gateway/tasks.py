@@ -24,7 +24,15 @@ from .callers import Caller, Calling
 from .errors import RETRY_LATER, ApiError, explain, shorten
 from .holds import Held
 from .queues import Known
-from .responses import CutShort, EventStream, build, event, json_response, while_connected
+from .responses import (
+    CutShort,
+    EventStream,
+    build,
+    event,
+    json_response,
+    note_versions,
+    while_connected,
+)
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
 from .uploads import RAW_TYPES, RawRoute, Upload, UploadRoute
 
@@ -252,11 +260,13 @@ async def _admitted_states(
     states = await build(
         output_bytes(tasks), lambda: [_state(caller, task, got or "unknown") for task, got in pairs]
     )
+    note_versions(state.get("model_version") for state in states)
     return states, _tell_of(held, states)
 
 
 async def _current_state(caller: Caller, task: AsyncTask) -> dict[str, Any]:
     status = await task.status()
+    note_versions([task.details.get("model_version")])
     return await build(output_bytes([task]), lambda: _state(caller, task, status))
 
 

@@ -1,7 +1,7 @@
 """The facts of one request, which any code that serves it can add to."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -21,6 +21,8 @@ class RequestRecord:
     queue: str | None = None
     is_served: bool = False
     """Whether a worker has served the queue, so that its name is not just a caller's choice."""
+    answer_headers: dict[str, str] = field(default_factory=dict)
+    """What the answer is to have besides its own, in whichever way it is made."""
 
 
 current_request: ContextVar[RequestRecord] = ContextVar("jitney_request")

@@ -59,8 +59,8 @@ class Recorder:
         async def marked_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 request.status = request.status or message["status"]
-                mark = b"x-request-id", request.request_id.encode()
-                message["headers"] = [*message.get("headers", ()), mark]
+                added = Headers({"X-Request-Id": request.request_id, **request.answer_headers})
+                message["headers"] = [*message.get("headers", ()), *added.raw]
             await send(message)
 
         recording, carrying = current_request.set(request), request_traceparent.set(traceparent)

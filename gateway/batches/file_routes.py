@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from ...base.errors import JitneyError
 from .. import limits
 from ..errors import ApiError, explain
-from ..responses import CutShort, json_response, while_connected
+from ..responses import CutShort, json_response, note_versions, while_connected
 from ..uploads import Allowance, timed_chunks
 from .batch import Batch, result_file_id
 from .form import FileForm
@@ -84,6 +84,7 @@ async def file_content(file_id: str, request: Request, own: Own) -> Response:
         pages = own.files.pages(stored)
     elif found := await wait_for(request, own.result_file(file_id)):
         pages = _result_pages(found[0], file_id)
+        note_versions([found[0].job.status.get("model_version")])
     else:
         raise not_found("file", file_id)
     return _Download(own.in_turns(pages), request.app.state.drained)

@@ -65,7 +65,8 @@ class Batches:
             completion_window=body.completion_window,
         )
         lease = Lease(client.jobs, notes)
-        upload = client.begin_job(self.caller.confine({"result_ttl": ttl_s}), lease.metadata)
+        options = self.caller.confine({"result_ttl": ttl_s}, priority="low")
+        upload = client.begin_job(options, lease.metadata)
 
         async def send_rows() -> None:
             async for _ in self.in_turns(_send_rows(upload, requests, lines())):

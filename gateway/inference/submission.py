@@ -15,7 +15,7 @@ from ..callers import Calling
 from ..errors import ApiError
 from ..holds import HoldWatch
 from ..queues import Known
-from ..responses import build, json_response, while_connected
+from ..responses import build, json_response, note_versions, while_connected
 from ..uploads import Upload
 from .answers import Json
 from .embeddings import EmbeddingRequest
@@ -61,11 +61,16 @@ class Submission:
             self.tasks[1:] = [self.client.task(task.id) for task in self.tasks[1:]]
 
     async def answer(self, shape: Callable[[Sequence[AsyncTask], Iterable[Any]], Json]) -> Response:
-        await self._wait_for_one_version()
+        await self.wait_for_results()
         tasks = self.tasks
         return await build(
             output_bytes(tasks), lambda: json_response(shape(tasks, map(output, tasks)))
         )
+
+    async def wait_for_results(self) -> None:
+        """Wait until all tasks have succeeded, or raise the error of the first that has not."""
+        await self._wait_for_one_version()
+        note_versions(result_fields(task).get("model_version") for task in self.tasks)
 
     async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises CutShort if the caller leaves first, or the gateway stops.

@@ -79,7 +79,7 @@ async def transcriptions(request: Upload, submission: NewSubmission) -> Response
     body, kind = form.passed(), form.response_format
     del form  # The file must not stay in memory while its task waits.
     await submission.submit(body)
-    await submission.wait_for(submission.client.wait(submission.tasks))
+    await submission.wait_for_results()
     text, chunks = _read_transcript(body.model, output(submission.tasks[0]))
     seconds = usage_total(submission.tasks, "sound_ms") / 1000
     segments = [_segment(number, chunk, seconds) for number, chunk in enumerate(chunks)]

@@ -97,7 +97,8 @@ def test_a_chat_that_cannot_be_served_names_its_cause(stock, fields, cause):
 
 def test_the_header_and_the_service_tier_set_the_priority(shared, stock):
     def ask(name, tier=None, header=None):
-        headers = {"X-Jitney-Priority": header} if header else {}
+        headers = {"Authorization": "Bearer key-of-operator"}  # A tenant's key is held to normal.
+        headers |= {"X-Jitney-Priority": header} if header else {}
         extras = {"extra_body": {"service_tier": tier}, "extra_headers": headers}
         pool.submit(stock.embeddings.create, model="single", input=name, **extras)
 

@@ -513,3 +513,9 @@ def keys_of_files_and_jobs(redis):
 
 def _worker_name(consumer):
     return consumer.decode().partition(" ")[0]
+
+
+def all_stored_for_api_keys(redis):
+    """Every byte that Redis has of the gateway's keys, as it can be searched for a secret."""
+    prefix = "jitney:{/v1/keys}:"
+    return repr([redis.keys(), redis.hgetall(prefix + "records"), redis.xrange(prefix + "changes")])
