@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 from ..base.records import Demand, HeldTask, LatencyReport
@@ -86,7 +87,14 @@ class BatchScheduler(Scheduler):
         return self._instances[instance].batches.get(step)
 
     def record_run(self, batch: Batch, seconds: float, now: float) -> None:
-        self._chooser.record(batch, seconds, now)
+        staged = (one.staged for one in self._instances.values() if one.staged)
+        firsts = [
+            *self._waiting.firsts(),
+            *(task for one in staged for task in islice(one.tasks.values(), 1)),
+        ]
+        size = self._policy.usual_size
+        waiting = {one.priority: max(size, one.size) * one.standing.cost_s for one in firsts}
+        self._chooser.record(batch, seconds, now, waiting)
 
     def note_left(self, priority: int | None) -> None:
         self._chooser.first_left = priority
@@ -167,16 +175,20 @@ class BatchScheduler(Scheduler):
         )
 
     def _spare(self, room: int) -> tuple[int, ...]:
-        """A priority may use the room of the lower ones, and has room for one batch in any case."""
+        """A priority may use the room of the lower ones.
+
+        In any case it has room for one batch, and for those that it is owed.
+        """
         size, held = self._policy.usual_size, self._waiting.by_priority[:]
         for instance in self._instances.values():
             if instance.staged:
                 held[instance.staged.priority] += size
-        passable = [sum(held[level + 1 :]) for level in LEVELS]
-        return tuple(
-            max(0, size - held[level], room + passable[level] if passable[level] else 0)
-            for level in LEVELS
-        )
+        spare = []
+        for level in LEVELS:
+            owed = min(size * self._chooser.shares.batches_owed(level), _MAX_SIZE_AHEAD)
+            passable = sum(held[level + 1 :])
+            spare.append(max(0, size + owed - held[level], room + passable if passable else 0))
+        return tuple(spare)
 
     def plan(self, now: float) -> BatchPlan:
         plan = BatchPlan()

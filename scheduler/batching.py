@@ -4,7 +4,7 @@ A task is never passed over for its size, and arrivals never extend a wait.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,8 +52,6 @@ class Candidate:
     """The tenant whose own tasks fill up a shared batch."""
     is_owed: bool = False
     """It is a lower priority's share, so no higher one passes it."""
-    waiting: Collection[int] = ()
-    """The priorities of which the worker has tasks at hand, if they are several."""
 
 
 def candidates(waiting: Iterable[HeldTask], policy: BatchPolicy, now: float) -> Iterator[Candidate]:

@@ -1,8 +1,8 @@
 """Who pays for the time that a device has spent. Redis orders the tenants by these charges.
 
 A pull has charged each tenant its usual cost in advance. Tenants that shared a batch split its time
-in the ratio of those estimates. But where one of them may have caused more work than the others, as by
-a failure, the others pay at most their estimates, and that one pays the rest.
+in the ratio of those estimates. But where one of them may have caused more work than the others,
+as by a failure, the others pay at most their estimates, and that one pays the rest.
 """
 
 import math

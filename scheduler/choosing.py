@@ -5,7 +5,7 @@ its own, so its time can be measured and its failures stay its own. So does a te
 failing. All other tenants share batches.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
@@ -32,7 +32,7 @@ class BatchChooser:
 
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
-        self._shares = Shares()
+        self.shares = Shares()
         self.latency = LatencyTarget(policy.latency_target_s) if policy.latency_target_s else None
         self.first_left: int | None = None
         """The highest priority that the last pull has left in Redis for lack of room."""
@@ -51,9 +51,7 @@ class BatchChooser:
         lower = [one for priority in sorted(found, reverse=True) for one in found[priority]]
         for one in lower:
             seconds = sum(task.size * task.standing.cost_s for task in one.due)
-            one.is_owed = self._shares.is_owed(one.tasks[0].priority, seconds)
-        for one in own + lower:
-            one.waiting = levels.keys()
+            one.is_owed = self.shares.is_owed(one.tasks[0].priority, seconds)
         if own and not any(one.due for one in own) and any(one.due for one in lower):
             # Waiting for more would let a lower priority's batch start, and cost all of its time.
             own[0].due = own[0].tasks
@@ -62,21 +60,23 @@ class BatchChooser:
 
     def assigned(self, batch: Batch) -> None:
         if batch.is_owed:
-            self._shares.spend(batch.priority, batch.estimate_s)
+            self.shares.spend(batch.priority, batch.estimate_s)
         if batch.is_shared:
             self._filled_in_a_row = 0 if batch.filler is None else self._filled_in_a_row + 1
 
     def revoked(self, batch: Batch) -> None:
         if batch.is_owed:
-            self._shares.spend(batch.priority, -batch.estimate_s)
+            self.shares.spend(batch.priority, -batch.estimate_s)
 
-    def record(self, batch: Batch, seconds: float, now: float) -> None:
-        """The handler is done with a batch."""
-        waiting = set(batch.waiting) - {batch.priority}
+    def record(
+        self, batch: Batch, seconds: float, now: float, waiting: Mapping[int, float]
+    ) -> None:
+        """The handler is done with a batch. `waiting` is as `Shares.earn` takes it."""
         if batch.is_owed:
-            self._shares.spend(batch.priority, seconds - batch.estimate_s)
-            waiting.add(batch.priority)
-        self._shares.record(batch.priority, seconds, waiting)
+            self.shares.spend(batch.priority, seconds - batch.estimate_s)
+        else:
+            self.shares.forfeit(batch.priority)
+        self.shares.earn(batch.priority, seconds, waiting)
         if batch.is_shared and batch.filler is None:
             self._shared_s = seconds
         if self.latency:

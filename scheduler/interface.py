@@ -61,8 +61,7 @@ class Batch:
     is_shared: bool = False
     filler: bytes | None = None
     is_owed: bool = False
-    waiting: Collection[int] = ()
-    """These four are as its `Candidate` had them."""
+    """These three are as its `Candidate` had them."""
 
     @classmethod
     def of(cls, number: int, instance: str, candidate: Candidate) -> Self:
@@ -76,7 +75,6 @@ class Batch:
             is_shared=candidate.is_shared,
             filler=candidate.filler,
             is_owed=candidate.is_owed,
-            waiting=candidate.waiting,
         )
 
     @property

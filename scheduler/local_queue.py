@@ -41,6 +41,12 @@ class LocalQueue:
         """The highest of the tasks that these may use. It is infinite if there are none."""
         return next((task.priority for task in self._tasks if task.instance in instances), math.inf)
 
+    def firsts(self) -> Iterator[HeldTask]:
+        """The first task of each priority."""
+        for priority, room in enumerate(self.by_priority):
+            if room:
+                yield self._tasks[bisect_left(self._tasks, priority, key=_PRIORITY)]
+
     def usable_by(self, *instances: str) -> list[HeldTask]:
         return [task for task in self._tasks if task.instance in instances]
 

@@ -1,10 +1,13 @@
 """The share of the device's time that a lower priority keeps while a higher one has a backlog."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Mapping
 
 LEVELS = range(3)
 """The priorities, from high to low."""
-LOWER_SHARE = 0.06
+LOWER_SHARE = 0.065
+"""Of the time in which it is passed. That is over 5% of all, even if two get theirs."""
+_MAX_BATCHES_OWED = 32
 
 
 class Shares:
@@ -15,6 +18,7 @@ class Shares:
 
     def __init__(self) -> None:
         self._credit_s = [0.0 for _ in LEVELS]
+        self._batch_s = [math.inf for _ in LEVELS]
 
     def is_owed(self, priority: int, seconds: float) -> bool:
         return self._credit_s[priority] >= seconds > 0
@@ -23,10 +27,20 @@ class Shares:
         """Take the time of a turn that was owed. A negative time gives it back."""
         self._credit_s[priority] -= seconds
 
-    def record(self, priority: int, seconds: float, waiting: Collection[int]) -> None:
-        """Work of one priority has run, while the others among `waiting` had tasks at hand."""
-        for level in LEVELS[priority:]:
+    def batches_owed(self, priority: int) -> int:
+        """It may be several, where its batches are much shorter than those that pass it."""
+        return int(max(0, self._credit_s[priority]) / self._batch_s[priority])
+
+    def earn(self, priority: int, seconds: float, waiting: Mapping[int, float]) -> None:
+        """Work of one priority has run. `waiting` has a batch's time for each one at hand."""
+        for level in LEVELS[priority + 1 :]:
             if level in waiting:
-                self._credit_s[level] += LOWER_SHARE * seconds
+                self._batch_s[level] = waiting[level]
+                earned_s = self._credit_s[level] + LOWER_SHARE * seconds
+                self._credit_s[level] = min(earned_s, _MAX_BATCHES_OWED * waiting[level])
             else:
-                self._credit_s[level] = min(self._credit_s[level], 0)
+                self.forfeit(level)
+
+    def forfeit(self, priority: int) -> None:
+        """Nothing of this priority is being passed, so it keeps no credit."""
+        self._credit_s[priority] = min(self._credit_s[priority], 0)

@@ -66,29 +66,20 @@ def test_an_expired_task_leaves_the_line_on_time():
     assert clock.sizes() == [(0.2, [2, 2])]
 
 
-def test_a_high_priority_goes_first_in_a_forming_batch():
+def test_a_high_priority_leaves_first_and_alone_when_a_lower_batch_falls_due():
     clock = Clockwork(32, 10, (4, 8), instant=True)
     for at, name, size, priority in [(0, "a", 2, 2), (0.1, "b", 1, 2), (0.3, "H", 2, 0)]:
         clock.run_until(at)
         clock.arrive(clock.task(name, size=size, priority=priority))
     clock.run_until(100)
-    assert clock.sizes() == [(0.3, [2, 2]), (10.1, [1])]
-    assert clock.names() == [("0", "Ha"), ("0", "b")]
+    assert clock.sizes() == [(10, [2]), (10, [2, 1])]
+    assert clock.names() == [("0", "H"), ("0", "ab")]
 
 
-def test_a_low_priority_that_a_worker_holds_is_not_passed_for_ever():
-    clock = Clockwork(8, 10, (2,), instant=True)
-    clock.arrive(clock.task("l", priority=2))
-    for _ in range(3):
-        clock.arrive(clock.task("h", priority=0), clock.task("h", priority=0))
-    assert clock.names()[:2] == [("0", "hh"), ("0", "lh")]
-
-
-def test_a_low_priority_keeps_the_place_that_redis_gave_it_in_a_long_pull():
-    # Or it would lose its share to a worker that pulls far ahead, and gives the last tasks back.
+def test_priorities_never_share_a_batch():
     clock = Clockwork(4, instant=True)
-    clock.arrive(*(clock.task(name, priority=2 * (name == "l")) for name in "hhhl" * 3))
-    assert clock.names() == [("0", "hhhl")] * 3
+    clock.arrive(*(clock.task(name, priority="hnl".index(name)) for name in "lhnhhlhh"))
+    assert [names for _, names in clock.names()] == ["hhhh", "h", "n", "ll"]
 
 
 def test_a_small_task_never_jumps_a_large_one():
