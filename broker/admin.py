@@ -1,6 +1,5 @@
 """What an operator asks of Redis: the state of queues, orders to workers, and dead letters."""
 
-import heapq
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from .limits import Limits, decode_limits
 from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
+from .tenants import Tenant, read_tenants
 
 _RELOAD_SHOWN_S = 24 * 3600
 
@@ -67,13 +67,9 @@ class QueueAdmin:
         """Those not yet admitted, if the queue's workers or the settings here say `celery`."""
         return self._backlog.count() if limits.celery or self._celery else 0
 
-    def most_waiting(self, count: int) -> dict[bytes, int]:
-        """The tenants with the most admitted tasks that have not started, the largest first."""
-        totals = self._read_hash(self._keys.tenants).items()
-        unstarted = ((name, msgspec.msgpack.decode(one).get("unstarted")) for name, one in totals)
-        tenants = {name: tasks for name, tasks in unstarted if tasks}
-        largest = heapq.nsmallest(count, tenants, key=lambda name: (-tenants[name], name))
-        return {name: tenants[name] for name in largest}
+    def tenants(self, now: float) -> dict[bytes, Tenant]:
+        """Those that have tasks, or had some lately. `now` is on Redis's clock."""
+        return read_tenants(self._read_hash(self._keys.tenants), 1000 * now)
 
     def tenant_tables(self, limits: Limits) -> tuple[dict[bytes, float], dict[bytes, float]]:
         """The tenants' weights and their rate limits, where these limits put them in force."""

@@ -1,5 +1,6 @@
 """jitney status: reads the state of queues, once or each second."""
 
+import heapq
 import json
 import math
 import time
@@ -13,7 +14,8 @@ from rich.live import Live
 from rich.text import Text
 
 from ..base.errors import BrokerUnavailable
-from ..base.records import Hold
+from ..base.options import PRIORITIES
+from ..base.records import Hold, LatencyReport
 from ..broker.admin import QueueAdmin
 from ..broker.discovery import find_queues
 from ..broker.figures import Figures, ReloadProgress
@@ -21,14 +23,16 @@ from ..broker.limits import Limits
 from ..broker.redis.calls import command
 from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisNotReady
+from ..broker.tenants import Tenant
 from ..config import ClientSettings, load_client
 from .arguments import RedisUrl, queue_name
-from .status_table import COUNTS, State, render, warnings
+from .status_table import COUNTS, SHARES, State, render, warnings
 
 app = typer.Typer()
 
 _REFRESH_S, _RESCAN_S = 1.0, 15.0
-_MAX_TENANTS = 20
+_TENANTS_BY = {"waiting": 20, "device_share": 5, "failure_share": 5}
+"""So many tenants are listed for having the most of each."""
 
 
 class Seen(NamedTuple):
@@ -103,7 +107,6 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         for worker in workers
         for one in worker.instances
     ]
-    tenants = admin.most_waiting(_MAX_TENANTS)
     return {name: getattr(figures, name) for name in (*COUNTS, "oldest_wait_s", "paused")} | {
         "instances": instances,
         "loading": sum(worker.loading for worker in workers),
@@ -117,10 +120,33 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "model_versions": figures.model_versions,
         "reload": _reload(admin.reload_progress()),
         "limits": _limits(admin, figures.limits),
-        "tenants": {_text(name): {"waiting": count} for name, count in tenants.items()},
+        "tenants": _tenants(admin.tenants(figures.now)),
+        "latency": {one.name: _latency(one.latency) for one in workers if one.latency},
         "arrivals_per_s": _rounded(figures.arrivals_per_s),
         "done_per_s": _rounded(figures.done_per_s),
         "drain_s": _rounded(figures.drain_s),
+    }
+
+
+def _tenants(tenants: dict[bytes, Tenant]) -> dict[str, State]:
+    states = {name: tenant._asdict() for name, tenant in sorted(tenants.items())}
+    listed: dict[bytes, State] = {}
+    for figure, count in _TENANTS_BY.items():
+        having = [(name, state) for name, state in states.items() if state[figure]]
+        listed.update(heapq.nlargest(count, having, key=lambda one: one[1][figure]))
+    return {
+        _text(name): state | {share: _rounded(state[share]) for share in SHARES}
+        for name, state in listed.items()
+    }
+
+
+def _latency(report: LatencyReport) -> State:
+    return {
+        "target_ms": report.target_ms,
+        "priority": None if report.priority is None else PRIORITIES[report.priority],
+        "p95_ms": report.p95_ms,
+        "batch_size": report.batch_size,
+        "obstacle": report.obstacle or None,
     }
 
 

@@ -13,6 +13,7 @@ State = dict[str, Any]
 """One queue, as --json prints it."""
 
 COUNTS = ("waiting", "running", "deferred", "delayed", "held", "dead")
+SHARES = {"device_share": "the device", "failure_share": "the failures"}
 _MAX_TABLE_ENTRIES = 10
 
 
@@ -71,6 +72,7 @@ def _details(state: State) -> Table:
     sections = {
         "pace": [_pace(state)],
         "tenants": [*_tenants(state["tenants"]), *delayed],
+        "latency": [_latency(*worker) for worker in state["latency"].items()],
         "workers": list(map(_worker, state["workers"])),
         "instances": [*map(_instance, state["instances"]), *loading],
         "errors": [f"{one['name']}: {one['error']}" for one in state["workers"] if one["error"]],
@@ -99,7 +101,21 @@ def _pace(state: State) -> str:
 def _tenants(tenants: Mapping[str, State]) -> Iterator[str]:
     counts = {name: f"{tenant['waiting']:,}" for name, tenant in tenants.items()}
     width = max(map(len, counts.values()), default=0)
-    return (f"{count:>{width}} {name or '(no tenant)'}" for name, count in counts.items())
+    for name, tenant in tenants.items():
+        notes = [
+            f"{tenant[share]:.0%} of {what}" for share, what in SHARES.items() if tenant[share]
+        ]
+        notes += ["batched apart"] if tenant["batched_apart"] else []
+        yield ", ".join([f"{counts[name]:>{width}} {name or '(no tenant)'}", *notes])
+
+
+def _latency(worker: str, report: State) -> str:
+    line = f"{worker}: the target is {report['target_ms']:,g} ms"
+    if report["p95_ms"]:
+        line += f", and 95% of {report['priority']} tasks take up to {report['p95_ms']:,.0f} ms"
+    if report["batch_size"]:
+        line += f"; lower priorities run in batches of {report['batch_size']:,}"
+    return f"{line}; it cannot be met, since {report['obstacle']}" if report["obstacle"] else line
 
 
 def _worker(worker: State) -> str:

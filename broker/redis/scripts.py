@@ -19,6 +19,7 @@ from redis.exceptions import NoScriptError
 from ...config import QueueSettings
 from ..keys import LAYOUT, Keys
 from ..limits import limits_of
+from ..tenants import FAILING_FROM, HALF_LIFE_MS
 from .calls import Argument, Call, Command, T, raw
 
 _FILES = {f"{f.parent.name}/{f.stem}": f for f in Path(__file__).parent.parent.rglob("*.lua")}
@@ -106,7 +107,8 @@ def _digest(flags: str) -> str:
 def _source(name: str) -> str:
     if name == "constants":
         defaults = msgspec.json.encode(limits_of(QueueSettings())).decode()
-        return f"return {{ LAYOUT = '{LAYOUT}', DEFAULT_LIMITS = '{defaults}' }}\n"
+        fading = f"HALF_LIFE_MS = {HALF_LIFE_MS}, FAILING_FROM = {FAILING_FROM}"
+        return f"return {{ LAYOUT = '{LAYOUT}', DEFAULT_LIMITS = '{defaults}', {fading} }}\n"
     return _presized(_COMMENT_LINE.sub("", _FILES[name].read_text("utf-8")))
 
 

@@ -91,7 +91,7 @@ def test_each_is_counted_in_each_state(rig, producer):
     hand.finish(tasks[1:3])
     assert rig.counts() == Counts(waiting=15, running=3, deferred=3)
     assert producer.outcomes(ids[:9]) == ["running", 1, 2, "running", "running"] + ["waiting"] * 4
-    assert rig.admin().most_waiting(10) == {b"t": 15}
+    assert rig.waiting_by_tenant() == {b"t": 15}
     hand.finish([tasks[0], *tasks[3:]])
     assert hand.serve() == [*range(8, 20)]
     rig.assert_drained()

@@ -43,7 +43,7 @@ def test_all_rows_count_as_waiting_though_few_are_admitted(rig, inside, settings
     served = []
     while len(served) < 1100:
         left = 1100 - len(served)
-        assert (rig.figures().waiting, rig.admin().most_waiting(5)) == (left, {b"t": left})
+        assert (rig.figures().waiting, rig.waiting_by_tenant()) == (left, {b"t": left})
         assert inside.job_rows_under_way() <= 64
         served += serve(hand)
     assert served == list(job.results()) == [*range(1100)]

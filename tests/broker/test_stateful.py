@@ -163,7 +163,7 @@ def test_totals_counts_and_order_hold_after_every_step(rig):
                 len(self.numbers("running")),
             )
             expected = Counter(self.options[number]["tenant"].encode() for number in waiting)
-            assert rig.admin(self.name).most_waiting(10) == expected
+            assert rig.waiting_by_tenant(self.name) == expected
 
             batches = list(self.scheduler.batches())
             promised = {task for batch in batches for task in batch.tasks.values()}

@@ -37,7 +37,10 @@ def test_it_tells_who_waits_and_why(rig):
     at_least, state = time.monotonic() - started_by, state_of(rig)
     running_for_s = state["instances"][0]["running_for_s"]
     assert at_least - 0.5 < running_for_s < time.monotonic() - submitted_at + 0.5
-    assert state["tenants"] == {"flood": {"waiting": 1200}, "": {"waiting": 1}}
+    assert {name: one["waiting"] for name, one in state["tenants"].items()} == {
+        "flood": 1200,
+        "": 1,
+    }
     assert (state["paused"], state["done_per_s"], state["drain_s"]) == (True, 0, None)
     assert state["workers"] == [
         {"name": "w0", "version": VERSION, "paused": False, "unloaded": 0, "error": None}

@@ -171,7 +171,7 @@ def test_tenants_cannot_reach_each_others_tasks_or_streams(shared, gateway, web)
     held = {"delay": 600, "stream": True}
     named = acme.post("/queues/q/tasks", json={"input": "a", "id": "doc", **held}).json()["id"]
     given = acme.post("/queues/q/batches", json={"inputs": ["a"], **held}).json()["tasks"][0]["id"]
-    assert shared.admin().most_waiting(100)[b"acme"] == 2
+    assert shared.waiting_by_tenant()[b"acme"] == 2
     for task_id in (named, given, f"@acme/{named}", f"../@acme/{named}"):
         path = f"/queues/q/tasks/{quote(task_id, safe='')}"
         for response in (globex.get(path), globex.delete(path), globex.get(path + "/events")):

@@ -191,6 +191,12 @@ class Rig:
         figures = self.figures(queue)
         return Counts(*(getattr(figures, name) for name in Counts._fields))
 
+    def tenants(self, queue="q"):
+        return self.admin(queue).tenants(self.figures(queue).now)
+
+    def waiting_by_tenant(self, queue="q"):
+        return {name: one.waiting for name, one in self.tenants(queue).items() if one.waiting}
+
     def is_idle(self, queue="q"):
         """Whether no task waits or runs. Some may be delayed."""
         counts = self.counts(queue)
