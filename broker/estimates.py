@@ -14,7 +14,7 @@ from .redis.calls import Call
 from .redis.scripts import script
 
 _LOWER_SHARE = 0.06
-"""What a lower priority gets of all that is served, as in the fair order."""
+"""What a lower priority gets of the device's time, as in scheduler/priorities.py."""
 _MAX_PASSING = 0.95
 _ROUNDS = 12
 
@@ -39,6 +39,20 @@ class Tokens(msgspec.Struct):
         return max(0.0, size / self.rate - self.saved_s)
 
 
+class Work(msgspec.Struct):
+    """Some tasks: the device time that they will take, their size and their number."""
+
+    seconds: float = 0
+    size: float = 0
+    tasks: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.seconds + other.seconds, self.size + other.size, self.tasks + other.tasks)
+
+    def __mul__(self, part: float) -> "Work":
+        return Work(part * self.seconds, part * self.size, part * self.tasks)
+
+
 class Backlog(msgspec.Struct):
     """What one tenant has waiting at one priority."""
 
@@ -46,37 +60,49 @@ class Backlog(msgspec.Struct):
     size: float
     tasks: float
     weight: float
-    turn: float | None = None
-    """The virtual time until its next turn. A throttled tenant has none."""
+    cost: float
+    """The device time of one unit of size."""
+    turn: float = 0
+    """The virtual time until its next turn, which is below 0 for a newcomer."""
     tokens: Tokens | None = None
     tenants: float = 1
     """How many tenants it stands for, where only some were read."""
     is_own: bool = False
     """It is of the tenant whose task is estimated."""
 
-    def share_started(self, turn: float, seconds: float) -> float:
-        """The part of it that starts by a virtual time, and that its rate allows in a real one."""
-        step = self.size / self.tasks / self.weight
-        first = step if self.turn is None else self.turn
-        tasks = math.floor(min(self.tasks, (turn - first) / step + 1))
+    @property
+    def work(self) -> Work:
+        return Work(self.size * self.cost, self.size, self.tasks)
+
+    def size_by(self, turn: float, turn_size: float) -> float:
+        """The size of its turns that begin by a virtual time."""
+        turns = (turn - self.turn) * self.weight / (turn_size * self.cost)
+        return turn_size * (math.floor(turns) + 1)
+
+    def first(self, size: float, seconds: float) -> Work:
+        """Its first tasks up to a size, as far as its rate lets them start within a time."""
         allowed = self.tokens.rate * (seconds + self.tokens.saved_s) if self.tokens else math.inf
-        return max(0.0, min(tasks / self.tasks, allowed / self.size))
+        return self.work * (self.tenants * max(0, min(size, allowed, self.size)) / self.size)
 
 
 class Place(msgspec.Struct):
     """A task's place in the fair order."""
 
     own: Backlog
-    """What its tenant has before it, at its priority."""
+    """What its tenant has before it in Redis, at its priority."""
     size: float
-    turn: float
-    """The virtual time until it is served."""
+    turn_size: float
     others: int
     """All other tenants' tasks."""
+    turn: float | None = None
+    """The virtual time until its turn begins. None once a worker holds it."""
     rivals: list[Backlog] = []
     advance: float = 0
-    """How far virtual time has lately moved while its tenant waited, and `done` tasks ended."""
-    done: int = 0
+    """How far virtual time has lately moved while its tenant waited and `spent_s` were spent."""
+    spent_s: float = 0
+
+    def rivals_at(self, level: int) -> list[Backlog]:
+        return [rival for rival in self.rivals if rival.level == level]
 
 
 class Outlook(msgspec.Struct):
@@ -84,13 +110,15 @@ class Outlook(msgspec.Struct):
 
     is_served: bool
     delay_s: float
-    held: int
-    """The tasks before it that workers hold."""
-    place: Place | None = None
-    """None once a worker holds it."""
+    held: list[Work]
+    """For each priority, what workers hold. Of the task's own, it is what is before the task."""
+    place: Place
+    running_s: float = 0
     tokens: Tokens | None = None
     arrivals_per_s: float | None = None
     done_per_s: float | None = None
+    device_per_s: float | None = None
+    """The device time that all workers have lately spent in a second."""
 
 
 def ask(keys: Keys, task_id: bytes) -> Call[Estimate | None]:
@@ -103,49 +131,57 @@ def ask(keys: Keys, task_id: bytes) -> Call[Estimate | None]:
 
 
 def estimate(outlook: Outlook) -> Estimate:
-    place, held = outlook.place, outlook.held
-    rate = (outlook.done_per_s or 0) if outlook.is_served else 0
-    ahead, least_s, seconds = float(held), 0.0, math.inf
-    if place:
-        rate -= _passing_per_s(place, rate, outlook.arrivals_per_s or 0)
-        own_s = _wait_for_own_tokens(place)
-        # What limited tenants start depends on the wait, and the wait on what they start.
-        for _ in range(_ROUNDS):
-            size, tasks = _started(place, place.turn, place.own.size, place.own.tasks, seconds)
-            queue_s = outlook.tokens.seconds_for(size + place.size) if outlook.tokens else 0
-            ahead, least_s = held + tasks, max(own_s, queue_s)
-            seconds = max(least_s, ahead / rate) if rate else math.inf
-        # While its tenant waits for tokens, others pass it.
-        ahead = max(ahead, min(rate * own_s, place.own.tasks + place.others))
+    place, is_pulled = outlook.place, outlook.place.turn is None
+    rate = (outlook.device_per_s or 0) if outlook.is_served else 0
+    rate *= 1 - _share_passing(outlook)
+    tokens = None if is_pulled else outlook.tokens
+    own_s = 0 if is_pulled else _wait_for_own_tokens(place)
+    # The running batches are half done, on average, and the task's batch mates start with it.
+    more_s = outlook.running_s / 2 - place.own.size % place.turn_size * place.own.cost
+    wait_s = math.inf
+    # What limited tenants start depends on the wait, and the wait on what they start.
+    for _ in range(_ROUNDS):
+        work = _before(outlook, wait_s)
+        least_s = max(own_s, tokens.seconds_for(work.size + place.size) if tokens else 0)
+        wait_s = max(least_s, (work.seconds + more_s) / rate) if rate else math.inf
+    # While its tenant waits for tokens, others pass it.
+    passing = (outlook.done_per_s or 0) * own_s if rate else 0
+    ahead = max(work.tasks, min(passing, place.own.tasks + place.others))
 
-    # A running task is half done, on average.
-    wait_s = max(least_s, (ahead + 0.5) / rate) if rate else least_s
     is_known = outlook.is_served and (rate or least_s or (outlook.delay_s and not ahead))
-    wait_s = round(max(wait_s, outlook.delay_s), 3)
+    wait_s = round(max(wait_s if rate else least_s, outlook.delay_s), 3)
     return {"ahead": round(ahead), "wait_s": wait_s if is_known else None}
 
 
-def _started(
-    place: Place, turn: float, own_size: float, own_tasks: float, seconds: float
-) -> tuple[float, float]:
-    """The size and the tasks, over all priorities, that start until a virtual time of this one."""
+def _before(outlook: Outlook, seconds: float) -> Work:
+    """What starts before the task, if it waits so long."""
+    place, level = outlook.place, outlook.place.own.level
+    work = outlook.held[level] + place.own.work
+    if (turn := place.turn) is not None:
+        rivals = place.rivals_at(level)
+        work += _total(one.first(one.size_by(turn, place.turn_size), seconds) for one in rivals)
+    return _with_other_priorities(outlook, work, seconds)
 
-    def total(levels: Iterable[int], until: float) -> tuple[float, float]:
-        rivals = [rival for level in levels for rival in place.rivals if rival.level == level]
-        parts = [(rival, rival.tenants * rival.share_started(until, seconds)) for rival in rivals]
-        return sum(r.size * part for r, part in parts), sum(r.tasks * part for r, part in parts)
 
-    level = place.own.level
-    size, tasks = total([level], turn)
-    size, tasks = size + own_size, tasks + own_tasks
-    # Higher priorities go on until this one has earned the task's size too.
-    groups = [(range(level), place.size, 1 / _LOWER_SHARE - 1)]
-    groups += [(range(lower, lower + 1), 0, _LOWER_SHARE) for lower in range(level + 1, 3)]
-    for levels, more, ratio in groups:
-        their_size, their_tasks = total(levels, math.inf)
-        part = min(1, (size + more) * ratio / their_size) if their_size else 0
-        size, tasks = size + part * their_size, tasks + part * their_tasks
-    return size, tasks
+def _with_other_priorities(outlook: Outlook, work: Work, seconds: float) -> Work:
+    """Add what they start while the task's priority does this work."""
+    place, level = outlook.place, outlook.place.own.level
+    waiting = [
+        held + _total(rival.first(math.inf, seconds) for rival in place.rivals_at(other))
+        for other, held in enumerate(outlook.held)
+    ]
+    # Higher priorities go on until this one has earned the task's own time too.
+    if (higher := _total(waiting[:level])).seconds:
+        earned_s = work.seconds + place.size * place.own.cost
+        work += higher * min(1, earned_s * (1 / _LOWER_SHARE - 1) / higher.seconds)
+    for lower in waiting[level + 1 :]:
+        if lower.seconds:
+            work += lower * min(1, work.seconds * _LOWER_SHARE / lower.seconds)
+    return work
+
+
+def _total(works: Iterable[Work]) -> Work:
+    return sum(works, Work())
 
 
 def _wait_for_own_tokens(place: Place) -> float:
@@ -154,14 +190,18 @@ def _wait_for_own_tokens(place: Place) -> float:
     return own.tokens.seconds_for(higher + own.size + place.size) if own.tokens else 0
 
 
-def _passing_per_s(place: Place, done_per_s: float, arrivals_per_s: float) -> float:
-    """The rate of the tasks that have yet to come and will start first, if the load is steady.
+def _share_passing(outlook: Outlook) -> float:
+    """The device's share of tasks that have yet to come and will start first, under a steady load.
 
-    These are the recent completions that the backlogs which wait now cannot account for.
+    It is the part of the recent device time that the backlogs which wait now cannot account for.
     """
-    if not (place.done and done_per_s):
+    place, rate, done_per_s = outlook.place, outlook.device_per_s, outlook.done_per_s
+    if not (place.spent_s and rate and done_per_s):
         return 0
-    own_size = place.advance * place.own.weight
-    own_tasks = own_size * (place.own.tasks + 1) / (place.own.size + place.size)
-    _, tasks = _started(place, place.advance, own_size, own_tasks, place.done / done_per_s)
-    return min(arrivals_per_s, done_per_s * max(0, min(_MAX_PASSING, 1 - tasks / place.done)))
+    seconds = place.spent_s / rate
+    work = Work(place.advance * place.own.weight) + _total(
+        rival.first(place.advance * rival.weight / rival.cost, seconds)
+        for rival in place.rivals_at(place.own.level)
+    )
+    unexplained = 1 - _with_other_priorities(outlook, work, seconds).seconds / place.spent_s
+    return max(0, min(unexplained, _MAX_PASSING, (outlook.arrivals_per_s or 0) / done_per_s))

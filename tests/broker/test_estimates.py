@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from jitney import AsyncQueue, TaskNotFound
-from jitney.broker.estimates import Backlog, Outlook, Place, Tokens, estimate
+from jitney.broker.estimates import Backlog, Outlook, Place, Tokens, Work, estimate
 from support.hand import Hand
 
 ROWS = {"rows": True}
@@ -50,6 +50,34 @@ def test_ahead_follows_the_fair_order(rig, producer, settings, others, own):
     last = producer.send([0] * count, tenant="own", **options)[-1]
     estimated = producer.ahead_of(last)
     assert estimated == pytest.approx(really_ahead(hand, last), rel=0.05, abs=3)
+
+
+@pytest.mark.parametrize("cost_s", [0.0001, 0.1])
+def test_ahead_follows_what_the_tenants_tasks_cost(rig, producer, cost_s):
+    hand = Hand(rig.url, max_batch_size=16)
+    for tenant, seconds in (("other", cost_s), ("own", 0.001)):
+        producer.send([0], tenant=tenant)
+        hand.charge(tasks := hand.pull(), seconds)
+        hand.finish(tasks)
+    producer.send([0] * 9000, tenant="other")
+    last = producer.send([0] * 500, tenant="own")[-1]
+    assert producer.ahead_of(last) == pytest.approx(really_ahead(hand, last), rel=0.05)
+
+
+def test_held_tasks_of_a_lower_priority_are_not_ahead(rig, producer):
+    hand = Hand(rig.url)
+    producer.send([0] * 100, priority="low")
+    hand.pull(64)
+    first, _, third = producer.send([0] * 3, priority="high")
+    assert (producer.ahead_of(first), producer.ahead_of(third)) == (0, 2)
+
+
+def test_a_held_task_is_behind_the_higher_priorities_that_wait_in_redis(rig, producer):
+    hand = Hand(rig.url)
+    (low,) = producer.send([0], priority="low")
+    hand.pull()
+    producer.send([0] * 10, priority="high")
+    assert producer.ahead_of(low) == 10
 
 
 def test_a_pinned_task_is_behind_its_tenants_shared_ones(rig, producer):
@@ -101,7 +129,7 @@ def test_a_delay_and_a_rate_give_a_wait_before_anything_has_run_but_not_in_a_pau
     hand.pull()
     assert inside.throttled_tenants() == 1
     assert limited.estimate()["ahead"] == 99
-    assert queue.submit_many(range(5))[-1].estimate()["ahead"] == 2 + 5 + 4
+    assert queue.submit_many(range(5))[-1].estimate()["ahead"] == 2 + 4
     rig.admin().pause(True)
 
     async def ask():
@@ -111,16 +139,17 @@ def test_a_delay_and_a_rate_give_a_wait_before_anything_has_run_but_not_in_a_pau
     assert asyncio.run(ask()) == {"ahead": 104, "wait_s": None}
 
 
-def outlook(rivals=(), own_rate=None, done_per_s=100, advance=0, done=0, **fields):
-    """Of a tenant's 1,000th task."""
-    own = Backlog(1, 999, 999, 1, tokens=own_rate and Tokens(own_rate, 0))
+def outlook(rivals=(), own_rate=None, done_per_s=100, advance=0, done=0, level=1, **fields):
+    """Of a tenant's 1,000th task. Each takes the device 10 ms, and is a turn of its own."""
+    own = Backlog(level, 999, 999, 1, 0.01, tokens=own_rate and Tokens(own_rate, 0))
     others = sum(int(rival.tasks) for rival in rivals)
-    place = Place(own, 1, 1000, others, list(rivals), advance, done)
-    return Outlook(True, 0, 0, place, done_per_s=done_per_s, **fields)
+    place = Place(own, 1, 1, others, 9.99, list(rivals), advance / 100, done / 100)
+    rates = {"done_per_s": done_per_s, "device_per_s": done_per_s and done_per_s / 100}
+    return Outlook(True, 0, [Work()] * 3, place, **rates, **fields)
 
 
-def flood(rate=None):
-    return [Backlog(1, 50_000, 50_000, 1, 1, rate and Tokens(rate, 0))]
+def flood(rate=None, cost=0.01):
+    return [Backlog(1, 50_000, 50_000, 1, cost, tokens=rate and Tokens(rate, 0))]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +157,10 @@ def flood(rate=None):
     [
         (outlook(), 1000, 10),
         (outlook(flood()), 2000, 20),
+        (outlook(flood(cost=0.1)), 1100, 20),
+        (outlook(flood(cost=0.001)), 11_000, 20),
+        (outlook(flood(cost=0.1), level=2), 2567, 167),
+        (outlook(flood(cost=0.1), level=0), 1005, 10.6),
         (outlook(flood(rate=20)), 1250, 12.5),
         (outlook(flood(), own_rate=10), 10_000, 100),
         (outlook(own_rate=10, done_per_s=10), 1000, 100),

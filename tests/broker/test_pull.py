@@ -72,14 +72,14 @@ def test_idle_time_earns_a_tenant_nothing(rig):
     queue.submit_many(range(2000), tenant="early")
     served_by(hand, 30)
     queue.submit_many(range(1000), tenant="late")
-    assert abs(served_by(hand, 10)[b"late"] - 160) <= 10
+    assert abs(served_by(hand, 40)[b"late"] - 20 * 32) <= 32  # A turn is a batch.
 
 
 def test_draining_and_returning_earns_a_tenant_nothing(rig):
     hand, queue, shares = Hand(rig.url), rig.queue(), Counter()
     queue.submit_many(range(3000), tenant="steady")
     for _ in range(60):
-        if b"eager" not in rig.admin().most_waiting(2):
+        if b"eager" not in rig.waiting_by_tenant():
             queue.submit("big", tenant="eager", size=32)
         shares += served_by(hand, 1)
     assert shares[b"steady"] >= shares[b"eager"] > 0
@@ -178,7 +178,7 @@ def test_age_ttl_and_delay_count_from_the_inbox_entry(rig):
 @pytest.mark.parametrize("room", [1, 7, 64, 256])
 def test_many_tenants_take_turns_evenly_however_much_is_pulled(rig, room):
     hand, queue, served = Hand(rig.url, max_batch_size=16), rig.queue(), Counter()
-    lengths = {str(tenant).encode(): 1 + tenant % 12 for tenant in range(90)}
+    lengths = {str(tenant).encode(): 1 + 4 * (tenant % 12) for tenant in range(90)}
     for tenant, length in lengths.items():
         queue.submit_many(range(length), tenant=tenant)
     while tasks := hand.pull(room):
@@ -186,8 +186,8 @@ def test_many_tenants_take_turns_evenly_however_much_is_pulled(rig, room):
             assert number == served[task.tenant]
             served[task.tenant] += 1
             behind = [served[name] for name, length in lengths.items() if served[name] < length]
-            # A turn may run an eighth of a batch ahead of the next tenant's.
-            assert served[task.tenant] - min(behind, default=99) <= 1 + 16 // 8
+            # A turn is a batch, and a tenant's first may begin an eighth of one early.
+            assert served[task.tenant] - min(behind, default=99) <= 16 + 16 // 8
         hand.finish(tasks)
     assert served == lengths
     rig.assert_drained()

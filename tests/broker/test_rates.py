@@ -41,14 +41,14 @@ def test_what_is_handed_back_or_dies_with_its_worker_has_cost_nothing(rig, insid
 
 
 def test_a_task_above_a_seconds_worth_starts_alone_and_is_paid_off(rig, inside):
-    hand = Hand(rig.url, lease_s=10 * SLOW_S, rate_limit=0.01)
+    hand = Hand(rig.url, rate_limit=0.1)
     rig.queue().submit_many(range(3), size=10)
     first = pull(hand).tasks
     assert (inputs(first), pull(hand, started=first).tasks) == ([0], [])
-    assert 0.8 * SLOW_S < hand.upkeep_once() <= SLOW_S
-    pass_time(inside, hand, 0.8 * SLOW_S)
+    assert 70 < hand.upkeep_once() <= 100
+    pass_time(inside, hand, 70)
     assert pull(hand).tasks == []
-    pass_time(inside, hand, 0.2 * SLOW_S)
+    pass_time(inside, hand, 30)
     assert inputs(pull(hand).tasks) == [1]
 
 

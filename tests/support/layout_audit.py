@@ -195,7 +195,8 @@ def _indexes(keys, records):
             indexes[name] = set(map(as_text, content))
         elif name in ("delayed", "timers"):
             times = _table(keys, name).items()
-            indexes[name] = {(one, float(at)) for one, at in times if one.startswith("deadline ")}
+            others = ("job ", "account ")
+            indexes[name] = {(one, float(at)) for one, at in times if not one.startswith(others)}
     return {name: members for name, members in indexes.items() if members}
 
 

@@ -2,8 +2,10 @@
 --
 -- An account is part of a tenant's record. It has the device `seconds` and the `failures` of the recent
 -- past, which fade, and the `strikes` that decide whether the tenant is batched apart. For each priority
--- it has the `cost` of one unit of size in seconds, and the virtual time from which its next turn is `due`.
--- A tenant's turn moves that time on by the cost of what it takes, divided by its weight.
+-- it has the `cost` of one unit of size in seconds, the `size` on which that was measured, and the virtual
+-- time from which its next turn is `due`. A turn moves that time on by the cost of what it takes, divided
+-- by the tenant's weight. Its `credit` is virtual time that it has paid too much, and pays for its next turns.
+local constants = require('constants')
 local queue = require('lib/queue')
 local tenants = require('lib/tenants')
 
@@ -12,15 +14,14 @@ local accounts = {}
 local PRIORITIES = { [0] = 'high', 'normal', 'low' }
 -- An account is dropped once its tenant has had no task for so long.
 local KEPT_MS = 120000
-local HALF_LIFE_MS = 30000
 -- Each failure is a strike. Strikes also halve with every so many tasks that succeed.
-local MAX_STRIKES, FAILING_FROM, HALF_LIFE_TASKS = 4, 1.5, 128
--- How far one measurement moves a tenant's cost, and the cost of the queue's tasks in general.
-local OWN_GAIN, QUEUE_GAIN = 0.3, 0.1
+local MAX_STRIKES, HALF_LIFE_TASKS = 4, 128
+-- What is left of the weight of the older measurements of a cost, with each new one.
+local COST_KEPT = 0.9
 local FIRST_COST, LEAST_COST = 1e-3, 1e-7
 
 local function fading(q, account)
-  return 0.5 ^ (math.max(0, q.now - account.at) / HALF_LIFE_MS)
+  return 0.5 ^ (math.max(0, q.now - account.at) / constants.HALF_LIFE_MS)
 end
 
 local function read(q, name, level)
@@ -48,10 +49,13 @@ function accounts.cost(q, name, level)
   return own and own.cost or q.cost or FIRST_COST, own and own.cost and true
 end
 
--- How far before the clock a tenant may start. So one that has been idle goes before those with a
--- backlog, however many they are, and gains only the time of an eighth of a batch by that.
-function accounts.lead(q)
-  return (q.cost or FIRST_COST) * q.limits.max_batch_size / 8
+-- How far before the clock a tenant may start: the time of an eighth of a batch. So one that has been
+-- idle goes before those with a backlog, however many they are. The lead shrinks quickly for a tenant that
+-- brings more than that `size`, so that a few tasks also pass any number of backlogs that are new.
+function accounts.lead(q, size)
+  local eighth = q.limits.max_batch_size / 8
+  local excess = math.min(math.max(1, (size or 0) / eighth), 8)
+  return (q.cost or FIRST_COST) * eighth / excess ^ 2
 end
 
 function accounts.due(q, name, level)
@@ -59,26 +63,40 @@ function accounts.due(q, name, level)
   return own and own.due or -math.huge
 end
 
-function accounts.set_due(q, name, level, due)
-  select(2, open(q, name, level)).due = due
+-- Pay for a turn that starts at a virtual time. Returns when the next is due. Credit ends with the backlog.
+function accounts.pay(q, name, level, start, seconds, is_last)
+  local _, own = open(q, name, level)
+  local owed = seconds / tenants.weight(q, name) - (own.credit or 0)
+  own.due, own.credit = start + math.max(0, owed), owed < 0 and not is_last and -owed or nil
+  return own.due
 end
 
 function accounts.is_failing(q, name)
   local account = tenants.account(q, name)
-  return account and account.strikes * fading(q, account) >= FAILING_FROM
+  return account and account.strikes * fading(q, account) >= constants.FAILING_FROM
 end
 
 local function blend(old, new, gain)
   return math.max(LEAST_COST, old and old + gain * (new - old) or new)
 end
 
--- Record a worker's `Charge`, which scheduler/charges.py describes. Returns when the tenant is now due.
+-- A refund moves a turn no further than to the clock. The rest becomes credit if more tasks wait. Without
+-- that, a tenant whose costs vary would pay for each expensive batch, and get little back for a cheap one.
+local function correct(q, name, own, charge, clock)
+  local due = own.due or clock
+  local corrected = due + (charge.seconds - charge.estimate) / tenants.weight(q, name) - (own.credit or 0)
+  own.due = math.max(corrected, math.min(due, clock))
+  own.credit = own.due > corrected and tenants.total(q, name, 'unstarted') > charge.tasks and own.due - corrected or nil
+end
+
+-- Record a worker's `Charge`, which base/records.py describes. Returns when the tenant is now due.
 function accounts.charge(q, name, charge, clock)
   local account, own = open(q, name, charge.level)
-  own.due = (own.due or clock) + (charge.seconds - charge.estimate) / tenants.weight(q, name)
+  correct(q, name, own, charge, clock)
   if charge.size > 0 then
-    own.cost = blend(own.cost, charge.seconds / charge.size, OWN_GAIN)
-    q.cost = blend(q.cost, charge.seconds / charge.size, QUEUE_GAIN)
+    own.size = (own.size or 0) * COST_KEPT + charge.size
+    own.cost = blend(own.cost, charge.seconds / charge.size, charge.size / own.size)
+    q.cost = blend(q.cost, charge.seconds / charge.size, 1 - COST_KEPT)
     queue.set(q, 'cost', q.cost)
   end
   local strikes = account.strikes * 0.5 ^ (math.max(0, charge.tasks - charge.failures) / HALF_LIFE_TASKS)

@@ -7,7 +7,6 @@
 local accounts = require('lib/accounts')
 local lanes = require('lib/lanes')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
 
 local backlogs = {}
 
@@ -151,12 +150,11 @@ end
 -- at which that starts, and those seconds.
 function backlogs.pay(q, pull, backlog, size)
   local tenant, level = backlog.tenant, backlog.level
-  local start = math.max(accounts.due(q, tenant, level), pull.clocks[level] - accounts.lead(q))
+  local start = math.max(backlog.tag, accounts.due(q, tenant, level), pull.clocks[level] - accounts.lead(q))
   local seconds = size * accounts.cost(q, tenant, level)
-  backlog.tag, backlog.is_moved = start + seconds / tenants.weight(q, tenant), true
   backlog.is_empty = not backlogs.oldest(q, pull, backlog, true)
   backlog.is_out = backlog.is_empty
-  accounts.set_due(q, tenant, level, backlog.tag)
+  backlog.tag, backlog.is_moved = accounts.pay(q, tenant, level, start, seconds, backlog.is_empty), true
   return start, seconds
 end
 

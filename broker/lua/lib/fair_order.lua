@@ -15,7 +15,7 @@ local taking = require('lib/taking')
 local fair_order = {}
 
 local LOWER_SHARE, MAX_TURNS = 0.06, 100
-local STORED_FIELDS = { 'clock:0', 'clock:1', 'clock:2', 'credit:1', 'credit:2' }
+local STORED_FIELDS = { 'clock:0', 'clock:1', 'clock:2', 'credit:1', 'credit:2', 'turn_size' }
 local PULLED_AT = { [0] = 'pulled_at:0', 'pulled_at:1', 'pulled_at:2' }
 local ENDLESS = math.huge
 
@@ -166,7 +166,7 @@ function fair_order.take(q, pull, turn_size)
   end
   take_turns(q, pull, credits, turn_size)
   backlogs.write_tags(q, pull)
-  for index, value in ipairs({ pull.clocks[0], pull.clocks[1], pull.clocks[2], credits[1], credits[2] }) do
+  for index, value in ipairs({ pull.clocks[0], pull.clocks[1], pull.clocks[2], credits[1], credits[2], turn_size }) do
     if value ~= (tonumber(stored[index]) or 0) then
       queue.set(q, STORED_FIELDS[index], value)
     end

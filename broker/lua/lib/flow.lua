@@ -10,8 +10,8 @@ local flow = {}
 local call = redis.call
 
 -- A sample has its time, the tasks that had arrived and been completed by then, and whether any ran.
--- Last come the clocks of the fair order, one for each priority.
-local AT, ARRIVED, DONE, BUSY, CLOCKS = 1, 2, 3, 4, 5
+-- Then come the device seconds that had been charged, and the fair order's clock for each priority.
+local AT, ARRIVED, DONE, BUSY, SPENT, CLOCKS = 1, 2, 3, 4, 5, 6
 -- Heartbeats come about a second apart, and some a little sooner.
 local EVERY_MS, SHORT_MS, LONG_MS = 900, 5000, 10500
 -- With completions in fewer seconds than this, the short window says too little.
@@ -42,19 +42,19 @@ function flow.sample(q)
   local samples, running = read_samples(q), q.totals.running
   if not samples[1] or q.now - samples[#samples][AT] >= EVERY_MS then
     samples[#samples + 1] = {
-      q.now, q.totals.ended + running + flow.unstarted(q), completed(q), running > 0,
+      q.now, q.totals.ended + running + flow.unstarted(q), completed(q), running > 0, q.totals.device_us / 1e6,
       lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2),
     }
     queue.set(q, 'flow', cmsgpack.pack(samples))
   end
 end
 
--- How far a priority's clock has moved, and how many tasks were completed, since the first sample
+-- How far a priority's clock has moved, and how much device time was spent, since the first sample
 -- after a time. Nothing if that is too recent to tell.
 function flow.progress_since(q, level, since_ms)
   for _, sample in ipairs(read_samples(q)) do
     if sample[AT] >= since_ms and q.now - sample[AT] >= 2 * EVERY_MS then
-      return math.max(0, lanes.clock(q, level) - sample[CLOCKS + level]), math.max(0, completed(q) - sample[DONE])
+      return math.max(0, lanes.clock(q, level) - sample[CLOCKS + level]), math.max(0, q.totals.device_us / 1e6 - sample[SPENT])
     end
   end
 end
@@ -73,7 +73,8 @@ end
 
 -- Batches end in steps. So measure from one step, or from the start of work, to the last step: that
 -- leaves out an idle time before them, and the batch that runs now until it is overdue.
-local function completion_rate(samples, now)
+-- Returns the rates of completions and of device seconds.
+local function completion_rates(samples, now)
   local first, from, to, steps = #samples, nil, nil, 0
   while first > 1 and (now - samples[first][AT] < SHORT_MS or steps < ENOUGH_STEPS) do
     local sample, before = samples[first], samples[first - 1]
@@ -84,15 +85,17 @@ local function completion_rate(samples, now)
     end
     first = first - 1
   end
+  local overdue_ms = 0
   if not to or to[AT] - from[AT] < EVERY_MS then
-    return per_second(samples[first], samples[#samples], DONE)
+    from, to = samples[first], samples[#samples]
+  else
+    overdue_ms = math.max(0, now - to[AT] - (to[AT] - from[AT]) / (steps - 1))
   end
-  local step_ms = (to[AT] - from[AT]) / (steps - 1)
-  return per_second(from, to, DONE, math.max(0, now - to[AT] - step_ms))
+  return per_second(from, to, DONE, overdue_ms), per_second(from, to, SPENT, overdue_ms)
 end
 
--- The arrivals and the completions per second over the last 5 to 10 s. Either may be 0, and is nil
--- where it is unknown.
+-- The arrivals, the completions and the device seconds per second over the last 5 to 10 s. Each may be 0,
+-- and is nil where it is unknown.
 function flow.recent_rates(q)
   local samples = read_samples(q)
   local arrivals = arrival_rate(samples, q.now)
@@ -101,8 +104,8 @@ function flow.recent_rates(q)
   elseif not samples[1] or q.now - samples[1][AT] < EVERY_MS then
     return nil, nil
   end
-  samples[#samples + 1] = { q.now, false, completed(q) }
-  return arrivals, completion_rate(samples, q.now)
+  samples[#samples + 1] = { q.now, false, completed(q), false, q.totals.device_us / 1e6 }
+  return arrivals, completion_rates(samples, q.now)
 end
 
 return flow

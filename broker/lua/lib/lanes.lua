@@ -19,6 +19,8 @@ local call = redis.call
 lanes.SENDING = '{sending}'
 
 local LEVELS = { [0] = '0:', '1:', '2:' }
+-- The lengths at which a growing lane's lead is looked at again.
+local GROWN = { [8] = true, [32] = true, [128] = true }
 
 function lanes.key(q, scope, level, tenant)
   return q.prefix .. 'lane:' .. LEVELS[level] .. scope .. ' ' .. tenant
@@ -80,10 +82,15 @@ end
 
 -- A tenant joins a little before the clock, so that idle time earns it no more than that, unless it has
 -- yet to pay for what it took before. Among equals, arrival decides, and not the name.
-function lanes.join_turns(q, scope, level, tenant)
-  local turns, lead = lanes.turns_key(q, scope, level), accounts.lead(q)
-  local lateness = math.min(call('ZCARD', turns) * 1e-6, 0.4) * lead
-  call('ZADD', turns, 'NX', math.max(accounts.due(q, tenant, level), lanes.clock(q, level) - lead + lateness), tenant)
+local function first_tag(q, turns, level, tenant, size)
+  local lateness = math.min(call('ZCARD', turns) * 1e-5, 0.4)
+  return math.max(accounts.due(q, tenant, level), lanes.clock(q, level) - accounts.lead(q, size) * (1 - lateness))
+end
+
+-- `size` is what the tenant brings, where that is known.
+function lanes.join_turns(q, scope, level, tenant, size)
+  local turns = lanes.turns_key(q, scope, level)
+  call('ZADD', turns, 'NX', first_tag(q, turns, level, tenant, size), tenant)
   queue.signal(q, 'work')
   if scope ~= '' and not q.scopes[scope] then
     q.scopes[scope] = true
@@ -101,15 +108,20 @@ function lanes.charge(q, tenant, charge)
   end
 end
 
--- The tenant joins the turns if this is a new lane. Deferred tasks wake the workers too.
+-- The tenant joins the turns if this is a new lane. Deferred tasks wake the workers too. A backlog that
+-- comes in small pieces loses its lead as it grows, like one that comes at once.
 function lanes.add(q, entry, range)
   local options, scope = entry.options, lanes.scope_of(entry)
-  local key = lanes.key(q, scope, options.level, options.tenant)
-  local is_new = key ~= q.last_lane and call('EXISTS', key) == 0
+  local level, tenant, key = options.level, options.tenant, lanes.key(q, scope, options.level, options.tenant)
+  local members = 1 + (key == q.last_lane and q.last_members or call('ZCARD', key))
+  local size = members * range.count * options.size
   call('ZADD', key, '0', lanes.member(entry, range))
-  q.last_lane = key
-  if is_new or range.state == 'deferred' then
-    lanes.join_turns(q, scope, options.level, options.tenant)
+  q.last_lane, q.last_members = key, members
+  if members == 1 or range.state == 'deferred' then
+    lanes.join_turns(q, scope, level, tenant, size)
+  elseif GROWN[members] and size > q.limits.max_batch_size / 8 then
+    local turns = lanes.turns_key(q, scope, level)
+    call('ZADD', turns, 'XX', 'GT', first_tag(q, turns, level, tenant, size), tenant)
   end
 end
 

@@ -1,6 +1,7 @@
 -- How much tenants have waiting, at a cost that depends on neither their number nor their tasks'.
 --
 -- A backlog here is a sample of one tenant's lanes of one priority. broker/estimates.py describes its fields.
+local accounts = require('lib/accounts')
 local lanes = require('lib/lanes')
 local rates = require('lib/rates')
 local tenants = require('lib/tenants')
@@ -24,8 +25,9 @@ end
 
 -- With `before`, only the members that come before that one. Also returns the first scope that has any.
 function samples.backlog(q, scopes, level, tenant, before, max_members)
-  local backlog = { level = level, size = 0, tasks = 0, weight = tenants.weight(q, tenant) }
-  local tag, first_scope
+  q.clocks = q.clocks or { [0] = lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2) }
+  local backlog = { level = level, size = 0, tasks = 0, weight = tenants.weight(q, tenant), cost = (accounts.cost(q, tenant, level)) }
+  local clock, tag, first_scope = q.clocks[level], nil, nil
   for _, scope in ipairs(scopes) do
     local key = lanes.key(q, scope, level, tenant)
     local count = call('ZLEXCOUNT', key, '-', before and '(' .. before or '+')
@@ -40,7 +42,7 @@ function samples.backlog(q, scopes, level, tenant, before, max_members)
       tag, first_scope = tag or tonumber(call('ZSCORE', lanes.turns_key(q, scope, level), tenant)), first_scope or scope
     end
   end
-  backlog.turn = tag and math.max(0, tag - lanes.clock(q, level))
+  backlog.turn = (tag or math.max(accounts.due(q, tenant, level), clock)) - clock
   backlog.tokens = samples.tokens(q, rates.of_tenant(tenant))
   return backlog, first_scope
 end
