@@ -1,6 +1,7 @@
 """python -m benchmarks [NAME ...]: print a Markdown table, and fail if a target is missed."""
 
 import sys
+from functools import partial
 
 from . import (
     batch_keys,
@@ -14,6 +15,7 @@ from . import (
     generation,
     jobs,
     migration,
+    neighbours,
     operations,
     overlap,
     payloads,
@@ -60,6 +62,11 @@ BENCHMARKS = {
     "proxy": proxy.throughput,
     "proxy-limit": proxy.under_a_rate_limit,
     "flood": fairness.flood,
+    "neighbours": partial(neighbours.bad_neighbours, workers=1),
+    "fleet-neighbours": partial(neighbours.bad_neighbours, workers=3),
+    "weights": neighbours.weights,
+    "latency-target": neighbours.latency_target,
+    "embed-target": neighbours.latency_target_of_embed,
     "hand-back": recovery.hand_back,
     "kill": recovery.after_kill,
     "map": bulk.million_lines,

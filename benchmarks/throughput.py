@@ -20,7 +20,7 @@ from .bare_loop import bare_loop
 from .harness import Row, check, compare, interleave, spread, worker
 from .sending import Way, as_chains, as_job, as_rows, as_tasks, numbered
 
-_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def noop(url: str) -> Iterator[Row]:
@@ -163,7 +163,7 @@ def idle_rate_limits(url: str) -> Iterator[Row]:
 
 def embeddings(
     url: str,
-    name: str = _MODEL,
+    name: str = EMBEDDING_MODEL,
     device: str = "cpu",
     dtype: str = "float32",
     count: int = 512,
