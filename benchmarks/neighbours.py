@@ -111,7 +111,7 @@ def latency_target_of_embed(url: str) -> Iterator[Row]:
 def _beside_a_job(
     url: str, workers: int, what: str, flags: Sequence[str], rows: list[Any], query: object
 ) -> Iterator[Row]:
-    """The job runs by itself at first, and then beside four queries a second for each worker."""
+    """The job runs by itself at first, and then beside eight queries a second for each worker."""
     name, target = f"q{workers}", ("--latency-target-ms", str(_TARGET_MS))
     with (
         _served(url, name, workers, *flags, *target, OMP_NUM_THREADS="1") as queue,
@@ -119,8 +119,8 @@ def _beside_a_job(
         ThreadPoolExecutor(1) as pool,
     ):
         tasks = queue.submit_many(rows, priority="low", tenant="job")
-        time.sleep(_WARM_S + 4)
-        alone = [task.details for task in _ended(tasks)][len(_ended(tasks)) // 3 :]
+        time.sleep(3)
+        alone = _details(_ended(tasks))
         full_ms = statistics.median(one["run_ms"] for one in alone)
         usual = workers * statistics.median(
             1000 * one["batch_size"] / one["run_ms"] for one in alone
@@ -129,12 +129,12 @@ def _beside_a_job(
         done, began = len(_ended(tasks)), time.time()
         estimating = pool.submit(_expected_and_waited, tasks, usual)
         latencies_ms = _latencies_ms(queue, query, workers, _MEASURED_S)
-        seconds, served = time.time() - began, _ended(tasks)[done:]
+        seconds, served = time.time() - began, _details(_ended(tasks)[done:])
         estimated = estimating.result()
         sizes = {one.latency and one.latency.batch_size for one in admin.figures().workers.values()}
         check(len(served) + done < len(tasks), "a job that should still be running")
     p95_ms = statistics.quantiles(latencies_ms, n=20)[-1]
-    device_s = sum(task.details["run_ms"] / task.details["batch_size"] for task in served) / 1000
+    device_s = sum(one["run_ms"] / one["batch_size"] for one in served) / 1000
     share, rate = device_s / seconds / workers, len(served) / seconds
     yield Row(
         f"an urgent task's 95th percentile beside a job, {what}",
@@ -161,13 +161,12 @@ def _latencies_ms(queue: Queue, query: object, workers: int, seconds: float) -> 
     with ThreadPoolExecutor(16) as pool:
         while time.monotonic() < ends_at:
             calls.append(pool.submit(timed))
-            time.sleep(draw.expovariate(4 * workers))
+            time.sleep(draw.expovariate(8 * workers))
     return [call.result() for call in calls]
 
 
 @contextmanager
 def _served(url: str, name: str, workers: int, *flags: str, **variables: str) -> Iterator[Queue]:
-    variables["JITNEY_LOG_LEVEL"] = "critical"
     with ExitStack() as stack:
         for _ in range(workers):
             stack.enter_context(worker(url, name, *flags, **variables))
@@ -186,6 +185,12 @@ def _measure(tasks: list[Task], per_s: float) -> tuple[float, tuple[list[float],
 
 def _ended(tasks: list[Task]) -> list[Task]:
     return tasks[: bisect.bisect(tasks, False, key=lambda task: task.status() != "ok")]
+
+
+def _details(tasks: list[Task]) -> list[dict[str, Any]]:
+    for task in tasks:
+        task.result()
+    return [task.details for task in tasks]
 
 
 def _served_between(tasks: list[Task], began: float) -> list[float]:

@@ -143,6 +143,8 @@ class BatchScheduler(Scheduler):
 
     def record_round_trip(self, seconds: float, now: float) -> list[HeldTask]:
         self._pull_ahead.record_round_trip(seconds)
+        if self._chooser.latency:
+            self._chooser.latency.round_trips.add(seconds, now)
         began_at = max((one.began_at for one in self._open() if one.batches), default=now)
         batch_each = self._policy.usual_size * len(self._open())
         needed = self._pull_ahead.batches(now - began_at) * batch_each

@@ -5,6 +5,7 @@ its own, so its time can be measured and its failures stay its own. So does a te
 failing. All other tenants share batches.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -39,6 +40,8 @@ class BatchChooser:
         self._shared_s = 0.0
         """The time of the last shared batch that was not filled up."""
         self._filled_in_a_row = 0
+        self._unit_s = math.inf
+        """The time of the last batch, for each unit of its size."""
 
     def candidates(self, waiting: Iterable[HeldTask], now: float) -> Iterator[Candidate]:
         """Those that may leave, now or later, in their order. `waiting` is sorted by priority."""
@@ -50,7 +53,7 @@ class BatchChooser:
         own = found.pop(top, [])
         lower = [one for priority in sorted(found, reverse=True) for one in found[priority]]
         for one in lower:
-            seconds = sum(task.size * task.standing.cost_s for task in one.due)
+            seconds = sum(task.size * self._cost_s(task) for task in one.due)
             one.is_owed = self.shares.is_owed(one.tasks[0].priority, seconds)
         if own and not any(one.due for one in own) and any(one.due for one in lower):
             # Waiting for more would let a lower priority's batch start, and cost all of its time.
@@ -77,10 +80,16 @@ class BatchChooser:
         else:
             self.shares.forfeit(batch.priority)
         self.shares.earn(batch.priority, seconds, waiting)
+        self._unit_s = seconds / sum(part.size for part in batch.parts.values())
         if batch.is_shared and batch.filler is None:
             self._shared_s = seconds
         if self.latency:
             self.latency.record(batch, seconds, now)
+
+    def _cost_s(self, task: HeldTask) -> float:
+        """Until a tenant has run, its cost is a guess. One that is too high would keep it so."""
+        standing = task.standing
+        return standing.cost_s if standing.is_measured else min(standing.cost_s, self._unit_s)
 
     def _of_level(self, tasks: list[HeldTask], now: float) -> Iterator[Candidate]:
         policy = self._policy_for(tasks, now)

@@ -1,7 +1,8 @@
 """Keeps the batches of lower priorities short enough for `latency_target_ms`.
 
-An urgent task waits for the batch that runs, and then takes the time of its own batch. So a batch
-of a lower priority may take what the target leaves after the urgent one.
+An urgent task waits for the batch that runs, and then takes the time of its own batch. It also
+travels: two round trips bring it to the worker and its result back. So a batch of a lower priority
+may take what the target leaves after these.
 """
 
 import math
@@ -16,7 +17,7 @@ from .priorities import LEVELS
 RECENT_S = 20.0
 """A priority counts as in use for so long after its last task."""
 _USABLE = 0.9
-"""The rest of the target is left for the ways to and from Redis."""
+"""The rest of the target is left for what the worker cannot measure."""
 _LEAST_PART = 0.25
 """Lower priorities get at least this part of the target, however long urgent batches take."""
 _GAIN = 0.5
@@ -29,12 +30,13 @@ class LatencyTarget:
     def __init__(self, target_s: float) -> None:
         self._target_s = target_s
         self._seen_at = [-math.inf for _ in LEVELS]
-        self._latencies = [_Recent(200) for _ in LEVELS]
-        self._run_times = [_Recent(50) for _ in LEVELS]
-        self._single_times = _Recent(5)
+        self._latencies = [Recent(200) for _ in LEVELS]
+        self._run_times = [Recent(50) for _ in LEVELS]
+        self._single_times = Recent(5)
         """Those of the lower priorities' batches that had one task, which none can undercut."""
-        self._overruns = _Recent(20)
+        self._overruns = Recent(20)
         """How many times longer than expected the lower priorities' batches took."""
+        self.round_trips = Recent(50)
         self._costs_s: dict[tuple[bytes, int], float] = {}
         self._size: int | None = None
 
@@ -102,6 +104,7 @@ class LatencyTarget:
 
     def _budget_s(self, urgent: int, now: float) -> float:
         left_s = _USABLE * self._target_s - self._run_times[urgent].quantile(0.95, now)
+        left_s -= 2 * self.round_trips.quantile(0.9, now)
         return max(left_s, _LEAST_PART * self._target_s)
 
     def _single_s(self, now: float) -> float:
@@ -113,7 +116,7 @@ class LatencyTarget:
         return self._costs_s.get((task.tenant, task.priority)) or fleets_s
 
 
-class _Recent:
+class Recent:
     """The last few measurements of something, as long as they are recent."""
 
     def __init__(self, count: int) -> None:

@@ -109,3 +109,37 @@ def test_a_queue_that_does_not_exist_gets_one_line(rig):
     done = rig.cli("status", "typo")
     assert done.stdout.strip() == ""
     assert done.stderr == "warning: no queue named 'typo' exists; `jitney status` lists them\n"
+
+
+def test_it_tells_each_tenants_share_of_the_device_and_of_the_failures(rig):
+    rig.worker()
+    queue = rig.queue()
+    for task in queue.submit_many(["raise"] * 3, tenant="bad"):
+        until(lambda task=task: task.status() == "error")
+    queue.submit("sleep:0.5", tenant="slow").result(30)
+    bad, slow = map(state_of(rig)["tenants"].get, ("bad", "slow"))
+    assert (bad["failure_share"], bad["batched_apart"], bad["waiting"]) == (1, True, 0)
+    assert (slow["failure_share"], slow["batched_apart"]) == (0, False)
+    assert 0.5 < slow["device_share"] == pytest.approx(1 - bad["device_share"], abs=0.002)
+    table = rig.cli("status", COLUMNS="200").stdout
+    assert re.search(r"0 slow, \d+% of the device *\n", table)
+    assert re.search(r"0 bad, .*100% of the failures, batched apart", table)
+
+
+def test_it_tells_the_size_for_a_latency_target_and_why_that_cannot_be_met(rig):
+    rig.worker(latency_target_ms=50)
+    queue = rig.queue()
+    queue.submit("first", priority="high").result(30)
+    queue.submit_many(["sleep:0.2"] * 300, priority="low")
+
+    def obstructed():
+        queue.submit("urgent", priority="high").result(30)
+        (worker,) = rig.figures().workers.values()
+        return "lower priority" in worker.latency.obstacle
+
+    until(obstructed)
+    report = state_of(rig)["latency"]["w0"]
+    assert (report["target_ms"], report["priority"], report["batch_size"]) == (50, "high", 2)
+    assert report["p95_ms"] > 50
+    table = rig.cli("status", COLUMNS="250").stdout
+    assert "batches of 2; it cannot be met, since a single task of a lower priority takes" in table

@@ -48,34 +48,62 @@ def test_behind_100000_tasks_another_tenant_and_a_high_priority_start_within_3_b
     assert [after_the_running_one[text] for text in ("b", "plain", "urgent")] == [5, 1, 1]
 
 
-def test_low_priority_keeps_its_5_percent(rig):
+def device_ms(tasks, size=1):
+    """The time of their batches, as far as it falls to them."""
+    ran = [task.details for task in tasks if task.result(60)]
+    return sum(size * one["run_ms"] / one["batch_size"] for one in ran)
+
+
+def test_low_priority_keeps_its_5_percent_of_the_time_though_its_inputs_cost_more(rig):
+    queue = rig.queue()
+    low = queue.submit_many(["sleep:0.02"] * 100, priority="low")
+    high = queue.submit_many(["sleep:0.01"] * 400, priority="high")
+    rig.worker(max_batch_size=1)
+    high_ms = device_ms(high)
+    before_the_last = "".join(text[-1] for text in rig.seen()).rstrip("2").count("2")
+    low_ms = device_ms(low[:before_the_last])
+    assert 0.05 <= low_ms / (low_ms + high_ms) <= 0.08
+
+
+def test_low_priority_runs_though_batches_take_next_to_no_time(rig):
     queue = rig.queue()
     queue.submit_many(["low"] * 1000, priority="low")
     last = queue.submit_many(["high"] * 4000, priority="high")[-1]
     rig.worker()
     last.result(60)
-    assert 0.05 <= rig.seen()[:4000].count("low") / 4000 <= 0.08
+    assert 0 < rig.seen()[:4000].count("low") < 1000
 
 
-def test_three_backlogged_tenants_get_equal_shares_across_two_workers(rig):
-    queue, sizes = rig.queue(), {"a": 1, "b": 2, "c": 8}
+def test_three_backlogged_tenants_get_equal_time_across_two_workers(rig):
+    queue = rig.queue()
+    kinds = {"a": ("sleep:0.002", 1), "b": ("sleep:0.01", 1), "c": ("sleep:0.02", 4)}
     for name in ("one", "two"):
-        rig.worker(name=name, option="batch_s=0.005")
-        rig.block(queue, name, instance=f"{name}/0")
-    firsts = [
-        queue.submit_many([t] * (6000 // size), tenant=t, size=size)[:200]
-        for t, size in sizes.items()
-    ]
+        rig.worker(name=name, max_batch_size=4)
+        rig.block(queue, name, instance=f"{name}/0", tenant="gates")
+    sent = {
+        tenant: queue.submit_many([text] * 2000, tenant=tenant, size=size)
+        for tenant, (text, size) in kinds.items()
+    }
     for name in ("one", "two"):
         rig.open(name)
-    until(lambda: sum(sizes.get(text, 0) for text in rig.seen()) > 12_000)
-    shares = Counter()
-    for text in rig.seen():
-        if shares.total() < 12_000:
-            shares[text] += sizes.get(text, 0)
-    assert all(abs(shares[tenant] - 4000) <= 0.05 * 4000 for tenant in sizes), shares
-    served = [task for tasks in firsts for task in tasks if task.result(30)]
-    assert {task.details["instance"] for task in served} == {"one/0", "two/0"}
+    sent["b"][300].result(60)
+    seen = Counter(rig.seen())
+    ms = [device_ms(sent[tenant][: seen[text]], size) for tenant, (text, size) in kinds.items()]
+    assert ms == pytest.approx([sum(ms) / 3] * 3, rel=0.1)
+    assert {task.details["instance"] for task in sent["b"][:200]} == {"one/0", "two/0"}
+
+
+def test_an_urgent_task_passes_a_staged_batch_and_runs_by_itself(rig):
+    rig.worker(max_batch_size=4)
+    queue = rig.queue()
+    rig.block(queue, priority="low")
+    bulk = queue.submit_many(["bulk"] * 12, priority="low")
+    until(lambda: rig.consumers() == {"w0/0": -1})
+    queue.submit("urgent", priority="high")
+    until(lambda: rig.consumers() == {"w0/0": 0})
+    rig.open()
+    bulk[-1].result(30)
+    assert rig.journal()[1:] == [["urgent"], *[["bulk"] * 4] * 3]
 
 
 def test_a_worker_that_joins_late_takes_over_what_a_busy_one_held(rig):
