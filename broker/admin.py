@@ -14,7 +14,7 @@ from .celery.backlog import Backlog
 from .dead_letters import DeadLetter
 from .figures import Figures, ReloadProgress
 from .keys import Keys
-from .limits import Limits, decode_limits
+from .limits import TENANT_TABLES, Limits, decode_limits
 from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
@@ -71,15 +71,15 @@ class QueueAdmin:
         """Those that have tasks, or had some lately. `now` is on Redis's clock."""
         return read_tenants(self._read_hash(self._keys.tenants), 1000 * now)
 
-    def tenant_tables(self, limits: Limits) -> tuple[dict[bytes, float], dict[bytes, float]]:
-        """The tenants' weights and their rate limits, where these limits put them in force."""
-        in_force = limits.weighted or limits.tenant_rates
+    def tenant_tables(self, limits: Limits) -> dict[str, dict[bytes, float]]:
+        """Each setting that names tenants, where these limits put it in force."""
+        in_force = limits.weighted or limits.tenant_rates or limits.budget_period
         stored = sorted(self._read_hash(self._keys.tenant_settings).items()) if in_force else []
 
         def table(start: bytes) -> dict[bytes, float]:
             return {name[len(start) :]: float(n) for name, n in stored if name.startswith(start)}
 
-        return table(b"weight "), table(b"rate ")
+        return {setting: table(f"{word} ".encode()) for setting, word in TENANT_TABLES.items()}
 
     def ended_so_far(self) -> int:
         """How many tasks have ended, over all workers. Its growth is the queue's rate."""

@@ -40,6 +40,8 @@ class Route(msgspec.Struct, frozen=True, omit_defaults=True):
     celery: bool = False
     job_ended: bool = False
     """Only in an outbox: the message is the notice of a job."""
+    of_job: bool = False
+    """The chain's tasks are rows of a job."""
 
 
 class Times(msgspec.Struct, frozen=True, omit_defaults=True):

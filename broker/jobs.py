@@ -28,6 +28,8 @@ class JobStatus(TypedDict):
     """That of all its outputs so far. It is left out if they have none, or several."""
     error: NotRequired[str]
     """Why jitney has stopped the job, if it has."""
+    paused_until: NotRequired[str]
+    """While its tenant is over a budget: when the period ends, in ISO 8601."""
 
 
 class JobInfo(NamedTuple):

@@ -35,6 +35,9 @@ class Keys:
     def job(self, job_id: str) -> str:
         return f"{self.prefix}job:{job_id}"
 
+    def usage(self, day: int) -> str:
+        return f"{self.prefix}usage:{day}"
+
     def worker(self, worker: bytes) -> bytes:
         return f"{self.prefix}worker:".encode() + worker
 

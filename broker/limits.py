@@ -8,6 +8,14 @@ import msgspec
 from ..config import QueueSettings
 from ..config.built_ins import BUILT_INS
 
+TENANT_TABLES = {
+    "tenant_rate_limits": "rate",
+    "tenant_weights": "weight",
+    "tenant_token_budgets": "tokens",
+    "tenant_device_budgets_s": "device",
+}
+"""The settings that name tenants, each with the word that its fields in Redis begin with."""
+
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     """What Redis holds of a queue's settings. Scripts read it as `q.limits`, less its defaults."""
@@ -22,6 +30,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     result_ttl_ms: int
     dead_ttl_ms: int
     job_ttl_ms: int
+    usage_ttl_ms: int
     celery: bool = False
     built_in: str = ""
     """Empty for a user's own handler."""
@@ -34,9 +43,12 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     provisional: bool = False
     """They are those of a worker that is still loading."""
     refuses_mixed_versions: bool = False
+    budget_period: str | None = None
+    """None unless a tenant has a budget."""
 
 
 def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool = False) -> Limits:
+    has_budgets = settings.tenant_token_budgets or settings.tenant_device_budgets_s
     return Limits(
         max_queue_size=settings.max_queue_size,
         max_tenant_share=settings.max_tenant_share,
@@ -48,6 +60,8 @@ def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool =
         result_ttl_ms=round(settings.result_ttl_s * 1000),
         dead_ttl_ms=round(settings.dead_ttl_s * 1000),
         job_ttl_ms=round(settings.job_ttl_s * 1000),
+        usage_ttl_ms=round(settings.usage_ttl_s * 1000),
+        budget_period=settings.budget_period if has_budgets else None,
         celery=celery,
         built_in=settings.handler if settings.handler in BUILT_INS else "",
         weighted=bool(settings.tenant_weights),
@@ -65,11 +79,10 @@ def decode_limits(stored: bytes) -> Limits:
 
 def encode_tenant_settings(settings: QueueSettings) -> bytes:
     """The fields and values of the hash `tenant_settings`, as a flat JSON list."""
-    tables = {"weight": settings.tenant_weights, "rate": settings.tenant_rate_limits}
     flat = [
         word
-        for setting, table in tables.items()
-        for tenant, value in table.items()
-        for word in (f"{setting} {tenant}", str(value))
+        for setting, start in TENANT_TABLES.items()
+        for tenant, value in getattr(settings, setting).items()
+        for word in (f"{start} {tenant}", str(value))
     ]
     return json.dumps(flat).encode()

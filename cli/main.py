@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _COMMANDS = (
     *("worker", "try", "demo", "submit", "map", "status", "task", "queue", "scale", "reload"),
-    *("job", "dead", "key", "gateway", "exporter", "migrate"),
+    *("job", "dead", "usage", "key", "gateway", "exporter", "migrate"),
 )
 """Each is a module here, with a Typer named `app`."""
 

@@ -55,12 +55,12 @@ def purge(
 
 @app.command()
 def delete(queue: QueueName, yes: Yes = False, redis_url: RedisUrl = None) -> None:
-    """Delete a queue that no worker serves, with its tasks, chains, results and dead letters."""
+    """Delete a queue that no worker serves, with its tasks, results, dead letters and usage."""
     with inspected(queue, redis_url) as known:
         _refuse_if_served(known, queue)
         deletion = Deletion(known)
         if not yes:
-            action = f"delete the queue {queue!r} with its tasks, results and dead letters"
+            action = f"delete the queue {queue!r} with its tasks, results, dead letters and usage"
             confirm(yes, action + deletion.foresee().besides())
             _refuse_if_served(known, queue)  # One may have started while the question was open.
         typer.echo(f"Deleted the queue {queue!r}, and cancelled {deletion.run()}.")

@@ -172,7 +172,7 @@ def _reload(progress: ReloadProgress | None) -> State | None:
 
 def _limits(admin: QueueAdmin, limits: Limits) -> dict[str, Any]:
     """The limits under the names of their settings."""
-    weights, rates = admin.tenant_tables(limits)
+    tables = admin.tenant_tables(limits).items()
     return {
         "max_queue_size": limits.max_queue_size,
         "max_tenant_share": limits.max_tenant_share,
@@ -182,8 +182,8 @@ def _limits(admin: QueueAdmin, limits: Limits) -> dict[str, Any]:
         "result_ttl_s": limits.result_ttl_ms / 1000,
         "dead_ttl_s": limits.dead_ttl_ms / 1000,
         "rate_limit": limits.rate_limit or None,
-        "tenant_rate_limits": {_text(name): rate for name, rate in rates.items()},
-        "tenant_weights": {_text(name): weight for name, weight in weights.items()},
+        "budget_period": limits.budget_period,
+        **{name: {_text(tenant): n for tenant, n in table.items()} for name, table in tables},
     }
 
 

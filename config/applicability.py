@@ -27,6 +27,10 @@ _USES = {
         lambda queue: queue.handler in BUILT_INS and not queue.is_remote,
     ),
     "hook_threads": _Use("preprocess and postprocess", lambda queue: queue.has_hooks),
+    "tenant_token_budgets": _Use(
+        "embed, rerank, generate and proxy, which count tokens",
+        lambda queue: queue.handler in ("embed", "rerank", "generate", "proxy"),
+    ),
     "max_num_tokens": _GENERATE,
     "capacity_policy": _GENERATE,
     "enable_block_reuse": _GENERATE,

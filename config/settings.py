@@ -15,6 +15,7 @@ from .values import (
     Amounts,
     Count,
     Positive,
+    Tokens,
     Version,
     items,
     lower,
@@ -27,7 +28,8 @@ from .values import (
 MAX_INPUT_BYTES = 500 * 2**20
 """The highest max_input_bytes. Redis drops a connection that sends over 512 MiB in one piece."""
 
-_JOB_TTL_S = 7 * 24 * 3600
+_DAY_S = 24 * 3600
+_JOB_TTL_S = 7 * _DAY_S
 MAX_CONCURRENCY = 1024
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 _Keys = Annotated[tuple[str, ...], Field(min_length=1)]
@@ -144,6 +146,12 @@ class QueueSettings(_Group):
     """The most size that starts each second, over all workers."""
     tenant_rate_limits: Amounts = {}
     """TENANT=RATE, the same for one tenant. The tenant * stands for each other one."""
+    tenant_token_budgets: Annotated[dict[str, Tokens], BeforeValidator(table)] = {}
+    """TENANT=TOKENS that it may use in a period, prompts included. * is each other tenant."""
+    tenant_device_budgets_s: Annotated[dict[str, Amount], BeforeValidator(table)] = {}
+    """TENANT=SECONDS of device time that it may use in a period. * is each other tenant."""
+    budget_period: Annotated[Literal["month", "day"], BeforeValidator(lower)] = "month"
+    """month or day, in UTC."""
     resources: Amounts = {}
     """What one batch holds on its device, as NAME=AMOUNT."""
     weight: Positive = 1
@@ -162,6 +170,8 @@ class QueueSettings(_Group):
     """How long results and ids are kept."""
     dead_ttl_s: Positive = 7 * 24 * 3600
     """How long dead letters are kept."""
+    usage_ttl_s: Positive = 400 * _DAY_S
+    """How long a day's totals by tenant are kept after that day."""
     job_ttl_s: Positive = _JOB_TTL_S
     """How long a job is kept after it ends."""
     max_job_bytes: Count = 2**30
@@ -231,6 +241,16 @@ class QueueSettings(_Group):
             raise ValueError(
                 "resources gives an instance a turn for one batch, so it cannot go with "
                 f"{self.batches_at_once} batches at once; drop one of the two"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _usage_outlasts_the_period(self) -> Self:
+        has_budgets = self.tenant_token_budgets or self.tenant_device_budgets_s
+        if has_budgets and self.budget_period == "month" and self.usage_ttl_s < 30 * _DAY_S:
+            raise ValueError(
+                "a month's budget is checked against the usage of all its days, "
+                f"so usage_ttl_s must be at least {30 * _DAY_S}"
             )
         return self
 

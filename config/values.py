@@ -102,6 +102,7 @@ def _not_boolean(value: Any) -> Any:
 
 # The upper bounds keep every figure exact in Lua, whose numbers are doubles.
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
+Tokens = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(ge=0.001, le=1e9), BeforeValidator(_not_boolean)]
 Amounts = Annotated[dict[str, Positive], BeforeValidator(table)]

@@ -1,8 +1,11 @@
 """Every error leaves the gateway in one shape, OpenAI's, with a status that says whose it is."""
 
 import json
+import math
 import re
+import time
 from collections.abc import Mapping
+from datetime import datetime
 from http import HTTPStatus
 from typing import Any
 
@@ -20,6 +23,7 @@ from .access.record import current_request
 log = structlog.get_logger()
 
 RETRY_LATER = {"Retry-After": "1"}
+_FINAL = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PROMPT_TOO_LONG = re.compile(r"the prompt has \d+ (?:tokens|characters)\b.*, but \D+(\d+) tokens")
 """How `generate` says so. The number is the limit."""
@@ -111,6 +115,11 @@ def explain(error: Exception) -> ApiError:
         case errors.QueueFull():
             full = "Redis is at its maxmemory" if error.code == "redis_full" else str(error)
             return ApiError(429, error.code, full, headers=RETRY_LATER)
+        case errors.TaskRejected(code="over_budget"):
+            ends = datetime.fromisoformat(str(error).rpartition(" ")[2]).timestamp()
+            # OpenAI's clients would try again at once, since they ignore a wait of over a minute.
+            headers = {"Retry-After": str(max(1, math.ceil(ends - time.time())))}
+            return ApiError(429, error.code, str(error), headers=headers | _FINAL)
         case errors.TaskRejected():
             return ApiError(409 if error.code == "id_conflict" else 400, error.code, str(error))
         case errors.TaskNotFound():
@@ -128,7 +137,7 @@ def explain(error: Exception) -> ApiError:
             return ServerRefusal(error.code, error.message)
         case errors.TaskFailed():
             # The worker has made what attempts were due; OpenAI's clients would add their own.
-            return ApiError(502, error.code, str(error), headers={"x-should-retry": "false"})
+            return ApiError(502, error.code, str(error), headers=_FINAL)
         case errors.TaskCancelled():
             return ApiError(409, "cancelled", str(error))
         case errors.StreamRestarted():

@@ -22,7 +22,7 @@ class NoRoom(NamedTuple):
 
     serial: int
     is_whole_queue: bool
-    """If not, only their tenant has filled its share."""
+    """If not, only their tenant has filled its share, or has used up a budget."""
 
 
 def origin_of(source: str, message: Message) -> Origin:
@@ -56,7 +56,7 @@ def next_stage(source: str, message: Message) -> NewEntry:
         options.inherited(codec=message.fields()["codec"], then=options.then[1:]),
         message.outputs,
         traceparents=message.traceparents,
-        route=Route(origin, stage),
+        route=Route(origin, stage, of_job=message.route.of_job),
         first=message.first,
         total=message.total,
         more={"serial": message.serial},

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from jitney import TaskRejected
 from jitney.broker.celery.lists import Lists
 from support.celery_rig import await_listening, message, own_rig
 from support.servers import free_port, tls_listener
@@ -88,6 +89,13 @@ def test_sigkill_at_each_step_loses_nothing_and_doubles_nothing(rig):
     until(lambda: not broker.redis.exists("q") and not broker.redis.keys("jitney:*"))
     assert rig.figures().dead == 7
     until(lambda: not rig.inside().claims())
+
+
+def test_a_task_of_a_tenant_that_is_over_its_budget_fails_with_the_periods_end(rig):
+    rig.bridged(tenant_device_budgets_s="a=0")
+    result = rig.producer().send_task("t", ["x"], queue="q", headers={"jitney_tenant": "a"})
+    with pytest.raises(TaskRejected, match=r"the period ends at \d+-\d+-01T00:00:00Z"):
+        result.get(60)
 
 
 def test_messages_stay_in_celerys_lists_while_the_queue_is_full(rig):

@@ -50,5 +50,5 @@ def test_a_repeated_flag_keeps_the_entries_of_each(rig):
     flags = "--tenant-weights=a=2,b=3", "--tenant-weights=c=4"
     rig.worker("q=support.handlers:echo", *flags, wait=False).await_serving()
     rig.await_heartbeat()
-    weights, _ = rig.admin().tenant_tables(rig.figures().limits)
+    weights = rig.admin().tenant_tables(rig.figures().limits)["tenant_weights"]
     assert weights == {b"a": 2, b"b": 3, b"c": 4}

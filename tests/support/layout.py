@@ -39,7 +39,7 @@ RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 _KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters"}
 _KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
-_KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers"}
+_KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers", "usage"}
 _READ_RECORDS = """
 local records = {}
 for index, key in ipairs(KEYS) do
@@ -133,6 +133,13 @@ class Inside:
     def stored_for_deliveries(self):
         """What tells workers that results wait to be taken to another queue."""
         return self._names_starting("outbox")
+
+    def usage_expiries_s(self):
+        return [self._expiry_s(name) for name in self._names_starting("usage:")]
+
+    def usage_bytes(self):
+        keys = map(self._key, self._names_starting("usage:"))
+        return sum(self._redis.memory_usage(key, samples=0) for key in keys)
 
     def stored_for_jobs(self):
         return {name for name in self.key_names() if "job" in name}
@@ -362,6 +369,17 @@ class Inside:
     def pass_time_for_rate_limits(self, seconds):
         self._lower_scores("buckets", seconds * 1e6)
         self._lower_scores("throttled", seconds * 1e3)
+
+    def move_usage_back(self, days):
+        """As if all that has been used so far had been used so many days earlier."""
+        for day in sorted(int(name[6:]) for name in self._names_starting("usage:")):
+            self._redis.rename(self._key(f"usage:{day}"), self._key(f"usage:{day - days}"))
+        self._redis.hincrby(self._key("state"), "first_usage_day", -days)
+
+    def pass_budget_period(self):
+        self.move_usage_back(31)
+        self._lower_scores("throttled", 31 * 86_400_000)
+        self._redis.hset(self._key("state"), "rows_paused_until", 1)
 
     def pass_time_for_deliveries(self, seconds):
         """Age the results that wait for other queues. The lease of a forwarder does not age."""

@@ -46,7 +46,7 @@ for _, key in ipairs(call('KEYS', ARGV[1])) do
     end
   elseif kind == 'job' and stored == 'hash' then
     local job = cmsgpack.unpack(call('HGET', key, 'head'))
-    content = { job.tenant, job.state == 'running' and job.unfed or 0 }
+    content = { job.tenant, job.state == 'running' and job.unfed or 0, job.paused_until }
   elseif kind == 'state' or kind == 'tenants' then
     content = call('HGETALL', key)
   elseif stored == 'zset' then
@@ -95,6 +95,7 @@ def assert_consistent(redis, prefix, pattern):
     _check_totals(keys, implied)
     _check_turns(keys)
     _check_ids(keys, records)
+    _check_usage(keys)
     runs = {
         f"{name}.{one.get('run')}" for name, entry in records.items() for one in entry["ranges"]
     }
@@ -240,6 +241,18 @@ def _check_ids(keys, records):
         name, _, offset = as_text(address).rpartition(".")
         (one,) = (one for one in records[name]["ranges"] if int(offset) in offsets(one))
         assert expires_ms == (-1 if one["state"] in UNENDED else one["expires"]), task_id
+
+
+def _check_usage(keys):
+    """Each day's totals expire, and upkeep will look at each job that waits for a budget."""
+    state = _table(keys, "state")
+    for day, totals in _under("usage:", keys).items():
+        assert totals.expires_ms > 0, day
+        assert int(day) >= int(state["first_usage_day"]), day
+    jobs = {name: one.content for name, one in _under("job:", keys).items() if ":" not in name}
+    paused = {f"job {name}": rows for name, (_, rows, *until) in jobs.items() if until}
+    assert paused.keys() <= _table(keys, "throttled").keys() | _table(keys, "timers").keys()
+    assert sum(paused.values()) == int(state.get("paused_rows", 0))
 
 
 def _under(start, keys):

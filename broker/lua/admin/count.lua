@@ -32,6 +32,12 @@ local function orphans(q)
   return count, oldest
 end
 
+-- The rows of jobs that wait for a budget count as delayed, so that an autoscaler starts no worker for them.
+local function paused_rows(q)
+  local stored = call('HMGET', q.state, 'paused_rows', 'rows_paused_until')
+  return q.now < (tonumber(stored[2]) or 0) and tonumber(stored[1]) or 0
+end
+
 local function oldest_waiting(q)
   local sent = call('XRANGE', q.prefix .. 'tasks', '-', '+', 'COUNT', '1')[1]
   local member = queue.first_of(q.prefix .. 'by_age:waiting')
@@ -43,7 +49,7 @@ end
 return script.run(KEYS, ARGV, function(q)
   local totals, live = q.totals, workers.live_with(q, 'counts')
   local orphaned, orphaned_since = orphans(q)
-  local delayed = call('ZCOUNT', q.prefix .. 'delayed', '(' .. queue.integer(q.now), '+inf')
+  local delayed = call('ZCOUNT', q.prefix .. 'delayed', '(' .. queue.integer(q.now), '+inf') + paused_rows(q)
   local overdue = not live[1] and call('ZCOUNT', q.prefix .. 'outboxes', '-inf', queue.integer(q.now - OVERDUE_MS)) or 0
   local arrivals_per_s, done_per_s = flow.recent_rates(q)
   local figures = {

@@ -12,9 +12,10 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
     return {}
   end
   local options, row_options, metadata = blobs(), blobs(), blobs()
-  local fault = admission.fault_of(q, entries.decode_options(q, options))
-  if fault then
-    return { 'invalid_task', fault }
+  local decoded = entries.decode_options(q, options)
+  local fault, over = admission.fault_of(q, decoded), q.limits.budget_period and require('lib/budgets').check(q, decoded.tenant)
+  if fault or over then
+    return fault and { 'invalid_task', fault } or { 'over_budget', over.message }
   end
   jobs.remove_expired(q)
   fault = select(2, jobs.create(q, args.id, options, row_options, metadata))

@@ -123,6 +123,10 @@ local function admit_neighbours(q, entry, sent, rules, outcome, first, count)
   end
   local admitted = count
   if not rules.is_unlimited then
+    local over = q.limits.budget_period and require('lib/budgets').check(q, entry.options.tenant)
+    if over then
+      return refuse(outcome, first, count, 'over_budget', over.message)
+    end
     q.admitted = q.admitted or { all = 0, by_tenant = {} }
     local room, why, is_whole_queue = room_for(q, entry, count, rules.is_delivery)
     local by_tenant, tenant = q.admitted.by_tenant, entry.options.tenant
@@ -185,7 +189,7 @@ end
 -- `admitted`, and the `refusals` in order, each with `first`, `count`, `code` and `message`.
 --
 -- The rules are: `checks_options`, for a producer's own; `is_delivery`, for what comes from an outbox;
--- `is_unlimited`, to ignore max_queue_size; `takes_over_ids`, to make a new task under an id that is
+-- `is_unlimited`, to ignore max_queue_size and budgets; `takes_over_ids`, to make a new task under an id that is
 -- taken; and `skip`, a count of the first tasks to pass over.
 function admission.admit(q, sent, rules)
   local entry = admission.open(q, sent)

@@ -28,6 +28,15 @@ local function needs_entry(q, job)
   return not (head and entries.has(head, { waiting = true })) and may_have_more(q, job)
 end
 
+-- A job pauses while its tenant is over a budget, and goes on once it is not.
+local function is_paused(q, job)
+  local over = q.limits.budget_period and require('lib/budgets').check(q, job.tenant)
+  if over or job.paused_until then
+    jobs.set_pause(q, job, over)
+  end
+  return over
+end
+
 local function admit_next(q, job)
   local inputs, row = jobs.pop_entry(q, job)
   if not inputs then
@@ -50,7 +59,10 @@ end
 -- Admit a job's next entry if it needs one. Returns what lib/admission.lua does, or nil.
 function job_rows.feed(q, id)
   local job, outcome = jobs.read(q, id), nil
-  while job and needs_entry(q, job) do
+  if job and job.paused_until and is_paused(q, job) then
+    return
+  end
+  while job and needs_entry(q, job) and not is_paused(q, job) do
     if outcome and queue.page_is_full(q) then -- The entries so far were all refused.
       queue.schedule(q, q.prefix .. 'timers', { 'job ' .. id }, q.now)
       break

@@ -45,7 +45,8 @@ local function add_bytes(q, field, change)
 end
 
 local function totals_of(job)
-  return { unfed = job.state == 'running' and job.unfed or 0, bytes = job.bytes, expires = job.expires }
+  local unfed = job.state == 'running' and job.unfed or 0
+  return { unfed = unfed, paused = job.paused_until and unfed or 0, bytes = job.bytes, expires = job.expires }
 end
 
 -- Nil if the job is unknown or has expired. The script's end stores it if it has changed.
@@ -60,6 +61,19 @@ end
 
 function jobs.touch(q, job)
   q.jobs[job.id].is_changed = true
+end
+
+-- Pause a job for what lib/budgets.lua says it is `over`, or with nil, end its pause. It waits among the
+-- throttled lanes, which upkeep looks at when their time has come, or when the tenants' settings change.
+function jobs.set_pause(q, job, over)
+  if over then
+    queue.schedule(q, q.prefix .. 'throttled', { 'job ' .. job.id }, over.ends_ms)
+    queue.set(q, 'rows_paused_until', integer(over.ends_ms))
+  else
+    call('ZREM', q.prefix .. 'throttled', 'job ' .. job.id)
+  end
+  job.paused_until, job.older, job.newer = over and over.ends, nil, nil
+  jobs.touch(q, job)
 end
 
 -- From now on, the job lasts for job_ttl_s, or if it has ended, for its own result_ttl if that is less.
@@ -88,6 +102,9 @@ function jobs.save(q, job)
   call('HSET', jobs.key(q, job.id), 'head', cmsgpack.pack(job))
   queue.count(q, 'unfed', after.unfed - before.unfed)
   tenants.count(q, job.tenant, 'unstarted', after.unfed - before.unfed)
+  if after.paused ~= before.paused then
+    call('HINCRBY', q.state, 'paused_rows', integer(after.paused - before.paused))
+  end
   add_bytes(q, job.id, after.bytes - before.bytes)
   add_bytes(q, ' ' .. job.tenant, after.bytes - before.bytes)
   if after.expires or before.expires then
@@ -238,12 +255,12 @@ end
 -- What `Job.status` returns, as JSON.
 function jobs.status(q, job)
   local ended, eta_s = job.ok + job.failed, job.ended and 0 or cjson.null
-  if job.state == 'running' and job.older and ended > job.older.ended and queue.is_served(q) then
+  if job.state == 'running' and not job.paused_until and job.older and ended > job.older.ended and queue.is_served(q) then
     eta_s = math.ceil((job.total - ended) * (q.now - job.older.at) / (ended - job.older.ended) / 100) / 10
   end
   return cjson.encode({
     id = job.id, state = job.state, total = job.total, ok = job.ok, failed = job.failed, eta_s = eta_s,
-    model_version = job.model_version or nil, error = job.error,
+    model_version = job.model_version or nil, error = job.error, paused_until = job.paused_until,
   })
 end
 
@@ -266,6 +283,9 @@ function jobs.finish(q, job, state, reason)
   end
   if job.fed > 0 then
     queue.schedule(q, q.prefix .. 'timers', { 'job ' .. job.id }, q.now)
+  end
+  if job.paused_until then
+    jobs.set_pause(q, job, nil)
   end
   job.state, job.error, job.ended, job.failed = state, reason, q.now, job.total - job.ok
   call('UNLINK', jobs.key(q, job.id, 'entries'))

@@ -141,7 +141,7 @@ function lanes.throttle(q, scope, level, tenant, wait_ms)
   end
 end
 
--- The scope, level and tenant of a member of `throttled`. Nothing for '', which is the whole queue.
+-- The scope, level and tenant of a member of `throttled`. Nothing for a job, or for '', the whole queue.
 function lanes.read_throttled(member)
   local level, scope, tenant = string.match(member, '^(%d):([^ ]*) (.*)$')
   return scope, tonumber(level), tenant

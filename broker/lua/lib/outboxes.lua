@@ -109,9 +109,10 @@ end
 
 -- A message as broker/outboxes/messages.py reads it.
 function outboxes.reply_for(header, data)
+  local route = header.route
   return {
     header.serial, header.delivered, header.name, header.total, header.first, header.options_json,
-    cmsgpack.pack({ origin = header.route.origin, stage = header.route.stage, job_ended = header.route.job_ended }),
+    cmsgpack.pack({ origin = route.origin, stage = route.stage, of_job = route.of_job, job_ended = route.job_ended }),
     header.json, header.ids or '', header.traceparents or '', header.envelopes or '', header.offsets, data,
   }
 end

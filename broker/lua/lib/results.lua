@@ -97,6 +97,7 @@ end
 function results.finish(q, entry, range, result)
   if range.state ~= 'forwarded' then
     queue.count_ended(q, range.count, result.is_own and result.status)
+    require('lib/usage').count(q, entry.options.tenant, range.count, result)
   end
   if result.is_own then
     queue.tally(q, range.count, result.status)

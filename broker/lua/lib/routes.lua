@@ -1,7 +1,8 @@
 -- The one way out: sending a range's result wherever its entry says.
 --
 -- An entry's route may have `replies`; a `job`, with the `row` of its first task; `celery`; or, for a
--- later stage of a chain, its `origin` (a queue and an entry's name) and the number of its `stage`.
+-- later stage of a chain, its `origin` (a queue and an entry's name), the number of its `stage`,
+-- and whether it is `of_job`.
 -- Its options may name the queues of `then` and `notify`.
 --
 -- A result has a `status`, all its fields as a flat JSON list in `json`, and any `outputs`.
@@ -19,9 +20,10 @@ end
 
 -- Put a message for a range in an outbox. `columns` names those that its destination needs.
 local function send_to(q, destination, entry, range, result, columns)
+  local route = entry.route
   local message = {
     name = entry.name, total = entry.count, options_json = entry.options_json,
-    route = { origin = entry.route.origin, stage = range.stage or entry.route.stage },
+    route = { origin = route.origin, stage = range.stage or route.stage, of_job = route.job and true or route.of_job },
     first = range.first, count = range.count, json = result.json, outputs = result.outputs,
   }
   for _, column in ipairs(columns) do

@@ -30,6 +30,9 @@ local function commit(q)
   if next(q.tenants) then
     require('lib/tenants').commit(q)
   end
+  if q.usage then
+    require('lib/usage').commit(q)
+  end
   queue.commit(q)
 end
 

@@ -5,7 +5,8 @@
 -- always starts at the outbox's head, so the last serial that was admitted tells of all before it, and a
 -- task is admitted once however late or often it is sent.
 --
--- An input that is too large ends its chain, and makes a dead letter of a notice. Returns nothing if all
+-- An input that is too large ends its chain, and makes a dead letter of a notice. A budget that is used up
+-- also ends a chain, but a job's rows and notices wait for it as they do for room. Returns nothing if all
 -- were taken. Else it returns the serial of the first that found no room, and 1 if the whole queue is full.
 local admission = require('lib/admission')
 local outboxes = require('lib/outboxes')
@@ -28,7 +29,8 @@ end
 local function admit(q, sent, received)
   local outcome = admission.admit(q, sent, { is_delivery = true, skip = math.max(0, received + 1 - sent.serial) })
   for _, refusal in ipairs(outcome.refusals) do
-    if refusal.code == 'queue_full' then
+    local can_wait = sent.route.of_job or not sent.route.origin
+    if refusal.code == 'queue_full' or refusal.code == 'over_budget' and can_wait then
       return refusal
     end
     refuse(q, outcome.entry, sent, refusal)

@@ -47,9 +47,11 @@ local function set_limits(q, json, tenant_settings)
   queue.set(q, 'limits', json)
   call('DEL', q.prefix .. 'tenant_settings')
   queue.bulk('HSET', q.prefix .. 'tenant_settings', cjson.decode(tenant_settings))
-  -- The waits for tokens were reckoned at the old rates, which may have been far lower.
+  -- The waits for tokens were reckoned at the old rates, which may have been far lower. Jobs may wait
+  -- for a budget that has been raised.
   local new = cjson.decode(json)
-  if new.rate_limit ~= q.limits.rate_limit or new.tenant_settings_crc ~= q.limits.tenant_settings_crc then
+  local old = q.limits
+  if new.rate_limit ~= old.rate_limit or new.tenant_settings_crc ~= old.tenant_settings_crc or new.budget_period ~= old.budget_period then
     call('UNLINK', q.prefix .. 'buckets')
     call('ZUNIONSTORE', q.prefix .. 'throttled', '1', q.prefix .. 'throttled', 'WEIGHTS', '0')
   end

@@ -77,6 +77,18 @@ function steps.chunk(q, step, entry, range)
   end
 end
 
+-- A worker that was taken for dead has lost its receipts, so its charges may have been counted before.
+-- Like its results, they do not count as usage.
+local function charge(q, worker, step)
+  require('lib/lanes').charge(q, step[1], step)
+  if q.has_lease == nil then
+    q.has_lease = redis.call('ZSCORE', q.prefix .. 'leases', worker)
+  end
+  if q.has_lease then
+    require('lib/usage').charge(q, step[1], step.seconds)
+  end
+end
+
 local function report(q, args, blobs)
   local is_held, ended = workers.fence(args.worker), {}
   for index, step in ipairs(args.steps) do
@@ -84,7 +96,7 @@ local function report(q, args, blobs)
       step[at] = blobs()
     end
     if step.kind == 'charge' then
-      require('lib/lanes').charge(q, step[1], step)
+      charge(q, args.worker, step)
     end
     local entry = step.entry and entries.load(q, step.entry)
     for _, range in ipairs(entry and entries.select(q, entry, step.first, step.count, is_held) or {}) do

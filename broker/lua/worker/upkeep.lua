@@ -82,13 +82,16 @@ local function ring_timers(q)
   end
 end
 
--- Give the lanes that were throttled their turns again, and forget the buckets that are full.
+-- Give the lanes that were throttled their turns again, have the jobs that were paused looked at, and
+-- forget the buckets that are full.
 local function unthrottle(q)
   local due = queue.due_in(q, q.prefix .. 'throttled', PAGE)
   for _, member in ipairs(due) do
     local scope, level, tenant = lanes.read_throttled(member)
     if scope and call('EXISTS', lanes.key(q, scope, level, tenant)) == 1 then
       lanes.join_turns(q, scope, level, tenant)
+    elseif string.find(member, '^job ') then
+      call('ZADD', q.prefix .. 'timers', queue.integer(q.now), member)
     end
     queue.signal(q, 'work')
   end
