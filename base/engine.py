@@ -15,6 +15,12 @@ from msgspec import Struct
 
 from .records import Failure
 
+SAMPLED = "sampled"
+"""An engine sets this in the usage of a task whose output it drew at random, with no given seed.
+
+The worker takes it out again, and keeps that output from the cache.
+"""
+
 
 class EngineTask(Struct, array_like=True, gc=False):
     """What an engine needs to know of a task."""

@@ -256,6 +256,8 @@ class ModelState(Struct, frozen=True):
     reload: str = ""
     """The id of the reload that `step` belongs to."""
     step: ReloadStep = ReloadStep()
+    identity: str = ""
+    """That of the model whose results the cache may give out. Empty if the cache is off."""
 
 
 class Rival(NamedTuple):
@@ -301,6 +303,8 @@ class Run(Struct, frozen=True):
     model_version: str = ""
     is_exclusive: bool = False
     """Its queue refuses mixed versions."""
+    model_identity: str = ""
+    """As in `ModelState`."""
 
 
 class Ending(Struct, gc=False):
@@ -310,6 +314,8 @@ class Ending(Struct, gc=False):
     outcome: bytes | Failure
     run: Run | None = None
     usage: dict[str, int] | None = None
+    is_sampled: bool = False
+    """Another run would give another output, so the cache must not give out this one."""
 
 
 EXPIRED = Failure("expired", "expired", "the task's ttl ran out before it started")

@@ -65,7 +65,7 @@ class TaskEvents:
         unrun = [(r.id, r.fields) for r in replies if r.envelope and "instance" not in r.fields]
         if unrun:
             now = time.time()
-            self._events.later(lambda: (self._failed(*one, now) for one in unrun))
+            self._events.later(lambda: (self._ended_in_redis(*one, now) for one in unrun))
 
     def still_running(self, tasks: Iterable[HeldTask]) -> None:
         """Now and then. A running task that is cancelled ends with no word to its worker."""
@@ -140,7 +140,12 @@ class TaskEvents:
                 shown = size_of(output)
                 yield self._succeeded(task_id, shown, int(fields["run_ms"]) / 1000, time.time())
             elif ran_here or not (from_celery or "instance" in fields):
-                yield self._failed(task_id, fields | _WITHHELD, time.time())
+                yield self._ended_in_redis(task_id, fields | _WITHHELD, time.time())
+
+    def _ended_in_redis(self, task_id: bytes, fields: Mapping[str, str], at: float) -> Event:
+        if "cached" in fields:
+            return self._succeeded(task_id, "(from the cache)", 0.0, at)
+        return self._failed(task_id, fields, at)
 
     def _succeeded(self, task_id: bytes, result: str, run_s: float, at: float) -> Event:
         return self._event("task-succeeded", at, uuid=_text(task_id), result=result, runtime=run_s)

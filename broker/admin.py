@@ -53,6 +53,7 @@ class QueueAdmin:
         return Figures(
             waiting=waiting,
             **{name: counts[name] for name in ("running", "deferred", "delayed", "dead", "held")},
+            **{name: counts[name] for name in ("sharing", "cache_hits", "cache_bytes")},
             oldest_wait_s=counts["oldest_wait_ms"] / 1000,
             workers=live,
             now=counts["now_ms"] / 1000,

@@ -31,6 +31,11 @@ class Figures(NamedTuple):
     """Like the arrivals, this is taken over the last 5 to 10 s, and is None where it is unknown."""
     held: int = 0
     """The results that wait for another queue, or for Celery's backend."""
+    sharing: int = 0
+    """Those of the waiting tasks that wait for the result of an equal one."""
+    cache_hits: int = 0
+    """The tasks that the cache has ever answered."""
+    cache_bytes: int = 0
 
     @property
     def drain_s(self) -> float | None:
@@ -42,7 +47,7 @@ class Figures(NamedTuple):
         if self.done_per_s is None or self.arrivals_per_s is None:
             return None
         gain = self.done_per_s - self.arrivals_per_s
-        return self.waiting / gain if gain > 0 else math.inf
+        return (self.waiting - self.sharing) / gain if gain > 0 else math.inf
 
     @property
     def model_versions(self) -> Counter[str]:

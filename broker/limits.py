@@ -1,6 +1,7 @@
 """The settings of a queue that its scripts apply, whoever calls them. Its workers store them."""
 
 import json
+import math
 import zlib
 
 import msgspec
@@ -45,6 +46,9 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     refuses_mixed_versions: bool = False
     budget_period: str | None = None
     """None unless a tenant has a budget."""
+    cache_ttl_ms: int = 0
+    """This and the next are 0 if the cache is off."""
+    max_cache_bytes: int = 0
 
 
 def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool = False) -> Limits:
@@ -70,6 +74,8 @@ def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool =
         tenant_settings_crc=zlib.crc32(encode_tenant_settings(settings)),
         provisional=provisional,
         refuses_mixed_versions=settings.refuses_mixed_versions,
+        cache_ttl_ms=math.ceil(1000 * (settings.cache_ttl_s or 0)) if settings.caches else 0,
+        max_cache_bytes=settings.max_cache_bytes if settings.caches else 0,
     )
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from ..base import codec
 from ..base.errors import QueueFull, TaskRejected
-from ..base.records import Ending
+from ..base.records import Ending, Run
 from ..base.versions import OWN_FIELD, version_word
 
 FINAL = {"ok", "error", "rejected", "expired", "cancelled"}
@@ -36,6 +36,19 @@ def encode_fields(ending: Ending) -> bytes:
             fields += "model_version", run.model_version
         if run.is_exclusive and fields[1] == "ok":
             fields += OWN_FIELD, version_word(run.model_version, len(task.options.then))
+    if ending.usage:
+        fields += "usage", msgspec.json.encode(ending.usage).decode()
+    return msgspec.json.encode(fields)
+
+
+def encode_hit_fields(ending: Ending, run: Run) -> bytes:
+    """Those of a task that the cache answers with this output. lua/lib/cache.lua completes them."""
+    fields = ["status", "ok", "codec", codec.label(ending.task.codec), "cached", "true"]
+    fields += "attempts", "0", "run_ms", "0", "batch_size", "0"
+    if run.model_version:
+        fields += "model_version", run.model_version
+    if run.is_exclusive:
+        fields += OWN_FIELD, version_word(run.model_version)
     if ending.usage:
         fields += "usage", msgspec.json.encode(ending.usage).decode()
     return msgspec.json.encode(fields)

@@ -119,6 +119,7 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "unloaded": figures.is_unloaded,
         "model_versions": figures.model_versions,
         "reload": _reload(admin.reload_progress()),
+        "cache": _cache(figures),
         "limits": _limits(admin, figures.limits),
         "tenants": _tenants(admin.tenants(figures.now)),
         "latency": {one.name: _latency(one.latency) for one in workers if one.latency},
@@ -148,6 +149,13 @@ def _latency(report: LatencyReport) -> State:
         "batch_size": report.batch_size,
         "obstacle": report.obstacle or None,
     }
+
+
+def _cache(figures: Figures) -> State | None:
+    if not (limits := figures.limits).cache_ttl_ms:
+        return None
+    counts = {"hits": figures.cache_hits, "sharing": figures.sharing, "bytes": figures.cache_bytes}
+    return counts | {"max_bytes": limits.max_cache_bytes, "ttl_s": limits.cache_ttl_ms / 1000}
 
 
 def _hold(hold: Hold | None, now: float) -> State | None:

@@ -71,6 +71,7 @@ def _details(state: State) -> Table:
     delayed = ["(delayed tasks included)"] if state["delayed"] else []
     sections = {
         "pace": [_pace(state)],
+        "cache": list(_cache(state["cache"])),
         "tenants": [*_tenants(state["tenants"]), *delayed],
         "latency": [_latency(*worker) for worker in state["latency"].items()],
         "workers": list(map(_worker, state["workers"])),
@@ -96,6 +97,15 @@ def _pace(state: State) -> str:
         return f"{pace}, drains in {_duration(drain_s)}" if state["waiting"] else pace
     is_known = state["paused"] or done == 0 or None not in (arrivals, done)
     return f"{pace}, not draining" if is_known else pace
+
+
+def _cache(cache: State | None) -> Iterator[str]:
+    if cache:
+        used, most = (_number(cache[name] / 2**20) for name in ("bytes", "max_bytes"))
+        yield (
+            f"{cache['hits']:,} hits, {cache['sharing']:,} waiting for an equal task, "
+            f"{used} of {most} MiB, kept for {_duration(cache['ttl_s'])}"
+        )
 
 
 def _tenants(tenants: Mapping[str, State]) -> Iterator[str]:

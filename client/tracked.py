@@ -43,7 +43,8 @@ class TrackedTask:
 
     def details(self) -> dict[str, Any]:
         fields = self.result[0] if self.result else {}
-        return {name: read(fields[name]) for name, read in _DETAILS.items() if name in fields}
+        details = {name: read(fields[name]) for name, read in _DETAILS.items() if name in fields}
+        return details | {"cached": "cached" in fields} if "attempts" in fields else details
 
 
 def output_of(fields: dict[str, str], output: bytes) -> Any:

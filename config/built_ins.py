@@ -25,6 +25,8 @@ class BuiltIn(NamedTuple):
     """The options that change its outputs, and so its version. None is all but the limits."""
     outputs_mix: bool = True
     """False if the outputs of two models must never meet, as with vectors or scores."""
+    has_effects: bool = False
+    """Whether each task must run though an equal one has, so that the cache does not apply."""
     gpu_batch_size: int | None = None
     """The default of `max_batch_size` if no instance is on a CPU."""
     max_attempts: int = 3
@@ -61,6 +63,7 @@ BUILT_INS = {
         unbatched=True,
         remote=True,
         extra="proxy",
+        has_effects=True,
         max_attempts=118,  # With the backoff and its jitter, these last just over three days.
         max_backoff_s=3600,
     ),

@@ -168,6 +168,10 @@ class QueueSettings(_Group):
     """A load of the handler that takes longer has failed."""
     result_ttl_s: Positive = 3600
     """How long results and ids are kept."""
+    cache_ttl_s: Annotated[Positive, Field(le=1e9)] | None = None
+    """How long a successful result answers for an equal input. Default: no cache."""
+    max_cache_bytes: Annotated[Count, Field(ge=1024)] = 256 * 2**20
+    """The room in Redis for such results."""
     dead_ttl_s: Positive = 7 * 24 * 3600
     """How long dead letters are kept."""
     usage_ttl_s: Positive = 400 * _DAY_S
@@ -279,6 +283,10 @@ class QueueSettings(_Group):
         if self.mixed_versions:
             return self.mixed_versions == "refuse"
         return not traits_of(self.handler).outputs_mix
+
+    @property
+    def caches(self) -> bool:
+        return bool(self.cache_ttl_s) and not traits_of(self.handler).has_effects
 
     @property
     def is_remote(self) -> bool:

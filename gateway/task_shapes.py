@@ -119,6 +119,8 @@ class TaskState(Shape):
     queue: str | None = None
     """For a chain, the stage in which it ended."""
     usage: dict[str, int] | None = None
+    cached: bool | None = None
+    """Whether it got the result of an equal input, and did not run."""
 
 
 class TaskStates(Shape):

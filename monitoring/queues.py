@@ -26,6 +26,8 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
     "delayed": (attrgetter("delayed"), "Tasks that are not due yet."),
     "held": (attrgetter("held"), "Results that wait for another queue, or for Celery's backend."),
     "dead": (attrgetter("dead"), "Dead letters."),
+    "sharing": (attrgetter("sharing"), "Waiting tasks that will get the result of an equal one."),
+    "cache_bytes": (attrgetter("cache_bytes"), "What the cache of results holds in Redis."),
     "instances": (
         lambda figures: sum(len(worker.instances) for worker in figures.workers.values()),
         "Ready instances, over all workers.",

@@ -52,6 +52,7 @@ _COUNTERS = {
 }
 _TOTALS = {
     "tasks_reclaimed": "Tasks taken back from dead workers.",
+    "cache_hits": "Tasks that got the result of an equal input, and did not run.",
     "swaps": "Instances that were unloaded to make room for another.",
 }
 _GAUGES = {
@@ -85,7 +86,7 @@ class Tallies:
         self.instance_busy_seconds: defaultdict[str, float] = defaultdict(float)
         self.instance_restarts: Counter[str] = Counter()
         self.loads = Counter(dict.fromkeys(("ok", "error"), 0))
-        self.tasks_reclaimed = self.swaps = 0
+        self.tasks_reclaimed = self.cache_hits = self.swaps = 0
         self.load_seconds = Histogram(_SECONDS)
         self.batch_size = Histogram(_SIZES)
         self.queue_wait_seconds = Histogram(_SECONDS)

@@ -71,7 +71,10 @@ class Monitor(Observer):
             tasks[status] += 1
 
     def ended_in_redis(self, queue: str, statuses: Mapping[str, int]) -> None:
-        self._tallies[queue].tasks.update(statuses)
+        tallies = self._tallies[queue]
+        tallies.cache_hits += statuses.get("cached", 0)
+        for status, count in statuses.items():
+            tallies.tasks["ok" if status == "cached" else status] += count
 
     def reclaimed(self, queue: str, count: int) -> None:
         self._tallies[queue].tasks_reclaimed += count

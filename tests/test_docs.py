@@ -252,6 +252,13 @@ def test_settings(rig):
         page.sh("mkdir secrets")
 
 
+def test_cache(rig):
+    with follow("cache.md", rig) as page:
+        page.save("shout.py", "def shout")
+        page.sh("jitney worker")
+        assert page.python("submit_many") == "['YES', 'NO', 'YES']\n2 runs\n"
+
+
 def test_scheduling(shared):
     with follow("scheduling.md", shared) as page:
         page.save("jitney.toml", "device_resources", "rate_limit")

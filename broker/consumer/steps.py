@@ -11,7 +11,10 @@ from ...base.records import Charge, Ending, HeldTask
 from ..entries import MAX_ENTRY_BYTES
 from ..payloads import Payloads
 from ..redis.calls import Argument, uncopied
-from ..results import encode_fields
+from ..results import encode_fields, encode_hit_fields
+
+_CACHING_BYTES = 4096
+"""Putting a result in the cache takes Redis as long as copying so many bytes."""
 
 
 class Step(NamedTuple):
@@ -54,7 +57,13 @@ def finish(endings: Iterable[Ending]) -> Iterator[Step]:
             status, outputs = first.outcome.status, Payloads(b"", b"")
         fields = encode_fields(first)
         args = _args("finish", first.task, len(run), status=status, blobs=3)
-        yield Step(args, (fields, *outputs.blobs), len(fields) + len(outputs.data), run)
+        blobs, weight = [fields, *outputs.blobs], len(fields) + len(outputs.data)
+        if first.run and first.run.model_identity:
+            weight += _CACHING_BYTES * len(run)
+            if status == "ok" and not first.is_sampled:
+                args |= {"model": first.run.model_identity, "blobs": 4}
+                blobs.append(encode_hit_fields(first, first.run))
+        yield Step(args, blobs, weight, run)
 
 
 def retry(ending: Ending, delay_s: float | None, attempts: int, is_last: bool) -> Step:
@@ -123,6 +132,7 @@ def _continues(last: Ending, ending: Ending) -> bool:
         and (type(ending.outcome) is type(last.outcome) is bytes or ending.outcome == last.outcome)
         and ending.run is last.run
         and ending.usage == last.usage
+        and ending.is_sampled == last.is_sampled
         and task.admitted_at == before.admitted_at
         and task.attempts == before.attempts
     )

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from llguidance import LLMatcher
 
-from ...base.engine import EngineTask, Prepared, Report, Resumes
+from ...base.engine import SAMPLED, EngineTask, Prepared, Report, Resumes
 from ...base.payloads import encode_output, read_input
 from ...base.records import ABORTED, EXPIRED, Failure
 from .checkpoint import Checkpoint
@@ -167,7 +167,8 @@ class GenerationEngine(Resumes):
         if completion.failure is not None:
             report.failures[task.key] = completion.failure
         if completion.ended:
-            report.usage[task.key] = completion.usage
+            sampled = {SAMPLED: 1} if completion.request.is_sampled else {}
+            report.usage[task.key] = completion.usage | sampled
 
     def _publish(self, completion: Completion, report: Report) -> None:
         task, most = completion.task, self._max_output_bytes

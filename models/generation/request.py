@@ -63,6 +63,8 @@ class Request:
     stream_reasoning: bool = False
     open_ended: bool = False
     """Whether the caller set no limit, so that the output will seldom reach `max_tokens`."""
+    is_sampled: bool = False
+    """Whether it has a temperature, and a seed that the caller did not give."""
 
 
 class RequestReader:
@@ -148,6 +150,7 @@ class RequestReader:
             opened=chat is not None and chat.opened,
             stream_reasoning=stream_reasoning,
             open_ended=open_ended,
+            is_sampled=temperature > 0 and "seed" not in fields,
         )
 
     def _max_tokens(self, given: object, chat: Chat | None) -> tuple[int, bool]:

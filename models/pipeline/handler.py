@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import structlog
 
-from ...base.engine import Failing, Metered
+from ...base.engine import SAMPLED, Failing, Metered
 from ..lengths import LongText
 from ..options import check_count
 from ..precision import Overflow, check_dtype
@@ -83,11 +83,20 @@ class Pipeline(Metered):
             except ValueError as error:
                 outputs[place] = Failing.for_input(error)
                 continue
-            items[place], self.usage[place] = item, item.usage
+            sampled = {SAMPLED: 1} if self._samples(item.parameters) else {}
+            items[place], self.usage[place] = item, item.usage | sampled
             if sum(one.size for one in items.values()) >= MAX_DECODED:
                 outputs, items = outputs | self._run_all(items), {}
         outputs |= self._run_all(items)
         return [outputs[place] for place in range(len(requests))]
+
+    def _samples(self, parameters: dict[str, Any]) -> bool:
+        """Whether the output is drawn at random. A pipeline takes no seed."""
+        if self._name == GENERATION:  # Its pipeline samples by default.
+            return parameters.get("do_sample") is not False
+        saved = getattr(self._pipe.model, "generation_config", None)
+        by_default = getattr(saved, "do_sample", False)
+        return bool(parameters.get("do_sample", by_default) or parameters.get("temperature"))
 
     def _run_all(self, items: dict[int, Item]) -> dict[int, Any]:
         groups: dict[object, list[int]] = defaultdict(list)

@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from ...base.engine import Failing, Metered, Remote, current_task, wants_chunks
+from ...base.engine import SAMPLED, Failing, Metered, Remote, current_task, wants_chunks
 from ...base.errors import StartError
 from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
@@ -83,7 +83,7 @@ class Proxy(Remote, Metered):
                 elif not request.is_whole and (text := answers.text_of(part)):
                     yield 0, text
         self._canary.succeeded(request)
-        self.usage = [answers.usage_of(answer)]
+        self.usage = [answers.usage_of(answer) | ({SAMPLED: 1} if request.is_sampled else {})]
         yield [answer if request.is_whole else answers.as_generated(answer)]
 
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:

@@ -43,6 +43,8 @@ class Request(NamedTuple):
     """What keeps a tenant's prompts apart in the server's cache. `body` does not hold it."""
     model: object = None
     """The one that `body` names, if it names any."""
+    is_sampled: bool = False
+    """Whether the server may draw its answer at random, with a seed of its own."""
 
     def canary(self) -> "Request":
         """A trivial request for the same path and model, which holds nothing of the task's."""
@@ -82,7 +84,8 @@ class RequestReader(NamedTuple):
             salt = hashlib.sha256(codec.encode([tenant, body.get("cache_salt")])).hexdigest()
             body = _without(_without(body, "cache_salt"), "cache_prompt")
         encoded, model = codec.encode(body, "json"), body.get("model")
-        return Request(path, encoded, bool(body.get("stream")), is_whole, salt, model)
+        streams = bool(body.get("stream"))
+        return Request(path, encoded, streams, is_whole, salt, model, _is_sampled(path, body))
 
     def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:
         for key, value in body.items():
@@ -94,6 +97,12 @@ class RequestReader(NamedTuple):
                 )
             if name in _OPERATORS_FIELDS and value is not None:
                 raise ValueError(f"a tenant's request may not have {key}; only the operator's may")
+
+
+def _is_sampled(path: str, body: dict[Any, Any]) -> bool:
+    """Servers sample unless they are told not to, and some take a negative seed for none."""
+    has_seed = type(seed := body.get("seed")) is int and seed >= 0
+    return not (path == "/embeddings" or body.get("temperature") == 0 or has_seed)
 
 
 def _without(body: dict[Any, Any], name: str) -> dict[Any, Any]:

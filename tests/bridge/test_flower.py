@@ -60,6 +60,15 @@ def test_flower_lists_97_succeeded_and_3_failed(rig, flower, app):
     assert "in obey" in flower.page(f"/task/{tasks[7]['uuid']}")
 
 
+def test_a_task_that_the_cache_answers_succeeds_for_its_caller_and_in_flower(rig, flower, app):
+    worker = rig.bridged("once=support.handlers:Scripted", cache_ttl_s=600)
+    sent = [app.send_task("app.shout", ["said once"], queue="once") for _ in range(3)]
+    assert [one.get(60) for one in sent] == ["SAID ONCE"] * 3
+    assert [task["state"] for task in flower.ended([one.id for one in sent])] == ["SUCCESS"] * 3
+    assert rig.seen().count("said once") == 1
+    worker.stop()
+
+
 def test_tasks_of_every_door_show_with_a_short_result(rig, flower):
     rig.xadd(input='"plain"', id="plain")
     queue = rig.queue()

@@ -164,6 +164,7 @@ OTHER_VALUES = {
     "preprocess": "m:f",
     "postprocess": "method",
     "max_tenant_share": 0.5,
+    "max_cache_bytes": 2048,
     "tenant_weights": {"a": 2},
     "tenant_rate_limits": {"a": 2},
     "tenant_token_budgets": {"a": 10**12},

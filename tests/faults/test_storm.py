@@ -1,7 +1,8 @@
 """A seeded, bounded storm. `make chaos` runs a long one; STORM_SEED picks another.
 
 Half of its load is tasks, judged from a result stream, and half is rows that go through `map`.
-Jobs bring a quarter as many rows again, and chains a sixteenth.
+Jobs bring a quarter as many rows again, and chains a sixteenth. The cache is on, and more tasks
+and rows of jobs repeat a few inputs.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ KINDS = ["SIGKILL", "SIGSTOP", "SIGTERM", "instance crash", "cut connections", "
 KINDS += ["empty restart", "scripts lost", "slow load", "leak", "stalled log", "reload", "swap"]
 AUDIT = "jitney:{q}:results:audit"
 ENDED = ("done", "failed", "abandoned")
+REPEATED = "same"
 CRASH_EVERY = 5
 """In calls of `map`. Such a row costs 21 instances. It is odd, so that both clients get them."""
 
@@ -55,6 +57,7 @@ class Storm:
         # Attempts are plenty, so that a task which the storm hits again and again still succeeds.
         settings = {"lease_s": 2, "max_attempts": 20, "option": "batch_s=0.04"}
         settings |= {"model_version": "v1", "mixed_versions": "refuse", "redis_url": self.proxy.url}
+        settings |= {"cache_ttl_s": 600}
         handlers = [SCRIPTED]
         if len(self.rig.workers) % 2 == 0:  # These have room for one of two queues.
             handlers.append(f"other{len(self.rig.workers)}=support.handlers:echo")
@@ -66,7 +69,7 @@ class Storm:
         for number, worker in enumerate(self.rig.workers):
             if number % 2 == 0 and worker in self.workers and worker not in self.paused:
                 with Queue(f"other{number}", self.rig.url) as other:
-                    task = other.submit("x")
+                    task = other.submit(f"x{self.swaps}")
                     until(lambda task=task: self.mend() or task.status() == "ok", 120)
                 self.swaps += 1
 
@@ -98,12 +101,20 @@ class Storm:
     def send(self, count, always_crash=False):
         texts = [f"t{self.sent + number}" for number in range(count)]
         self.sent += count
-        self.jobs.submit([f"j{text}" for text in texts[::4]], self.rng, **self.lane())
+        self.jobs.submit(
+            [f"j{text}" for text in texts[::4] + self.repeats()], self.rng, **self.lane()
+        )
         for is_async in (False, True):
             crashes = always_crash or len(self.maps.calls) % CRASH_EVERY == 0
             self.send_rows(texts[is_async::4], is_async, crashes)
         self.send_tasks(texts[2::4] + texts[3::4])
+        self.send_tasks(self.repeats(), plain=0)
         self.chains.submit(texts[::16], **self.lane())
+
+    def repeats(self):
+        """Some values are new, so that their tasks share a run, and the others may be cached."""
+        values = [f"{REPEATED}{start + n}" for start in (0, self.sent) for n in range(10)]
+        return self.rng.choices(values, k=100)
 
     def lane(self):
         priority = self.rng.choice(["high", "normal", "low"])
@@ -117,9 +128,10 @@ class Storm:
         # With the small window, a call is still sending when faults strike.
         self.maps.start(texts, is_async, window=self.rng.choice([96, 1024]), **self.lane())
 
-    def send_tasks(self, texts):
+    def send_tasks(self, texts, plain=1 / 8):
+        """That share of them goes by XADD, with its text as its id."""
         options = {"reply_to": "audit", **self.lane()}
-        plain, rest = texts[: len(texts) // 8], texts[len(texts) // 8 :]
+        plain, rest = texts[: int(plain * len(texts))], texts[int(plain * len(texts)) :]
         with self.rig.redis.pipeline(transaction=False) as pipeline:
             for text in [*plain, *plain[:10]]:
                 pipeline.xadd(
@@ -204,7 +216,7 @@ def storm(rig, monkeypatch):
 def runs_repeated_by_faults(batches):
     """Poison makes its mates run again too, so no input that ever ran beside any is counted."""
     poisoned = [batch for batch in batches if any(text.startswith(POISONS) for text in batch)]
-    runs = Counter(text for batch in batches for text in batch)
+    runs = Counter(text for batch in batches for text in batch if REPEATED not in text)
     return sum(runs[text] - 1 for text in runs.keys() - set().union(*poisoned))
 
 
@@ -247,9 +259,11 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     assert not rig.inside().never_expiring(rig.inside().stored_for_anyone())
     runs_repeated = runs_repeated_by_faults(rig.journal())
     assert runs_repeated > 0, "no fault met a running batch"
+    assert rig.figures().cache_hits > 0, "the cache answered nothing"
     assert mid_map > 0, "no fault met a running map"
     assert (storm.swaps > 0, "done" in storm.reloads) == (True, True)
     print(f"\n{TASKS} tasks and rows; {dict(struck)}; {mid_batch} mid-batch; {mid_map} mid-map")
+    print(f"{rig.figures().cache_hits} hits since Redis was last emptied")
     print(f"{storm.swaps} swaps; reloads {Counter(storm.reloads)}")
     print(f"{storm.jobs.rows_checked} rows of jobs checked; {storm.jobs.faults_met} faults mid-job")
     print(f"{storm.chains.checked} chains checked; {storm.chains.faults_met} faults mid-chain")

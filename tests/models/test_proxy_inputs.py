@@ -47,6 +47,22 @@ def test_a_bad_input_names_its_cause(value, cause):
         read(value)
 
 
+@pytest.mark.parametrize(
+    ("value", "is_sampled"),
+    [
+        ("a", False),
+        ({"prompt": "a", "temperature": 1}, True),
+        ({"prompt": "a", "temperature": 1, "seed": 0}, False),
+        ({"prompt": "a", "temperature": 1, "seed": -1}, True),
+        ({"path": "/completions", "body": {"prompt": "a"}}, True),
+        ({"path": "/completions", "body": {"prompt": "a", "temperature": 0.0}}, False),
+        ({"path": "/embeddings", "body": {"input": "a"}}, False),
+    ],
+)
+def test_a_request_counts_as_sampled_unless_it_says_otherwise(value, is_sampled):
+    assert read(value).is_sampled == is_sampled
+
+
 def test_generates_sampling_keys_and_schema_are_passed_on():
     same = {"prompt": "a", "top_k": 5, "repetition_penalty": 1.1, "presence_penalty": 1}
     other = {"logit_bias": {7: -100}, "json_schema": {"type": "null"}, "regex": None}

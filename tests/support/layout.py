@@ -39,7 +39,7 @@ RATE_LIMIT_KEYS = ("throttled", "buckets", "held")
 _KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead_letters"}
 _KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
-_KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers", "usage"}
+_KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers", "usage", "cache", "cache_index"}
 _READ_RECORDS = """
 local records = {}
 for index, key in ipairs(KEYS) do
@@ -129,6 +129,16 @@ class Inside:
 
     def stored_for_dead_letters(self):
         return self._names_starting("dead")
+
+    def stored_for_the_cache(self):
+        return self._names_starting("cache", "sharing:")
+
+    def cache_memory(self):
+        """What Redis says that it spends on the cache's results and their index."""
+        with self._redis.pipeline(transaction=False) as pipeline:
+            for name in self._names_starting("cache:", "cache_index"):
+                pipeline.memory_usage(self._key(name), samples=0)
+            return sum(size or 0 for size in pipeline.execute())
 
     def stored_for_deliveries(self):
         """What tells workers that results wait to be taken to another queue."""

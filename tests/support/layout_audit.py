@@ -13,7 +13,7 @@ import msgspec
 
 from jitney.base.options import PRIORITIES, as_bytes, as_text, decode_options
 
-UNSTARTED = {"waiting", "deferred", "held", "delayed"}
+UNSTARTED = {"waiting", "deferred", "held", "delayed", "sharing"}
 UNENDED = UNSTARTED | {"running", "forwarded"}
 TOTALS = (*sorted(UNENDED), "unfed", "outbox", "limited", "sending", "bytes")
 
@@ -47,7 +47,9 @@ for _, key in ipairs(call('KEYS', ARGV[1])) do
   elseif kind == 'job' and stored == 'hash' then
     local job = cmsgpack.unpack(call('HGET', key, 'head'))
     content = { job.tenant, job.state == 'running' and job.unfed or 0, job.paused_until }
-  elseif kind == 'state' or kind == 'tenants' then
+  elseif kind == 'cache' then
+    content = call('STRLEN', key)
+  elseif kind == 'state' or kind == 'tenants' or kind == 'cache_leaders' then
     content = call('HGETALL', key)
   elseif stored == 'zset' then
     content = call('ZRANGE', key, 0, -1, 'WITHSCORES')
@@ -96,6 +98,7 @@ def assert_consistent(redis, prefix, pattern):
     _check_turns(keys)
     _check_ids(keys, records)
     _check_usage(keys)
+    _check_cache(keys, records)
     runs = {
         f"{name}.{one.get('run')}" for name, entry in records.items() for one in entry["ranges"]
     }
@@ -133,7 +136,7 @@ class _Implied:
 
     def _index(self, name, entry, one):
         state, indexes = one["state"], self.indexes
-        listed_as = "waiting" if state in ("deferred", "held") else state
+        listed_as = "waiting" if state in ("deferred", "held", "sharing") else state
         since = int(one["stored"]) // 1000 if state == "delayed" else one["since"]
         indexes[f"by_age:{listed_as}"].add(f"{since:013}:{one['ticket']}:{name}")
         if state != "forwarded":
@@ -146,7 +149,10 @@ class _Implied:
             indexes[_lane_of(entry)].add(_lane_member(name, entry["options"], one))
         if state == "delayed":
             indexes["delayed"].update((f"{name}.{at}", one["since"]) for at in offsets(one))
-        if "deadline" in entry and state in ("waiting", "deferred", "delayed"):
+        for at in offsets(one) if state == "sharing" else ():
+            ticket = int(one["ticket"]) + at - one["from"]
+            indexes[f"sharing:{_cache_key(entry, at)}"].add(f"{_rank(entry)}:{ticket}:{name}.{at}")
+        if "deadline" in entry and state in ("waiting", "deferred", "delayed", "sharing"):
             indexes["timers"].add((f"deadline {name}", entry["deadline"]))
 
     def _count(self, entry, one):
@@ -172,6 +178,14 @@ def _is_sending(entry):
     return bool(options.then or options.notify or "celery" in route) and "origin" not in route
 
 
+def _rank(entry):
+    return 2 * PRIORITIES.index(entry["options"].priority) + _is_sending(entry)
+
+
+def _cache_key(entry, offset):
+    return entry["cache_keys"][40 * offset : 40 * (offset + 1)]
+
+
 def _lane_of(entry):
     scope = entry.get("instance", "") + "{sending}" * _is_sending(entry)
     return f"lane:{PRIORITIES.index(entry['options'].priority)}:{scope} {entry['options'].tenant}"
@@ -187,7 +201,7 @@ def _indexes(keys, records):
     """As they are stored, in the form in which `_Implied` has them."""
     indexes = {"columns": set(_under("columns:", keys))}
     for name, (_, content) in keys.items():
-        if name.startswith(("lane:", "by_age:", "outboxes")):
+        if name.startswith(("lane:", "by_age:", "outboxes", "sharing:")):
             indexes[name] = set(map(as_text, content[::2]))
         elif name.startswith("held:"):
             # The record of a cancelled task may go before its worker's next heartbeat.
@@ -196,7 +210,7 @@ def _indexes(keys, records):
             indexes[name] = set(map(as_text, content))
         elif name in ("delayed", "timers"):
             times = _table(keys, name).items()
-            others = ("job ", "account ")
+            others = ("job ", "account ", "sharing ")
             indexes[name] = {(one, float(at)) for one, at in times if not one.startswith(others)}
     return {name: members for name, members in indexes.items() if members}
 
@@ -253,6 +267,25 @@ def _check_usage(keys):
     paused = {f"job {name}": rows for name, (_, rows, *until) in jobs.items() if until}
     assert paused.keys() <= _table(keys, "throttled").keys() | _table(keys, "timers").keys()
     assert sum(paused.values()) == int(state.get("paused_rows", 0))
+
+
+def _check_cache(keys, records):
+    """Each item is counted, and each task that shares has a run to wait for, or a review."""
+    index = {tuple(one.split()): float(at) for one, at in _table(keys, "cache_index").items()}
+    assert sum(int(size) for _, size in index) == int(_table(keys, "state").get("cache_bytes", 0))
+    counted = {(key, at): int(size) for (key, size), at in index.items()}
+    for key, (expires_ms, length) in _under("cache:", keys).items():
+        assert counted[key, expires_ms] > length, key
+    leaders, timers = _table(keys, "cache_leaders"), _table(keys, "timers")
+    for field, address in leaders.items():
+        name, _, offset = as_text(address).rpartition(".")
+        (one,) = (one for one in records[name]["ranges"] if int(offset) in offsets(one))
+        assert one["state"] in ("waiting", "deferred", "held", "running"), address
+        assert field == f"{_cache_key(records[name], int(offset))}{_rank(records[name])}"
+    for key in _under("sharing:", keys):
+        for rank in {int(member[0]) for member in _table(keys, f"sharing:{key}")}:
+            is_led = any(f"{key}{other}" in leaders for other in (rank, *range(0, rank, 2)))
+            assert is_led or f"sharing {key}" in timers, key
 
 
 def _under(start, keys):

@@ -119,6 +119,16 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
     rig.assert_drained()
 
 
+def test_the_cache_reuses_only_what_is_greedy_or_has_a_seed(rig):
+    serve(rig, model=save_language_model(rig.folder / "model", "llama"), cache_ttl_s=600)
+    queue = rig.queue()
+    for sampling, hits in [({}, 2), ({"temperature": 1, "seed": 1}, 2), ({"temperature": 1}, 0)]:
+        tasks = queue.submit_many([{"prompt": "Once", "max_tokens": 8} | sampling] * 3)
+        texts = {task.result(60)["text"] for task in tasks}
+        assert (sum(task.details["cached"] for task in tasks), len(texts)) == (hits, 3 - hits)
+        assert all("sampled" not in task.details["usage"] for task in tasks)
+
+
 def test_after_a_worker_dies_mid_stream_the_reader_sees_no_repeat_and_no_gap(rig, monkeypatch):
     (rig.folder / "hang").mkdir()
     (rig.folder / "hang" / "sitecustomize.py").write_text(HANG)

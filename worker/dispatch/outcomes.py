@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...base.engine import Report
+from ...base.engine import SAMPLED, Report
 from ...base.records import Ending, Failure, HeldTask, Run
 from ...scheduler import Batch
 from ...scheduler.crash_policy import blame
@@ -54,7 +54,9 @@ class Outcomes:
         for task in tasks:
             began = task.started_at
             run = whole if began is None else _run(instance, began, now, size)
-            endings.append(Ending(task, outcomes[task.key], run, report.usage.get(task.key)))
+            usage = report.usage.get(task.key)
+            is_sampled = bool(usage and usage.pop(SAMPLED, 0))
+            endings.append(Ending(task, outcomes[task.key], run, usage, is_sampled))
         if self._throttle:
             verdicts = self._throttle.judge(endings, now)
             self._reports.end(verdicts.standing)
@@ -118,5 +120,5 @@ class Outcomes:
 
 
 def _run(instance: Instance, began: float, ended: float, size: int) -> Run:
-    is_exclusive = instance.settings.refuses_mixed_versions
-    return Run(instance.id, began, ended - began, size, instance.version, is_exclusive)
+    model = instance.version, instance.settings.refuses_mixed_versions, instance.model_identity
+    return Run(instance.id, began, ended - began, size, *model)

@@ -49,6 +49,7 @@ class Instance:
     load_s: float = 0.0
     """How long its last load took, or 0 before the first."""
     version: str = ""
+    model_identity: str = ""
     ready: bool = False
     """It has loaded, and has been opened for tasks."""
     closing: bool = False

@@ -1,8 +1,11 @@
 """The instances that one queue of a worker should have, whether or not they are loaded now."""
 
 import asyncio
+import hashlib
 import itertools
+import json
 import math
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +14,7 @@ import structlog
 
 from ...base.backoff import Backoff
 from ...base.errors import StartError
+from ...base.version import VERSION
 from ...config import QueueSettings, WorkerConfig
 from ...scheduler.swapping import InstanceState, State
 from ..instances.supervisor import Instance, InstanceEvents, LoadError, Supervisor
@@ -22,6 +26,8 @@ from .version_gate import VersionGate
 Role = Literal["serving", "standby", "suspended", "leaving"]
 """In a reload, the new model is on standby, and the old is suspended if there is room for one."""
 
+_DECIDE_OUTPUTS = {"handler", "model", "options", "dtype", "preprocess", "postprocess"}
+
 
 @dataclass(eq=False)
 class Model:
@@ -30,6 +36,22 @@ class Model:
     settings: QueueSettings
     snapshot: Snapshot | None = None
     """The files that a load has found on the Hub. Later loads take them from the cache."""
+    is_edited: bool = False
+    """Its source has changed since it was given its version."""
+    _identities: dict[str, str] = field(default_factory=dict, init=False)
+
+    def identity(self, version: str) -> str:
+        """What the cache knows it by, or "" if the cache is off.
+
+        Workers with one version and the same arguments agree on it. With no version, nothing says
+        that another load has the same code, so it is random.
+        """
+        if self.settings.caches and version not in self._identities:
+            given = self.settings.model_dump(include=_DECIDE_OUTPUTS)
+            name = version if version and not self.is_edited else secrets.token_hex()
+            described = json.dumps([VERSION, name, given], sort_keys=True, default=str)
+            self._identities[version] = hashlib.sha256(described.encode()).hexdigest()[:24]
+        return self._identities.get(version, "")
 
 
 @dataclass(eq=False)
@@ -259,6 +281,7 @@ class Placements:
         placement.must_load, placement.error = False, None
         placement.backoff.reset()
         placement.version, placement.model.snapshot = instance.version, instance.snapshot
+        instance.model_identity = placement.model.identity(instance.version)
         self.source_folders = instance.loaded.source_folders if instance.loaded else []
         for observer in self._observers:
             observer.loaded(self.queue, instance.load_s)

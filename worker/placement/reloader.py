@@ -26,7 +26,8 @@ class Reloader:
     @property
     def state(self) -> ModelState:
         gate = self._placements.gate
-        return ModelState(gate.version, gate.is_exclusive, self._id, self._step)
+        identity = self._placements.model.identity(gate.version)
+        return ModelState(gate.version, gate.is_exclusive, self._id, self._step, identity)
 
     def follow(self, reload: Reload | None) -> None:
         """Take in what a heartbeat has brought. A newer reload ends the one before it."""

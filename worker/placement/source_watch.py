@@ -1,5 +1,6 @@
 """The setting `reload`: replace a queue's instances whenever its handler's source changes."""
 
+from dataclasses import replace
 from importlib.util import cache_from_source
 from pathlib import Path
 
@@ -36,6 +37,6 @@ def _drop_bytecode(source: str) -> None:
 
 async def _replace(placements: Placements) -> None:
     async with placements.changing:
-        with Replacement(placements, placements.model) as replacement:
+        with Replacement(placements, replace(placements.model, is_edited=True)) as replacement:
             await replacement.load()
             await replacement.retire_old()

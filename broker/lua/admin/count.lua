@@ -57,6 +57,7 @@ return script.run(KEYS, ARGV, function(q)
     deferred = totals.held + totals.deferred + orphaned, delayed = delayed, held = totals.outbox,
     dead = call('XLEN', q.prefix .. 'dead_letters'), oldest_wait_ms = q.now - math.min(orphaned_since, oldest_waiting(q)),
     now_ms = q.now, exists = call('EXISTS', q.state, q.prefix .. 'tasks') > 0, paused = q.is_paused or false,
+    sharing = totals.sharing, cache_hits = totals.cached, cache_bytes = totals.cache_bytes,
     arrivals_per_s = arrivals_per_s, done_per_s = done_per_s,
   }
   return { cjson.encode(figures), live, q.stored_limits or constants.DEFAULT_LIMITS }

@@ -186,11 +186,11 @@ local function admit_range(q, entry, sent, rules, outcome, first, count)
 end
 
 -- Admit the absent tasks among those that were sent. Returns the `entry`, the ranges that were
--- `admitted`, and the `refusals` in order, each with `first`, `count`, `code` and `message`.
+-- `admitted` and are to run, and the `refusals` in order, each with `first`, `count`, `code` and `message`.
 --
 -- The rules are: `checks_options`, for a producer's own; `is_delivery`, for what comes from an outbox;
 -- `is_unlimited`, to ignore max_queue_size and budgets; `takes_over_ids`, to make a new task under an id that is
--- taken; and `skip`, a count of the first tasks to pass over.
+-- taken; `bypasses_cache`; and `skip`, a count of the first tasks to pass over.
 function admission.admit(q, sent, rules)
   local entry = admission.open(q, sent)
   local outcome = { entry = entry, admitted = {}, refusals = {} }
@@ -202,6 +202,9 @@ function admission.admit(q, sent, rules)
   end
   for _, span in ipairs(absent) do
     admit_range(q, entry, sent, rules, outcome, span[1], span[2])
+  end
+  if q.limits.cache_ttl_ms and not rules.bypasses_cache then
+    outcome.admitted = require('lib/cache').consult(q, entry, outcome.admitted)
   end
   if sent.receipt_ms and entry.before then
     entry.keep_until = math.max(entry.keep_until or 0, q.now + sent.receipt_ms)

@@ -2,7 +2,7 @@
 --
 -- An entry has a `name`, a `count` of tasks, its `options`, its `route` and its `ranges`, which cover
 -- the offsets from 0 in order. It may have a `deadline`, the `instance` that it is pinned to, the
--- `digests` of its inputs, the names of its `columns`, and a time to `keep_until` as a receipt.
+-- `digests` of its inputs, its `cache_keys`, the names of its `columns`, and a time to `keep_until` as a receipt.
 --
 -- A range has `first`, `count` and `state`. Until it ends it also has:
 --   from, ticket, stored   the offset with which its inputs begin, the ticket of that offset, and
@@ -24,8 +24,10 @@ local call = redis.call
 
 local LEVELS = { high = 0, normal = 1, low = 2 }
 
-entries.UNSTARTED = { waiting = true, deferred = true, held = true, delayed = true }
-entries.UNENDED = { waiting = true, deferred = true, held = true, delayed = true, running = true, forwarded = true }
+entries.UNSTARTED = { waiting = true, deferred = true, held = true, delayed = true, sharing = true }
+entries.UNENDED = { waiting = true, deferred = true, held = true, delayed = true, sharing = true, running = true, forwarded = true }
+-- The states in which Redis ends a range at its deadline. Only its worker knows whether a held one has started.
+entries.EXPIRING = { waiting = true, deferred = true, delayed = true, sharing = true }
 -- The states in which a range is in its lane.
 entries.IN_LANE = { waiting = true, deferred = true }
 
@@ -55,7 +57,7 @@ function entries.encode(entry)
   return cmsgpack.pack({
     options_json = entry.options_json, route = entry.route, count = entry.count, ranges = entry.ranges,
     deadline = entry.deadline, instance = entry.instance, digests = entry.digests, columns = entry.columns,
-    keep_until = entry.keep_until,
+    keep_until = entry.keep_until, cache_keys = entry.cache_keys,
   })
 end
 

@@ -26,15 +26,16 @@ local function read_samples(q)
   return samples
 end
 
--- Tasks that are cancelled, or that expire in Redis, are no completions.
+-- Tasks that are cancelled, or that expire in Redis, are no completions. Those that the cache answers
+-- are neither these nor arrivals, since they are no work for an instance.
 local function completed(q)
-  return q.totals.ended - q.totals.dropped
+  return q.totals.ended - q.totals.dropped - q.totals.cached
 end
 
 -- The tasks that have not started, wherever they wait.
 function flow.unstarted(q)
   local totals = q.totals
-  return call('XLEN', q.prefix .. 'tasks') + totals.waiting + totals.deferred + totals.held + totals.delayed + totals.unfed
+  return call('XLEN', q.prefix .. 'tasks') + totals.waiting + totals.deferred + totals.held + totals.delayed + totals.sharing + totals.unfed
 end
 
 -- Take a sample if one is due.
@@ -42,7 +43,8 @@ function flow.sample(q)
   local samples, running = read_samples(q), q.totals.running
   if not samples[1] or q.now - samples[#samples][AT] >= EVERY_MS then
     samples[#samples + 1] = {
-      q.now, q.totals.ended + running + flow.unstarted(q), completed(q), running > 0, q.totals.device_us / 1e6,
+      q.now, q.totals.ended + running + flow.unstarted(q) - q.totals.cached - q.totals.sharing,
+      completed(q), running > 0, q.totals.device_us / 1e6,
       lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2),
     }
     queue.set(q, 'flow', cmsgpack.pack(samples))

@@ -16,7 +16,7 @@ local UNSTARTED, UNENDED, IN_LANE = entries.UNSTARTED, entries.UNENDED, entries.
 
 -- The index by age in which each state is listed.
 local LISTED_AS = {
-  waiting = 'waiting', deferred = 'waiting', held = 'waiting',
+  waiting = 'waiting', deferred = 'waiting', held = 'waiting', sharing = 'waiting',
   delayed = 'delayed', running = 'running', forwarded = 'forwarded',
 }
 indexes.LISTED_AS = LISTED_AS
@@ -120,10 +120,8 @@ local function update_delays(q, entry)
   }, entry)
 end
 
--- Only its worker knows whether a held task has started, so the worker watches that deadline.
 local function update_deadline(q, entry)
-  local watched = { waiting = true, deferred = true, delayed = true }
-  local was_watched, is_watched = entries.has(entry.before, watched), entries.has(entry, watched)
+  local was_watched, is_watched = entries.has(entry.before, entries.EXPIRING), entries.has(entry, entries.EXPIRING)
   if is_watched and not was_watched then
     queue.schedule(q, q.prefix .. 'timers', { 'deadline ' .. entry.name }, entry.deadline)
   elseif was_watched and not is_watched then
@@ -180,6 +178,7 @@ local function store(q, entry, is_unended)
     end
     return
   end
+  entry.cache_keys = nil
   local expires = entry.keep_until or 0
   for index = 1, #entry.ranges do
     expires = math.max(expires, entry.ranges[index].expires or 0)

@@ -63,7 +63,7 @@ function job_rows.feed(q, id)
     return
   end
   while job and needs_entry(q, job) and not is_paused(q, job) do
-    if outcome and queue.page_is_full(q) then -- The entries so far were all refused.
+    if outcome and queue.page_is_full(q) then -- The entries so far have no task that is to run.
       queue.schedule(q, q.prefix .. 'timers', { 'job ' .. id }, q.now)
       break
     end

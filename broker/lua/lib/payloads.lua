@@ -19,6 +19,14 @@ function payloads.of_one(text)
   return { offsets = struct.pack('>I4I4', 0, #text), data = text }
 end
 
+function payloads.of(texts)
+  local ends = { 0 }
+  for index = 1, #texts do
+    ends[index + 1] = ends[index] + #texts[index]
+  end
+  return { offsets = struct.pack('>' .. string.rep('I4', #ends), unpack(ends)), data = table.concat(texts) }
+end
+
 function payloads.empty(count)
   return { offsets = string.rep('\0', WIDTH * (count + 1)), data = '' }
 end

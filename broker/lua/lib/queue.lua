@@ -9,13 +9,14 @@ local call = redis.call
 -- A script stops when it has copied so many bytes or loaded so many entries.
 local PAGE_BYTES, PAGE_ENTRIES = 2 ^ 20, 256
 
--- The first six totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
+-- The first seven totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
 -- yet to be admitted, and `outbox` the results in outboxes. `limited`, `sending` and `bytes` are as
--- lib/tenants.lua has them. The last four only grow: all tasks that have ended, those of them that
--- were cancelled or expired here, those that workers have handed back to a purge, and the device time.
+-- lib/tenants.lua has them, and `cache_bytes` as lib/cache_store.lua has. The rest only grow: all tasks that have
+-- ended, those of them that the cache has answered, those that were cancelled or expired here, those that
+-- workers have handed back to a purge, and the device time.
 local TOTALS = {
-  'waiting', 'deferred', 'held', 'running', 'delayed', 'forwarded', 'unfed', 'outbox',
-  'limited', 'sending', 'bytes', 'ended', 'dropped', 'purged', 'device_us',
+  'waiting', 'deferred', 'held', 'running', 'delayed', 'sharing', 'forwarded', 'unfed', 'outbox',
+  'limited', 'sending', 'bytes', 'cache_bytes', 'ended', 'cached', 'dropped', 'purged', 'device_us',
 }
 
 -- tostring keeps only 14 digits.

@@ -95,6 +95,9 @@ end
 -- End a range that the caller has selected. A chain comes here twice in its first queue: when its
 -- first stage ends, and when its last one answers.
 function results.finish(q, entry, range, result)
+  if entry.cache_keys then
+    require('lib/cache').release(q, entry, range, result)
+  end
   if range.state ~= 'forwarded' then
     queue.count_ended(q, range.count, result.is_own and result.status)
     require('lib/usage').count(q, entry.options.tenant, range.count, result)
@@ -140,7 +143,7 @@ end
 -- End the tasks of an entry that no worker holds, if its deadline has passed.
 function results.expire_if_late(q, entry)
   if entry.deadline and entry.deadline <= q.now then
-    results.fail(q, entry, 0, entry.count, { waiting = true, deferred = true, delayed = true }, results.expired())
+    results.fail(q, entry, 0, entry.count, entries.EXPIRING, results.expired())
   end
 end
 

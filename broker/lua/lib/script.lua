@@ -21,6 +21,9 @@ end
 -- Lua has no rollback, so most writes wait until the script has done all else. A module is required
 -- here only if the script has used it, since loading one costs time.
 local function commit(q)
+  if q.keys_to_review then
+    require('lib/cache').commit(q)
+  end
   if next(q.jobs) then
     require('lib/job_rows').commit(q)
   end

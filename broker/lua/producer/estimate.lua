@@ -87,7 +87,7 @@ local function place_of(q, task)
   local turn = own.turn + math.floor(own.size / turn_size) * turn_size * own.cost / own.weight
   local rivals = samples.rivals(q, scopes, level, tenant, turn)
   local advance, spent_s = flow.progress_since(q, level, waiting_since(q, scopes, level, tenant))
-  local admitted = totals.waiting + totals.deferred + totals.held + totals.delayed
+  local admitted = totals.waiting + totals.deferred + totals.held + totals.delayed + totals.sharing
   return {
     own = own, size = size, turn = not range.worker and turn or nil, turn_size = turn_size, rivals = rivals[1] and rivals,
     advance = advance, spent_s = spent_s, others = math.max(0, admitted - tenants.total(q, tenant, 'unstarted')),
@@ -101,6 +101,12 @@ return script.run(KEYS, ARGV, function(q, _, blobs)
     return nil
   end
   local arrivals_per_s, done_per_s, device_per_s = flow.recent_rates(q)
+  if task.range.state == 'sharing' then -- It stands where the task stands whose run it shares.
+    task = require('lib/cache').leader_of(q, task)
+    if not task or task.range.state == 'running' then
+      return nil
+    end
+  end
   local held, running_s = read_held(q, task)
   return cjson.encode({
     arrivals_per_s = arrivals_per_s, done_per_s = done_per_s, device_per_s = device_per_s, is_served = queue.is_served(q),

@@ -16,7 +16,8 @@ local function admit(q, sent, cancel)
     admission.send_refusal(q, admission.open(q, sent), refusal)
     return 0
   end
-  local outcome, count = admission.admit(q, sent, { checks_options = not cancel, is_unlimited = cancel }), 0
+  local rules = { checks_options = not cancel, is_unlimited = cancel, bypasses_cache = cancel }
+  local outcome, count = admission.admit(q, sent, rules), 0
   for _, refusal in ipairs(outcome.refusals) do
     admission.send_refusal(q, outcome.entry, refusal)
   end

@@ -21,7 +21,7 @@ local workers = require('lib/workers')
 
 local call = redis.call
 
-local TALLIED = { 'tally:cancelled', 'tally:expired', 'tally:rejected', 'tally:error' }
+local TALLIED = { 'tally:cancelled', 'tally:expired', 'tally:rejected', 'tally:error', 'tally:cached' }
 
 -- If no worker could reach Redis for a while, the live ones get time to renew their leases.
 local function note_beat(q, lease_ms)

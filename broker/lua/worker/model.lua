@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
--- Record a worker's step in a reload, move the reload on, and claim the worker's model version.
+-- Record a worker's step in a reload, move the reload on, and claim the worker's model version. A worker
+-- that may serve also states which model it has, so that the cache's results of that one answer.
 --
 -- Returns the rival of its claim or nil, and the reload as JSON if it takes part in one.
 local queue = require('lib/queue')
@@ -114,5 +115,8 @@ return script.run(KEYS, ARGV, function(q, args)
   -- While it switches, a worker still states the version that it is giving up.
   local is_switching = own and own.step == 'loaded' and order.phase == 'switching'
   local rival = not is_switching and claim(q, worker, state.version, state.exclusive)
+  if state.identity ~= '' then
+    call('HSET', workers.key(q, worker), 'model', rival and '' or state.identity)
+  end
   return { rival or false, own and cjson.encode(order) or false }
 end)

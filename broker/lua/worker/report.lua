@@ -21,11 +21,13 @@ function steps.start(_, _, _, range)
   range.state, range.purged = 'running', nil
 end
 
--- The blobs are the result's fields, and the offsets and the data of its outputs.
+-- The blobs are the result's fields, and the offsets and the data of its outputs. If these may answer for
+-- equal inputs, the step names their `model`, and one more blob has the fields of such a hit.
 function steps.finish(q, step, entry, range)
   local outputs = step.status == 'ok' and payloads.new(step[2], step[3]) or nil
   outputs = outputs and payloads.slice(outputs, range.first - step.first, range.count)
-  results.finish(q, entry, range, { status = step.status, json = step[1], outputs = outputs })
+  local reuse = step.model and { model = step.model, json = step[4] }
+  results.finish(q, entry, range, { status = step.status, json = step[1], outputs = outputs, reuse = reuse })
   return true
 end
 
@@ -49,6 +51,9 @@ function steps.retry(q, step, entry, range)
   range.attempts, range.purged = step.attempts, nil
   if step.delay_ms then
     local input = entries.inputs(q, range, range.first, 1)
+    if entry.cache_keys then
+      require('lib/cache').release(q, entry, range)
+    end
     range.suspicion = nil
     workers.give_back(q, entry, range)
     if input then

@@ -42,8 +42,12 @@ local function end_delays(q)
   end
   for _, address in ipairs(queue.due_in(q, q.prefix .. 'delayed', '1024')) do
     local entry = entries.load(q, string.match(address, '^(.*)%.'))
-    for _, range in ipairs(entry and entries.select_all(q, entry, is_due) or {}) do
+    local due = entry and entries.select_all(q, entry, is_due) or {}
+    for _, range in ipairs(due) do
       range.state, range.ticket = 'waiting', queue.take_tickets(q, range.first + range.count - range.from)
+    end
+    if q.limits.cache_ttl_ms then
+      require('lib/cache').consult(q, entry, due)
     end
     if not entry then
       call('ZREM', q.prefix .. 'delayed', address)
@@ -61,6 +65,8 @@ local function ring(q, kind, name)
       require('lib/results').expire_if_late(q, entry)
     end
     return true
+  elseif kind == 'sharing' then
+    return require('lib/cache').review(q, name)
   elseif kind == 'account' then
     return require('lib/accounts').expire(q, name)
   end
@@ -156,6 +162,9 @@ return script.run(KEYS, ARGV, function(q)
   ring_timers(q)
   if q.totals.delayed > 0 then
     end_delays(q)
+  end
+  if q.totals.cache_bytes > 0 and not queue.page_is_full(q) then
+    has_more = require('lib/cache_store').trim(q) or has_more
   end
   if call('EXISTS', q.prefix .. 'jobs') == 1 then
     require('lib/jobs').remove_expired(q)

@@ -72,6 +72,14 @@ def test_real_speech_of_any_length():
     assert served.usage[0] == {"sound_ms": round(len(parts[0]) / 16)}
 
 
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"do_sample": False}], ids=str)
+def test_a_text_is_marked_as_sampled_just_if_it_varies(tmp_path, options):
+    folder = save_encoder(tmp_path, "gpt2", hf.AutoModelForCausalLM)
+    served = Pipeline(model=folder, task="text-generation", max_new_tokens=8, **options)
+    outputs, _ = run(served, ["a"] * 4)
+    assert ("sampled" in served.usage[0]) == (len(set(map(str, outputs))) > 1)
+
+
 @pytest.mark.parametrize(
     ("task", "head", "options", "passes"),
     [

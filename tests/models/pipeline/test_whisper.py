@@ -33,6 +33,12 @@ def test_silence_gives_an_empty_text_without_a_pass(greedy, level, parameters):
     assert run(greedy, [request]) == ([{"text": ""}], 0)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_transcript_with_a_temperature_is_marked_as_sampled(greedy, temperature):
+    run(greedy, [{"inputs": hiss(1, 0), "parameters": {"temperature": temperature}}])
+    assert ("sampled" in greedy.usage[0]) == bool(temperature)
+
+
 @pytest.mark.parametrize(("kind", "beams"), [("clicks", 1), ("beeps", 2)])
 def test_a_sound_that_is_not_speech_gives_an_empty_text_soon(greedy, monkeypatch, kind, beams):
     monkeypatch.setitem(greedy._defaults, "num_beams", beams)
