@@ -26,7 +26,8 @@ _BATCH, _OVERHEAD_MS, _TASK_MS = 16, 8, 0.5
 _DEVICE = ("benchmarks.neighbours:device", "--max-batch-size", str(_BATCH))
 _TASKS_PER_S = 1000 * _BATCH / (_OVERHEAD_MS + _BATCH * _TASK_MS)
 _WARM_S, _MEASURED_S, _MAX_ERROR = 1.5, 10, 0.3
-_TARGET_MS, _FULL_BATCH_MS = 150, 800
+_TARGET_MS, _JOB_BATCH, _FULL_BATCH_MS = 150, 32, 800
+_CORES = os.cpu_count() or 1
 _FLEETS = {1: "one worker", 3: "three workers"}
 
 
@@ -89,21 +90,20 @@ def weights(url: str) -> Iterator[Row]:
 
 
 def latency_target(url: str) -> Iterator[Row]:
-    row: Input = (_FULL_BATCH_MS - _OVERHEAD_MS) / 64, ""
-    flags = (_DEVICE[0], "--max-batch-size", "64")
+    row: Input = (_FULL_BATCH_MS - _OVERHEAD_MS) / _JOB_BATCH, ""
     for workers, fleet in _FLEETS.items():
-        rows = [row] * (2500 * workers)
-        yield from _beside_a_job(url, workers, fleet, flags, rows, (_TASK_MS, ""))
+        rows = [row] * (1500 * workers)
+        yield from _beside_a_job(url, workers, fleet, _DEVICE[:1], rows, (_TASK_MS, ""))
 
 
 def latency_target_of_embed(url: str) -> Iterator[Row]:
-    """Each instance has one thread, and three need three cores."""
+    """The workers divide the cores, so three need at least three."""
     prose = sentences(2000)
-    texts = [" ".join(prose[first : first + 20]) for first in range(len(prose) - 20)]
-    flags = ("embed", "--model", EMBEDDING_MODEL, "--instances", "cpu", "--max-batch-size", "32")
+    texts = [" ".join(prose[first : first + 10]) for first in range(len(prose) - 10)]
+    flags = ("embed", "--model", EMBEDDING_MODEL, "--instances", "cpu")
     flags += ("--option", "long_text=truncate")
     for workers, fleet in _FLEETS.items():
-        if workers <= (os.cpu_count() or 1):
+        if workers <= _CORES:
             what = f"`embed` with long texts, {fleet}"
             yield from _beside_a_job(url, workers, what, flags, texts * workers, "a short query")
 
@@ -111,15 +111,18 @@ def latency_target_of_embed(url: str) -> Iterator[Row]:
 def _beside_a_job(
     url: str, workers: int, what: str, flags: Sequence[str], rows: list[Any], query: object
 ) -> Iterator[Row]:
-    """The job runs by itself at first, and then beside eight queries a second for each worker."""
+    """The job runs by itself at first, and then beside six queries a second for each worker."""
     name, target = f"q{workers}", ("--latency-target-ms", str(_TARGET_MS))
+    target += ("--max-batch-size", str(_JOB_BATCH))
     with (
-        _served(url, name, workers, *flags, *target, OMP_NUM_THREADS="1") as queue,
+        _served(
+            url, name, workers, *flags, *target, OMP_NUM_THREADS=str(max(1, _CORES // workers))
+        ) as queue,
         closing(QueueAdmin(url, name)) as admin,
         ThreadPoolExecutor(1) as pool,
     ):
         tasks = queue.submit_many(rows, priority="low", tenant="job")
-        time.sleep(3)
+        tasks[3 * workers * _JOB_BATCH - 1].result()
         alone = _details(_ended(tasks))
         full_ms = statistics.median(one["run_ms"] for one in alone)
         usual = workers * statistics.median(
@@ -161,7 +164,7 @@ def _latencies_ms(queue: Queue, query: object, workers: int, seconds: float) -> 
     with ThreadPoolExecutor(16) as pool:
         while time.monotonic() < ends_at:
             calls.append(pool.submit(timed))
-            time.sleep(draw.expovariate(8 * workers))
+            time.sleep(draw.expovariate(6 * workers))
     return [call.result() for call in calls]
 
 

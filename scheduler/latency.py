@@ -51,7 +51,7 @@ class LatencyTarget:
             return math.inf
         costs = [self._cost_s(task) for task in {task.tenant: task for task in tasks}.values()]
         budget_s, single_s = self._budget_s(urgent, now), self._single_s(now)
-        if single_s > budget_s:
+        if single_s > max(budget_s, self._target_s - self._run_times[urgent].quantile(0.5, now)):
             # Smaller batches would not meet the target either, and might lose most of the device.
             size = 2 * single_s / max(costs) + 0.5
         else:

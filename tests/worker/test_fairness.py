@@ -1,11 +1,14 @@
 import itertools
 import json
 import threading
+import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
 from jitney import TaskCancelled, TaskExpired, TaskRejected
+from support.openai_server import OpenAIServer
 from support.rig import SCRIPTED
 from support.waiting import until
 
@@ -327,3 +330,23 @@ def test_a_task_that_waits_for_a_device_moves_to_an_idle_worker(rig):
     until(lambda: rig.figures().deferred == 1)
     rig.worker(name="idle")
     assert (task.result(30), task.details["instance"]) == ("X", "idle/0")
+
+
+def test_on_proxy_an_urgent_task_takes_the_next_slot_and_a_task_costs_its_time_in_flight(rig):
+    with closing(OpenAIServer(rig, "requests")) as server:
+        server.start()
+        rig.worker("q=proxy", option=f"url={server.url}", max_batch_size=2)
+        queue = rig.queue()
+        prompts = ["gate a", "gate b", *["gate b"] * 10]
+        bulk = queue.submit_many(prompts, priority="low", tenant="bulk")
+        until(lambda: len(server.requests()) == 2 and rig.consumers() == {"w0/0": -1})
+        held, first_at = rig.counts().deferred, time.monotonic()
+        urgent = queue.submit("fine", priority="high", tenant="urgent")
+        until(lambda: rig.counts().deferred > held and time.monotonic() > first_at + 1)
+        rig.open("a")
+        urgent.result(30)
+        assert server.requests()[2]["body"]["prompt"] == "fine"
+        rig.open("b")
+        bulk_ms, urgent_ms = device_ms(bulk), device_ms([urgent])
+    share = rig.tenants()[b"urgent"].device_share
+    assert share == pytest.approx(urgent_ms / (urgent_ms + bulk_ms), abs=0.02)
