@@ -261,11 +261,13 @@ def test_cache(rig):
 
 def test_scheduling(shared):
     with follow("scheduling.md", shared) as page:
-        page.save("jitney.toml", "device_resources", "rate_limit")
+        page.save("jitney.toml", "device_resources", "rate_limit", "acme", "latency_target_ms")
     config = load_worker([], {})
     assert config.settings.device_resources == {"memory_gb": 16}
     assert config.queues["images"].resources == {"memory_gb": 12}
     assert config.queues["embed"].tenant_rate_limits == {"trial": 5, "*": 100}
+    assert config.queues["search"].tenant_weights == {"acme": 3}
+    assert config.queues["rank"].latency_target_ms == 150
 
 
 def test_models(rig, stand_ins):
