@@ -1,7 +1,7 @@
 """The public inbox: reading what was sent with a plain XADD, and admitting it as entries."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -68,14 +68,19 @@ def admit(
         number = next_number
 
 
-def admit_all(connection: Connection, keys: Keys, retry_s: float) -> Iterator[None]:
-    """Admit a page for each step, until the entries that were there at the start have gone."""
+async def admit_all(
+    pipeline: Callable[[Sequence[Call[Any]]], Awaitable[list[Any]]], keys: Keys
+) -> AsyncGenerator[None, None]:
+    """Admit a page for each step, until the entries that were there at the start have gone.
+
+    It takes one step even if the inbox is empty, since a worker may just have emptied it.
+    """
     left = None
     while left is None or left > 0:
-        page = connection.call(read(keys), retry_s)
+        (page,) = await pipeline([read(keys)])
         if not (page and page.sent):
-            return
-        if None not in connection.pipeline([*admit(keys, page, page.sent)], retry_s):
+            left = 0
+        elif None not in await pipeline([*admit(keys, page, page.sent)]):
             left = min(page.length, left or page.length) - len(page.sent)
         yield
 

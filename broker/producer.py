@@ -1,7 +1,6 @@
 """The calls that a producer makes, and the results that it reads."""
 
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +19,8 @@ from .redis.scripts import script
 from .results import Result, read_fields, rejection
 
 BLOCK_MS = 1000
-_RECALL_WAIT_S = 1.0
+RECALL_WAIT_S, RECALL_POLL_S = 1.0, 0.002
+"""How long a canceller waits for workers to let go of its tasks, and how often it looks."""
 UNSTARTED = {"delayed", "waiting"}
 FORWARDED = "forwarded"
 """What a look-up tells of a task that is at a later stage of its chain."""
@@ -143,16 +143,9 @@ def cancel(keys: Keys, ids: Sequence[bytes]) -> Call[list[Cancellation]]:
     return script("producer/cancel", keys, None, ids, _cancellations)
 
 
-def await_recalls(keys: Keys, ranges: Sequence[Range], call: Callable[[Call[int]], int]) -> int:
-    """Give workers a moment to let go of cancelled or purged tasks. Returns how many are left."""
-    give_up_at, still_held = time.monotonic() + _RECALL_WAIT_S, 0
-    for start in range(0, len(ranges), MAX_TASKS):
-        args = {"ranges": ranges[start : start + MAX_TASKS]}
-        ask: Call[int] = script("producer/still_held", keys, args)
-        while (count := call(ask)) and time.monotonic() < give_up_at:
-            time.sleep(0.002)
-        still_held += count
-    return still_held
+def still_held(keys: Keys, ranges: Sequence[Range]) -> Call[int]:
+    """How many of some cancelled or purged tasks workers have yet to let go of."""
+    return script("producer/still_held", keys, {"ranges": ranges})
 
 
 def for_each(items: Sequence[Any], ask: Callable[[Sequence[Any]], list[T]]) -> Iterator[T]:
@@ -176,6 +169,10 @@ def forget(keys: Keys, runs: Sequence[tuple[bytes, int]], cancel: bool = False) 
 
 def limits(keys: Keys) -> Call[Limits]:
     return script("producer/limits", keys, parse=decode_limits)
+
+
+def count_running(keys: Keys) -> Call[int]:
+    return Call(("HGET", keys.state, "running"), lambda count: int(count or 0))
 
 
 def workers(keys: Keys) -> Call[tuple[list[WorkerCounts], bool]]:

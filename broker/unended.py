@@ -5,6 +5,7 @@ Each works a page at a time, and goes no further than the tasks that were there 
 
 import heapq
 import re
+import time
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -104,7 +105,7 @@ class UnendedTasks:
             for cancelled, ranges in self._pages("admin/purge", index, tenant):
                 count += cancelled
                 marked += (producer.Range(name.decode(), *rest) for name, *rest in ranges)
-        still_held = producer.await_recalls(self._keys, marked, self._call)
+        still_held = self._await_recalls(marked)
         # One that is handed back between these two calls is among both.
         recalled = still_held + self._total("purged") - purged_before
         return count + min(recalled, sum(one.count for one in marked))
@@ -156,6 +157,16 @@ class UnendedTasks:
             for page in pages([key for key in found if key not in last], len):
                 self._delete(*page)
         self._delete(*last)
+
+    def _await_recalls(self, ranges: list[producer.Range]) -> int:
+        """Give workers a moment to let go of purged tasks. Returns how many are left."""
+        give_up_at, still_held = time.monotonic() + producer.RECALL_WAIT_S, 0
+        for page in pages(ranges, lambda _: 0):
+            ask = producer.still_held(self._keys, page)
+            while (count := self._call(ask)) and time.monotonic() < give_up_at:
+                time.sleep(producer.RECALL_POLL_S)
+            still_held += count
+        return still_held
 
     def _entries(
         self, index: str, tenant: bytes | None, status: str, with_inputs: bool

@@ -12,6 +12,7 @@ from rich.console import Console
 from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled
 from ..broker.jobs import JobStatus
+from ..client.drivers import block
 from ..client.jobs.control import Jobs
 from ..client.jobs.reading import JobResults
 from ..client.jobs.upload import Upload
@@ -83,12 +84,12 @@ def submit(
         try:
             _upload_rows(source, upload, console)
         except (BadFile, KeyboardInterrupt):
-            upload.discard()
+            block(upload.discard())
             raise
-        typer.echo(upload.finish())
+        typer.echo(block(upload.finish()))
         if not upload.rows:
             console.print("The input has no rows.")
-        elif why := session.why_no_result():
+        elif why := block(session.why_no_result()):
             warn(f"the job waits{why}")
 
 
@@ -102,7 +103,7 @@ def status(
     """Print a job's state and counts as JSON."""
     with closing(Session(queue, redis_url)) as session:
         jobs, console = Jobs(session), stderr_console()
-        info = jobs.info(job)
+        info = block(jobs.info(job))
         if watch and not info.ended_at:
             ended, printed = _ended(info.status), None
             with (
@@ -116,7 +117,7 @@ def status(
                         typer.echo(json.dumps(info.status))
                     printed = ended
                     time.sleep(_WATCH_EVERY_S)
-                    info = jobs.info(job, patient=True)
+                    info = block(jobs.info(job, patient=True))
         typer.echo(json.dumps(info.status))
 
 
@@ -135,11 +136,11 @@ def fetch(
     shown = can_show_bar(console, output)
     with closing(Session(queue, redis_url)) as session, interruptible("the job goes on"):
         jobs = Jobs(session)
-        info = jobs.complete_info(job)
+        info = block(jobs.complete_info(job))
         check_output(output, None, resume, overwrite, info.metadata == _FROM_FILE_WITH_CELLS)
         if not wait and output and is_npy(output):
             raise BadFile("a .npy file cannot tell which rows --no-wait has left out")
-        if wait and not info.ended_at and (why := session.why_no_result()):
+        if wait and not info.ended_at and (why := block(session.why_no_result())):
             warn(f"this waits{why}")
         is_from_file = info.metadata in (_FROM_FILE, _FROM_FILE_WITH_CELLS)
         fetched = _fetched(JobResults(session, job, wait, with_kept=is_from_file))
@@ -150,14 +151,14 @@ def fetch(
             RowsBar(console, shown, info.status["total"], written.rows, written.rows) as bar,
         ):
             _write_rows(fetched, written, bar)
-        _report(jobs.info(job).status, written, console, shown)
+        _report(block(jobs.info(job)).status, written, console, shown)
 
 
 @app.command()
 def cancel(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
     """Cancel the rows that have not ended. The others can still be fetched."""
     with closing(Session(queue, redis_url)) as session:
-        final = Jobs(session).cancel(job).status
+        final = block(Jobs(session).cancel(job)).status
     if final["state"] != "cancelled":
         raise JitneyError(f"the job {job!r} is done already")
     typer.echo(f"Cancelled the job, with {final['ok']:,} of {final['total']:,} rows ok.")
@@ -168,8 +169,8 @@ def delete(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
     """Cancel a job, and free its outputs."""
     with closing(Session(queue, redis_url)) as session:
         jobs = Jobs(session)
-        jobs.info(job)
-        jobs.delete(job)
+        block(jobs.info(job))
+        block(jobs.delete(job))
     typer.echo("Deleted the job.")
 
 
@@ -183,7 +184,7 @@ def list_jobs(
 ) -> None:
     """Print each job's status, tenant and age as JSON Lines, oldest first."""
     with inspected(queue, redis_url) as known:
-        for info in Jobs(known.session()).oldest_first(tenant):
+        for info in block(Jobs(known.session()).oldest_first(tenant)):
             age_s = round(max(0.0, known.figures.now - info.created_at), 3)
             typer.echo(json.dumps({**info.status, "tenant": info.tenant, "age_s": age_s}))
 
@@ -198,7 +199,7 @@ def _upload_rows(source: InputFile, upload: Upload, console: Console) -> None:
             if isinstance(row.value, BadRow):
                 console.print(describe_failure(row, str(row.value)))
             if upload.add(row.value, codec.encode([row.line, row.keep])):
-                upload.send()
+                block(upload.send())
                 bar.move_to(row.line, upload.rows, time.monotonic())
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
+from ..client.drivers import block
 from ..client.jobs.control import Jobs
 from .inspected import Inspected
 
@@ -50,9 +51,11 @@ class Purge:
         # Celery's lists go before the tasks, since workers move their messages in as room is made.
         messages = known.celery_messages()
         tasks = messages.cancel(lambda m: tenant in (None, m.options.tenant)) if messages else 0
-        tasks += Jobs(session).cancel_all(tenant) + known.tasks.cancel_unstarted(self._encoded)
+        tasks += block(Jobs(session).cancel_all(tenant)) + known.tasks.cancel_unstarted(
+            self._encoded
+        )
         chains = known.tasks.cancel_chains(self._encoded)
-        session.stages.deliver_if_unserved()
+        block(session.stages.deliver_if_unserved())
         return Counts(tasks, chains, notices)
 
 

@@ -11,6 +11,7 @@ from ..base.errors import JitneyError
 from ..broker.admin import QueueAdmin
 from ..broker.figures import ReloadProgress
 from ..broker.outboxes.messages import neighbours
+from ..client.drivers import block
 from ..client.jobs.control import Jobs
 from ..client.session import Session
 from ..config import ConfigError, check_name
@@ -89,8 +90,8 @@ def _jobs_through(queue: str, redis_url: str | None) -> Iterator[str]:
     reached = [queue]
     for name in reached:
         with closing(Session(name, redis_url)) as session:
-            reached += sorted({*session.call(neighbours(session.keys))} - {*reached})
-            for job in Jobs(session).oldest_first():
+            reached += sorted({*block(session.call(neighbours(session.keys)))} - {*reached})
+            for job in block(Jobs(session).oldest_first()):
                 status = job.status
                 if status["state"] == "running" and queue in (name, *job.options.then):
                     where = "" if name == queue else f" of the queue {name!r}"

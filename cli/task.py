@@ -18,6 +18,7 @@ from ..base.options import as_bytes
 from ..broker.celery.tasks import CeleryTask
 from ..broker.results import Result
 from ..broker.unended import ListedTask, shown_options
+from ..client.drivers import block
 from ..client.session import Session
 from ..client.tracked import TrackedTask
 from .arguments import QueueName, RedisUrl
@@ -37,16 +38,16 @@ def show(
     with inspected(queue, redis_url) as known:
         session, task = known.session(), TrackedTask(os.fsencode(id))
         try:
-            status = session.status(task)
+            status = block(session.status(task))
         except TaskNotFound:
             if not (message := next((one for one in _messages(known) if one.id == id), None)):
                 raise
             asked = shown_options(message.options)
             _print({"id": id, "status": "waiting", "options": asked, "estimate": None})
             return
-        options, estimate = known.tasks.options(task.id), session.estimate(task)
+        options, estimate = known.tasks.options(task.id), block(session.estimate(task))
         shown: dict[str, Any] = {"status": status, "options": options, "estimate": estimate}
-        if stage := session.stages.locate(task.id):
+        if stage := block(session.stages.locate(task.id)):
             shown["stage"] = {"queue": stage.queue, "id": _text(stage.id)}
         if task.result:  # It may have ended since its status was read.
             shown["status"] = task.result[0]["status"]
@@ -106,9 +107,11 @@ def cancel(
 def _cancel(session: Session, task_id: str) -> JitneyError | None:
     task = TrackedTask(os.fsencode(task_id))
     try:
-        if session.cancel(task):
+        if block(session.cancel(task)):
             return None
-        return JitneyError(f"the task {task_id!r} had already ended as {session.status(task)}")
+        return JitneyError(
+            f"the task {task_id!r} had already ended as {block(session.status(task))}"
+        )
     except TaskNotFound as error:
         return error
 

@@ -30,7 +30,7 @@ class Bulk(NamedTuple):
     """An outage after the first round trip only refuses the inputs that were not sent."""
 
 
-def send_all(
+async def send_all(
     submitter: Submitter, reader: ResultReader, values: Sequence[object], bulk: Bulk
 ) -> list[TrackedTask | TaskRejected]:
     """One task or refusal for each value."""
@@ -41,7 +41,7 @@ def send_all(
         tasks = [TrackedTask(one, reader.name) for entry in sent for one in entry.task_ids()]
         reader.expect(tasks)
         try:
-            refused = submitter.admit_entries(sent, reader.name)
+            refused = await submitter.admit_entries(sent, reader.name)
         except BrokerUnavailable:
             if not (outcomes and bulk.keep_part):
                 raise

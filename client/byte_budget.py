@@ -4,11 +4,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ..base.errors import JitneyError
-from ..broker.admin import QueueAdmin
-from ..config import ClientSettings
+from ..broker import producer
+from ..broker.keys import Keys
+from .drivers import Driver
 
 MAX_WINDOW_BYTES = 64 * 2**20
 _MIN_BATCHES = 4
@@ -23,9 +24,9 @@ class ByteBudget:
     those weigh more. Redis is asked about the instances only when the bytes run short.
     """
 
-    def __init__(self, settings: ClientSettings, queue: str, options: Mapping[str, object]) -> None:
+    def __init__(self, driver: Driver, queue: str, options: Mapping[str, object]) -> None:
         then, size = options.get("then"), options.get("size")
-        self._settings = settings
+        self._driver = driver
         self._queues = [queue, *then] if isinstance(then, list | tuple) else [queue]
         self._task_size = size if isinstance(size, int) and size > 0 else 1
         self._sizes: deque[int] = deque()
@@ -46,23 +47,25 @@ class ByteBudget:
     def remove_oldest(self) -> None:
         self._bytes -= self._sizes.popleft()
 
-    def fit_to_workers(self) -> None:
-        """Learn how many inputs the workers need, if that matters now. This may block."""
+    async def fit_to_workers(self) -> None:
+        """Learn how many inputs the workers need, if that matters now."""
         if self._is_light or time.monotonic() < self._ask_at:
             return
         # The last answer stands if Redis is away. Sending reports that, and any bad name in `then`.
         with suppress(JitneyError, ValueError, TypeError):
-            self._min_rows = _MIN_BATCHES * sum(map(self._rows_at_once, self._queues))
+            self._min_rows = _MIN_BATCHES * sum(
+                [await self._rows_at_once(one) for one in self._queues]
+            )
         self._ask_at = time.monotonic() + _ASK_EVERY_S
 
     @property
     def _is_light(self) -> bool:
         return 4 * self._bytes <= 3 * MAX_WINDOW_BYTES
 
-    def _rows_at_once(self, queue: str) -> int:
+    async def _rows_at_once(self, queue: str) -> int:
         """One batch for each instance, or what runs now if an async handler runs more than that."""
-        with closing(QueueAdmin(self._settings, queue, patient=False)) as admin:
-            figures = admin.figures()
-        instances = sum(len(one.instances) + one.loading for one in figures.workers.values())
-        batch_rows = math.ceil(figures.limits.max_batch_size / self._task_size)
-        return max(instances * batch_rows, figures.running)
+        keys = Keys(queue)
+        calls = producer.workers(keys), producer.limits(keys), producer.count_running(keys)
+        (workers, _), limits, running = await self._driver.pipeline(calls, queue=queue)
+        instances = sum(len(one.instances) + one.loading for one in workers)
+        return int(max(instances * math.ceil(limits.max_batch_size / self._task_size), running))

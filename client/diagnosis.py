@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from ..base.errors import JitneyError
+from .drivers import Driver, Signal
 from .stages import ChainStages
-from .threads import start_thread
 
 log = logging.getLogger("jitney")
 
@@ -18,23 +18,25 @@ _LOADING = "is still loading"
 
 
 class Diagnosis:
-    """Asks Redis what keeps a queue from being served, in a thread, and keeps the answer briefly.
+    """Asks Redis what keeps a queue from being served, in the background, and keeps the answer.
 
     So a caller that polls with short timeouts does not ask each time, nor wait out an outage.
     """
 
-    def __init__(self, stages: ChainStages, logs: bool) -> None:
-        self._stages = stages
+    def __init__(self, stages: ChainStages, driver: Driver, logs: bool) -> None:
+        self._stages, self._driver = stages, driver
         self._last = "", -math.inf
         """The last answer, and its time."""
         self._look_again_at = -math.inf if logs else math.inf
         self._logged: set[str] = set()
 
-    def why_no_result(self, task_id: bytes) -> str:
+    async def why_no_result(self, task_id: bytes) -> str:
         """A colon and the obstacle, or nothing."""
         if time.monotonic() > self._last[1] + _ASK_EVERY_S:
             self._last = "", time.monotonic()
-            start_thread("workers", partial(self._ask, task_id)).join(_ASK_WAIT_S)
+            answered = self._driver.signal()
+            self._driver.start("workers", partial(self._ask, task_id, answered))
+            await answered.wait(_ASK_WAIT_S)
         return self._last[0] and f": {self._last[0]}"
 
     def log_obstacle(self, since: float, task_id: bytes) -> None:
@@ -42,24 +44,25 @@ class Diagnosis:
         now = time.monotonic()
         if now > max(since + _LOG_AFTER_S, self._look_again_at):
             self._look_again_at = now + _LOG_AFTER_S
-            start_thread("workers", partial(self._log, task_id))
+            self._driver.start("workers", partial(self._log, task_id))
 
-    def _ask(self, task_id: bytes) -> None:
+    async def _ask(self, task_id: bytes, answered: Signal) -> None:
         try:
-            obstacle = self._obstacle(task_id)
+            obstacle = await self._obstacle(task_id)
         except JitneyError as error:
             obstacle = str(error)
         self._last = obstacle, time.monotonic()
+        answered.set()
 
-    def _log(self, task_id: bytes) -> None:
+    async def _log(self, task_id: bytes) -> None:
         with suppress(JitneyError):  # The caller learns of an outage by itself.
-            if (obstacle := self._obstacle(task_id)) and obstacle not in self._logged:
+            if (obstacle := await self._obstacle(task_id)) and obstacle not in self._logged:
                 self._logged.add(obstacle)
                 level = logging.INFO if obstacle.endswith(_LOADING) else logging.WARNING
                 log.log(level, "jitney is waiting, since %s", obstacle)
 
-    def _obstacle(self, task_id: bytes) -> str:
-        queue, workers, is_paused = self._stages.workers(task_id)
+    async def _obstacle(self, task_id: bytes) -> str:
+        queue, workers, is_paused = await self._stages.workers(task_id)
         if is_paused:
             return f"the queue {queue!r} is paused"
         if not workers:

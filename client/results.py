@@ -4,7 +4,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 
 from ..base.errors import BrokerUnavailable, JitneyError, TaskNotFound
@@ -12,19 +14,19 @@ from ..broker import producer
 from ..broker.keys import Keys
 from ..broker.producer import Arrival
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS, pages
-from ..broker.redis.connection import Connection
 from ..broker.redis.errors import RedisRefuses
 from ..broker.redis.round_trip import RetryBudget
 from ..broker.results import FINAL, Result
 from ..config import ClientSettings
-from .threads import start_thread
+from .drivers import Driver
 from .tracked import TrackedTask
 
 _ASK_EVERY_S = 2.0
 _RECONNECT_S = 0.2
 _FEWEST_SWEPT = 4096
+_START = b"0-0"
 _LIGHT_BYTES, _TRIM_EVERY_S = 1024, 0.05
-"""Light entries may lie a little after they are read, since each trim's reply wakes the thread."""
+"""Light entries may lie a little after they are read, since each trim's reply wakes the reader."""
 
 Listener = Callable[[Result], None]
 
@@ -38,23 +40,34 @@ class Waiter:
     error: JitneyError | None = None
     """Set before `wake` is called, if the wait ends with no result."""
 
+    def left_of(self, timeout: float | None) -> float | None:
+        return None if timeout is None else self.since + timeout - time.monotonic()
+
 
 class ResultReader:
-    """A thread that reads a client's private reply stream, for any number of waiting callers.
+    """Reads a client's private reply stream in the background, for any number of waiting callers.
 
     It also looks up each task that has been awaited for a while, so a caller gets a result or an
     error even if the stream, the task or Redis is lost. `on_long_wait` is then told since when
     the oldest of them has been awaited at least, and its id.
+
+    Each event loop that uses the client reads for itself, since any other may stop. They share one
+    cursor, so each entry is delivered once.
     """
 
     def __init__(
-        self, keys: Keys, settings: ClientSettings, on_long_wait: Callable[[float, bytes], None]
+        self,
+        keys: Keys,
+        driver: Driver,
+        settings: ClientSettings,
+        on_long_wait: Callable[[float, bytes], None],
     ) -> None:
         self._on_long_wait = on_long_wait
         self.name = producer.private_reply_name()
         self._keys = keys
         self._outage_s = settings.redis_outage_s
-        self._connection = Connection(settings.redis_url, keys.queue)
+        self._driver = driver
+        self._cursor = _START
         # Reentrant, since the collector may close an abandoned stream() while we hold it.
         self._lock = threading.RLock()
         # Weak, so that tasks which nobody holds any more can be dropped. Sweeping them out costs
@@ -65,7 +78,6 @@ class ResultReader:
         self.followed: set[bytes] = set()
         """The ids chosen by callers whose results the stream has yet to bring."""
         self._listeners: dict[bytes, list[Listener]] = {}
-        self._thread: threading.Thread | None = None
         self._retry_budget: RetryBudget | None = None
         self._closed = False
 
@@ -119,66 +131,82 @@ class ResultReader:
 
     def _start(self) -> None:
         self.check_open()
-        if self._thread is None:
-            self._thread = start_thread("results", self._run)
+        self._driver.keep_running("results", self._run)
 
-    def _run(self) -> None:
-        cursor, count, largest = b"0-0", 16, 0
+    async def _run(self) -> None:
+        with self._driver.apart() as driver:
+            try:
+                await self._read_until_closed(driver)
+            except GeneratorExit:  # Its event loop has been dropped.
+                return
+            except BaseException:
+                await self._drop_if_closed(driver)
+                raise
+            await self._drop_if_closed(driver)
+
+    async def _drop_if_closed(self, driver: Driver) -> None:
+        if self._closed:
+            with suppress(JitneyError):  # The stream expires by itself.
+                await driver.call(producer.drop_results(self._keys, self.name))
+
+    async def _read_until_closed(self, driver: Driver) -> None:
+        count, largest = 16, 0
         asked_at = trimmed_at = time.monotonic()
         missing: list[bytes] = []
         while not self._closed:
             try:
+                cursor = self._cursor
                 calls = [producer.read_results(self._keys, self.name, cursor, count)]
                 if largest > _LIGHT_BYTES or time.monotonic() - trimmed_at > _TRIM_EVERY_S:
                     calls.insert(0, producer.trim_results(self._keys, self.name, cursor))
                     trimmed_at = time.monotonic()
-                cursor, results, largest, caught_up = self._connection.pipeline(calls)[-1]
-                self._deliver(results)
+                read_to, results, largest, caught_up = (await driver.pipeline(calls))[-1]
+                with self._lock:
+                    if is_ours := self._cursor == cursor:
+                        self._cursor = read_to
+                        self._deliver(results)
                 del results  # A large output must not stay in memory for the next read's length.
                 if largest:
                     count = max(1, min(4 * count, MAX_TASKS, MAX_BYTES // largest))
-                if missing and caught_up:  # A result can outlive its record in the stream.
+                if (
+                    missing and caught_up and is_ours
+                ):  # A result can outlive its record in the stream.
                     self._fail(missing, self._lost)
                     missing = []
                 if time.monotonic() - asked_at > _ASK_EVERY_S:
-                    missing, asked_at = self._look_up_awaited(asked_at), time.monotonic()
+                    missing = await self._look_up_awaited(driver, asked_at)
+                    asked_at = time.monotonic()
                 self._retry_budget = None
             except JitneyError as error:
-                cursor = b"0-0"  # Another server may have taken over, with other entry ids.
-                self._wait_out(error)
-        try:
-            self._connection.call(producer.drop_results(self._keys, self.name))
-        except JitneyError:
-            pass  # The stream expires by itself.
-        finally:
-            self._connection.close()
+                self._cursor = _START  # Another server may have taken over, with other entry ids.
+                self._note_outage(error)
+                await driver.sleep(_RECONNECT_S)
 
-    def _wait_out(self, error: JitneyError) -> None:
+    def _note_outage(self, error: JitneyError) -> None:
         outage_s = 0 if isinstance(error, RedisRefuses) else self._outage_s
         self._retry_budget = self._retry_budget or RetryBudget(self._outage_s)
         if not (self._retry_budget.lasts() and outage_s):
             waited = self._awaited_since(time.monotonic() - outage_s)
             self._fail(waited, lambda _: BrokerUnavailable(str(error)))
-        time.sleep(_RECONNECT_S)
 
-    def _look_up_awaited(self, since: float) -> list[bytes]:
+    async def _look_up_awaited(self, driver: Driver, since: float) -> list[bytes]:
         """Keep the stream open, and deliver what it has missed. Returns the ids that are gone."""
         if self._tracked or self._waiters or self._listeners:
-            self._connection.call(producer.look_up(self._keys, [], self.name))
-        awaited = self._look_up(self._awaited_since(since))
+            await driver.call(producer.look_up(self._keys, [], self.name))
+        awaited = await self._look_up(driver, self._awaited_since(since))
         if any(isinstance(answer, tuple) or answer is None for answer in awaited.values()):
-            self._catch_up()
+            await self._catch_up(driver)
         if unended := [task_id for task_id, answer in awaited.items() if isinstance(answer, str)]:
             self._on_long_wait(since, unended[0])
         return [task_id for task_id, answer in awaited.items() if answer is None]
 
-    def _catch_up(self) -> None:
+    async def _catch_up(self, driver: Driver) -> None:
         """The stream has missed one task, so the others must not each wait to be looked up."""
         self.followed.clear()
         with self._lock:
             tasks = [task for known in self._tracked.values() if (task := known()) and task.reply]
         for page in pages(tasks, lambda _: 0):
-            answers = self._look_up([task.id for task in page])
+            answers = await self._look_up(driver, [task.id for task in page])
             with self._lock:
                 for task in page:
                     if answers[task.id] is None and task.id not in self._waiters:
@@ -186,11 +214,11 @@ class ResultReader:
             if all(isinstance(answer, str) for answer in answers.values()):
                 return
 
-    def _look_up(self, ids: Sequence[bytes]) -> dict[bytes, Result | str | None]:
-        def ask(page: Sequence[bytes]) -> list[Result | str | None]:
-            return self._connection.call(producer.look_up(self._keys, page, self.name))
-
-        answers = dict(zip(ids, producer.for_each(ids, ask), strict=True))
+    async def _look_up(
+        self, driver: Driver, ids: Sequence[bytes]
+    ) -> dict[bytes, Result | str | None]:
+        ask = partial(producer.look_up, self._keys, reply=self.name)
+        answers = dict(zip(ids, await driver.call_for_each(ids, ask, 0), strict=True))
         ended = ((id_, got) for id_, got in answers.items() if isinstance(got, tuple))
         self._deliver(Arrival(fields, [id_], [output]) for id_, (fields, output) in ended)
         return answers

@@ -1,7 +1,7 @@
 """How a streaming task's chunks get from Redis to a caller."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from ..base import codec
@@ -43,23 +43,22 @@ class ChunkReader:
         self,
         session: Session,
         task: TrackedTask,
-        wake: Callable[[], object],
         after: Place = START,
         timeout: float | None = None,
     ) -> None:
         self._session = session
         self._reader = session.reader
         self._tracked = task
-        self._wake = wake
+        self._has_news = session.driver.signal()
         self._wait = Wait(session, timeout)
         self._pushed: deque[Result] = deque()
-        # The thread that pushes writes only the first, and the caller only the second.
+        # The reader that pushes writes only the first, and the caller only the second.
         self._bytes_pushed = self._bytes_taken = 0
         self._missed = self._end_was_pushed = self._has_log = False
         self._epoch, self._seq = after
         self.ready: deque[Any] = deque()
-        self.must_fetch = self._is_behind = True
-        self.ended = False
+        self._must_fetch = self._is_behind = True
+        self._ended = False
         self._reader.add_listener(task.id, self._push)
 
     @property
@@ -67,19 +66,28 @@ class ChunkReader:
         """Just after the last chunk that was taken from `ready`."""
         return Place(self._epoch, self._seq - len(self.ready))
 
-    @property
-    def wait_s(self) -> float:
-        """How long to wait for a push before the next `fetch`."""
-        return self._wait.left_s(_LOOK_AGAIN_S)
+    async def fill(self, fetch: Callable[[], Awaitable[None]] | None = None) -> bool:
+        """Wait until a chunk is `ready`. Returns False if there will be no more."""
+        while not (self.ready or self._ended):
+            if self._must_fetch or not await self._await_news():
+                await (fetch or self.fetch)()
+            else:
+                self._take_pushed()
+        return bool(self.ready)
 
     def close(self) -> None:
         self._reader.remove_listener(self._tracked.id, self._push)
 
-    def take_pushed(self) -> None:
+    async def _await_news(self) -> bool:
+        has_news = await self._has_news.wait(self._wait.left_s(_LOOK_AGAIN_S))
+        self._has_news = self._session.driver.signal()
+        return has_news or bool(self._pushed)
+
+    def _take_pushed(self) -> None:
         if self._missed:
-            self._missed, self.must_fetch = False, True
+            self._missed, self._must_fetch = False, True
             self._is_behind = True
-        self.must_fetch |= self._end_was_pushed
+        self._must_fetch |= self._end_was_pushed
         for _ in range(len(self._pushed)):
             fields, data = self._pushed.popleft()
             self._bytes_taken += len(data) + _CHUNK_OVERHEAD
@@ -87,14 +95,14 @@ class ChunkReader:
             if place == (self._epoch, self._seq):
                 self._accept([data], fields["codec"])
             elif place > (self._epoch, self._seq):
-                self.must_fetch = self._is_behind = True
+                self._must_fetch = self._is_behind = True
 
-    def fetch(self, patient: bool = True) -> None:
+    async def fetch(self) -> None:
         """Read the log. Call it only when `ready` is empty."""
-        page = self._session.read_chunks(self._tracked, self._epoch, self._seq, patient)
+        page = await self._session.read_chunks(self._tracked, self._epoch, self._seq)
         name = self._tracked.name
         if page is None and self._has_log:
-            self._end_without_log()
+            await self._end_without_log()
             return
         if page is None:
             raise NotStreaming(
@@ -107,17 +115,17 @@ class ChunkReader:
             )
         self._epoch = page.epoch
         self._accept(page.chunks, page.codec)
-        self._has_log, self.must_fetch, self._is_behind = True, page.more, page.more
-        self.ended = page.after_end and not page.more
-        if not (self.ready or self.ended or self.must_fetch):
-            self._wait.check(f"the task {name!r} has no next chunk", self._tracked.id)
+        self._has_log, self._must_fetch, self._is_behind = True, page.more, page.more
+        self._ended = page.after_end and not page.more
+        if not (self.ready or self._ended or self._must_fetch):
+            await self._wait.check(f"the task {name!r} has no next chunk", self._tracked.id)
 
-    def _end_without_log(self) -> None:
+    async def _end_without_log(self) -> None:
         """The task's result_ttl has run out, or it was forgotten. Only what was pushed is left."""
-        self._session.drain()
-        self.take_pushed()
-        self.ended, self.must_fetch = self._end_was_pushed and not self._is_behind, True
-        if not (self.ended or self.ready):
+        await self._session.drain()
+        self._take_pushed()
+        self._ended, self._must_fetch = self._end_was_pushed and not self._is_behind, True
+        if not (self._ended or self.ready):
             raise TaskNotFound(
                 f"the chunks of the task {self._tracked.name!r} were freed before all were read; "
                 "give it a longer result_ttl"
@@ -139,4 +147,4 @@ class ChunkReader:
             self._end_was_pushed = True
         else:
             self._missed = True
-        self._wake()
+        self._has_news.set()

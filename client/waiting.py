@@ -2,13 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
 
 from .session import Session
-from .tracked import TrackedTask
-
-TimedOut = Callable[[TrackedTask, float | None], TimeoutError]
-"""Makes the error for a task that has no result after so many seconds."""
 
 
 class Wait:
@@ -33,12 +28,12 @@ class Wait:
             return at_most
         return min(at_most, max(0, self._began + self._timeout - time.monotonic()))
 
-    def check(self, lack: str, task_id: bytes = b"", progress: str = "") -> None:
+    async def check(self, lack: str, task_id: bytes = b"", progress: str = "") -> None:
         """Call this when a look has found nothing. `lack` begins the message of a timeout."""
         if not self.left_s():
-            raise self.timed_out(lack, task_id, progress)
+            raise await self.timed_out(lack, task_id, progress)
         self._session.diagnosis.log_obstacle(self._began or 0, task_id)
 
-    def timed_out(self, lack: str, task_id: bytes = b"", progress: str = "") -> TimeoutError:
-        why = self._session.why_no_result(task_id)
+    async def timed_out(self, lack: str, task_id: bytes = b"", progress: str = "") -> TimeoutError:
+        why = await self._session.why_no_result(task_id)
         return TimeoutError(f"{lack} after {self._timeout} s{progress}{why}")

@@ -1,5 +1,6 @@
 """The state of one call of `map`. Queue and AsyncQueue each drive it with their own waits."""
 
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from itertools import islice
@@ -11,9 +12,9 @@ from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, QueueFull, TaskRejected
 from ..base.versions import OneVersion
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
+from . import intake
 from .byte_budget import ByteBudget
 from .encoding import encode_input, options_or_refusal
-from .intake import Intake
 from .session import Session
 from .tracked import TrackedTask
 from .waiting import Wait
@@ -26,7 +27,7 @@ class Window:
     """The inputs of a `map` whose outputs have not been taken, in order, and never too many.
 
     Both their count and their bytes are bounded. An input that finds the queue full keeps its
-    place, and is sent again. The intake's thread runs only `_send_new`, which adds rows at one end
+    place, and is sent again. In the background only `_send_new` runs, which adds rows at one end
     while the caller takes them from the other.
     """
 
@@ -46,9 +47,9 @@ class Window:
         self._is_timed = timeout is not None
         self._return_exceptions = return_exceptions
         self._options = options_or_refusal(options)
-        self._budget = ByteBudget(session.settings, session.keys.queue, options)
-        self._intake = Intake(self._send_new)
-        self._has_more = True
+        self._budget = ByteBudget(session.driver, session.keys.queue, options)
+        self._intake = intake.Intake(session.driver, self._send_new)
+        self._has_more, self._is_late = True, False
         self._read = self._sent = self._taken = 0
         self._rows: deque[TrackedTask | TaskRejected | None] = deque()
         self._unsent: dict[int, object] = {}
@@ -69,17 +70,6 @@ class Window:
         has_places = 4 * (self._read - self._taken) <= 3 * self._size
         return self._has_more and has_places and not self._unsent and self._budget.has_room
 
-    @property
-    def must_send(self) -> bool:
-        if self._bytes_to_free > MAX_BYTES:
-            return True
-        return not self.room and (self._sent < self._read or self._first_is_unsent())
-
-    @property
-    def left_s(self) -> float | None:
-        """How much longer the next output may take."""
-        return self._wait.left_s() if self._is_timed else None
-
     def read(self, inputs: Iterator[object]) -> None:
         """Read until there is no room, or until it is time to look for outputs."""
         self._intake.set_timer()
@@ -89,36 +79,48 @@ class Window:
         self._has_more = False
 
     async def read_async(self, inputs: AsyncIterator[object]) -> None:
+        """Inputs that are slow to come may never let the loop run, so this also reads the clock."""
         self._intake.set_timer()
+        send_at = time.monotonic() + intake.LINGER_S
         async for value in inputs:
             if not self._add(value):
                 return
+            if time.monotonic() > send_at:
+                self._is_late = True
+                return
         self._has_more = False
 
-    def send(self) -> float:
+    @property
+    def must_send(self) -> bool:
+        if self._bytes_to_free > MAX_BYTES or self._is_late:
+            return True
+        return not self.room and (self._sent < self._read or self._first_is_unsent())
+
+    async def send(self) -> float:
         """Free the results taken, and send new inputs or else unsent ones. Returns a pause in s."""
         has_new = self._sent < self._read
-        self._intake.flush()
-        self._free_results()
-        self._bytes_to_free = 0
+        await self._intake.flush()
+        await self._free_results()
+        self._bytes_to_free, self._is_late = 0, False
         if not has_new and (due := dict(islice(self._unsent.items(), MAX_TASKS))):
-            outcomes = self._session.submit_all([*due.values()], self._options, shows_ids=False)
+            outcomes = await self._session.submit_all(
+                [*due.values()], self._options, shows_ids=False
+            )
             for place, outcome in zip(due, outcomes, strict=True):
                 if not isinstance(outcome, QueueFull):
                     self._rows[place - self._taken] = outcome
                     del self._unsent[place]
         if not self._first_is_unsent():
             return self._backoff.reset()
-        self._wait.check(_NO_OUTPUT)
+        await self._wait.check(_NO_OUTPUT)
         return self._backoff.next_s()
 
-    def awaited(self) -> TrackedTask | None:
-        """The task to wait for before `take`, if there is nothing else to do."""
+    async def wait(self) -> None:
+        """Wait for the next output, unless there is something else to do."""
         first = self._rows[0] if self._rows and not self.room else None
-        return first if isinstance(first, TrackedTask) else None
-
-    def timed_out(self, task: TrackedTask, _: float | None) -> TimeoutError:
-        return self._wait.timed_out(_NO_OUTPUT, task.id)
+        if isinstance(first, TrackedTask):
+            left_s = self._wait.left_s() if self._is_timed else None
+            await self._session.wait(first, left_s, self._timed_out)
 
     def take(self) -> Iterator[object]:
         """The outputs, or errors, that are ready, until it is time to send again."""
@@ -155,11 +157,14 @@ class Window:
             if lacks_bytes and self.room:
                 return
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Nobody will read what is still in flight, so cancel it."""
-        self._intake.close()
+        await self._intake.close()
         unread = [row for row in self._rows if isinstance(row, TrackedTask)]
-        self._session.discard(self._to_free + unread)
+        await self._session.discard(self._to_free + unread)
+
+    async def _timed_out(self, task: TrackedTask, _: float | None) -> TimeoutError:
+        return await self._wait.timed_out(_NO_OUTPUT, task.id)
 
     def _add(self, value: object) -> bool:
         """Take one input. Returns whether to read another."""
@@ -180,20 +185,20 @@ class Window:
     def _first_is_unsent(self) -> bool:
         return bool(self._rows) and self._rows[0] is None
 
-    def _send_new(self, values: list[object]) -> None:
-        outcomes = self._session.submit_all(values, self._options, shows_ids=False)
+    async def _send_new(self, values: list[object]) -> None:
+        outcomes = await self._session.submit_all(values, self._options, shows_ids=False)
         rows = [None if isinstance(one, QueueFull) else one for one in outcomes]
         if not all(rows):
             self._unsent |= {self._sent + at: values[at] for at, row in enumerate(rows) if not row}
-        self._budget.fit_to_workers()
+        await self._budget.fit_to_workers()
         self._rows.extend(rows)
         self._sent += len(values)
-        self._free_results()
+        await self._free_results()
 
-    def _free_results(self) -> None:
+    async def _free_results(self) -> None:
         tasks = self._to_free[:]
         del self._to_free[: len(tasks)]
-        self._session.discard(tasks)
+        await self._session.discard(tasks)
 
 
 def _encoded(value: object) -> tuple[object, int]:

@@ -1,4 +1,4 @@
-"""The asyncio connections to Redis, which a worker uses. connection.py has the blocking ones."""
+"""The asyncio connections to Redis, for workers and AsyncQueue. connection.py has the blocking ones."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ class AsyncConnections:
     """Connections that any number of queues share, at most `max_connections` to each server.
 
     A round trip has a connection to itself, so one that is slow or fails holds up no other. It
-    raises only JitneyErrors, and is repeated only if a Cluster slot has moved.
+    raises only JitneyErrors.
     """
 
     def __init__(self, url: str, max_connections: int = MAX_CONNECTIONS) -> None:
@@ -43,10 +43,15 @@ class AsyncConnections:
         self._timeout_s = self._primary.topology.options["socket_timeout"]
         _socket_for(self._primary.topology.options)  # An option of no use is refused at once.
 
-    async def pipeline(self, queue: str, calls: Sequence[Call[Any]]) -> list[Any]:
-        """Run calls in order, in one round trip to the server that holds the queue."""
+    async def pipeline(
+        self, queue: str, calls: Sequence[Call[Any]], retry_s: float = 0, repeated: bool = False
+    ) -> list[Any]:
+        """Run calls in order, in one round trip to the server that holds the queue.
+
+        It is tried again for `retry_s`, and in any case if a Cluster slot has moved.
+        """
         primary = self._primary_of(queue)
-        round_trip = RoundTrip(calls, primary, 0, False)
+        round_trip = RoundTrip(calls, primary, retry_s, repeated)
         timeout_s = max(self._timeout_s, round_trip.least_timeout_s)
         while True:
             try:
@@ -111,7 +116,7 @@ class _Pool:
             connection = self._unused.pop() if self._unused else _Connection(self._options)
             try:
                 answers = await connection.run(round_trip, timeout_s)
-            except BaseException as error:
+            except (Exception, asyncio.CancelledError) as error:
                 await connection.close()  # Unread replies would answer the next round trip.
                 if isinstance(error, _SERVER_FAULTS):
                     self._failed_at, self._fault = time.monotonic(), error
@@ -175,7 +180,9 @@ def _socket_for(options: dict[str, Any]) -> Any:
     try:
         return redis.asyncio.ConnectionPool(**options | own).make_connection()
     except TypeError as error:
-        raise ConfigError(f"redis_url has an option that a worker cannot use: {error}") from None
+        raise ConfigError(
+            f"redis_url has an option that redis.asyncio does not take: {error}"
+        ) from None
 
 
 def _address(options: dict[str, Any]) -> Hashable:

@@ -1,6 +1,5 @@
 """Waiting for a job, and reading its results. Both ask Redis again and again, at a falling rate."""
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from ...base.backoff import Backoff
 from ...base.errors import JitneyError, TaskNotFound
 from ...broker import jobs
 from ...broker.jobs import JobStatus, ResultPage
+from ..drivers import block
 from ..session import Session
 from ..tracked import output_of
 from ..waiting import Wait
@@ -36,10 +36,10 @@ class RowResult(NamedTuple):
 
 
 class JobResults:
-    """One pass over a job's results, in order. Each `fetch`, after `pause_s`, brings some more.
+    """One pass over a job's results, in order. Each `fetch` pauses, and brings some more.
 
-    Unless it is to `wait`, it leaves out the rows that have not ended. Iterating over it does the
-    pausing and the fetching.
+    Unless it is to `wait`, it leaves out the rows that have not ended. With a session that blocks,
+    iterating over it does the fetching.
     """
 
     def __init__(
@@ -65,12 +65,12 @@ class JobResults:
 
     def __iter__(self) -> Iterator[list[RowResult]]:
         while self.has_more:
-            time.sleep(self.pause_s)
-            yield self.fetch()
+            yield block(self.fetch())
 
-    def fetch(self) -> list[RowResult]:
+    async def fetch(self) -> list[RowResult]:
         keys = self._session.keys
-        page = self._session.call(
+        await self._session.driver.sleep(self.pause_s)
+        page = await self._session.call(
             jobs.read_results(keys, self._id, self._row, not self._wait), self._patient
         )
         if page is None:
@@ -86,14 +86,14 @@ class JobResults:
         elif page.status["state"] == "done" and len(results) < page.end - self._row:
             raise TaskNotFound(f"the job {self._id!r} is a batch whose result files were deleted")
         if self._kept is not None:
-            kept = self._take_kept(self._kept, page)
+            kept = await self._take_kept(self._kept, page)
             results = [RowResult(*result[:3], kept[result.row]) for result in results]
         self.pause_s = self._backoff.reset() if self._is_behind(page) else self._backoff.next_s()
         self._row, self.has_more = page.end, page.end < page.status["total"]
         if results:
             self._next_row.restart()
         elif self.has_more and self._wait:
-            self._next_row.check(f"the job {self._id!r} has no next output")
+            await self._next_row.check(f"the job {self._id!r} has no next output")
             self.pause_s = self._next_row.left_s(self.pause_s)
         return results
 
@@ -109,10 +109,10 @@ class JobResults:
         ended = {result.row: result for result in results}
         return [ended.get(row) or RowResult(row, fields, b"") for row in range(self._row, page.end)]
 
-    def _take_kept(self, read: dict[int, bytes], page: ResultPage) -> dict[int, bytes]:
+    async def _take_kept(self, read: dict[int, bytes], page: ResultPage) -> dict[int, bytes]:
         while self._kept_pages < page.kept_pages and next(reversed(read), -1) < page.end - 1:
             pages = range(self._kept_pages, self._kept_pages + _KEPT_PAGES_A_CALL)
-            more = self._session.call(
+            more = await self._session.call(
                 jobs.read_kept(self._session.keys, self._id, pages), self._patient
             )
             if not more:
@@ -122,27 +122,15 @@ class JobResults:
         return {row: read.pop(row, b"") for row in range(self._row, page.end)}
 
 
-class JobEnd:
-    """One wait for a job to end. Call `look`, and again after `pause_s`, until it has an answer."""
-
-    def __init__(self, session: Session, job_id: str, timeout: float | None) -> None:
-        self.pause_s = 0.0
-        self._backoff = Backoff(_FIRST_PAUSE_S, _MAX_PAUSE_S)
-        self._session = session
-        self._id = job_id
-        self._timeout = timeout
-        self._wait = Wait(session, timeout)
-
-    def look(self) -> JobStatus | None:
-        """The final status, if the job has ended. Raises TimeoutError once the time is up."""
-        info = Jobs(self._session).info(self._id, patient=self._timeout is None)
+async def wait_for_end(session: Session, job_id: str, timeout: float | None) -> JobStatus:
+    """The job's final status. Raises TimeoutError once the time is up."""
+    backoff, wait = Backoff(_FIRST_PAUSE_S, _MAX_PAUSE_S), Wait(session, timeout)
+    while not (info := await Jobs(session).info(job_id, patient=timeout is None)).ended_at:
         status = info.status
-        if info.ended_at:
-            return status
         ended = f", with {status['ok'] + status['failed']} of {status['total']} rows ended"
-        self._wait.check(f"the job {self._id!r} is still {status['state']}", progress=ended)
-        self.pause_s = self._wait.left_s(self._backoff.next_s())
-        return None
+        await wait.check(f"the job {job_id!r} is still {status['state']}", progress=ended)
+        await session.driver.sleep(wait.left_s(backoff.next_s()))
+    return info.status
 
 
 def outputs(results: Iterable[RowResult], return_exceptions: bool) -> Iterator[Any]:

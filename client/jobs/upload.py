@@ -66,29 +66,29 @@ class Upload:
         self._page_bytes += size
         return self._is_due()
 
-    def send(self) -> None:
+    async def send(self) -> None:
         """Send the pages that are full."""
         calls, self._calls, self._unsent_bytes = self._calls, [], 0
         try:
-            self._session.admit(calls)
+            await self._session.admit(calls)
         except TaskRejected as error:
-            self.discard()
+            await self.discard()
             if isinstance(error, QueueFull):
                 raise QueueFull(f"the job was refused: {error}", error.code) from None
             raise
 
-    def finish(self) -> str:
+    async def finish(self) -> str:
         """Send the rest, and start the job. Returns its id."""
         keys = self._session.keys
         self._end_page()
         self._calls.append(jobs.start(keys, self.id, self.rows))
-        self.send()
+        await self.send()
         return self.id
 
-    def discard(self) -> None:
+    async def discard(self) -> None:
         """Free what was sent. If Redis is away, that expires by itself."""
         with suppress(BrokerUnavailable):
-            Jobs(self._session).delete(self.id)
+            await Jobs(self._session).delete(self.id)
 
     def _add_failure(self, error: JitneyError, kept: bytes) -> bool:
         self._end_page()

@@ -10,6 +10,7 @@ from jitney import QueueFull, TaskCancelled, TaskNotFound, TaskRejected
 from jitney.base import codec
 from jitney.base.options import Options
 from jitney.broker import jobs
+from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.reading import JobResults
 from jitney.client.session import Session
@@ -77,7 +78,7 @@ def test_more_jobs_than_one_call_visits_all_end(rig, session):
     while serve(hand, 256):
         pass
     assert [list(job.results()) for job in submitted] == [[*range(70)]] * 40
-    listed = Jobs(session).oldest_first("1")
+    listed = block(Jobs(session).oldest_first("1"))
     assert {info.status["id"] for info in listed} == {job.id for job in submitted[1::3]}
 
 
@@ -129,7 +130,7 @@ def test_a_tenant_over_max_tenant_job_bytes_is_refused_until_it_deletes_a_job(ri
         queue.submit_job(rows, tenant="a")
     assert refused.value.code == "job_too_large"
     first.delete()
-    assert Jobs(session).stored_bytes("a") == 0
+    assert block(Jobs(session).stored_bytes("a")) == 0
     queue.submit_job(rows, tenant="a")
     assert rig.figures().waiting == 4 * 90
 
@@ -140,7 +141,7 @@ def test_inputs_count_against_their_tenant_until_their_rows_end(rig, session):
     tasks, stored = hand.pull(), []
     for ended in ([], tasks[:5], tasks[5:]):
         hand.finish(ended, codec.encode(1))
-        stored.append(Jobs(session).stored_bytes("a"))
+        stored.append(block(Jobs(session).stored_bytes("a")))
     assert stored == pytest.approx([100_000, 50_000, 0], abs=2000)
 
 
@@ -169,7 +170,7 @@ def test_a_full_redis_refuses_a_job_and_lets_one_go_on_that_frees_memory(rig, se
     rig.redis.config_set("maxmemory", rig.redis.info("memory")["used_memory"] + 2_000_000)
     with pytest.raises(QueueFull, match=r"the job was refused.*maxmemory"):
         queue.submit_job(["x" * 10_000] * 1000)
-    assert Jobs(session).ids() == [shrinking.id]
+    assert block(Jobs(session).ids()) == [shrinking.id]
     rig.redis.config_set("maxmemory", 1)
     while serve(hand, output=codec.encode(1)):
         pass
@@ -249,8 +250,11 @@ def test_a_reader_pauses_only_once_it_has_all_that_has_ended(rig, session):
     while served < MAX_JOB_ROWS_PER_READ + 900:
         served += len(serve(hand))
     reading = JobResults(session, job.id)
-    assert (len(reading.fetch()), reading.pause_s) == (MAX_JOB_ROWS_PER_READ, 0)
-    assert (len(reading.fetch()), reading.pause_s > 0) == (served - MAX_JOB_ROWS_PER_READ, True)
+    assert (len(block(reading.fetch())), reading.pause_s) == (MAX_JOB_ROWS_PER_READ, 0)
+    assert (len(block(reading.fetch())), reading.pause_s > 0) == (
+        served - MAX_JOB_ROWS_PER_READ,
+        True,
+    )
 
     not_waiting = JobResults(session, job.id, wait=False)
     assert {not_waiting.pause_s for _ in not_waiting} == {0}

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from jitney import AsyncQueue, JitneyError, TaskCancelled, TaskFailed, TaskNotFound, TaskRejected
+from jitney.client.drivers import block
 from jitney.client.jobs.reading import JobResults
 from jitney.client.jobs.upload import Upload
 from support.rig import ROOT, Rig
@@ -82,8 +83,8 @@ def test_kept_bytes_come_back_with_the_rows_that_have_ended(served):
     kept = [b"" if 800 < row < 8000 else b"\xff%d" % row for row in range(len(values))]
     for value, own in zip(values, kept, strict=True):
         if upload.add(value, own):
-            upload.send()
-    job = served.queue().job(upload.finish())
+            block(upload.send())
+    job = served.queue().job(block(upload.finish()))
     until(lambda: job.status()["ok"] == 12_032)
 
     def read(wait):

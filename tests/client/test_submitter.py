@@ -39,7 +39,7 @@ def test_threads_that_submit_during_a_trip_share_the_next(rig, monkeypatch):
         sent = [pool.submit(queue.submit, number) for number in range(2)]
         until(lambda: len(submitter.admit.call_args_list) == 2)
         sent += [pool.submit(queue.submit, number) for number in range(2, 50)]
-        until(lambda: submitter._waiting.qsize() == 48)
+        until(lambda: submitter._batcher._waiting.qsize() == 48)
         assert not any(future.done() for future in sent)
         rig.main.process.send_signal(signal.SIGCONT)
     assert scripts_run(rig) - before == 3
@@ -158,7 +158,7 @@ def interrupt(*_):
 
 signal.signal(signal.SIGALRM, interrupt)
 numbers = command("EXISTS", *range(2000))
-for use in (lambda: queue.submit("x"), lambda: queue._session._connection.call(numbers)):
+for use in (lambda: queue.submit("x"), lambda: queue._session.driver._own.call(numbers)):
     for _ in range(150):
         fired = []
         try:

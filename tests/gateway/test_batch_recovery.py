@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.upload import Upload
 from jitney.client.session import Session
@@ -125,10 +126,10 @@ def test_a_list_does_not_wait_for_the_results_to_be_counted(slow, finished):
 
 def test_the_count_goes_on_with_no_caller(session, slow, finished):
     jobs = Jobs(session)
-    uncounted = jobs.info(job_id(finished)).metadata
+    uncounted = block(jobs.info(job_id(finished))).metadata
     slow.client.batches.retrieve(finished)
     slow.release.set()
-    until(lambda: jobs.info(job_id(finished)).metadata != uncounted)
+    until(lambda: block(jobs.info(job_id(finished))).metadata != uncounted)
     assert slow.client.batches.retrieve(finished).request_counts.completed == COUNT
 
 
@@ -186,5 +187,5 @@ def test_a_batch_that_version_0_2_left_validating_fails(session, sound):
         b'"metadata":null,"total":0,"refused":0,"summary":null}'
     )
     cut_off = Upload(session, {}, notes)
-    cut_off.send()
+    block(cut_off.send())
     assert poll(sound, f"batch_{cut_off.id}_{b'q'.hex()}", "validating").status == "failed"

@@ -10,6 +10,7 @@ import pytest
 from openai.types import Batch, Completion, CreateEmbeddingResponse, FileObject
 from openai.types.chat import ChatCompletion
 
+from jitney.client.drivers import block
 from jitney.client.jobs.upload import Upload
 from jitney.client.session import Session
 from support.layout import keys_of_files_and_jobs, keys_of_single_jobs, uploaded_bytes
@@ -276,7 +277,7 @@ def test_a_batch_of_version_0_2_has_no_end_to_its_window(shared, stock):
         b'{"type":"openai_batch","endpoint":"/v1/completions","input_file_id":"f","metadata":null}'
     )
     with closing(Session("talk", shared.url)) as session:
-        job = Upload(session, {"tenant": "acme"}, notes).finish()
+        job = block(Upload(session, {"tenant": "acme"}, notes).finish())
     batch = stock.batches.retrieve(f"batch_{job}_{b'talk'.hex()}")
     assert (batch.completion_window, batch.expires_at) == ("24h", None)
 
