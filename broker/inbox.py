@@ -12,7 +12,6 @@ from . import entries
 from .entries import DEFAULT_REPLY, NewEntry, NewTask, Times
 from .keys import Keys
 from .redis.calls import Call
-from .redis.connection import Connection
 from .redis.scripts import script
 
 USUAL_PAGE, _MAX_PAGE = 256, 2048

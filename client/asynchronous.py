@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
+from ..config import ClientSettings
 from .drivers.loops import LoopDriver
 from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
@@ -28,26 +29,26 @@ class AsyncTask(TaskHandle):
     __slots__ = ()
 
     async def result(self, timeout: float | None = None) -> Any:
-        await self._session.wait(self._tracked, timeout)
-        return self._tracked.output()
+        await self.session.wait(self.tracked, timeout)
+        return self.tracked.output()
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
-        with closing(ChunkReader(self._session, self._tracked, timeout=timeout)) as reading:
+        with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
             while reading.ready or await reading.fill():
                 yield reading.ready.popleft()
-        self._tracked.output()
+        self.tracked.output()
 
     async def status(self) -> str:
-        return await self._session.status(self._tracked)
+        return await self.session.status(self.tracked)
 
     async def estimate(self) -> Estimate | None:
-        return await self._session.estimate(self._tracked)
+        return await self.session.estimate(self.tracked)
 
     async def cancel(self) -> bool:
-        return await self._session.cancel(self._tracked)
+        return await self.session.cancel(self.tracked)
 
     async def forget(self) -> bool:
-        return await self._session.forget(self._tracked)
+        return await self.session.forget(self.tracked)
 
 
 class AsyncJob(JobHandle):
@@ -57,12 +58,12 @@ class AsyncJob(JobHandle):
         return (await self._jobs.info(self.id)).status
 
     async def wait(self, timeout: float | None = None) -> JobStatus:
-        return await wait_for_end(self._session, self.id, timeout)
+        return await wait_for_end(self.session, self.id, timeout)
 
     async def results(
         self, return_exceptions: bool = False, timeout: float | None = None
     ) -> AsyncGenerator[Any, None]:
-        reading = JobResults(self._session, self.id, timeout=timeout)
+        reading = JobResults(self.session, self.id, timeout=timeout)
         while reading.has_more:
             for output in outputs(await reading.fetch(), return_exceptions):
                 yield output
@@ -78,18 +79,18 @@ class AsyncJob(JobHandle):
 class AsyncQueue:
     """A producer for one queue, with the methods of `Queue`. Many event loops may share one."""
 
-    def __init__(self, name: str, url: str | None = None) -> None:
-        self._session = Session(name, url, logs=True, new_driver=LoopDriver)
+    def __init__(self, name: str, url: str | ClientSettings | None = None) -> None:
+        self.session = Session(name, url, logs=True, new_driver=LoopDriver)
 
     async def submit(self, input: object, **options: Unpack[TaskOptions]) -> AsyncTask:
-        return AsyncTask(self._session, await self._session.submit(input, options))
+        return AsyncTask(self.session, await self.session.submit(input, options))
 
     async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
         check_inputs(inputs)
         checked = options_or_refusal(options)
         values = [value async for value in _each(inputs)]
-        outcomes = await self._session.submit_all(values, checked)
-        return all_admitted(outcomes, partial(AsyncTask, self._session))
+        outcomes = await self.session.submit_all(values, checked)
+        return all_admitted(outcomes, partial(AsyncTask, self.session))
 
     def map(
         self,
@@ -101,7 +102,7 @@ class AsyncQueue:
         **options: Unpack[BulkOptions],
     ) -> AsyncGenerator[Any, None]:
         check_inputs(inputs)
-        state = Window(self._session, window, options, return_exceptions, timeout)
+        state = Window(self.session, window, options, return_exceptions, timeout)
         return self._map(_each(inputs), state)
 
     async def _map(
@@ -122,22 +123,22 @@ class AsyncQueue:
 
     async def submit_job(self, inputs: Inputs, **options: Unpack[JobOptions]) -> AsyncJob:
         check_inputs(inputs)
-        upload = Upload(self._session, options)
+        upload = Upload(self.session, options)
         async for value in _each(inputs):
             if upload.add(value):
                 await upload.send()
         return self.job(await upload.finish())
 
     def job(self, job_id: str) -> AsyncJob:
-        return AsyncJob(self._session, job_id)
+        return AsyncJob(self.session, job_id)
 
     def task(self, task_id: str) -> AsyncTask:
-        return AsyncTask(self._session, TrackedTask(encode_id(task_id)))
+        return AsyncTask(self.session, TrackedTask(encode_id(task_id)))
 
     async def close(self) -> None:
-        self._session.close()
-        assert isinstance(self._session.driver, LoopDriver)
-        await self._session.driver.wait_closed()
+        self.session.close()
+        assert isinstance(self.session.driver, LoopDriver)
+        await self.session.driver.wait_closed()
 
     async def __aenter__(self) -> Self:
         return self

@@ -27,35 +27,35 @@ class Task(TaskHandle):
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the output, or raise the task's error. After TimeoutError the task goes on."""
-        if not self._tracked.result:
-            block(self._session.wait(self._tracked, timeout))
-        return self._tracked.output()
+        if not self.tracked.result:
+            block(self.session.wait(self.tracked, timeout))
+        return self.tracked.output()
 
     def stream(self, timeout: float | None = None) -> Generator[Any, None, None]:
         """Yield the task's chunks, from the first, and raise its error if it ends in one.
 
         `timeout` is the longest wait for the next chunk. After TimeoutError the task goes on.
         """
-        with closing(ChunkReader(self._session, self._tracked, timeout=timeout)) as reading:
+        with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
             while reading.ready or block(reading.fill()):
                 yield reading.ready.popleft()
-        self._tracked.output()
+        self.tracked.output()
 
     def status(self) -> str:
         """delayed, waiting, running, ok, error, rejected, expired or cancelled."""
-        return block(self._session.status(self._tracked))
+        return block(self.session.status(self.tracked))
 
     def estimate(self) -> Estimate | None:
         """How many tasks will start first, and the seconds until this does. None once it has."""
-        return block(self._session.estimate(self._tracked))
+        return block(self.session.estimate(self.tracked))
 
     def cancel(self) -> bool:
         """End the task as cancelled. Returns False if it had already ended in another way."""
-        return block(self._session.cancel(self._tracked))
+        return block(self.session.cancel(self.tracked))
 
     def forget(self) -> bool:
         """Free an ended task's result and id in Redis now. Returns False if it has not ended."""
-        return block(self._session.forget(self._tracked))
+        return block(self.session.forget(self.tracked))
 
 
 class Job(JobHandle):
@@ -67,7 +67,7 @@ class Job(JobHandle):
 
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Wait until it is done or cancelled. After TimeoutError the job goes on."""
-        return block(wait_for_end(self._session, self.id, timeout))
+        return block(wait_for_end(self.session, self.id, timeout))
 
     def results(
         self, return_exceptions: bool = False, timeout: float | None = None
@@ -76,7 +76,7 @@ class Job(JobHandle):
 
         `timeout` is the longest wait for the next output. After TimeoutError the job goes on.
         """
-        for results in JobResults(self._session, self.id, timeout=timeout):
+        for results in JobResults(self.session, self.id, timeout=timeout):
             yield from outputs(results, return_exceptions)
 
     def cancel(self) -> bool:
@@ -92,18 +92,18 @@ class Queue:
     """A producer for one queue. It is thread-safe, survives fork, and connects on first use."""
 
     def __init__(self, name: str, url: str | None = None) -> None:
-        self._session = Session(name, url, logs=True)
+        self.session = Session(name, url, logs=True)
 
     def submit(self, input: object, **options: Unpack[TaskOptions]) -> Task:
         """Send one task, and return once Redis has it."""
-        return Task(self._session, block(self._session.submit(input, options)))
+        return Task(self.session, block(self.session.submit(input, options)))
 
     def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
         """Send many tasks together. A TaskRejected tells which were admitted all the same."""
         check_inputs(inputs)
         checked = options_or_refusal(options)
-        outcomes = block(self._session.submit_all(list(inputs), checked))
-        return all_admitted(outcomes, partial(Task, self._session))
+        outcomes = block(self.session.submit_all(list(inputs), checked))
+        return all_admitted(outcomes, partial(Task, self.session))
 
     def map(
         self,
@@ -120,7 +120,7 @@ class Queue:
         So does ModelVersionChanged, which `return_exceptions` does not hold back.
         """
         check_inputs(inputs)
-        state = Window(self._session, window, options, return_exceptions, timeout)
+        state = Window(self.session, window, options, return_exceptions, timeout)
         return self._map(iter(inputs), state)
 
     def _map(self, inputs: Iterator[object], window: Window) -> Generator[Any, None, None]:
@@ -140,7 +140,7 @@ class Queue:
     def submit_job(self, inputs: Iterable[object], **options: Unpack[JobOptions]) -> Job:
         """Hand over all the inputs, and return once Redis has them. Priority is low by default."""
         check_inputs(inputs)
-        upload = Upload(self._session, options)
+        upload = Upload(self.session, options)
         for value in inputs:
             if upload.add(value):
                 block(upload.send())
@@ -148,15 +148,15 @@ class Queue:
 
     def job(self, job_id: str) -> Job:
         """A handle on a job that anyone submitted. An unknown id raises when it is used."""
-        return Job(self._session, job_id)
+        return Job(self.session, job_id)
 
     def task(self, task_id: str) -> Task:
         """A handle on a task that anyone submitted. An unknown id raises when it is used."""
-        return Task(self._session, TrackedTask(encode_id(task_id)))
+        return Task(self.session, TrackedTask(encode_id(task_id)))
 
     def close(self) -> None:
         """End all waits and drop the connections. Submitted tasks go on."""
-        self._session.close()
+        self.session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -169,7 +169,7 @@ def map_with_fields(
     queue: Queue, inputs: Iterator[object], window: int, options: BulkOptions
 ) -> Generator[tuple[Any, Mapping[str, str]], None, None]:
     """For `jitney map`: each output or error, with the fields of its result if it has one."""
-    state = Window(queue._session, window, options, return_exceptions=True)
+    state = Window(queue.session, window, options, return_exceptions=True)
     with closing(queue._map(inputs, state)) as outcomes:
         for outcome in outcomes:
             yield outcome, state.fields

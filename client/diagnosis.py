@@ -42,7 +42,7 @@ class Diagnosis:
     def log_obstacle(self, since: float, task_id: bytes) -> None:
         """If the wait that began at `since` is long, log each obstacle once. It does not block."""
         now = time.monotonic()
-        if now > max(since + _LOG_AFTER_S, self._look_again_at):
+        if now > max(since + _LOG_AFTER_S, self._look_again_at) and not log.disabled:
             self._look_again_at = now + _LOG_AFTER_S
             self._driver.start("workers", partial(self._log, task_id))
 

@@ -12,37 +12,40 @@ T = TypeVar("T")
 
 
 class TaskHandle:
-    """The part of Task and AsyncTask that needs no round trip to Redis."""
+    """The part of Task and AsyncTask that needs no round trip to Redis.
 
-    __slots__ = ("_session", "_tracked")
+    `session` and `tracked` are for jitney's own commands and gateway, and are not public.
+    """
+
+    __slots__ = ("session", "tracked")
 
     def __init__(self, session: Session, tracked: TrackedTask) -> None:
-        self._session = session
-        self._tracked = tracked
+        self.session = session
+        self.tracked = tracked
 
     @property
     def id(self) -> str:
-        return self._tracked.name
+        return self.tracked.name
 
     @property
     def details(self) -> dict[str, Any]:
         """Once the result is here: attempts, queued_ms, run_ms, batch_size, instance and so on."""
-        return self._tracked.details()
+        return self.tracked.details()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id!r} of {self._session.keys.queue!r}>"
+        return f"<{type(self).__name__} {self.id!r} of {self.session.keys.queue!r}>"
 
 
 class JobHandle:
     """The part of Job and AsyncJob that needs no round trip to Redis."""
 
     def __init__(self, session: Session, job_id: str) -> None:
-        self._session = session
+        self.session = session
         self._jobs = Jobs(session)
         self.id = job_id
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id!r} of {self._session.keys.queue!r}>"
+        return f"<{type(self).__name__} {self.id!r} of {self.session.keys.queue!r}>"
 
 
 def all_admitted(

@@ -176,11 +176,12 @@ class Session:
 
     async def statuses(self, tasks: Sequence[TrackedTask]) -> list[str | None]:
         """Many admitted tasks' statuses in few round trips. None stands for a task that is gone."""
-        unknown = [task for task in tasks if not task.result]
-        answers = await self.driver.call_for_each(
-            [task.id for task in unknown], partial(producer.look_up, self.keys), self._retry_s()
+        unknown, ask = (
+            [task for task in tasks if not task.result],
+            partial(producer.look_up, self.keys),
         )
-        found: dict[bytes, str | None] = {}
+        ids, found = [task.id for task in unknown], dict[bytes, str | None]()
+        answers = await self.driver.call_for_each(ids, ask, self._retry_s()) if ids else []
         for task, answer in zip(unknown, answers, strict=True):
             if isinstance(answer, tuple):
                 task.result = answer

@@ -316,6 +316,8 @@ class GatewaySettings(ClientSettings):
     """TENANT=KEY: bearer tokens that each act as one tenant, at no more than normal priority."""
     max_body_bytes: Count = 32 * 2**20
     """The largest request body."""
+    max_connections: Count = 10_000
+    """A request on a connection past so many gets a 503."""
     job_ttl_s: Positive = _JOB_TTL_S
     """How long an uploaded file is kept."""
     max_tenant_file_bytes: Count = 2 * 2**30

@@ -3,20 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing
+from typing import TYPE_CHECKING
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
-from starlette.exceptions import HTTPException
 
-from ..base.errors import JitneyError
 from ..base.version import VERSION
 from ..config import GatewaySettings
 from . import errors, tasks
 from .access.metrics import Metrics
+from .access.recorder import Recorder
 from .batches import file_routes
 from .batches import routes as batch_routes
 from .batches.stored_files import StoredFiles
@@ -26,21 +25,27 @@ from .inference import rerank, transcriptions
 from .inference import routes as openai_routes
 from .keyring import Keyring
 from .queues import Queues
+from .routing import Router
 from .uploads import Allowance
 
+if TYPE_CHECKING:
+    from ..base.tracing.provider import Provider
+
 _THREADS = 64
-"""These call Redis. They let four queues use all their connections, and a wait holds none."""
+"""These parse large bodies, read files, and ask Redis about queues and keys. No task needs one."""
 
 
-def create_app(settings: GatewaySettings) -> FastAPI:
+def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> Recorder:
+    """Each request is recorded, must pass the guard, and is then routed."""
     queues, files, keyring = Queues(settings), StoredFiles(settings), Keyring(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         executor = ThreadPoolExecutor(_THREADS, "jitney-redis")
         asyncio.get_running_loop().set_default_executor(executor)
-        with closing(queues), closing(files), closing(keyring):
-            yield
+        with closing(files), closing(keyring):
+            async with aclosing(queues):
+                yield
 
     app = FastAPIOffline(
         title="jitney",
@@ -62,13 +67,13 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     app.state.allowance = Allowance(settings.max_body_bytes)
     # At the first, waits that can go on elsewhere end; at the second, all others.
     app.state.draining, app.state.drained = asyncio.Event(), asyncio.Event()
-    app.add_middleware(Guard, settings=settings, keyring=keyring)
-    for kind in (HTTPException, RequestValidationError, JitneyError, Exception):
+    for kind in (*errors.FORESEEN, Exception):
         app.add_exception_handler(kind, errors.answer)
     # The guard checks the key. This only tells the OpenAPI page to ask for one.
     described = [Depends(HTTPBearer(auto_error=False))]
     openai = openai_routes.router, transcriptions.router, file_routes.router, batch_routes.router
-    for router in (tasks.router, *openai, rerank.router):
+    routers = tasks.router, *openai, rerank.router
+    for router in routers:
         app.include_router(router, dependencies=described, responses=errors.RESPONSES)
 
     @app.get("/healthz", tags=["health"])
@@ -86,4 +91,4 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     async def root() -> RedirectResponse:
         return RedirectResponse("docs")
 
-    return app
+    return Recorder(Guard(Router(app, routers), settings, keyring), app, tracing)

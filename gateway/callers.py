@@ -60,8 +60,13 @@ current_caller: ContextVar[Caller] = ContextVar("jitney_caller")
 """The guard sets it. `Queues` reads it, so that no route can forget the limits of a key."""
 
 
+def caller_of(request: Request) -> Caller:
+    caller, priority = current_caller.get(), requested_priority(request)
+    return caller._replace(priority=priority) if priority else caller
+
+
 async def _caller(request: Request) -> Caller:
-    return current_caller.get()._replace(priority=requested_priority(request))
+    return caller_of(request)
 
 
 Calling = Annotated[Caller, Depends(_caller)]

@@ -15,6 +15,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ..base import errors
 from . import limits
@@ -22,6 +23,7 @@ from .access.record import current_request
 
 log = structlog.get_logger()
 
+FORESEEN = (HTTPException, RequestValidationError, errors.JitneyError)
 RETRY_LATER = {"Retry-After": "1"}
 _FINAL = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -153,10 +155,14 @@ async def answer(_: Request, error: Exception) -> Response:
     return explain(error).response()
 
 
+async def answer_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer outside FastAPI. An error that nobody foresaw is raised again, for the log."""
+    await explain(error).response()(scope, receive, send)
+    if not isinstance(error, FORESEEN):
+        raise error
+
+
 def _invalid(fault: Mapping[str, Any]) -> ApiError:
-    if fault["type"] == "json_invalid":
-        where = f"{fault['ctx']['error']} at character {fault['loc'][-1]}"
-        return ApiError(400, "invalid_json", f"the body is not JSON: {where}")
     param = ".".join(map(str, fault["loc"][1:])) or None
     reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":

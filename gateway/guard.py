@@ -2,17 +2,18 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..base.errors import BrokerUnavailable
 from ..config import GatewaySettings
 from . import limits
 from .access.record import current_request
 from .batches.form import file_too_large
 from .callers import Caller, current_caller
-from .errors import ApiError, explain, shorten
+from .connections import OVER_LIMIT
+from .errors import RETRY_LATER, ApiError, answer_error, shorten
 from .keyring import Keyring
 
 DOCS_FILES = "/docs/files"
@@ -44,8 +45,8 @@ class Guard:
             return await self._app(scope, self._limited(receive, max_bytes), send)
         try:
             calling = current_caller.set(await self._admit(scope, max_bytes))
-        except (ApiError, BrokerUnavailable) as error:
-            return await explain(error).response()(scope, receive, send)
+        except Exception as error:
+            return await answer_error(error, scope, receive, send)
         try:
             return await self._app(scope, self._limited(receive, max_bytes), send)
         finally:
@@ -53,6 +54,9 @@ class Guard:
 
     async def _admit(self, scope: Scope, max_bytes: int) -> Caller:
         caller, headers = Caller(), Headers(scope=scope)
+        if OVER_LIMIT in scope.get("state", ()):
+            message = "the gateway has max_connections open; retry shortly"
+            raise ApiError(503, "busy", message, headers=RETRY_LATER | {"Connection": "close"})
         if self._keyring:
             caller = await self._keyring.identify(headers.get("authorization", ""))
             current_request.get().tenant = caller.tenant
@@ -109,6 +113,7 @@ def _refuse_web_pages(headers: Headers) -> None:
             raise ApiError(403, "wrong_origin", message)
 
 
+@lru_cache(maxsize=16)
 def _names_loopback(host: str) -> bool:
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:

@@ -22,6 +22,10 @@ RESERVE_BYTES = 32 * 2**20
 UPLOAD_PAUSE_S, UPLOAD_S = 30.0, 600.0
 """The pause is also how long a gateway may be silent while it creates a batch."""
 
+MAX_HEADER_BYTES, HEADERS_S = 64 * 2**10, 30.0
+OWN_FILES = 512
+"""The open files that callers' connections must leave to the gateway itself."""
+
 MAX_FILE_BYTES = 200 * 2**20
 FILE_PAGE_BYTES = 2**18 - 64
 """Just under one of the sizes that Redis allocates, so that a page wastes no memory."""

@@ -24,7 +24,7 @@ def requested_priority(request: Request) -> str | None:
         return None
     named = request.headers.get(_HEADER)
     if named is None:
-        return getattr(request.state, "tier_priority", None)
+        return request.scope.get("tier_priority")
     if named.lower() not in ("high", "normal", "low"):
         message = f"{_HEADER} must be high, normal or low, not {shorten(named)!r}"
         raise ApiError(400, "invalid_request", message, _HEADER)

@@ -12,7 +12,8 @@ from fastapi import Depends, Request
 
 from ..broker.discovery import QueueFinder
 from ..broker.redis.errors import OlderLayout
-from ..client.gateway import GatewayClient
+from ..client import AsyncQueue
+from ..client.session import Session
 from ..config import GatewaySettings, check_name
 from ..config.built_ins import traits_of
 from .access.record import current_request
@@ -25,7 +26,7 @@ _TOO_LONG = 210
 _RESCAN_S = 30.0
 _RECHECK_S = 1.0
 _LINGER_S = 5.0
-"""An unserved queue's client is kept so long, or each request would make threads of its own."""
+"""An unserved queue's client is kept so long, or each request would make connections of its own."""
 
 
 class Queues:
@@ -37,8 +38,9 @@ class Queues:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._finder = QueueFinder(settings.redis_url, settings.redis_retry_s)
-        self._clients: dict[str, GatewayClient] = {}
-        self._unserved = weakref.WeakValueDictionary[str, GatewayClient]()
+        self._clients: dict[str, AsyncQueue] = {}
+        self._unserved = weakref.WeakValueDictionary[str, AsyncQueue]()
+        self._blocking = weakref.WeakKeyDictionary[AsyncQueue, Session]()
         self._built_ins: dict[str, tuple[str, float]] = {}
         """Each served queue's built-in handler, and when to ask Redis again."""
         self._hold_watches: dict[str, HoldWatch] = {}
@@ -46,14 +48,14 @@ class Queues:
         self._scanned: list[str] = []
         self._scanned_at = -math.inf
 
-    async def get(self, name: str, kind: str = "queue") -> GatewayClient:
+    async def get(self, name: str, kind: str = "queue") -> AsyncQueue:
         """`kind` is the caller's word for a queue: `queue` or `model`."""
         client = await self._client(name, kind)
         if kind == "model" and await self._built_in_of(name) == "webhook":
             raise ApiError(404, "model_not_found", f"the queue {name!r} is a webhook", kind)
         return client
 
-    async def get_for(self, caller: Caller, name: str) -> GatewayClient:
+    async def get_for(self, caller: Caller, name: str) -> AsyncQueue:
         """A queue for the task routes."""
         client = await self.get(name)
         await self._keep_from_webhook(caller, name, "queue")
@@ -108,12 +110,20 @@ class Queues:
                 self._scanned_at = time.monotonic()
         return sorted(filter(current_caller.get().reaches, {*self._scanned, *self._clients}))
 
-    def close(self) -> None:
-        self._finder.close()
-        for client in (*self._clients.values(), *self._unserved.values()):
-            client.close()
+    def blocking(self, client: AsyncQueue) -> Session:
+        """A session of the same queue, for a thread that reads or writes a whole file."""
+        if client not in self._blocking:
+            self._blocking[client] = Session(client.session.keys.queue, self._settings)
+        return self._blocking[client]
 
-    async def _client(self, name: str, kind: str) -> GatewayClient:
+    async def aclose(self) -> None:
+        self._finder.close()
+        for session in self._blocking.values():
+            session.close()
+        clients = *self._clients.values(), *self._unserved.values()
+        await asyncio.gather(*(client.close() for client in clients))
+
+    async def _client(self, name: str, kind: str) -> AsyncQueue:
         request = current_request.get()
         request.queue, request.is_served = shorten(name, _TOO_LONG), name in self._clients
         _check_reach(name, kind)
@@ -125,7 +135,7 @@ class Queues:
             raise _never_served(name, kind, kind)
         client = self._clients.get(name) or self._unserved.get(name)
         if client is None:
-            client = GatewayClient(name, self._settings)
+            client = AsyncQueue(name, self._settings)
             asyncio.get_running_loop().call_later(_LINGER_S, id, client)  # The timer holds it.
         (self._clients if served else self._unserved)[name] = client
         return client
@@ -166,9 +176,13 @@ def _never_served(name: str, kind: str, field: str) -> ApiError:
     return ApiError(404, f"{kind}_not_found", message, field)
 
 
-async def _queues(request: Request) -> Queues:
+def queues_of(request: Request) -> Queues:
     queues: Queues = request.app.state.queues
     return queues
+
+
+async def _queues(request: Request) -> Queues:
+    return queues_of(request)
 
 
 Known = Annotated[Queues, Depends(_queues)]

@@ -1,7 +1,7 @@
 """Answers: JSON, and server-sent events. No work for an answer outlasts its caller."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from .errors import RETRY_LATER, ApiError
 
 T = TypeVar("T")
 
-_PING_S = 15.0
+_PING_S, _WATCH_AFTER_S = 15.0, 0.2
 _LIGHT_BYTES = 2**18
 _KEPT_IN_HEADER = "!\"#$&'()*+/:;<=>?@[\\]^`|"
 
@@ -46,18 +46,34 @@ async def build(output_bytes: int, make: Callable[[], T]) -> T:
     return make() if output_bytes <= _LIGHT_BYTES else await asyncio.to_thread(make)
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T], stop: asyncio.Event) -> T:
-    """Do the work, unless the caller leaves or `stop` is set. The body must have been read."""
+async def while_connected(receive: Receive, work: Awaitable[T], stop: asyncio.Event) -> T:
+    """Do the work, unless the caller leaves or `stop` is set. The body must have been read.
 
-    async def watch() -> None:
+    Neither is watched for at first, since that costs more than a quick answer does.
+    """
+    watching: list[asyncio.Task[None]] = []
+
+    async def await_leaving() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working = asyncio.create_task(work)
-    await first_to_end(working, asyncio.create_task(watch()), asyncio.create_task(stop.wait()))
-    if working.cancelled():
-        raise CutShort
-    return working.result()
+    async def watch() -> None:
+        await first_to_end(asyncio.create_task(await_leaving()), asyncio.create_task(stop.wait()))
+        limit.reschedule(0)
+
+    loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
+    timer = loop.call_later(_WATCH_AFTER_S, lambda: watching.append(loop.create_task(watch())))
+    try:
+        async with limit:
+            return await work
+    except TimeoutError:
+        if limit.expired():
+            raise CutShort from None
+        raise
+    finally:
+        timer.cancel()
+        for task in watching:
+            task.cancel()
 
 
 async def first_to_end(*rivals: asyncio.Task[Any]) -> None:
@@ -77,7 +93,7 @@ def event(data: bytes, name: str = "", event_id: str = "") -> bytes:
 
 
 class EventStream(StreamingResponse):
-    """Notices at once that its caller has left, and pings so that proxies keep it open."""
+    """Notices that its caller has left, and pings so that proxies keep it open."""
 
     media_type = "text/event-stream"
 

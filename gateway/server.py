@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import signal
 import socket
+from functools import partial
 
 import structlog
 import uvicorn
@@ -11,10 +12,13 @@ from fastapi import FastAPI
 
 from ..base.allocator import keep_freed_memory
 from ..base.errors import StartError
+from ..base.open_files import raise_open_files_limit
 from ..base.tracing.start import start_tracing
+from ..client import diagnosis
 from ..config import ConfigError, GatewaySettings
-from .access.recorder import Recorder
+from . import limits
 from .app import create_app
+from .connections import BoundedProtocol
 
 log = structlog.get_logger()
 
@@ -39,9 +43,16 @@ class _Server(uvicorn.Server):
 
 def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
     keep_freed_memory(2**20, 2**21)  # Left to itself, glibc keeps up to 64 MiB for each thread.
-    app, tracing = create_app(settings), start_tracing("jitney-gateway")
+    diagnosis.log.disabled = True  # Why a queue is slow is for its callers and `jitney status`.
+    tracing = start_tracing("jitney-gateway")
+    recorder = create_app(settings, tracing)
+    protocol = partial(BoundedProtocol, max_connections=_max_connections(settings))
     config = uvicorn.Config(
-        Recorder(app, tracing),
+        recorder,
+        interface="asgi3",
+        loop="uvloop",
+        http=protocol,  # type: ignore[arg-type]
+        proxy_headers=False,
         ws="none",
         log_config=None,
         access_log=False,
@@ -50,7 +61,7 @@ def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
         timeout_keep_alive=75,  # Longer than clients and proxies keep a connection idle.
         timeout_graceful_shutdown=_DRAIN_S + 2,
     )
-    server = _Server(config, app)
+    server = _Server(config, recorder.app)
     # Having drained, uvicorn raises the signal again, for the handler that it found.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
@@ -61,6 +72,15 @@ def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
     if tracing:
         tracing.close()
     log.info("stopped")
+
+
+def _max_connections(settings: GatewaySettings) -> int:
+    """Those past it need files too, until they have been refused."""
+    wanted = settings.max_connections
+    room = raise_open_files_limit(2 * wanted + limits.OWN_FILES) - limits.OWN_FILES
+    if room < wanted:
+        log.warning("few_open_files", max_connections=max(1, room), fix="raise `ulimit -Hn`")
+    return max(1, min(wanted, room))
 
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:

@@ -6,24 +6,26 @@ Once a task is admitted, the answer always carries its id, whatever fails after 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
+from functools import lru_cache
 from typing import Annotated, Any
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from pydantic import TypeAdapter, ValidationError
 
 from ..base import codec, errors
 from ..base.json_lines import to_json
 from ..broker.producer import UNSTARTED
 from ..broker.results import FINAL
 from ..client import AsyncTask
-from ..client.gateway import GatewayClient, output, output_bytes
 from ..client.streaming import START, NotStreaming, Place
-from . import limits
-from .callers import Caller, Calling
+from . import limits, sending
+from .callers import Caller, Calling, caller_of
 from .errors import RETRY_LATER, ApiError, explain, shorten
 from .holds import Held
-from .queues import Known
+from .outputs import check_exists, chunks_of, output, output_bytes, statuses_of, wait_for_all
+from .queues import Known, queues_of
 from .responses import (
     CutShort,
     EventStream,
@@ -33,8 +35,9 @@ from .responses import (
     note_versions,
     while_connected,
 )
+from .routing import UploadRoute, takes
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
-from .uploads import RAW_TYPES, RawRoute, Upload, UploadRoute
+from .uploads import RAW_TYPES, Upload
 
 router = APIRouter(prefix="/queues/{queue}", tags=["tasks"], route_class=UploadRoute)
 
@@ -57,19 +60,32 @@ _EVENTS: dict[int | str, dict[str, Any]] = {
 }
 
 
-async def _client(queue: str, queues: Known, caller: Calling) -> GatewayClient:
-    return await queues.get_for(caller, unquote(queue))
-
-
-Queue = Annotated[GatewayClient, Depends(_client)]
-
-
-async def _task(id: str, client: Queue, caller: Calling) -> AsyncTask:
-    return client.task(caller.prefix + unquote(id))
+async def _task(queue: str, id: str, queues: Known, caller: Calling) -> AsyncTask:
+    return (await queues.get_for(caller, unquote(queue))).task(caller.prefix + unquote(id))
 
 
 Task = Annotated[AsyncTask, Depends(_task)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the result.")]
+_WAIT = TypeAdapter[float](Wait)
+
+
+def _describe_parameters(queue: str, wait: Wait = 0) -> None:
+    """It is never called."""
+
+
+_PARAMETERS = Depends(_describe_parameters)
+
+
+@lru_cache(maxsize=32)
+def _read_query(query: bytes) -> tuple[tuple[tuple[str, str], ...], float]:
+    """Its names and values, and the seconds to wait. Most callers send the same each time."""
+    items = tuple(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+    try:
+        return items, _WAIT.validate_python(dict(items).get("wait") or 0)
+    except ValidationError as error:
+        raise ApiError(
+            400, "invalid_request", f"wait: {error.errors()[0]['msg']}", "wait"
+        ) from None
 
 
 def _refuse_query(request: Request, *applied: str) -> None:
@@ -77,67 +93,53 @@ def _refuse_query(request: Request, *applied: str) -> None:
 
     A request with no body may have others than ours, since browsers add some to get past a cache.
     """
-    if not request.scope["query_string"]:
-        return
-    for name in request.query_params:
+    for name, _ in _read_query(request.scope["query_string"])[0]:
+        if name in applied:
+            continue
         is_field = name in NewTask.model_fields
-        if name not in applied and (is_field or name == "wait" or request.method == "POST"):
+        if is_field or name == "wait" or request.method == "POST":
             fix = "; put it in the JSON body" if is_field and request.method == "POST" else ""
             message = f"this route does not take {shorten(name)} in the query{fix}"
             raise ApiError(400, "unsupported_parameter", message, shorten(name))
 
 
-async def submit_raw(request: Upload, client: Queue, caller: Calling, wait: Wait = 0) -> Response:
-    body = NewTask.of_query(request.query_params.multi_items())
-    body.input = await request.raw()
-    return await _submit(body, request, client, caller, wait)
-
-
-router.add_api_route(
-    "/tasks", submit_raw, methods=["POST"], include_in_schema=False, route_class_override=RawRoute
+@router.post(
+    "/tasks", responses=_ONE, openapi_extra=_RAW_BODIES, dependencies=[*takes(NewTask), _PARAMETERS]
 )
-
-
-@router.post("/tasks", responses=_ONE, openapi_extra=_RAW_BODIES)
-async def submit(
-    body: NewTask, request: Upload, client: Queue, caller: Calling, wait: Wait = 0
-) -> Response:
+async def submit(request: Upload) -> Response:
     """Submit one task. A file may be the whole body, with the task's fields in the query."""
-    _refuse_query(request, "wait")
-    return await _submit(body, request, client, caller, wait)
-
-
-async def _submit(
-    body: NewTask, request: Upload, client: GatewayClient, caller: Caller, wait: float
-) -> Response:
-    options = await _options(body, request, caller)
-    if body.id:
-        task = await client.submit(body.input, options)
+    (query, wait), caller = _read_query(request.scope["query_string"]), caller_of(request)
+    client = await queues_of(request).get_for(caller, unquote(request.path_params["queue"]))
+    if request.is_raw:
+        body = NewTask.of_query(query)
+        body.input = await request.raw()
     else:
-        (outcome,) = await client.submit_all([body.input], options | {"id": None}, caller.prefix)
-        if isinstance(outcome, errors.TaskRejected):
-            raise outcome
-        task = outcome
+        body = NewTask.read(await request.fields("input"))
+        _refuse_query(request, "wait")
+    task = await sending.submit(
+        client, body.input, await _options(body, request, caller), caller.prefix
+    )
     request.release(body)
-    (state,), headers = await _admitted_states(request, client, caller, [task], wait)
+    (state,), headers = await _admitted_states(request, caller, [task], wait)
     location = f"{request.scope['path']}/{quote(state['id'], safe='')}"
     return json_response(state, _status([state]), {"Location": location, **headers})
 
 
-@router.post("/batches", responses=_MANY)
-async def submit_many(
-    body: NewTasks, request: Upload, client: Queue, caller: Calling, wait: Wait = 0
-) -> Response:
+@router.post("/batches", responses=_MANY, dependencies=[*takes(NewTasks), _PARAMETERS])
+async def submit_many(request: Upload) -> Response:
     """Submit a task for each input. They share their options."""
+    (_, wait), caller = _read_query(request.scope["query_string"]), caller_of(request)
+    client = await queues_of(request).get_for(caller, unquote(request.path_params["queue"]))
+    body = NewTasks.read(await request.fields("inputs"))
     _refuse_query(request, "wait")
     options = await _options(body, request, caller)
-    outcomes = await client.submit_all(body.inputs, options, caller.prefix)
+    outcomes = await sending.submit_all(client, body.inputs, options, caller.prefix)
     request.release(body)
     tasks = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
     refusals = [outcome for outcome in outcomes if not isinstance(outcome, AsyncTask)]
     if not tasks:
         raise refusals[0]
-    admitted_states, headers = await _admitted_states(request, client, caller, tasks, wait)
+    admitted_states, headers = await _admitted_states(request, caller, tasks, wait)
     admitted = iter(admitted_states)
     states = [next(admitted) if isinstance(got, AsyncTask) else _refused(got) for got in outcomes]
     full = any(isinstance(refusal, errors.QueueFull) for refusal in refusals)
@@ -146,15 +148,13 @@ async def submit_many(
 
 
 @router.get("/tasks/{id}", responses=_ONE)
-async def fetch(
-    request: Request, task: Task, client: Queue, caller: Calling, wait: Wait = 0
-) -> Response:
+async def fetch(request: Request, task: Task, caller: Calling, wait: Wait = 0) -> Response:
     """Fetch a task's status, its place while it waits, and its result once it has one."""
     _refuse_query(request, "wait")
-    held = await _wait(request, client, [task], wait)
+    held = await _wait(request, [task], wait)
     state = await _current_state(caller, task)
     if state["status"] in UNSTARTED:  # It may have started since, and then nothing is ahead.
-        state |= await client.estimate(task) or {"ahead": 0, "wait_s": 0.0}
+        state |= await task.session.stages.estimate(task.tracked.id) or {"ahead": 0, "wait_s": 0.0}
     return json_response(state, _status([state]), _tell_of(held, [state]))
 
 
@@ -170,17 +170,16 @@ async def cancel(request: Request, task: Task, caller: Calling) -> Response:
 async def follow(
     request: Request,
     task: Task,
-    client: Queue,
     caller: Calling,
     last_event_id: Annotated[str, Header(pattern=r"^([0-9]{1,9}-[0-9]{1,9}|end)?$")] = "",
 ) -> Response:
     """Follow a task as server-sent events: `chunk` and `restart`, then `result` or `error`."""
     _refuse_query(request)
-    await client.check(task)  # An unknown id must fail before the stream begins.
+    await check_exists(task)  # An unknown id must fail before the stream begins.
     if last_event_id == _END:
         return Response(status_code=204)  # This is what stops an EventSource from reconnecting.
     after = Place(*map(int, last_event_id.split("-"))) if last_event_id else START
-    return EventStream(_events(client, caller, task, after), request.app.state.draining)
+    return EventStream(_events(caller, task, after), request.app.state.draining)
 
 
 async def _options(body: NewTask | NewTasks, request: Request, caller: Caller) -> dict[str, object]:
@@ -190,13 +189,11 @@ async def _options(body: NewTask | NewTasks, request: Request, caller: Caller) -
     return options
 
 
-async def _events(
-    client: GatewayClient, caller: Caller, task: AsyncTask, after: Place
-) -> AsyncGenerator[bytes, None]:
+async def _events(caller: Caller, task: AsyncTask, after: Place) -> AsyncGenerator[bytes, None]:
     try:
         while True:
             try:
-                async with aclosing(client.chunks(task, after)) as chunks:
+                async with aclosing(chunks_of(task, after)) as chunks:
                     async for chunk, (epoch, seq) in chunks:
                         yield event(_as_json(chunk), "chunk", f"{epoch}-{seq}")
                 break
@@ -204,22 +201,20 @@ async def _events(
                 after = START
                 yield event(b"null", "restart", "0-0")
             except NotStreaming:
-                await client.wait([task])
+                await wait_for_all([task])
                 break
         yield event(codec.encode(await _current_state(caller, task), "json"), "result", _END)
     except errors.JitneyError as error:
         yield event(explain(error).body(), "error")
 
 
-async def _wait(
-    request: Request, client: GatewayClient, tasks: Sequence[AsyncTask], seconds: float
-) -> Held | None:
+async def _wait(request: Request, tasks: Sequence[AsyncTask], seconds: float) -> Held | None:
     """It ends early, and says why, if the queue's server will not take the tasks in that time."""
 
     async def wait() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await client.wait(tasks, limits.MAX_ANSWER_BYTES)
+                await wait_for_all(tasks, limits.MAX_ANSWER_BYTES)
 
     if seconds:
         holds = await request.app.state.queues.hold_watch(unquote(request.path_params["queue"]))
@@ -244,7 +239,6 @@ def _tell_of(held: Held | None, states: Sequence[dict[str, Any]]) -> Mapping[str
 
 async def _admitted_states(
     request: Request,
-    client: GatewayClient,
     caller: Caller,
     tasks: Sequence[AsyncTask],
     wait_s: float,
@@ -254,8 +248,8 @@ async def _admitted_states(
     held = None
     with suppress(errors.BrokerUnavailable):
         with suppress(errors.TaskNotFound):
-            held = await _wait(request, client, tasks, wait_s)
-        statuses = await client.statuses(tasks, limits.MAX_ANSWER_BYTES)
+            held = await _wait(request, tasks, wait_s)
+        statuses = await statuses_of(tasks, limits.MAX_ANSWER_BYTES)
     pairs = zip(tasks, statuses, strict=True)
     states = await build(
         output_bytes(tasks), lambda: [_state(caller, task, got or "unknown") for task, got in pairs]

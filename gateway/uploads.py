@@ -2,26 +2,20 @@
 
 import asyncio
 import json
-import traceback
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
+from fastapi import Request
 from pydantic import BaseModel
-from starlette.datastructures import Headers
-from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import Receive, Scope
 
 from ..base.codec import MAX_DEPTH
 from . import limits
 from .errors import RETRY_LATER, ApiError, shorten
 from .parsing import parse
 from .priority import tier_priority
+from .responses import CutShort
 
-_FREE_FORM = {"submit": "input", "submit_many": "inputs"}
-"""The field that may hold any JSON, by the name of its route."""
 RAW_TYPES = ("application/octet-stream", "application/pdf", "image/*", "audio/*", "video/*")
 """A body of such a type is itself a task's input."""
 BULKY = (
@@ -55,20 +49,21 @@ class Allowance:
 
 async def timed_chunks(request: Request) -> AsyncIterator[bytes]:
     """A body as it arrives. One that pauses or takes too long raises ApiError."""
-    loop, chunks, size = asyncio.get_running_loop(), request.stream(), 0
+    loop, size, has_more = asyncio.get_running_loop(), 0, True
     end_at = loop.time() + limits.UPLOAD_S
-    while True:
+    while has_more:
         try:
             async with asyncio.timeout_at(min(end_at, loop.time() + limits.UPLOAD_PAUSE_S)):
-                chunk = await anext(chunks, None)
+                message = await request.receive()
         except TimeoutError:
-            message = (
+            reason = (
                 f"the body stopped at {size} bytes; it may pause for "
                 f"{limits.UPLOAD_PAUSE_S:g} s and take {limits.UPLOAD_S:g} s in all. Send it again"
             )
-            raise ApiError(408, "slow_upload", message, headers={"Connection": "close"}) from None
-        if chunk is None:
-            return
+            raise ApiError(408, "slow_upload", reason, headers={"Connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise CutShort
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
         size += len(chunk)
         yield chunk
 
@@ -76,13 +71,21 @@ async def timed_chunks(request: Request) -> AsyncIterator[bytes]:
 class Upload(Request):
     """A request with a body. It holds a part of the allowance until it is released."""
 
-    def __init__(self, request: Request, free_form: str | None) -> None:
-        super().__init__(request.scope, request.receive)
-        self._allowance: Allowance = request.app.state.allowance
-        self._free_form = free_form
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        super().__init__(scope, receive)
+        self.media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        self.on_end: Callable[[], Awaitable[None]] | None = None
+        """It is awaited once the answer has been sent, has failed, or has lost its caller."""
+        self._allowance: Allowance = self.app.state.allowance
         self._text = bytearray()
         self._taken = 0
-        self._held = ExitStack()
+        self._held: list[Callable[[], object]] = []
+        """What to call on release."""
+
+    @property
+    def is_raw(self) -> bool:
+        kind = self.media_type
+        return kind in RAW_TYPES or f"{kind.partition('/')[0]}/*" in RAW_TYPES
 
     async def body(self) -> bytearray:  # type: ignore[override]  # It can be emptied, unlike bytes.
         async for chunk in timed_chunks(self):
@@ -92,20 +95,28 @@ class Upload(Request):
             self._text += chunk
         return self._text
 
-    async def json(self) -> Any:
+    async def fields(self, free_form: str | None = None) -> Any:
+        """The body's JSON. `free_form` names the field that may hold any number of values."""
+        if not await self.body():
+            raise ApiError(400, "invalid_request", "the body: Field required")
         try:
             if len(self._text) <= limits.SMALL_BODY_BYTES:
                 fields = json.loads(self._text)
             else:
                 await self._take_turn()
-                fields = await asyncio.to_thread(parse, self._text, self._free_form)
+                fields = await asyncio.to_thread(parse, self._text, free_form)
         except RecursionError:
             message = f"the body is nested too deep; an input may have {MAX_DEPTH} levels"
             raise ApiError(400, "bad_request", message) from None
+        except json.JSONDecodeError as error:
+            message = f"the body is not JSON: {error.msg} at character {error.pos}"
+            raise ApiError(400, "invalid_json", message) from None
+        except ValueError as error:  # It is no text, or has a number of thousands of digits.
+            raise ApiError(400, "bad_request", f"the body cannot be parsed: {error}") from None
         self._text.clear()
         if isinstance(fields, dict):
-            self._held.callback(fields.clear)
-            self.state.tier_priority = tier_priority(fields.get("service_tier"))
+            self._held.append(fields.clear)
+            self.scope["tier_priority"] = tier_priority(fields.get("service_tier"))
         return fields
 
     async def raw(self) -> bytearray:
@@ -115,61 +126,18 @@ class Upload(Request):
             raise ApiError(415, "unsupported_encoding", message)
         if len(await self.body()) > limits.SMALL_BODY_BYTES:
             await self._take_turn()
-        self._held.callback(self._text.clear)
+        self._held.append(self._text.clear)
         return self._text
 
     async def _take_turn(self) -> None:
         await self._allowance.turns.acquire()
-        self._held.callback(self._allowance.turns.release)
+        self._held.append(self._allowance.turns.release)
 
     def release(self, body: BaseModel | None = None) -> None:
         """Free the body once Redis has its tasks, since the wait for their results may be long."""
         for name in BULKY if body else ():
             vars(body).pop(name, None)
-        self._held.close()
+        while self._held:
+            self._held.pop()()
         self._allowance.give_back(self._taken)
         self._taken = 0
-
-
-class UploadRoute(APIRoute):
-    """A route that takes a POST only as JSON, and gives it to its function as an Upload."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_upload(request: Request) -> Response:
-            self._check_type(_media_type(request.headers))
-            upload = Upload(request, _FREE_FORM.get(self.name))
-            try:
-                return await handle(upload)
-            except Exception as error:
-                # Or the frames, in a cycle with the error, keep the body until a full collection.
-                traceback.clear_frames(error.__traceback__)
-                raise
-            finally:
-                upload.release()
-
-        return handle_upload if self.methods == {"POST"} else handle
-
-    def _check_type(self, kind: str) -> None:
-        # A browser sends forms and plain text to any site without asking it first.
-        if kind != "application/json":
-            others = f", or a file as {', '.join(RAW_TYPES)}" if self.name == "submit" else ""
-            message = f"send the body with Content-Type: application/json{others}"
-            raise ApiError(415, "not_json", message)
-
-
-class RawRoute(UploadRoute):
-    """A route for bodies of the RAW_TYPES. It leaves others to a later route with its path."""
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        kind = _media_type(Headers(scope=scope))
-        is_raw = kind in RAW_TYPES or f"{kind.partition('/')[0]}/*" in RAW_TYPES
-        return super().matches(scope) if is_raw else (Match.NONE, {})
-
-    def _check_type(self, kind: str) -> None:
-        """`matches` has checked the type already."""
-
-
-def _media_type(headers: Headers) -> str:
-    return headers.get("content-type", "").partition(";")[0].strip().lower()

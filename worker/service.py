@@ -14,6 +14,7 @@ import structlog
 from ..base import nvidia
 from ..base.errors import StartError
 from ..base.logs import start_logs
+from ..base.open_files import raise_open_files_limit
 from ..broker.redis.embedded import embedded_redis
 from ..config import WorkerConfig
 from ..scheduler import ResourcePool
@@ -30,6 +31,7 @@ def run_worker(config: WorkerConfig, observers: Sequence[Observer] = ()) -> None
     """Serve until signalled. Raises a JitneyError, with one line, if the worker cannot."""
     settings = config.settings
     start_logs(settings.log_level, settings.log_format)
+    raise_open_files_limit()
     for variable in config.unknown_variables:
         log.warning("unknown_variable", variable=variable)
     resources = _resource_pool(config)

@@ -1,4 +1,4 @@
-"""The asyncio connections to Redis, for workers and AsyncQueue. connection.py has the blocking ones."""
+"""The asyncio connections to Redis. connection.py has the blocking ones."""
 
 import asyncio
 import time

@@ -79,7 +79,7 @@ class Driver(ABC):
 
     @abstractmethod
     def keep_running(self, name: str, work: Work) -> None:
-        """Start lasting work, unless that of this name already runs where the caller can count on it."""
+        """Start lasting work, unless it already runs where the caller can count on it."""
 
     @abstractmethod
     def apart(self) -> AbstractContextManager["Driver"]:

@@ -45,7 +45,7 @@ class ThreadDriver(Driver):
         return connection.pipeline(calls, retry_s, repeated)
 
     async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        time.sleep(seconds)  # noqa: ASYNC251
 
     def signal(self) -> "_Signal":
         return _Signal()
@@ -126,9 +126,10 @@ class _Batcher(Generic[Item]):
     async def add(self, item: Item) -> None:
         if not self._thread_sending and self._caller_sending.acquire(blocking=False):
             try:
-                return await self._send_all([item], self._driver)
+                await self._send_all([item], self._driver)
             finally:
                 self._caller_sending.release()
+            return
         self._waiting.put(item)
         if not self._has_thread or self._closed:  # A race may start two, which does no harm.
             self._driver.start(self._name, self._run)

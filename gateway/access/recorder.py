@@ -11,7 +11,7 @@ import structlog
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.routing import Mount, Route, compile_path
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...base.tracing.context import new_traceparent, read_traceparent, request_traceparent
 from .metrics import Metrics
@@ -31,15 +31,16 @@ _CALLER_LEFT = 499
 class Recorder:
     """Wraps the whole app, so that it also sees the answer to an error that nothing caught."""
 
-    def __init__(self, app: FastAPI, tracing: "Provider | None") -> None:
-        self.app = app
+    def __init__(self, serve: ASGIApp, app: FastAPI, tracing: "Provider | None") -> None:
+        """`serve` answers the requests, and `app` has the routes and the state."""
+        self.serve, self.app = serve, app
         self._metrics: Metrics = app.state.metrics
         self._tracing = tracing
         self._log = structlog.get_logger().bind()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            return await self.serve(scope, receive, send)
         began, headers = time.monotonic(), Headers(scope=scope)
         method = scope["method"] if scope["method"] in _METHODS else "_OTHER"
         request = RequestRecord(_request_id(headers), method)
@@ -66,7 +67,7 @@ class Recorder:
         recording, carrying = current_request.set(request), request_traceparent.set(traceparent)
         self._metrics.in_flight.inc()
         try:
-            return await self.app(scope, watched_receive, marked_send)
+            return await self.serve(scope, watched_receive, marked_send)
         finally:
             self._metrics.in_flight.dec()
             current_request.reset(recording)

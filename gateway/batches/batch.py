@@ -1,6 +1,5 @@
 """One batch: its job, and what the gateway notes about it in that job's metadata."""
 
-import asyncio
 import math
 import re
 import time
@@ -12,7 +11,8 @@ from typing import NamedTuple, Self
 import msgspec
 
 from ...broker.jobs import JobInfo
-from ...client.gateway import GatewayClient
+from ...client.jobs.control import Jobs
+from ...client.session import Session
 from .. import limits
 from ..inference.answers import Json
 from .results import ResultLine, ResultLines
@@ -78,16 +78,18 @@ class Notes(msgspec.Struct, tag="openai_batch"):
 class Batch(NamedTuple):
     """A batch as Redis had it at one moment."""
 
-    client: GatewayClient
+    jobs: Jobs
+    blocking: Session
+    """For the thread that reads its results."""
     queue: str
     job: JobInfo
     notes: Notes
 
     @classmethod
-    def of(cls, client: GatewayClient, queue: str, job: JobInfo) -> Self | None:
+    def of(cls, jobs: Jobs, blocking: Session, queue: str, job: JobInfo) -> Self | None:
         """None for a job that is no batch."""
         try:
-            return cls(client, queue, job, msgspec.json.decode(job.metadata, type=Notes))
+            return cls(jobs, blocking, queue, job, msgspec.json.decode(job.metadata, type=Notes))
         except msgspec.DecodeError:
             return None
 
@@ -151,10 +153,10 @@ class Batch(NamedTuple):
     async def annotate(self, notes: Notes, drop_results: bool = False) -> None:
         """This does nothing if the notes have changed meanwhile, so the caller looks again."""
         old, new = self.job.metadata, msgspec.json.encode(notes)
-        await asyncio.to_thread(self.client.jobs.annotate, self.job_id, old, new, drop_results)
+        await self.jobs.annotate(self.job_id, old, new, drop_results)
 
     def lines(self) -> ResultLines:
-        return ResultLines(self.client, self.job, self.notes.endpoint, self.has_expired)
+        return ResultLines(self.blocking, self.job, self.notes.endpoint, self.has_expired)
 
     def file(self, kind: str) -> FileObject | None:
         sizes = self.notes.summary.files if self.notes.summary else {}

@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 import structlog
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...base.errors import JitneyError
@@ -108,13 +107,10 @@ async def _store(request: Request, form: FileForm, upload: FileUpload) -> FileOb
         del form.unsent[: len(page)]
         await asyncio.to_thread(upload.add_page, page)
 
-    try:
-        async for chunk in timed_chunks(request):
-            form.write(chunk)
-            while len(form.unsent) >= limits.FILE_PAGE_BYTES:
-                await send()
-    except ClientDisconnect:
-        raise CutShort from None
+    async for chunk in timed_chunks(request):
+        form.write(chunk)
+        while len(form.unsent) >= limits.FILE_PAGE_BYTES:
+            await send()
     expiry = FileFields.from_form(form.fields()).expires_after
     if form.unsent:
         await send()

@@ -45,7 +45,7 @@ class Lease:
         """A job that was cancelled or deleted cannot be renewed, and its upload reports that."""
         now = self._notes.alive_at = time.time()
         renewed = msgspec.json.encode(self._notes)
-        if await asyncio.to_thread(self._jobs.annotate, job_id, self.metadata, renewed):
+        if await self._jobs.annotate(job_id, self.metadata, renewed):
             self.metadata, self._alive_at = renewed, now
         elif time.time() > self._alive_at + limits.UPLOAD_PAUSE_S:
             message = (

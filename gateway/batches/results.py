@@ -14,11 +14,14 @@ from ...base import codec
 from ...base.errors import JitneyError, TaskCancelled, TaskNotFound
 from ...base.json_lines import on_one_line
 from ...broker.jobs import JobInfo
-from ...client.gateway import GatewayClient, output
-from ...client.jobs.reading import RowResult
+from ...client import AsyncTask
+from ...client.jobs.reading import JobResults, RowResult
+from ...client.session import Session
+from ...client.tracked import TrackedTask
 from ..errors import ApiError, explain
 from ..inference.answers import Completion, Json
 from ..inference.embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from ..outputs import output
 from .inputs import Kept
 from .shapes import Endpoint
 
@@ -43,13 +46,15 @@ class ResultLines:
     """One pass over the requests of a job that has ended, in order. Iterating blocks."""
 
     def __init__(
-        self, client: GatewayClient, job: JobInfo, endpoint: Endpoint, has_expired: bool
+        self, session: Session, job: JobInfo, endpoint: Endpoint, has_expired: bool
     ) -> None:
-        self._client, self._job, self._endpoint = client, job, endpoint
+        self._session, self._job, self._endpoint = session, job, endpoint
         self._has_expired = has_expired
 
     def __iter__(self) -> Iterator[ResultLine]:
-        rows, seen = chain.from_iterable(self._client.job_results(self._job.status["id"])), 0
+        job_id = self._job.status["id"]
+        pages = JobResults(self._session, job_id, wait=False, with_kept=True, patient=False)
+        rows, seen = chain.from_iterable(pages), 0
         while (first := next(rows, None)) and first.kept:
             kept = _KEPT.decode(first.kept)
             own = [first, *islice(rows, kept.rows - 1)]
@@ -86,7 +91,7 @@ class ResultLines:
             raise ApiError(*kept.refusal)
         if len(rows) < kept.rows:
             raise TaskCancelled("the batch was cancelled while its file was being read")
-        tasks = [self._client.ended_task(row) for row in rows]
+        tasks = [self._as_task(row) for row in rows]
         with naming_long_input(tasks):
             outputs, body = [*map(output, tasks)], kept.body(self._endpoint)
         if body is None:
@@ -96,3 +101,9 @@ class ResultLines:
         answer = Completion(body).whole(tasks, outputs)
         kind = answer["id"].partition("-")[0]
         return answer | {"id": f"{kind}-{name}", "created": int(self._job.created_at)}
+
+    def _as_task(self, row: RowResult) -> AsyncTask:
+        """A row as a task that has ended, for its `details` and its output."""
+        tracked = TrackedTask(b"")
+        tracked.result = row.fields, row.output
+        return AsyncTask(self._session, tracked)

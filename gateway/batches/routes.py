@@ -1,6 +1,5 @@
 """The routes under /v1/batches, and the pages of a list."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -9,23 +8,25 @@ from fastapi import APIRouter, Query, Request, Response
 from ..access.record import current_request
 from ..errors import ApiError
 from ..responses import json_response, while_connected
-from ..uploads import Upload, UploadRoute
-from .service import Own
+from ..routing import UploadRoute, takes
+from ..uploads import Upload
+from .service import Batches, Own
 from .shapes import BatchRequest
 from .summaries import lifespan
 
 T = TypeVar("T")
 
-router = APIRouter(prefix="/v1/batches", tags=["OpenAI"], lifespan=lifespan)
+router = APIRouter(
+    prefix="/v1/batches", tags=["OpenAI"], route_class=UploadRoute, lifespan=lifespan
+)
 
 
-async def create_batch(body: BatchRequest, request: Upload, own: Own) -> Response:
+@router.post("", dependencies=takes(BatchRequest))
+async def create_batch(request: Upload) -> Response:
     """Run each line of an uploaded file. Once this has answered, the batch needs no gateway."""
+    body, own = BatchRequest.read(await request.fields()), Batches(request)
     request.release()
     return json_response((await wait_for(request, own.create(body))).shown())
-
-
-router.add_api_route("", create_batch, methods=["POST"], route_class_override=UploadRoute)
 
 
 @router.get("")
@@ -51,7 +52,7 @@ async def retrieve_batch(batch_id: str, request: Request, own: Own) -> Response:
 async def cancel_batch(batch_id: str, request: Request, own: Own) -> Response:
     """Cancel the requests that have not ended. The others keep their answers."""
     batch = await wait_for(request, own.get(batch_id))
-    job = await asyncio.to_thread(batch.client.jobs.cancel, batch.job_id)
+    job = await batch.jobs.cancel(batch.job_id)
     if job.status["state"] == "done":
         message = "the batch has completed, so it cannot be cancelled"
         raise ApiError(409, "batch_completed", message, headers={"x-should-retry": "false"})

@@ -13,11 +13,13 @@ import msgspec
 from fastapi import Depends, Request
 
 from ...base.errors import TaskNotFound
-from ...client.gateway import GatewayClient
+from ...client import AsyncQueue
+from ...client.drivers import block
+from ...client.jobs.control import Jobs
 from ...client.jobs.upload import Upload
-from ..callers import Calling
+from ..callers import caller_of
 from ..errors import ApiError
-from ..queues import Known
+from ..queues import queues_of
 from .batch import BATCH_ID, RESULT_FILE_ID, Batch, Notes, Tally, batch_id
 from .inputs import Line, Requests, model_names, read_lines
 from .lease import Lease
@@ -35,10 +37,10 @@ _PATIENCE_S = 0.25
 class Batches:
     """The files and batches that one request's caller may see."""
 
-    def __init__(self, request: Request, queues: Known, caller: Calling) -> None:
+    def __init__(self, request: Request) -> None:
         self.files: StoredFiles = request.app.state.files
-        self.caller = caller
-        self._queues = queues
+        self.caller = caller_of(request)
+        self._queues = queues_of(request)
         self._turns: asyncio.Semaphore = request.app.state.allowance.turns
         self._summaries: Summaries = request.app.state.summaries
         self._patience_s = _PATIENCE_S
@@ -64,9 +66,10 @@ class Batches:
             body.metadata,
             completion_window=body.completion_window,
         )
-        lease = Lease(client.jobs, notes)
+        jobs = Jobs(client.session)
+        lease = Lease(jobs, notes)
         options = self.caller.confine({"result_ttl": ttl_s}, priority="low")
-        upload = client.begin_job(options, lease.metadata)
+        upload = Upload(self._queues.blocking(client), options, lease.metadata)
 
         async def send_rows() -> None:
             async for _ in self.in_turns(_send_rows(upload, requests, lines())):
@@ -74,15 +77,17 @@ class Batches:
             notes.total, notes.refused = requests.total, requests.refused
 
         try:
-            await asyncio.to_thread(upload.send)  # This makes the job, which has no rows yet.
+            await asyncio.to_thread(
+                lambda: block(upload.send())
+            )  # This makes the job, which has no rows yet.
             if body.output_expires_after:
-                max_s = await asyncio.to_thread(_job_ttl_s, client, upload.id)
+                max_s = await _job_ttl_s(jobs, upload.id)
                 body.output_expires_after.check("output_expires_after", max_s)
             await lease.hold(upload.id, send_rows())
-            await asyncio.to_thread(upload.finish)
+            await asyncio.to_thread(lambda: block(upload.finish()))
             return await self.get(batch_id(model, upload.id))
         except BaseException:
-            await asyncio.to_thread(upload.discard)
+            await asyncio.to_thread(lambda: block(upload.discard()))
             raise
 
     async def get(self, name: str, patient: bool = False) -> Batch:
@@ -122,7 +127,7 @@ class Batches:
         for queue in await self._queues.served():
             with suppress(ApiError):  # The queue has been deleted.
                 client = await self._queues.get(queue)
-                jobs = await asyncio.to_thread(client.jobs.ids, self.caller.tenant)
+                jobs = await Jobs(client.session).ids(self.caller.tenant)
                 found += [batch_id(queue, job_id) for job_id in jobs]
         return found
 
@@ -151,12 +156,14 @@ class Batches:
         queue = bytes.fromhex(named["queue"]).decode(errors="replace")
         try:
             client = await self._queues.get(queue, "model")
-            job = await asyncio.to_thread(client.jobs.info, named["job"])
+            job = await (jobs := Jobs(client.session)).info(named["job"])
         except (ApiError, TaskNotFound):
             return None
-        return Batch.of(client, queue, job) if self.caller.tenant in (None, job.tenant) else None
+        if self.caller.tenant not in (None, job.tenant):
+            return None
+        return Batch.of(jobs, self._queues.blocking(client), queue, job)
 
-    async def _first_served(self, names: list[str]) -> tuple[str, GatewayClient]:
+    async def _first_served(self, names: list[str]) -> tuple[str, AsyncQueue]:
         faults = []
         for name in names:
             try:
@@ -166,8 +173,8 @@ class Batches:
         raise faults[0]
 
 
-async def _batches(request: Request, queues: Known, caller: Calling) -> Batches:
-    return Batches(request, queues, caller)
+async def _batches(request: Request) -> Batches:
+    return Batches(request)
 
 
 Own = Annotated[Batches, Depends(_batches)]
@@ -178,14 +185,14 @@ def _send_rows(upload: Upload, requests: Requests, lines: Iterator[Line]) -> Ite
     for line in lines:
         for value, kept in requests.rows(line):
             if upload.add(value, kept):
-                upload.send()
+                block(upload.send())
                 yield
-    upload.send()
+    block(upload.send())
 
 
-def _job_ttl_s(client: GatewayClient, job_id: str) -> int:
+async def _job_ttl_s(jobs: Jobs, job_id: str) -> int:
     """The queue's setting, which is how long a job that has no rows yet is kept."""
-    job = client.jobs.info(job_id)
+    job = await jobs.info(job_id)
     assert job.expires_at
     return round(job.expires_at - job.created_at)
 
@@ -196,4 +203,4 @@ async def _stop(batch: Batch, why: Notes) -> None:
         await batch.annotate(why)
         return
     with suppress(TaskNotFound):
-        await asyncio.to_thread(batch.client.jobs.cancel, batch.job_id)
+        await batch.jobs.cancel(batch.job_id)

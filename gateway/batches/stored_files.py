@@ -11,6 +11,7 @@ import msgspec
 
 from ...base.errors import BrokerUnavailable
 from ...broker import stored_files
+from ...client.drivers import block
 from ...client.encoding import timed_id
 from ...client.jobs.control import ids_of
 from ...client.session import Session
@@ -42,17 +43,18 @@ class StoredFiles:
 
     def find(self, file_id: str, caller: Caller) -> StoredFile | None:
         read = stored_files.read(file_id, stored_files.HEAD)
-        head = self._session.call(read) if _ID.fullmatch(file_id) else None
+        head = block(self._session.call(read)) if _ID.fullmatch(file_id) else None
         file = msgspec.json.decode(head, type=StoredFile) if head else None
         return file if file and caller.tenant in (None, file.tenant) else None
 
     def ids(self, caller: Caller) -> list[str]:
         """Some may have expired, or not be whole yet."""
-        return ids_of(self._session, stored_files.scan, caller.tenant)
+        return block(ids_of(self._session, stored_files.scan, caller.tenant))
 
     def pages(self, file: StoredFile) -> Iterator[bytes]:
         for number in range(file.pages):
-            if (page := self._session.call(stored_files.read(file.shown.id, number))) is None:
+            page = block(self._session.call(stored_files.read(file.shown.id, number)))
+            if page is None:
                 raise not_found("file", file.shown.id)
             yield page
 
@@ -60,7 +62,7 @@ class StoredFiles:
         return io.BufferedReader(_PageReader(self.pages(file)))
 
     def delete(self, file: StoredFile) -> None:
-        self._session.call(stored_files.delete(file.shown.id, file.tenant))
+        block(self._session.call(stored_files.delete(file.shown.id, file.tenant)))
 
     def close(self) -> None:
         self._session.close()
@@ -91,12 +93,12 @@ class FileUpload:
 
     def discard(self) -> None:
         with suppress(BrokerUnavailable):
-            self._session.call(stored_files.delete(self._id, self._tenant))
+            block(self._session.call(stored_files.delete(self._id, self._tenant)))
 
     def _write(self, field: int | str, data: bytes, ttl_s: float) -> None:
         most = self._settings.max_tenant_file_bytes
         call = stored_files.write(self._id, self._tenant, self._pages, field, data, ttl_s, most)
-        self._session.admit([call])
+        block(self._session.admit([call]))
 
 
 class _PageReader(io.RawIOBase):

@@ -12,9 +12,9 @@ from pydantic import Field, field_validator
 from ...base import codec
 from ...base.errors import TaskFailed
 from ...client import AsyncTask
-from ...client.gateway import output as output_of
 from ..errors import ApiError
 from ..limits import MAX_OPTION_BYTES, MAX_REPEATED_BYTES
+from ..outputs import output as output_of
 from .answers import Json, usage_total, wrong_kind
 from .shapes import Strict, Texts
 

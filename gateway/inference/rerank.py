@@ -6,18 +6,18 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from ...client import AsyncTask
 from ..errors import ApiError, shorten
-from ..queues import Known
+from ..routing import UploadRoute, takes
 from ..shapes import Shape
-from ..uploads import Upload, UploadRoute
+from ..uploads import Upload
 from .answers import Json, usage_total, wrong_kind
 from .embeddings import not_finite
-from .shapes import Fields, PassedRequest
-from .submission import NewSubmission
+from .shapes import PassedRequest
+from .submission import Submission
 
 _MAX_RANK_FIELDS = 100
 _PASSED_ON = {"query", "top_n", "return_documents", "max_tokens_per_doc", "max_chunks_per_doc"}
@@ -77,25 +77,19 @@ class RerankRequest(Shape):
         raise ApiError(400, "invalid_request", message, f"documents.{index}")
 
 
-async def _note_priority(request: Upload, fields: Fields[RerankRequest]) -> None:
-    """It runs before the caller's priority is read, and stands in for a `service_tier`."""
-    given: object = fields
-    if isinstance(given, dict) and given.get("priority"):
-        request.state.tier_priority = "low"
-
-
-router = APIRouter(tags=["Cohere"], route_class=UploadRoute, dependencies=[Depends(_note_priority)])
+router = APIRouter(tags=["Cohere"], route_class=UploadRoute, dependencies=takes(RerankRequest))
 
 
 @router.post("/v1/rerank", name="rerank_v1")
 @router.post("/v2/rerank")
-async def rerank(
-    fields: Fields[RerankRequest], submission: NewSubmission, queues: Known
-) -> Response:
+async def rerank(request: Upload) -> Response:
     """Score documents against a query, and list them best first."""
-    request = RerankRequest.read(fields)
-    body = request.passed(await queues.built_in(request.model))
-    del request  # Its documents must not stay in memory while the task waits.
+    asked = RerankRequest.read(fields := await request.fields())
+    if fields.get("priority"):  # It stands in for OpenAI's `service_tier`.
+        request.scope["tier_priority"] = "low"
+    submission = Submission(request)
+    body = asked.passed(await submission.queues.built_in(asked.model))
+    del asked  # Its documents must not stay in memory while the task waits.
     await submission.submit(body)
     return await submission.answer(partial(_ranking, body.model))
 

@@ -11,17 +11,18 @@ from fastapi import APIRouter, Response
 from ...base import codec
 from ...base.errors import JitneyError, ModelVersionChanged
 from ...base.versions import OneVersion
-from ...client.gateway import drop_output, result_fields
 from ...client.streaming import START
 from ..errors import ApiError, explain
+from ..outputs import chunks_of, drop_output, result_fields
 from ..queues import Known
 from ..responses import EventStream, event, json_response
-from ..uploads import UploadRoute
+from ..routing import UploadRoute, takes
+from ..uploads import Upload
 from .answers import Completion, Json, Part
 from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
 from .reruns import lifespan, send_again
-from .shapes import ChatRequest, CompletionRequest, Fields, PassedRequest
-from .submission import NewSubmission, Submission
+from .shapes import ChatRequest, CompletionRequest, PassedRequest
+from .submission import Submission
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=UploadRoute, lifespan=lifespan)
 
@@ -41,37 +42,34 @@ async def retrieve_model(model: str, queues: Known) -> Response:
     return json_response(_model(unquote(model)))
 
 
-@router.post("/embeddings")
-async def embeddings(
-    fields: Fields[EmbeddingRequest], submission: NewSubmission, queues: Known
-) -> Response:
+@router.post("/embeddings", dependencies=takes(EmbeddingRequest))
+async def embeddings(request: Upload) -> Response:
     """Embed texts. Each is a task of its own. A proxy's queue takes any body, as one task."""
+    fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
         return await _pass_on("/embeddings", fields, submission)
     body = EmbeddingRequest.read(fields)
-    await submission.submit(body.for_handler(await queues.built_in(body.model)))
+    await submission.submit(body.for_handler(await submission.queues.built_in(body.model)))
     with naming_long_input(submission.tasks):
         return await submission.answer(partial(embedding_list, body))
 
 
-@router.post("/completions", responses=_TEXT)
-async def completions(
-    fields: Fields[CompletionRequest], submission: NewSubmission, queues: Known
-) -> Response:
+@router.post("/completions", responses=_TEXT, dependencies=takes(CompletionRequest))
+async def completions(request: Upload) -> Response:
     """Continue prompts. Each is a task of its own. A proxy's queue takes any body, as one task."""
+    fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
         return await _pass_on("/completions", fields, submission)
-    return await _complete(CompletionRequest.read(fields), submission, queues)
+    return await _complete(CompletionRequest.read(fields), submission)
 
 
-@router.post("/chat/completions", responses=_TEXT)
-async def chat_completions(
-    fields: Fields[ChatRequest], submission: NewSubmission, queues: Known
-) -> Response:
+@router.post("/chat/completions", responses=_TEXT, dependencies=takes(ChatRequest))
+async def chat_completions(request: Upload) -> Response:
     """Answer a conversation. A proxy's queue takes any body."""
+    fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
         return await _pass_on("/chat/completions", fields, submission)
-    return await _complete(ChatRequest.read(fields), submission, queues)
+    return await _complete(ChatRequest.read(fields), submission)
 
 
 def _model(name: str) -> Json:
@@ -91,16 +89,16 @@ async def _pass_on(path: str, fields: Any, submission: Submission) -> Response:
 
 async def _server_events(submission: Submission) -> AsyncGenerator[Json, None]:
     (task,) = submission.tasks
-    async with aclosing(submission.client.chunks(task, START)) as chunks:
+    async with aclosing(chunks_of(task, START)) as chunks:
         async for server_event, _ in chunks:
             yield server_event
     await task.result()
 
 
-async def _complete(
-    body: CompletionRequest | ChatRequest, submission: Submission, queues: Known
-) -> Response:
-    await submission.submit(body.for_handler(await queues.built_in(body.model)), body.stream)
+async def _complete(body: CompletionRequest | ChatRequest, submission: Submission) -> Response:
+    await submission.submit(
+        body.for_handler(await submission.queues.built_in(body.model)), body.stream
+    )
     answer = Completion(body)
     if not body.stream:
         return await submission.answer(answer.whole)
@@ -115,7 +113,7 @@ async def _pieces(
     version = OneVersion()
     for index, task in enumerate(submission.tasks):
         told = scored = reasoned = 0
-        async with aclosing(submission.client.chunks(task, START)) as chunks:
+        async with aclosing(chunks_of(task, START)) as chunks:
             async for chunk, _ in chunks:
                 part = answer.read_part(chunk)
                 yield answer.piece(index, part)

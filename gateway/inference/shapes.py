@@ -1,10 +1,9 @@
 """OpenAI's requests. A parameter is honoured, cannot change the answer, or is refused."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from fastapi import Body
-from pydantic import BaseModel, BeforeValidator, FailFast, Field, WrapValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, FailFast, Field, model_validator
 
 from ...base import codec
 from ...base.errors import TaskRejected
@@ -14,11 +13,6 @@ from ..limits import MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
 from ..parsing import packed_text
 from ..shapes import Shape
 from .formats import ResponseFormat
-
-T = TypeVar("T")
-
-Fields = Annotated[T, WrapValidator(lambda fields, _: fields), Body()]
-"""A body that is documented as a shape, but comes unchecked, since its model decides the rules."""
 
 _LIKELIEST_ONLY = 1e-9
 _OPENAI_DEFAULTS: dict[str, object] = {"temperature": 1, "top_p": 1}

@@ -1,20 +1,20 @@
 """The tasks that one inference request submits. They are discarded when the request ends."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
-from fastapi import Depends, Response
+from fastapi import Response
 
 from ...base.errors import ModelVersionChanged
 from ...base.versions import OneVersion
-from ...client import AsyncTask
-from ...client.gateway import GatewayClient, output, output_bytes, result_fields
-from .. import limits
-from ..callers import Calling
+from ...client import AsyncQueue, AsyncTask
+from .. import limits, sending
+from ..callers import caller_of
 from ..errors import ApiError
 from ..holds import HoldWatch
-from ..queues import Known
+from ..outputs import output, output_bytes, result_fields, wait_for_all
+from ..queues import queues_of
 from ..responses import build, json_response, note_versions, while_connected
 from ..uploads import Upload
 from .answers import Json
@@ -28,28 +28,29 @@ T = TypeVar("T")
 class Submission:
     """The tasks of one request, with their client. Both are set by `submit`."""
 
-    client: GatewayClient
+    client: AsyncQueue
 
-    def __init__(self, request: Upload, queues: Known, caller: Calling) -> None:
-        self._request = request
+    def __init__(self, request: Upload) -> None:
+        """The body must have been read, since that may name a priority."""
+        self._request, request.on_end = request, self._close
         self.stop: asyncio.Event = request.app.state.drained
         self.tasks: list[AsyncTask] = []
-        self._queues = queues
-        self._caller = caller
+        self.queues = queues_of(request)
+        self._caller = caller_of(request)
         self._holds: HoldWatch | None = None
         self._kept: KeptInputs = request.app.state.kept_inputs
 
     async def is_for_proxy(self, fields: object) -> bool:
         model = fields.get("model") if isinstance(fields, dict) else None
-        return isinstance(model, str) and await self._queues.is_proxy(model)
+        return isinstance(model, str) and await self.queues.is_proxy(model)
 
     async def submit(
         self,
         body: EmbeddingRequest | CompletionRequest | ChatRequest | PassedRequest,
         stream: bool = False,
     ) -> None:
-        self.client = await self._queues.get(body.model, "model")
-        self._holds = await self._queues.hold_watch(body.model)
+        self.client = await self.queues.get(body.model, "model")
+        self._holds = await self.queues.hold_watch(body.model)
         inputs = body.inputs()
         try:
             await self._send(inputs, stream)
@@ -81,14 +82,17 @@ class Submission:
             work = self._holds.unless_held(work, self.tasks[0])
         return await while_connected(self._request.receive, work, self.stop)
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         self._kept.drop(self)
         if self.tasks:
-            await self.client.discard(self.tasks)
+            await self._discard()
+
+    async def _discard(self) -> None:
+        await self.client.session.discard_soon([task.tracked for task in self.tasks])
 
     async def _send(self, inputs: Sequence[object], stream: bool = False) -> None:
         options = self._caller.confine({"stream": stream})
-        outcomes = await self.client.submit_all(inputs, options, self._caller.prefix, as_rows=True)
+        outcomes = await sending.submit_all(self.client, inputs, options, None)
         self.tasks[:] = [outcome for outcome in outcomes if isinstance(outcome, AsyncTask)]
         for outcome in outcomes:
             if not isinstance(outcome, AsyncTask):
@@ -96,7 +100,7 @@ class Submission:
 
     async def _wait_for_one_version(self, reruns: int = MAX_RERUNS) -> None:
         max_bytes, version = limits.MAX_ANSWER_BYTES, OneVersion()
-        if not await self.wait_for(self.client.wait(self.tasks, max_bytes, until_failure=True)):
+        if not await self.wait_for(wait_for_all(self.tasks, max_bytes, until_failure=True)):
             message = (
                 f"the outputs are over the limit of {max_bytes} bytes; send fewer texts at once"
             )
@@ -108,17 +112,6 @@ class Submission:
         except ModelVersionChanged as error:
             if not (reruns and (inputs := self._kept.of(self))):
                 raise send_again(error) from None
-        await self.client.discard(self.tasks)
+        await self._discard()
         await self._send(inputs)
         await self._wait_for_one_version(reruns - 1)
-
-
-async def _submission(request: Upload, queues: Known, caller: Calling) -> AsyncIterator[Submission]:
-    submission = Submission(request, queues, caller)
-    try:
-        yield submission
-    finally:  # This runs once the answer has been sent, has failed, or has lost its caller.
-        await submission.close()
-
-
-NewSubmission = Annotated[Submission, Depends(_submission)]

@@ -12,14 +12,15 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from ...client.gateway import output
 from ..errors import ApiError, shorten
+from ..outputs import output
 from ..responses import json_response
+from ..routing import UploadRoute
 from ..shapes import Shape
-from ..uploads import Upload, UploadRoute
+from ..uploads import Upload
 from .answers import Json, usage_total, wrong_kind
 from .shapes import PassedRequest
-from .submission import NewSubmission
+from .submission import Submission
 
 _MAX_FIELDS = 32
 _PIECE_BYTES = 2**16
@@ -29,8 +30,8 @@ _GRANULARITIES = "timestamp_granularities[]"
 class _FormRoute(UploadRoute):
     """A route for a form. A web page can post one anywhere, but the guard refuses its origin."""
 
-    def _check_type(self, kind: str) -> None:
-        if kind != "multipart/form-data":
+    def check_type(self, upload: Upload) -> None:
+        if upload.media_type != "multipart/form-data":
             raise ApiError(415, "not_a_form", "send the body as multipart/form-data")
 
 
@@ -73,11 +74,12 @@ _FORM = {"multipart/form-data": {"schema": TranscriptionRequest.model_json_schem
     responses={200: {"content": {"text/plain": {}}}},
     openapi_extra={"requestBody": {"required": True, "content": _FORM}},
 )
-async def transcriptions(request: Upload, submission: NewSubmission) -> Response:
+async def transcriptions(request: Upload) -> Response:
     """Write down the speech in a sound file."""
     form = TranscriptionRequest.read(await _read_form(request), from_text=True)
     body, kind = form.passed(), form.response_format
     del form  # The file must not stay in memory while its task waits.
+    submission = Submission(request)
     await submission.submit(body)
     await submission.wait_for_results()
     text, chunks = _read_transcript(body.model, output(submission.tasks[0]))

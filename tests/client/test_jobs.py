@@ -77,7 +77,7 @@ def test_a_cancelled_job_keeps_what_is_done(served):
 
 
 def test_kept_bytes_come_back_with_the_rows_that_have_ended(served):
-    session = served.queue()._session
+    session = served.queue().session
     upload = Upload(session, {"tenant": "t"}, metadata=b"\xff")
     values = [*["a"] * 12_032, TaskRejected("no good", "bad_row"), "gate:kept"]
     kept = [b"" if 800 < row < 8000 else b"\xff%d" % row for row in range(len(values))]

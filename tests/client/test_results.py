@@ -160,9 +160,9 @@ def test_results_that_the_stream_missed_are_all_found_at_the_first_look(rig):
     hand.run([*hand.consumer.report(steps.start(held)), lose_two])  # This only loads the scripts.
     serve_with_no_stream()
     assert tasks[0].result(30) == 0
-    until(lambda: tasks[-1].details or tasks[-1]._tracked.result)
+    until(lambda: tasks[-1].details or tasks[-1].tracked.result)
     assert [task.result(0) for task in tasks] == list(range(500))
-    until(lambda: not also_lost._tracked.reply)
+    until(lambda: not also_lost.tracked.reply)
     with pytest.raises(TaskNotFound):
         also_lost.result(0)
 

@@ -33,7 +33,7 @@ def test_threads_that_submit_during_a_trip_share_the_next(rig, monkeypatch):
     before = scripts_run(rig)
     rig.main.process.send_signal(signal.SIGSTOP)
     until(lambda: psutil.Process(rig.main.process.pid).status() == psutil.STATUS_STOPPED)
-    submitter = queue._session._submitter
+    submitter = queue.session._submitter
     monkeypatch.setattr(submitter, "admit", Mock(wraps=submitter.admit))
     with ThreadPoolExecutor(50) as pool:
         sent = [pool.submit(queue.submit, number) for number in range(2)]
@@ -118,7 +118,7 @@ def test_tasks_that_nobody_holds_are_forgotten(rig):
     kept = queue.submit("kept")
     for _ in range(20):
         queue.submit_many(range(500))
-    assert len(queue._session.reader._tracked) < 6000
+    assert len(queue.session.reader._tracked) < 6000
     assert Hand(rig.url).serve(1) == [kept.result(30)]
 
 
@@ -158,7 +158,7 @@ def interrupt(*_):
 
 signal.signal(signal.SIGALRM, interrupt)
 numbers = command("EXISTS", *range(2000))
-for use in (lambda: queue.submit("x"), lambda: queue._session.driver._own.call(numbers)):
+for use in (lambda: queue.submit("x"), lambda: queue.session.driver._own.call(numbers)):
     for _ in range(150):
         fired = []
         try:

@@ -13,7 +13,6 @@ from structlog.testing import capture_logs
 
 from jitney.base.tracing.context import read_traceparent
 from jitney.config import GatewaySettings
-from jitney.gateway.access.recorder import Recorder
 from jitney.gateway.app import create_app
 from support.collector import PARENT, TRACE, TRACEPARENT, own_collector
 from support.rig import JITNEY
@@ -93,10 +92,9 @@ def test_an_error_that_nothing_catches_has_an_id_and_a_line():
     def broken():
         raise RuntimeError("a bug")
 
-    app = create_app(GatewaySettings())
-    app.get("/broken")(broken)
     with capture_logs() as lines:
-        recorder = Recorder(app, None)
+        recorder = create_app(GatewaySettings())
+        recorder.app.get("/broken")(broken)
         with TestClient(recorder, "http://localhost", raise_server_exceptions=False) as web:
             request_id = web.get("/broken").headers["x-request-id"]
     told = [lines[-1][field] for field in ("request_id", "status", "code")]

@@ -21,7 +21,7 @@ def import_command(name, *flags):
         with without_opentelemetry():
             main._app(name)
             if name == "gateway":
-                import_module("jitney.client.gateway")
+                import_module("jitney.client.asynchronous")
         if name == "gateway":
             import_module("jitney.gateway.server")
         if "--celery" in flags:

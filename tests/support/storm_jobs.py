@@ -49,7 +49,7 @@ class Jobs:
     def _wrong_rows(self, wait):
         wrong = []
         for job, texts in self.texts.items():
-            rows = [row for page in JobResults(self._queue._session, job.id, wait) for row in page]
+            rows = [row for page in JobResults(self._queue.session, job.id, wait) for row in page]
             assert not wait or [row.row for row in rows] == [*range(len(texts))]
             self.rows_checked += len(rows)
             outcomes = ((texts[row.row], comparable(row.outcome())) for row in rows)

@@ -1,0 +1,59 @@
+"""The limits on connections: how many there may be, and how long and large a request's headers."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from . import limits
+
+OVER_LIMIT = "is_over_max_connections"
+"""This key of a request's state is set if its connection was one too many."""
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    """uvicorn's own waits for ever for a request's headers, and keeps any amount of them."""
+
+    def __init__(self, *args: Any, max_connections: int, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if len(self.connections) >= max_connections:
+            self.app_state = self.app_state | {OVER_LIMIT: True}
+        self._awaits_headers = True
+        self._requests = self._header_bytes = 0
+        self._header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_timer()
+
+    def data_received(self, data: bytes) -> None:
+        awaited, requests = self._awaits_headers, self._requests
+        super().data_received(data)
+        if awaited and requests == self._requests and not self.transport.is_closing():
+            self._header_bytes += len(data)
+            self._time_headers()
+            if self._header_bytes > limits.MAX_HEADER_BYTES:
+                self.send_400_response(f"The headers are over {limits.MAX_HEADER_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._awaits_headers, self._header_bytes = False, 0
+        self._requests += 1
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._awaits_headers = True
+        super().on_message_complete()
+
+    def _time_headers(self) -> None:
+        if not self._header_timer:
+            self._header_timer = self.loop.call_later(limits.HEADERS_S, self.transport.close)
+
+    def _stop_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
