@@ -28,6 +28,7 @@ def gateway(
         typer.Option(metavar="TENANT=KEY,...", help="Tokens that each act as one tenant."),
     ] = None,
     max_body_bytes: Annotated[int | None, typer.Option(help="Default: 32 MiB.")] = None,
+    max_connections: Annotated[int | None, typer.Option(help="Default: 10,000.")] = None,
     max_tenant_file_bytes: Annotated[int | None, typer.Option(help="Default: 2 GiB.")] = None,
     job_ttl_s: Annotated[
         float | None, typer.Option(help="How long uploaded files are kept. Default: 7 days.")
@@ -38,7 +39,7 @@ def gateway(
 ) -> None:
     """Serve the queues over HTTP, to any program and to OpenAI's clients."""
     with without_opentelemetry():  # FastAPI needs it, so redis-py is imported before FastAPI is.
-        import_module("..client.gateway", __package__)
+        import_module("..client.asynchronous", __package__)
     with needs_extra("gateway", "jitney gateway"):
         from ..gateway.server import run_gateway
 
@@ -48,6 +49,7 @@ def gateway(
         api_key=api_key,
         tenant_keys=",".join(tenant_keys) if tenant_keys else None,
         max_body_bytes=max_body_bytes,
+        max_connections=max_connections,
         max_tenant_file_bytes=max_tenant_file_bytes,
         job_ttl_s=job_ttl_s,
         secrets_dir=secrets_dir,

@@ -12,6 +12,7 @@ from ..base.json_lines import json_line
 from ..base.names import KEY_TENANT, KEY_TENANT_RULE
 from ..broker import api_keys
 from ..broker.api_keys import ApiKey, StoredKeys
+from ..client.drivers import block
 from ..client.session import Session
 from ..config import ConfigError
 from .arguments import RedisUrl, queue_name
@@ -39,7 +40,7 @@ def create(
     reached = tuple(dict.fromkeys(map(queue_name, queues))) if queues else None
     key, record = api_keys.new_key(tenant, reached, max_priority)
     with closing(Session(api_keys.HOME, redis_url)) as session:
-        session.admit([api_keys.store(record)])
+        block(session.admit([api_keys.store(record)]))
     typer.echo(json_line({"id": record.id, "key": key}), nl=False)
 
 
@@ -62,7 +63,7 @@ def revoke(
     with _stored(redis_url) as (session, records):
         if key_id not in records:  # The text is not quoted, since it may be the key itself.
             raise JitneyError("no key has that id; `jitney key list` shows the ids")
-        session.admit([api_keys.revoke(records[key_id])])
+        block(session.admit([api_keys.revoke(records[key_id])]))
         typer.echo(f"Revoked the key {key_id} of the tenant {records[key_id].tenant!r}.")
 
 

@@ -34,7 +34,7 @@ class AsyncTask(TaskHandle):
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
-            while reading.ready or await reading.fill():
+            while await reading.fill():
                 yield reading.ready.popleft()
         self.tracked.output()
 

@@ -37,7 +37,7 @@ class Task(TaskHandle):
         `timeout` is the longest wait for the next chunk. After TimeoutError the task goes on.
         """
         with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
-            while reading.ready or block(reading.fill()):
+            while block(reading.fill()):
                 yield reading.ready.popleft()
         self.tracked.output()
 

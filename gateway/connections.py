@@ -9,6 +9,8 @@ from . import limits
 
 OVER_LIMIT = "is_over_max_connections"
 """This key of a request's state is set if its connection was one too many."""
+HAS_ARRIVED = "has_arrived"
+"""This one is set once its whole body is here, so that reading it needs no timeout."""
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -46,7 +48,7 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._awaits_headers = True
+        self._awaits_headers = self.scope["state"][HAS_ARRIVED] = True
         super().on_message_complete()
 
     def _time_headers(self) -> None:

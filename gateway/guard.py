@@ -4,7 +4,6 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..config import GatewaySettings
@@ -14,14 +13,16 @@ from .batches.form import file_too_large
 from .callers import Caller, current_caller
 from .connections import OVER_LIMIT
 from .errors import RETRY_LATER, ApiError, answer_error, shorten
+from .headers import header
 from .keyring import Keyring
 
 DOCS_FILES = "/docs/files"
 _OPEN_PATHS = {"/", "/healthz", "/docs", "/openapi.json"} | {
     f"{DOCS_FILES}/{name}" for name in ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 }
+_OPERATOR = Caller()
 _PROXY_HEADER = re.compile(
-    r"(x-(original-)?)?forwarded(-.*)?|via|x-envoy-.*|.*-(real|client|connecting)-ip"
+    rb"(x-(original-)?)?forwarded(-.*)?|via|x-envoy-.*|.*-(real|client|connecting)-ip"
 )
 
 
@@ -53,17 +54,17 @@ class Guard:
             current_caller.reset(calling)
 
     async def _admit(self, scope: Scope, max_bytes: int) -> Caller:
-        caller, headers = Caller(), Headers(scope=scope)
+        caller = _OPERATOR
         if OVER_LIMIT in scope.get("state", ()):
             message = "the gateway has max_connections open; retry shortly"
             raise ApiError(503, "busy", message, headers=RETRY_LATER | {"Connection": "close"})
         if self._keyring:
-            caller = await self._keyring.identify(headers.get("authorization", ""))
+            caller = await self._keyring.identify(header(scope, b"authorization"))
             current_request.get().tenant = caller.tenant
         else:
-            _refuse_forwarded(headers, scope["http_version"])
-            _refuse_web_pages(headers)
-        if int(headers.get("content-length", 0)) > max_bytes:
+            _refuse_forwarded(scope)
+            _refuse_web_pages(scope)
+        if int(header(scope, b"content-length") or 0) > max_bytes:
             raise self._too_large(max_bytes)
         return caller
 
@@ -88,10 +89,11 @@ class Guard:
         return ApiError(413, "body_too_large", message)
 
 
-def _refuse_forwarded(headers: Headers, http_version: str) -> None:
+def _refuse_forwarded(scope: Scope) -> None:
     """A reverse proxy on this machine would make the operator of everyone who can reach it."""
-    signs = [f"has the header {shorten(name)}" for name in headers if _PROXY_HEADER.fullmatch(name)]
-    if http_version == "1.0":  # A bare proxy_pass of nginx adds no header, and has only this sign.
+    names = [name for name, _ in scope["headers"] if _PROXY_HEADER.fullmatch(name)]
+    signs = [f"has the header {shorten(name.decode('latin-1'))}" for name in names]
+    if scope["http_version"] == "1.0":  # A bare proxy_pass of nginx has only this sign.
         signs.append("uses HTTP/1.0")
     if signs:
         message = (
@@ -101,13 +103,15 @@ def _refuse_forwarded(headers: Headers, http_version: str) -> None:
         raise ApiError(403, "forwarded_request", message)
 
 
-def _refuse_web_pages(headers: Headers) -> None:
+def _refuse_web_pages(scope: Scope) -> None:
     """With no key to tell callers apart, any page in a browser on this machine could be one."""
-    host = headers.get("host", "localhost").lower()
+    host = header(scope, b"host").lower() or "localhost"
     if not _names_loopback(host):  # A page can point a name of its own at 127.0.0.1.
         message = "with no api_key, the gateway answers only to localhost and its addresses"
         raise ApiError(403, "wrong_host", message)
-    for origin in headers.getlist("origin"):
+    for origin in (
+        value.decode("latin-1") for name, value in scope["headers"] if name == b"origin"
+    ):
         if origin.lower() not in (f"http://{host}", f"https://{host}"):
             message = f"with no api_key, the gateway refuses web pages from {shorten(origin)!r}"
             raise ApiError(403, "wrong_origin", message)

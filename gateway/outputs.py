@@ -66,6 +66,8 @@ async def statuses_of(tasks: Sequence[AsyncTask], max_bytes: int) -> list[str | 
 
     None stands for a task that is gone, or that comes after `max_bytes` of outputs.
     """
+    if len(tasks) == 1 and (result := tasks[0].tracked.result):
+        return [result[0]["status"]]
     statuses: list[str | None] = []
     count = 1  # A look-up brings outputs, so the first tell how many to ask for next.
     while max_bytes > 0 and (page := tasks[len(statuses) : len(statuses) + count]):
@@ -85,7 +87,7 @@ async def chunks_of(task: AsyncTask, after: Place) -> AsyncGenerator[tuple[Any, 
     own = _twin(task)
     with closing(ChunkReader(own.session, own.tracked, after)) as reading:
         fetch = partial(_look_without_output, own, reading.fetch)
-        while reading.ready or await reading.fill(fetch):
+        while await reading.fill(fetch):
             yield reading.ready.popleft(), reading.place
 
 

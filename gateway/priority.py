@@ -4,6 +4,7 @@ from fastapi import Request
 
 from .access.record import current_request
 from .errors import ApiError, shorten
+from .headers import header
 
 _HEADER = "X-Jitney-Priority"
 
@@ -22,8 +23,7 @@ def requested_priority(request: Request) -> str | None:
     """The header's, or else the one that was noted when the body was parsed."""
     if not request.scope["path"].startswith(("/v1/", "/v2/")):
         return None
-    named = request.headers.get(_HEADER)
-    if named is None:
+    if not (named := header(request.scope, b"x-jitney-priority")):
         return request.scope.get("tier_priority")
     if named.lower() not in ("high", "normal", "low"):
         message = f"{_HEADER} must be high, normal or low, not {shorten(named)!r}"

@@ -46,28 +46,29 @@ async def build(output_bytes: int, make: Callable[[], T]) -> T:
     return make() if output_bytes <= _LIGHT_BYTES else await asyncio.to_thread(make)
 
 
-async def while_connected(receive: Receive, work: Awaitable[T], stop: asyncio.Event) -> T:
-    """Do the work, unless the caller leaves or `stop` is set. The body must have been read.
+async def while_connected(
+    receive: Receive, work: Awaitable[T], stop: asyncio.Event, timeout: float | None = None
+) -> T:
+    """Do the work, or raise CutShort if the caller leaves, `stop` is set or the time is up.
 
-    Neither is watched for at first, since that costs more than a quick answer does.
+    The body must have been read. Nothing is watched for at first, since that costs more than a
+    quick answer does.
     """
-    watching: list[asyncio.Task[None]] = []
+    working, watching = asyncio.current_task(), list[asyncio.Task[bool]]()
+    assert working
+    loop, after_s = working.get_loop(), min(_WATCH_AFTER_S, timeout or _WATCH_AFTER_S)
 
-    async def await_leaving() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def watch() -> bool:
+        leaving, stopping = loop.create_task(_leaving(receive)), loop.create_task(stop.wait())
+        await first_to_end(leaving, stopping, timeout=timeout and timeout - after_s)
+        return working.cancel()
 
-    async def watch() -> None:
-        await first_to_end(asyncio.create_task(await_leaving()), asyncio.create_task(stop.wait()))
-        limit.reschedule(0)
-
-    loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
-    timer = loop.call_later(_WATCH_AFTER_S, lambda: watching.append(loop.create_task(watch())))
+    timer = loop.call_later(after_s, lambda: watching.append(loop.create_task(watch())))
     try:
-        async with limit:
-            return await work
-    except TimeoutError:
-        if limit.expired():
+        return await work
+    except asyncio.CancelledError:
+        has_cut = watching and watching[0].done() and not watching[0].cancelled()
+        if has_cut and not working.uncancel():
             raise CutShort from None
         raise
     finally:
@@ -76,10 +77,15 @@ async def while_connected(receive: Receive, work: Awaitable[T], stop: asyncio.Ev
             task.cancel()
 
 
-async def first_to_end(*rivals: asyncio.Task[Any]) -> None:
+async def _leaving(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def first_to_end(*rivals: asyncio.Task[Any], timeout: float | None = None) -> None:
     """Wait until one has ended, and cancel the others."""
     try:
-        await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(rivals, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for rival in rivals:
             rival.cancel()

@@ -33,5 +33,7 @@ class Shape(BaseModel):
             return fields
         known = cls.__pydantic_fields__
         given = [name for name, value in fields.items() if not cls._is_ignored(name, value)]
+        if len(given) == len(fields) and fields.keys() <= known.keys():
+            return fields
         unknown = {shorten(name): None for name in [n for n in given if n not in known][:1]}
         return {name: fields[name] for name in given if name in known} | unknown

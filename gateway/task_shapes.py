@@ -37,7 +37,7 @@ class _Options(_OptionFields):
     def options(self) -> dict[str, Any]:
         given = self.model_fields_set - {"input", "inputs"}
         options = {name: getattr(self, name) for name in given}
-        for alias, name in ALIASES.items():
+        for alias, name in ALIASES.items() if options else ():
             if len({options.get(name), options.get(alias)} - {None}) > 1:
                 raise TaskRejected(
                     f"{name} and {alias} are one field, but differ; give one of them"

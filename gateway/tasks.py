@@ -3,7 +3,6 @@
 Once a task is admitted, the answer always carries its id, whatever fails after that.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import lru_cache
@@ -185,7 +184,8 @@ async def follow(
 async def _options(body: NewTask | NewTasks, request: Request, caller: Caller) -> dict[str, object]:
     options = caller.confine(body.options())
     then, notify = options.get("then") or (), options.get("notify")
-    await request.app.state.queues.check_route(caller, then, notify)
+    if then or notify:
+        await request.app.state.queues.check_route(caller, then, notify)
     return options
 
 
@@ -210,18 +210,14 @@ async def _events(caller: Caller, task: AsyncTask, after: Place) -> AsyncGenerat
 
 async def _wait(request: Request, tasks: Sequence[AsyncTask], seconds: float) -> Held | None:
     """It ends early, and says why, if the queue's server will not take the tasks in that time."""
-
-    async def wait() -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await wait_for_all(tasks, limits.MAX_ANSWER_BYTES)
-
     if seconds:
-        holds = await request.app.state.queues.hold_watch(unquote(request.path_params["queue"]))
-        work = holds.unless_held(wait(), tasks[-1], seconds) if holds else wait()
+        holds = await queues_of(request).hold_watch(tasks[0].session.keys.queue)
+        work = wait_for_all(tasks, limits.MAX_ANSWER_BYTES)
+        work = holds.unless_held(work, tasks[-1], seconds) if holds else work
         try:
-            with suppress(CutShort):  # The answer tells how far the tasks have got.
-                await while_connected(request.receive, work, request.app.state.draining)
+            await while_connected(request.receive, work, request.app.state.draining, seconds)
+        except CutShort:
+            pass  # The answer tells how far the tasks have got.
         except Held as held:
             return held
     return None

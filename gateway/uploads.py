@@ -11,7 +11,9 @@ from starlette.types import Receive, Scope
 
 from ..base.codec import MAX_DEPTH
 from . import limits
+from .connections import HAS_ARRIVED
 from .errors import RETRY_LATER, ApiError, shorten
+from .headers import header
 from .parsing import parse
 from .priority import tier_priority
 from .responses import CutShort
@@ -73,7 +75,7 @@ class Upload(Request):
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         super().__init__(scope, receive)
-        self.media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        self.media_type = header(scope, b"content-type").partition(";")[0].strip().lower()
         self.on_end: Callable[[], Awaitable[None]] | None = None
         """It is awaited once the answer has been sent, has failed, or has lost its caller."""
         self._allowance: Allowance = self.app.state.allowance
@@ -88,12 +90,18 @@ class Upload(Request):
         return kind in RAW_TYPES or f"{kind.partition('/')[0]}/*" in RAW_TYPES
 
     async def body(self) -> bytearray:  # type: ignore[override]  # It can be emptied, unlike bytes.
-        async for chunk in timed_chunks(self):
-            size = len(self._text) + len(chunk)
-            self._allowance.take(len(chunk), size <= limits.SMALL_BODY_BYTES)
-            self._taken = size
-            self._text += chunk
+        if HAS_ARRIVED in self.scope.get("state", ()):
+            self._add((await self.receive()).get("body", b""))
+        else:
+            async for chunk in timed_chunks(self):
+                self._add(chunk)
         return self._text
+
+    def _add(self, chunk: bytes) -> None:
+        size = len(self._text) + len(chunk)
+        self._allowance.take(len(chunk), size <= limits.SMALL_BODY_BYTES)
+        self._taken = size
+        self._text += chunk
 
     async def fields(self, free_form: str | None = None) -> Any:
         """The body's JSON. `free_form` names the field that may hold any number of values."""

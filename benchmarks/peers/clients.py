@@ -51,7 +51,10 @@ class BlockingClient(Client):
 
 
 class AsyncClient(Client):
-    def __init__(self, runner: asyncio.Runner, call: Callable[[Any], Awaitable[Any]]) -> None:
+    def __init__(
+        self, runner: asyncio.Runner, call: Callable[[Any], Awaitable[Any]], window: int = WINDOW
+    ) -> None:
+        self._window = window
         self._loop = runner.get_loop()
         self._call = call
 
@@ -67,7 +70,7 @@ class AsyncClient(Client):
                 outputs[index] = await self._call(value)
 
         async def callers() -> None:
-            await asyncio.gather(*(caller() for _ in range(min(WINDOW, len(inputs)))))
+            await asyncio.gather(*(caller() for _ in range(min(self._window, len(inputs)))))
 
         self._loop.run_until_complete(callers())
         return outputs

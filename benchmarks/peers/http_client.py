@@ -49,7 +49,12 @@ class _Connection(asyncio.Protocol):
 
 @contextmanager
 def http_client(
-    port: int, path: str, content_type: str, encode: Callable[[Any], bytes]
+    port: int,
+    path: str,
+    content_type: str,
+    encode: Callable[[Any], bytes],
+    decode: Callable[[bytes], Any] = msgspec.msgpack.decode,
+    connections: int = WINDOW,
 ) -> Iterator[Client]:
     """A client with a window of connections, all open before anything is timed."""
     head = (
@@ -60,7 +65,7 @@ def http_client(
 
     async def connect() -> None:
         loop = asyncio.get_running_loop()
-        while idle.qsize() < WINDOW:
+        while idle.qsize() < connections:
             try:
                 _, connection = await loop.create_connection(_Connection, "127.0.0.1", port)
                 idle.put_nowait(connection)
@@ -71,8 +76,8 @@ def http_client(
         connection, body = await idle.get(), encode(value)
         answer = await connection.request(head % (len(body), body))
         idle.put_nowait(connection)
-        return msgspec.msgpack.decode(answer)
+        return decode(answer)
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(connect())
-        yield AsyncClient(runner, call)
+        yield AsyncClient(runner, call, connections)

@@ -1,5 +1,7 @@
 """The gateway's own metrics. Every label has a set of values that no caller can add to."""
 
+from functools import cache
+
 from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -26,14 +28,20 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        self.in_flight = Gauge(
+        self.in_flight = 0
+        Gauge(
             "jitney_gateway_requests_in_flight", "Requests that have not ended.", registry=registry
-        )
+        ).set_function(lambda: self.in_flight)
+        self._series = cache(self._series_of)
 
     def count(self, request: RequestRecord) -> None:
-        labels = request.method, request.route or "", request.queue if request.is_served else ""
-        self._requests.labels(*labels, request.status).inc()
-        self._seconds.labels(*labels).observe(request.seconds)
+        queue = request.queue if request.is_served else ""
+        requests, seconds = self._series(request.method, request.route or "", queue, request.status)
+        requests.inc()
+        seconds.observe(request.seconds)
+
+    def _series_of(self, *labels: object) -> tuple[Counter, Histogram]:
+        return self._requests.labels(*labels), self._seconds.labels(*labels[:-1])
 
     def response(self, accept: str) -> Response:
         encode, kind = choose_encoder(accept)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import structlog
 from fastapi import FastAPI
-from starlette.datastructures import Headers
 from starlette.routing import Mount, Route, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...base.tracing.context import new_traceparent, read_traceparent, request_traceparent
+from ..headers import header
 from .metrics import Metrics
 from .record import RequestRecord, current_request
 
@@ -41,11 +41,11 @@ class Recorder:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.serve(scope, receive, send)
-        began, headers = time.monotonic(), Headers(scope=scope)
+        began = time.monotonic()
         method = scope["method"] if scope["method"] in _METHODS else "_OTHER"
-        request = RequestRecord(_request_id(headers), method)
+        request = RequestRecord(_request_id(scope), method)
         # Two such headers are invalid, as their joined text is.
-        traceparent = read_traceparent(",".join(headers.getlist("traceparent")))
+        traceparent = read_traceparent(header(scope, b"traceparent"))
         if span := self._start_span(scope["path"], method, traceparent):
             traceparent = span.traceparent
         # Tasks do not carry a context that is made only for the log. Its parent is never exported.
@@ -60,16 +60,19 @@ class Recorder:
         async def marked_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 request.status = request.status or message["status"]
-                added = Headers({"X-Request-Id": request.request_id, **request.answer_headers})
-                message["headers"] = [*message.get("headers", ()), *added.raw]
+                request.answer_headers["X-Request-Id"] = request.request_id
+                added = [
+                    (k.lower().encode(), v.encode()) for k, v in request.answer_headers.items()
+                ]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         recording, carrying = current_request.set(request), request_traceparent.set(traceparent)
-        self._metrics.in_flight.inc()
+        self._metrics.in_flight += 1
         try:
             return await self.serve(scope, watched_receive, marked_send)
         finally:
-            self._metrics.in_flight.dec()
+            self._metrics.in_flight -= 1
             current_request.reset(recording)
             request_traceparent.reset(carrying)
             request.seconds, request.route = time.monotonic() - began, self._route(scope)
@@ -118,9 +121,9 @@ class Recorder:
         )
 
 
-def _request_id(headers: Headers) -> str:
+def _request_id(scope: Scope) -> str:
     """The caller's, if it is short and plain enough to repeat anywhere, or else a new one."""
-    given = headers.get("x-request-id", "")
+    given = header(scope, b"x-request-id")
     return given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
 
 
