@@ -3,9 +3,12 @@
 import asyncio
 from typing import Any
 
+import structlog
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from . import limits
+
+log = structlog.get_logger()
 
 OVER_LIMIT = "is_over_max_connections"
 """This key of a request's state is set if its connection was one too many."""
@@ -50,6 +53,10 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._awaits_headers = self.scope["state"][HAS_ARRIVED] = True
         super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        log.info("malformed_request", reason=msg)
+        super().send_400_response(msg)
 
     def _time_headers(self) -> None:
         if not self._header_timer:

@@ -55,6 +55,7 @@ def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
         proxy_headers=False,
         ws="none",
         log_config=None,
+        log_level="error",  # Its warnings are plain text, and tell only of malformed requests.
         access_log=False,
         server_header=False,
         backlog=_BACKLOG,

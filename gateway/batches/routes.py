@@ -16,17 +16,23 @@ from .summaries import lifespan
 
 T = TypeVar("T")
 
-router = APIRouter(
-    prefix="/v1/batches", tags=["OpenAI"], route_class=UploadRoute, lifespan=lifespan
-)
+router = APIRouter(prefix="/v1/batches", tags=["OpenAI"], lifespan=lifespan)
 
 
-@router.post("", dependencies=takes(BatchRequest))
 async def create_batch(request: Upload) -> Response:
     """Run each line of an uploaded file. Once this has answered, the batch needs no gateway."""
     body, own = BatchRequest.read(await request.fields()), Batches(request)
     request.release()
     return json_response((await wait_for(request, own.create(body))).shown())
+
+
+router.add_api_route(
+    "",
+    create_batch,
+    methods=["POST"],
+    dependencies=takes(BatchRequest),
+    route_class_override=UploadRoute,
+)
 
 
 @router.get("")

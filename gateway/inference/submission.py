@@ -32,13 +32,14 @@ class Submission:
 
     def __init__(self, request: Upload) -> None:
         """The body must have been read, since that may name a priority."""
-        self._request, request.on_end = request, self._close
+        self._request = request
         self.stop: asyncio.Event = request.app.state.drained
         self.tasks: list[AsyncTask] = []
         self.queues = queues_of(request)
         self._caller = caller_of(request)
         self._holds: HoldWatch | None = None
         self._kept: KeptInputs = request.app.state.kept_inputs
+        request.on_end = self._close
 
     async def is_for_proxy(self, fields: object) -> bool:
         model = fields.get("model") if isinstance(fields, dict) else None

@@ -78,7 +78,7 @@ def test_the_line_tells_whose_request_it_was_and_why_it_failed(gateway, web):
     ]
 
 
-@pytest.mark.parametrize("given", [None, b"", b"x" * 129, b"a b", b"a\x1b[2J", "é".encode()])
+@pytest.mark.parametrize("given", [None, b"", b"x" * 129, b"a b", b"a\tb", "é".encode()])
 def test_an_unfit_id_or_context_is_replaced_and_the_task_is_served(gateway, web, given):
     headers = {} if given is None else {"X-Request-Id": given, "traceparent": given}
     answer = web.post("/queues/q/tasks?wait=60", json={"input": "a"}, headers=headers)
@@ -133,7 +133,7 @@ def test_the_metrics_are_the_operators_and_no_caller_can_add_a_label(
         acme.post("/queues/q/tasks?wait=60", json={"input": "a"})
         acme.post(f"/queues/unserved{number}/tasks", json={"input": "a"})
         acme.post(f"/queues/unknown{number}/tasks", json={"input": "a"})
-        acme.request(f"METHOD{number}", f"/path{number}")
+        acme.request(("PURGE", "LOCK", "COPY")[number], f"/path{number}")
     until(lambda: len(own.events("request")) == 13)
 
     def counts(name, *labels):

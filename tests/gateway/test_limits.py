@@ -97,6 +97,8 @@ def test_stalled_uploads_keep_out_only_large_bodies_and_only_for_a_while(tight):
     web, large = tight.client(), {"input": "a" * 100_000}
     with closing(HTTPConnection(urlsplit(tight.url).netloc, timeout=60)) as slow:
         slow.request("POST", TASKS, b" " * 150_000, AS_JSON | {"Content-Length": "200000"})
+        for _ in range(3):  # The gateway reads that body meanwhile.
+            web.get("/healthz")
 
         def is_busy():
             slow.send(b" ")
