@@ -60,3 +60,7 @@ async def remote(inputs: Any) -> Any:
     """A call to a server that takes 200 ms, however many others are under way."""
     await asyncio.sleep(0.2)
     return inputs
+
+
+def failing(inputs: list[object]) -> list[Exception]:
+    return [ValueError(f"cannot serve {one}") for one in inputs]

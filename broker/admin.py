@@ -6,13 +6,12 @@ from typing import Any
 
 import msgspec
 
-from ..base.errors import JitneyError, TaskRejected
+from ..base.errors import JitneyError
 from ..base.records import Reload, ScaleOrder, WorkerCounts
 from ..config import ClientSettings, load_client
-from . import dead_letters, producer
 from .celery.backlog import Backlog
-from .dead_letters import DeadLetter
-from .figures import Figures, ReloadProgress
+from .dead_letters import DeadLetter, DeadLetters
+from .figures import DeadFigures, Figures, ReloadProgress
 from .keys import Keys
 from .limits import TENANT_TABLES, Limits, decode_limits
 from .redis.calls import Call, T, command, scan_all
@@ -38,6 +37,7 @@ class QueueAdmin:
         self._retry_s = settings.redis_retry_s if patient else 0
         self._celery = settings.celery
         self._backlog = Backlog(settings, self._keys, self._connection, self._retry_s)
+        self.dead = DeadLetters(self._keys, self._call)
 
     def close(self) -> None:
         self._connection.close()
@@ -52,8 +52,9 @@ class QueueAdmin:
         }
         return Figures(
             waiting=waiting,
-            **{name: counts[name] for name in ("running", "deferred", "delayed", "dead", "held")},
+            **{name: counts[name] for name in ("running", "deferred", "delayed", "held")},
             **{name: counts[name] for name in ("sharing", "cache_hits", "cache_bytes")},
+            dead_letters=DeadFigures(**counts["dead_letters"]),
             oldest_wait_s=counts["oldest_wait_ms"] / 1000,
             workers=live,
             now=counts["now_ms"] / 1000,
@@ -62,6 +63,7 @@ class QueueAdmin:
             limits=limits,
             arrivals_per_s=counts.get("arrivals_per_s"),
             done_per_s=counts.get("done_per_s"),
+            failed_per_s=counts.get("failed_per_s"),
         )
 
     def count_celery_messages(self, limits: Limits) -> int:
@@ -129,21 +131,8 @@ class QueueAdmin:
         return ReloadProgress(msgspec.json.decode(stored, type=Reload), figures.workers)
 
     def dead_letters(self) -> Iterator[DeadLetter]:
-        """Those there now, oldest first; a retried one that dies again is not met twice."""
-        self._call(producer.limits(self._keys))  # This refuses another layout.
-        yield from dead_letters.read_all(self._keys, self._call)
-
-    def revive(self, letter: DeadLetter) -> str:
-        """Admit the letter's task again, and return its new id. Raises TaskRejected."""
-        if letter.result["code"] == "invalid_task":
-            raise TaskRejected("it is a malformed message; send it again mended, and purge it")
-        new_id, revive = dead_letters.revive(self._keys, letter)
-        for refusal in self._call(revive).values():
-            raise refusal
-        return new_id
-
-    def purge(self, letter: DeadLetter) -> bool:
-        return bool(self._call(dead_letters.delete(self._keys, letter)))
+        """All that are there now, oldest first."""
+        return self.dead.read(self.dead.heads())
 
     def _read_hash(self, key: str) -> dict[bytes, bytes]:
         """Read it in pages, so that Redis serves others in between, however long it is."""

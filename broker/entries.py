@@ -38,6 +38,7 @@ class Route(msgspec.Struct, frozen=True, omit_defaults=True):
     origin: Origin | None = None
     stage: int = 0
     celery: bool = False
+    retry_of: str = ""
     job_ended: bool = False
     """Only in an outbox: the message is the notice of a job."""
     of_job: bool = False

@@ -9,6 +9,18 @@ from ..base.records import InstanceCount, Reload, ReloadStep, WorkerCounts
 from .limits import Limits
 
 
+class DeadFigures(NamedTuple):
+    """A queue's dead letters in numbers."""
+
+    kept: int
+    ordinary: int
+    """Those of errors that were final at once, as against crashes and exhausted retries."""
+    bytes: int
+    dropped: int
+    """How many have ever been dropped for lack of room."""
+    dropped_at_ms: int
+
+
 class Figures(NamedTuple):
     """A queue's totals, controls and pace at one instant."""
 
@@ -16,7 +28,7 @@ class Figures(NamedTuple):
     running: int
     deferred: int
     delayed: int
-    dead: int
+    dead_letters: DeadFigures
     oldest_wait_s: float
     workers: dict[bytes, WorkerCounts]
     """The live ones, by the names under which Redis knows them."""
@@ -29,6 +41,8 @@ class Figures(NamedTuple):
     arrivals_per_s: float | None
     done_per_s: float | None
     """Like the arrivals, this is taken over the last 5 to 10 s, and is None where it is unknown."""
+    failed_per_s: float | None
+    """Those that ended in an error here."""
     held: int = 0
     """The results that wait for another queue, or for Celery's backend."""
     sharing: int = 0
@@ -36,6 +50,10 @@ class Figures(NamedTuple):
     cache_hits: int = 0
     """The tasks that the cache has ever answered."""
     cache_bytes: int = 0
+
+    @property
+    def dead(self) -> int:
+        return self.dead_letters.kept
 
     @property
     def drain_s(self) -> float | None:

@@ -1,5 +1,6 @@
 """The calls on jobs. lua/lib/jobs.lua describes how they are stored."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -83,7 +84,7 @@ class Cancelled(NamedTuple):
 
 
 def create(keys: Keys, job_id: str, options: Options, metadata: bytes) -> Call[Refusals]:
-    of_rows = msgspec.structs.replace(options, notify="", result_ttl=None)
+    of_rows = msgspec.structs.replace(options, notify="")
     blobs = encode_options(options), encode_options(of_rows), metadata
     return script("job/create", keys, {"id": job_id}, blobs, read_refusal)
 
@@ -111,6 +112,12 @@ def start(keys: Keys, job_id: str, total: int) -> Call[Refusals]:
 def cancel(keys: Keys, job_id: str, delete: bool = False) -> Call[Cancelled]:
     args = {"id": job_id, "delete": delete}
     return script("job/cancel", keys, args, parse=lambda r: Cancelled(r[0], bool(r[1])))
+
+
+def retry(keys: Keys, job_id: str) -> Call[int | None]:
+    """The answer is how many rows will run again, or None if the job is not done."""
+    args = {"id": job_id, "token": secrets.token_hex(8)}
+    return script("job/retry", keys, args, parse=lambda count: None if count < 0 else count)
 
 
 def annotate(keys: Keys, job_id: str, old: bytes, new: bytes, drop_results: bool) -> Call[bool]:

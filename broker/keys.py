@@ -20,7 +20,6 @@ class Keys:
         self.prefix = f"jitney:{{{queue}}}:"
         self.inbox = self.prefix + "tasks"
         self.signals = self.prefix + "signals"
-        self.dead_letters = self.prefix + "dead_letters"
         self.state = self.prefix + "state"
         self.tenants = self.prefix + "tenants"
         self.tenant_settings = self.prefix + "tenant_settings"
@@ -37,6 +36,9 @@ class Keys:
 
     def usage(self, day: int) -> str:
         return f"{self.prefix}usage:{day}"
+
+    def dead_letter(self, serial: int) -> str:
+        return f"{self.prefix}dead_letter:{serial}"
 
     def worker(self, worker: bytes) -> bytes:
         return f"{self.prefix}worker:".encode() + worker

@@ -27,6 +27,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     max_input_bytes: int
     max_job_bytes: int
     max_tenant_job_bytes: int
+    max_dead_bytes: int
     max_attempts: int
     result_ttl_ms: int
     dead_ttl_ms: int
@@ -60,6 +61,7 @@ def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool =
         max_input_bytes=settings.max_input_bytes,
         max_job_bytes=settings.max_job_bytes,
         max_tenant_job_bytes=settings.max_tenant_job_bytes,
+        max_dead_bytes=settings.max_dead_bytes,
         max_attempts=settings.max_attempts,
         result_ttl_ms=round(settings.result_ttl_s * 1000),
         dead_ttl_ms=round(settings.dead_ttl_s * 1000),

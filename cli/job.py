@@ -12,6 +12,7 @@ from rich.console import Console
 from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled
 from ..broker.jobs import JobStatus
+from ..client.jobs import retrying
 from ..client.jobs.control import Jobs
 from ..client.jobs.reading import JobResults
 from ..client.jobs.upload import Upload
@@ -161,6 +162,19 @@ def cancel(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
     if final["state"] != "cancelled":
         raise JitneyError(f"the job {job!r} is done already")
     typer.echo(f"Cancelled the job, with {final['ok']:,} of {final['total']:,} rows ok.")
+
+
+@app.command()
+def retry(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
+    """Run the failed rows of a job that is done again, in their places."""
+    with closing(Session(queue, redis_url)) as session:
+        failed = Jobs(session).info(job).status["failed"]
+        count = retrying.retry(session, job)
+        typer.echo(f"Retrying {count:,} of {failed:,} failed rows.")
+        if count < failed:
+            warn("the job has no input for the others, as when a row could not be read")
+        if count and (why := session.why_no_result()):
+            warn(f"the job waits{why}")
 
 
 @app.command()

@@ -125,6 +125,9 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "latency": {one.name: _latency(one.latency) for one in workers if one.latency},
         "arrivals_per_s": _rounded(figures.arrivals_per_s),
         "done_per_s": _rounded(figures.done_per_s),
+        "failed_per_s": _rounded(figures.failed_per_s),
+        "dead_bytes": figures.dead_letters.bytes,
+        "dead_dropped": figures.dead_letters.dropped,
         "drain_s": _rounded(figures.drain_s),
     }
 
@@ -189,6 +192,7 @@ def _limits(admin: QueueAdmin, limits: Limits) -> dict[str, Any]:
         "max_attempts": limits.max_attempts,
         "result_ttl_s": limits.result_ttl_ms / 1000,
         "dead_ttl_s": limits.dead_ttl_ms / 1000,
+        "max_dead_bytes": limits.max_dead_bytes,
         "rate_limit": limits.rate_limit or None,
         "budget_period": limits.budget_period,
         **{name: {_text(tenant): n for tenant, n in table.items()} for name, table in tables},

@@ -24,7 +24,7 @@ def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
     shown = {name: state for name, state in states.items() if name not in missing}
     parts: list[RenderableType] = [_summary(shown)] if shown else []
     for name, state in shown.items():
-        parts += Text(f"\n{printable(name)}", style="bold"), _details(state)
+        parts += Text(f"\n{printable(name)}", style="bold"), _details(name, state)
     return Group(*parts)
 
 
@@ -64,7 +64,7 @@ def _condition(state: State) -> str:
     return "unloaded" if state["unloaded"] else "loading" if state["loading"] else "no instance"
 
 
-def _details(state: State) -> Table:
+def _details(name: str, state: State) -> Table:
     loading = [f"{state['loading']} loading"] if state["loading"] else []
     unloaded = sum(worker["unloaded"] for worker in state["workers"])
     loading += [f"{unloaded} unloaded"] if unloaded else []
@@ -72,6 +72,7 @@ def _details(state: State) -> Table:
     sections = {
         "pace": [_pace(state)],
         "cache": list(_cache(state["cache"])),
+        "failures": list(_failures(name, state)),
         "tenants": [*_tenants(state["tenants"]), *delayed],
         "latency": [_latency(*worker) for worker in state["latency"].items()],
         "workers": list(map(_worker, state["workers"])),
@@ -106,6 +107,15 @@ def _cache(cache: State | None) -> Iterator[str]:
             f"{cache['hits']:,} hits, {cache['sharing']:,} waiting for an equal task, "
             f"{used} of {most} MiB, kept for {_duration(cache['ttl_s'])}"
         )
+
+
+def _failures(name: str, state: State) -> Iterator[str]:
+    if state["failed_per_s"]:
+        yield f"{_number(state['failed_per_s'])}/s fail"
+    if state["dead"]:
+        yield f"`jitney dead summary {name}` says whose and why"
+    if state["dead_dropped"]:
+        yield f"{state['dead_dropped']:,} dead letters have been dropped for lack of room"
 
 
 def _tenants(tenants: Mapping[str, State]) -> Iterator[str]:

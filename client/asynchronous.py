@@ -19,6 +19,7 @@ from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
 from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
+from .jobs import retrying
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
 from .results import Waiter
@@ -102,6 +103,9 @@ class AsyncJob(JobHandle):
     async def cancel(self) -> bool:
         info = await asyncio.to_thread(self._jobs.cancel, self.id)
         return info.status["state"] == "cancelled"
+
+    async def retry(self) -> int:
+        return await asyncio.to_thread(retrying.retry, self._session, self.id)
 
     async def delete(self) -> None:
         await asyncio.to_thread(self._jobs.delete, self.id)

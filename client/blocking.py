@@ -12,6 +12,7 @@ from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
 from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
+from .jobs import retrying
 from .jobs.reading import JobEnd, JobResults, outputs
 from .jobs.upload import Upload
 from .results import Waiter
@@ -94,6 +95,10 @@ class Job(JobHandle):
     def cancel(self) -> bool:
         """Cancel the rows that have not ended. Returns False if the job was done already."""
         return self._jobs.cancel(self.id).status["state"] == "cancelled"
+
+    def retry(self) -> int:
+        """Run the failed rows of a job that is done again, in their places. Returns how many."""
+        return retrying.retry(self._session, self.id)
 
     def delete(self) -> None:
         """Cancel it, and free its results. Nothing happens if it is gone already."""

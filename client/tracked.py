@@ -16,6 +16,7 @@ _DETAILS: dict[str, Callable[[str], Any]] = {
     "instance": str,
     "model_version": str,
     "queue": str,
+    "retry_of": str,
     "usage": json.loads,
 }
 

@@ -159,7 +159,7 @@ class QueueSettings(_Group):
     celery_tasks: Annotated[tuple[str, ...], BeforeValidator(items)] = ()
     """With celery: the task names that this queue's handler stands for, separated by commas."""
     max_attempts: Count = Field(default_factory=lambda own: traits_of(own["handler"]).max_attempts)
-    """Attempts before a task becomes a dead letter. Default: 3; for webhook, 3 days' worth."""
+    """How often a task may crash or raise Retry. Default: 3; for webhook, 3 days' worth."""
     retry_backoff_s: Amount = 1
     """The longest wait before a second attempt; it doubles with each further one."""
     batch_timeout_s: Positive = 600
@@ -174,6 +174,8 @@ class QueueSettings(_Group):
     """The room in Redis for such results."""
     dead_ttl_s: Positive = 7 * 24 * 3600
     """How long dead letters are kept."""
+    max_dead_bytes: Annotated[int, Field(ge=0, le=2**53)] = 256 * 2**20
+    """The room for dead letters, which are failed tasks with their inputs. 0 keeps none."""
     usage_ttl_s: Positive = 400 * _DAY_S
     """How long a day's totals by tenant are kept after that day."""
     job_ttl_s: Positive = _JOB_TTL_S

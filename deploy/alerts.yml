@@ -67,7 +67,9 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the tasks of {{ $labels.queue }} fail."
+          summary: >-
+            {{ $value | humanizePercentage }} of the tasks of {{ $labels.queue }} fail.
+            Run `jitney dead summary {{ $labels.queue }}` to see whose, and why.
 
       - alert: JitneyInstancesAreRestarting
         expr: sum by (queue) (increase(jitney_instance_restarts_total[15m])) > 3
@@ -75,8 +77,19 @@ groups:
         annotations:
           summary: Instances of {{ $labels.queue }} keep dying.
 
+      # A busy queue nearly always has some ordinary errors. JitneyTasksAreFailing watches their rate.
       - alert: JitneyHasDeadLetters
-        expr: max by (queue) (jitney_queue_dead) > 0
+        expr: max by (queue) (jitney_queue_dead - jitney_queue_dead_ordinary) > 0
         labels: {severity: info}
         annotations:
-          summary: Run `jitney dead list {{ $labels.queue }}` to see them.
+          summary: >-
+            Tasks of {{ $labels.queue }} have crashed, used up their attempts, or been refused.
+            Run `jitney dead summary {{ $labels.queue }}` to see them.
+
+      - alert: JitneyDropsDeadLetters
+        expr: max by (queue) (increase(jitney_queue_dead_dropped_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Failed tasks of {{ $labels.queue }} are dropped for lack of room, and cannot be retried.
+            Retry or purge its dead letters, or raise max_dead_bytes.

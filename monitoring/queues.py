@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ..base.errors import JitneyError
 from ..base.records import WorkerCounts
@@ -26,6 +26,11 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
     "delayed": (attrgetter("delayed"), "Tasks that are not due yet."),
     "held": (attrgetter("held"), "Results that wait for another queue, or for Celery's backend."),
     "dead": (attrgetter("dead"), "Dead letters."),
+    "dead_ordinary": (
+        attrgetter("dead_letters.ordinary"),
+        "Those of errors that were final at once.",
+    ),
+    "dead_bytes": (attrgetter("dead_letters.bytes"), "What they count against max_dead_bytes."),
     "sharing": (attrgetter("sharing"), "Waiting tasks that will get the result of an equal one."),
     "cache_bytes": (attrgetter("cache_bytes"), "What the cache of results holds in Redis."),
     "instances": (
@@ -47,6 +52,7 @@ _FIGURES: dict[str, tuple[Callable[[Figures], float | None], str]] = {
     ),
     "arrivals_per_second": (attrgetter("arrivals_per_s"), "The recent rate of new tasks."),
     "done_per_second": (attrgetter("done_per_s"), "The recent rate at which workers end tasks."),
+    "failed_per_second": (attrgetter("failed_per_s"), "The recent rate of errors."),
     "drain_seconds": (attrgetter("drain_s"), "The time until no task waits, at these rates."),
     "longest_batch_seconds": (_longest_batch_s, "The longest that an instance is in its batch."),
     "max_size": (attrgetter("limits.max_queue_size"), "The max_queue_size in force."),
@@ -94,6 +100,12 @@ def queue_metrics(queues: list[str], figures: Mapping[str, Figures]) -> Iterator
             if (value := read(known)) is not None:
                 gauge.add_metric([queue], value)
         yield gauge
+    dropped = CounterMetricFamily(
+        "jitney_queue_dead_dropped", "Dead letters dropped for lack of room.", labels=["queue"]
+    )
+    for queue, known in figures.items():
+        dropped.add_metric([queue], known.dead_letters.dropped)
+    yield dropped
     for name, (label, count_by_label, meaning) in _VERSIONS.items():
         gauge = GaugeMetricFamily(f"jitney_queue_{name}", meaning, labels=["queue", label])
         for queue, known in figures.items():

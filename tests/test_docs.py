@@ -20,7 +20,6 @@ import pytest
 import typer.main
 from PIL import Image
 
-from jitney import TaskFailed
 from jitney.cli.main import _app
 from jitney.config import load_worker
 from support.collector import own_collector
@@ -226,17 +225,34 @@ def test_operations_and_monitoring(shared):
 
 
 def test_reliability(shared):
-    with follow("reliability.md", shared, {"QUEUE": "embed", " [ID ...]": ""}) as page:
+    with follow("reliability.md", shared) as page:
         server = shared.server(page.text("appendonly"))
         assert server.redis.config_get("appendfsync") == {"appendfsync": "everysec"}
 
-        task = shared.queue("embed").submit("retry")
-        with pytest.raises(TaskFailed):
-            task.result(60)
-        listed, retried, purged = page.sh("jitney dead")
-        assert json.loads(listed)["input"] == "retry"
-        assert json.loads(retried)["id"] == task.id
-        assert purged.startswith("Purged")
+
+def test_failures(rig):
+    def shape(summary):
+        return sorted(re.sub(r"example \S+|[\d:-]{8,10}| +$", "", summary, flags=re.M).split("\n"))
+
+    handler = rig.folder / "prices.py"
+    code = "def read(orders):\n    return [float(one['amount']%s) for one in orders]\n"
+    handler.write_text(code % "")
+    rig.worker("prices=prices:read")
+    prices = rig.queue("prices")
+    prices.submit_many([{"amount": f"{n},50"} for n in range(40)], tenant="acme", reply_to="shop")
+    prices.submit_many([{"amount": "1.50"}, {}], tenant="globex")
+    until(lambda: rig.figures("prices").dead == 41)
+    with follow("failures.md", rig) as page:
+        (summary,) = page.sh("dead summary")
+        shown = page.text("count  tenant").replace("'39,50'", re.search(r"'\d+,50'", summary)[0])
+        assert shape(summary.strip()) == shape(shown.strip())
+        handler.write_text(code % ".replace(',', '.')")
+        page.sh("jitney reload")
+    results = rig.results(80, "shop", "prices")
+    assert {one["retry_of"] for one in results[40:] if one["status"] == "ok"} == {
+        one["id"] for one in results[:40]
+    }
+    assert [letter.tenant for letter in rig.admin("prices").dead_letters()] == ["globex"]
 
 
 def test_settings(rig):

@@ -30,7 +30,7 @@ local function refuse(q, entry, sent, refusal)
   for offset = refusal.first, refusal.first + refusal.count - 1 do
     if sent.kept[offset + 1] then
       local json = require('lib/routes').failure('rejected', refusal.code, refusal.message, 'attempts', '0').json
-      require('lib/dead_letters').write(q, entry, {}, offset, payloads.item(sent.inputs, offset), json)
+      require('lib/dead_letters').write(q, entry, offset, payloads.item(sent.inputs, offset), json)
     end
   end
 end

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...base.records import Charge, Ending, HeldTask
+from ...base.records import Charge, Ending, Failure, HeldTask
 from ..entries import MAX_ENTRY_BYTES
 from ..payloads import Payloads
 from ..redis.calls import Argument, uncopied
@@ -15,6 +15,8 @@ from ..results import encode_fields, encode_hit_fields
 
 _CACHING_BYTES = 4096
 """Putting a result in the cache takes Redis as long as copying so many bytes."""
+_FAILURE_BYTES = 2**15
+"""The same for keeping a failed task, for which Redis reads the inputs of its whole entry."""
 
 
 class Step(NamedTuple):
@@ -63,6 +65,9 @@ def finish(endings: Iterable[Ending]) -> Iterator[Step]:
             if status == "ok" and not first.is_sampled:
                 args |= {"model": first.run.model_identity, "blobs": 4}
                 blobs.append(encode_hit_fields(first, first.run))
+        if isinstance(first.outcome, Failure) and status == "error":
+            args["is_kept"] = first.outcome.code != "invalid_input"
+            weight += sum(_FAILURE_BYTES + len(fields) + len(one.task.input) for one in run)
         yield Step(args, blobs, weight, run)
 
 
@@ -71,7 +76,8 @@ def retry(ending: Ending, delay_s: float | None, attempts: int, is_last: bool) -
     delay_ms = None if delay_s is None else math.ceil(delay_s * 1000)
     more = {"attempts": attempts, "is_last": is_last, "delay_ms": delay_ms, "blobs": 1}
     args = _args("retry", ending.task, 1, **more)
-    return Step(args, [encode_fields(ending)], len(ending.task.input), [ending])
+    weight = len(ending.task.input) + _FAILURE_BYTES * is_last
+    return Step(args, [encode_fields(ending)], weight, [ending])
 
 
 def chunk(placed: PlacedChunk) -> Step:

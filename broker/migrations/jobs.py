@@ -96,7 +96,7 @@ def _move_head(steps: Steps, name: bytes, old: dict[str, Any]) -> None:
     of_job = replace(options, result_ttl=old["ttl_ms"] / 1000 if "ttl_ms" in old else None)
     head = {field: value for field, value in old.items() if field not in _DROPPED} | {
         "options_json": encode_options(of_job).decode(),
-        "row_options_json": encode_options(replace(options, notify="")).decode(),
+        "row_options_json": encode_options(replace(of_job, notify="")).decode(),
         "unfed_bytes": old["page_bytes"] + growth,
         "bytes": old["bytes"] + growth,
     }

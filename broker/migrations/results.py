@@ -17,6 +17,7 @@ from .steps import Steps
 
 _MAX_RESULTS_PER_ENTRY = 8
 """Each is a range of its own, and a look-up reads all the ranges of an entry."""
+_LETTER_COST = 8
 _names = new_names()
 
 
@@ -79,19 +80,16 @@ def move_pack_results(steps: Steps, pack_id: bytes, default_expiry: int) -> None
 
 
 def move_dead_letters(steps: Steps) -> None:
-    """They keep their stream ids, from which their time counts."""
-    old, new = steps.key(b"dead"), steps.key(b"dead_letters")
+    """They keep the times in their stream ids, from which dead_ttl_s counts."""
     for page in steps.stream(b"dead"):
-        expires = steps.read("PEXPIRETIME", old)
         for stream_id, (_, body, _, names, _, result) in page:
             task, replies = layout_1.read_task(body), layout_1.read_replies(names)
             options = encode_options(replace(task.terms.options, reply_to=replies.reply_to))
-            fields = ("id", task.id, "input", task.input, "result", result, "options", options)
-            more = ("traceparent", "", "replies", replies.public, "celery", "1" * replies.celery)
-            steps.write("XADD", new, stream_id, *fields, *more)
-            if expires > 0:
-                steps.write("PEXPIREAT", new, expires)
-            steps.write("XDEL", old, stream_id)
+            died_ms = int(stream_id.partition(b"-")[0])
+            letter: dict[str, Any] = {"kind": "dead_letter", "died_ms": died_ms}
+            letter["source"] = {"celery": replies.celery} | (layout_1.job_route(task.id) or {})
+            steps.add(letter, (task.id, task.input, options, replies.public, result), _LETTER_COST)
+            steps.write("XDEL", steps.key(b"dead"), stream_id)
             steps.may_commit()
 
 

@@ -174,6 +174,7 @@ def _clear(steps: Steps, settings: ClientSettings) -> None:
     if limits:  # Those of version 0.1.0 lack some fields.
         defaults = msgspec.structs.asdict(limits_of(QueueSettings()))
         known = {name: value for name, value in json.loads(limits).items() if name in defaults}
+        known["max_dead_bytes"] = 2**40  # None is dropped before a worker states its own bound.
         steps.write("HSET", state, "limits", msgspec.json.encode(Limits(**defaults | known)))
     tally = steps.read("HGETALL", steps.key(b"tally"))
     for status, count in zip(tally[::2], tally[1::2], strict=True):

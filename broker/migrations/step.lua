@@ -4,6 +4,7 @@
 -- Returns 1. If the count of `steps` is not the stored one, another migration has made a step since this
 -- one was planned. Then it changes nothing, and returns 0.
 local admission = require('lib/admission')
+local dead_letters = require('lib/dead_letters')
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local jobs = require('lib/jobs')
@@ -62,6 +63,13 @@ function kinds.message(q, change, blobs)
     name = sent.name, total = sent.total, first = 0, count = sent.total, options_json = sent.options_json,
     route = sent.route, json = blobs(), outputs = sent.inputs, ids = columns.ids, envelopes = columns.envelopes,
   })
+end
+
+function kinds.dead_letter(q, change, blobs)
+  local task = { source = change.source, traceparent = '' }
+  task.id, task.input, task.options_json, task.replies = blobs(), blobs(), blobs(), blobs()
+  task.tenant = entries.decode_options(q, task.options_json).tenant
+  dead_letters.restore(q, task, blobs(), change.died_ms)
 end
 
 -- The job's bytes have been counted already, but not its rows.

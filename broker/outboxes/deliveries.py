@@ -51,9 +51,10 @@ def advance(source: str, origin: str, handovers: Sequence[Message]) -> Call[list
 
 def next_stage(source: str, message: Message) -> NewEntry:
     origin, stage, options = origin_of(source, message), message.route.stage + 1, message.options
+    own = {"then": options.then[1:], "result_ttl": options.result_ttl}  # Dead letters honour it.
     return NewEntry(
         stage_name(origin.name, stage),
-        options.inherited(codec=message.fields()["codec"], then=options.then[1:]),
+        options.inherited(codec=message.fields()["codec"], **own),
         message.outputs,
         traceparents=message.traceparents,
         route=Route(origin, stage, of_job=message.route.of_job),

@@ -263,10 +263,10 @@ def test_a_retried_dead_letter_is_answered_under_its_new_id_and_keeps_its_times(
     (letter,) = rig.admin().dead_letters()
     assert rig.dead_letters()[0]["input"] == "retry:x"
     with pytest.raises(Exception, match="never x"):
-        app.AsyncResult(rig.admin().revive(letter)).get(60)
+        app.AsyncResult(rig.admin().dead.revive(letter)).get(60)
     (letter,) = rig.admin().dead_letters()
     assert letter.codec == codec.WITH_TIMES
-    rig.admin().purge(letter)
+    rig.admin().dead.delete([letter.head.serial])
 
 
 def test_jitneys_own_client_gets_the_times_of_a_celery_task(rig, app):
@@ -295,7 +295,7 @@ def test_headers_are_task_options(rig, app):
     assert rig.results(1, "audit")[0]["batch_size"] == "3"
     (letter,) = rig.admin().dead_letters()
     assert (letter.id, letter.tenant) == (result.id, "acme")
-    rig.admin().purge(letter)
+    rig.admin().dead.delete([letter.head.serial])
 
 
 def test_countdown_and_eta_delay_a_task(rig, app):

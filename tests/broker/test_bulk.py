@@ -164,7 +164,7 @@ def test_one_becomes_a_dead_letter_alone_and_is_revived_at_the_back(rig, produce
     hand.crash(*hand.pull(1))
     assert producer.outcomes(ids) == [0, "error", 2, 3]
     (letter,) = rig.admin().dead_letters()
-    rig.admin().revive(letter)
+    rig.admin().dead.revive(letter)
     assert hand.serve() == [4, 5, 6, 7, 1]
     rig.assert_drained()
 

@@ -206,7 +206,7 @@ def test_a_stages_dead_letter_goes_on_through_the_rest_of_its_chain(rig, forward
     b.crash(*b.pull())
     forward("b")
     assert (task.status(), task.details["queue"]) == ("error", "b")
-    revived = rig.queue("b").task(rig.admin("b").revive(*rig.admin("b").dead_letters()))
+    revived = rig.queue("b").task(rig.admin("b").dead.revive(*rig.admin("b").dead_letters()))
     for hand in (b, c):
         assert hand.serve() == ["x"]
         forward(*"bc")

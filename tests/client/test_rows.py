@@ -11,7 +11,7 @@ from jitney.base import codec
 from support.waiting import until
 
 
-def test_each_row_has_its_own_fate_and_only_a_spent_one_becomes_a_dead_letter(rig):
+def test_each_row_has_its_own_fate_and_a_failed_one_becomes_a_dead_letter(rig):
     rig.worker(max_attempts=2, retry_backoff_s=0.01)
     texts = [f"t{number}" for number in range(100)]
     fates = {3: "raise", 20: "refuse", 21: "unsendable", 40: "exit", 70: "retry:x", 80: "flaky:1"}
@@ -21,7 +21,7 @@ def test_each_row_has_its_own_fate_and_only_a_spent_one_becomes_a_dead_letter(ri
     assert failed == ["raise", "refuse", "unsendable", "exit", "retry:x"]
     assert all(type(outputs[texts.index(text)]) is TaskFailed for text in failed)
     letters = [codec.decode(one.input, "msgpack") for one in rig.admin().dead_letters()]
-    assert sorted(letters) == ["exit", "retry:x"]
+    assert sorted(letters) == ["exit", "raise", "refuse", "retry:x", "unsendable"]
     rig.assert_drained()
     assert not rig.inside().stored_for_tasks()
 

@@ -299,6 +299,6 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     planted = {short.texts[0], short.texts[-1], None, *long.texts[:2]}
     assert {text for _, text, _ in maps.faults(rig.admin())} == planted
     for letter in rig.admin().dead_letters():
-        rig.admin().purge(letter)
+        rig.admin().dead.delete([letter.head.serial])
     crashing = {text for text in short.texts + long.texts if text.startswith(CRASHES)}
     assert {text for _, text, _ in maps.faults(rig.admin())} > crashing

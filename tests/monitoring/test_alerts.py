@@ -93,3 +93,19 @@ def test_a_batch_runs_too_long_after_two_minutes_and_ten_times_the_mean(tmp_path
 def test_an_alert_fires_when_the_workers_and_the_exporter_all_die(tmp_path, samples, firing_now):
     expected = {'count(ALERTS{alertstate="firing",severity="critical"})': firing_now}
     assert check(tmp_path, {"q": {"queue_readable": samples}}, expected) == ""
+
+
+@needs("promtool")
+def test_ordinary_dead_letters_set_off_an_alert_only_when_some_are_dropped(tmp_path):
+    def queue(dead, ordinary, dropped):
+        counts = {"queue_dead": f"{dead}x30", "queue_dead_ordinary": f"{ordinary}x30"}
+        return counts | {"queue_dead_dropped_total": dropped}
+
+    series = {
+        "ordinary": queue(50, 50, "0x30"),
+        "crashed": queue(51, 50, "0x30"),
+        "dropping": queue(50, 50, "0+1x30"),
+        "has-dropped": queue(50, 50, "0x5 9x24"),
+    }
+    expected = firing("JitneyHasDeadLetters", "crashed")
+    assert check(tmp_path, series, expected | firing("JitneyDropsDeadLetters", "dropping")) == ""

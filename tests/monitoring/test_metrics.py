@@ -41,7 +41,8 @@ def test_each_result_is_counted_once_wherever_it_was_made(rig):
     assert metric(port, "instance_busy_seconds_total") == pytest.approx(
         metric(port, "run_seconds_sum")
     )
-    assert until(lambda: metric(port, "instance_restarts_total")) == metric(port, "queue_dead") == 1
+    assert until(lambda: metric(port, "instance_restarts_total")) == 1
+    assert (metric(port, "queue_dead"), metric(port, "queue_dead_ordinary")) == (2, 1)
     queue.submit("again").result(30)
     until(lambda: metric(port, "device_memory_bytes") > 2**20)
 

@@ -40,6 +40,7 @@ _KEYS_AT_REST = {"state", "tasks", "signals", "inputs", "tenant_settings", "dead
 _KEYS_AT_REST |= {"leases", "worker", "receipts", "idle", "instances", "held"}
 _KEYS_AT_REST |= {"entry", "id", "result", "results", "chunks", "job", "jobs", "celery"}
 _KEYS_AT_REST |= {"neighbours", "received", "tenants", "timers", "usage", "cache", "cache_index"}
+_KEYS_AT_REST |= {"dead_letter"}
 _READ_RECORDS = """
 local records = {}
 for index, key in ipairs(KEYS) do
@@ -129,6 +130,11 @@ class Inside:
 
     def stored_for_dead_letters(self):
         return self._names_starting("dead")
+
+    def memory_of_dead_letters(self):
+        """What Redis says that they take, with their indexes."""
+        keys = map(self._key, self.stored_for_dead_letters())
+        return sum(self._redis.memory_usage(key, samples=0) for key in keys)
 
     def stored_for_the_cache(self):
         return self._names_starting("cache", "sharing:")

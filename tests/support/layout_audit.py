@@ -46,7 +46,13 @@ for _, key in ipairs(call('KEYS', ARGV[1])) do
     end
   elseif kind == 'job' and stored == 'hash' then
     local job = cmsgpack.unpack(call('HGET', key, 'head'))
-    content = { job.tenant, job.state == 'running' and job.unfed or 0, job.paused_until }
+    local unfed = job.state == 'running' and job.unfed or 0
+    content = { job.tenant, unfed, job.retriable or 0, job.paused_until }
+  elseif kind == 'job' and string.find(key, ':failed$') then
+    content = 0
+    for _, run in ipairs(call('LRANGE', key, 0, -1)) do
+      content = content + tonumber(string.match(run, '^%d+'))
+    end
   elseif kind == 'cache' then
     content = call('STRLEN', key)
   elseif kind == 'state' or kind == 'tenants' or kind == 'cache_leaders' then
@@ -93,12 +99,14 @@ def assert_consistent(redis, prefix, pattern):
     for name, job in _under("job:", keys).items():
         if ":" not in name:
             implied.add_unfed_rows(as_text(job.content[0]), job.content[1])
+            assert keys.get(f"job:{name}:failed", _Key(-1, 0)).content == job.content[2]
     assert _indexes(keys, records) == implied.indexes
     _check_totals(keys, implied)
     _check_turns(keys)
     _check_ids(keys, records)
     _check_usage(keys)
     _check_cache(keys, records)
+    _check_dead_letters(keys, now_ms)
     runs = {
         f"{name}.{one.get('run')}" for name, entry in records.items() for one in entry["ranges"]
     }
@@ -139,7 +147,7 @@ class _Implied:
         listed_as = "waiting" if state in ("deferred", "held", "sharing") else state
         since = int(one["stored"]) // 1000 if state == "delayed" else one["since"]
         indexes[f"by_age:{listed_as}"].add(f"{since:013}:{one['ticket']}:{name}")
-        if state != "forwarded":
+        if state != "forwarded" or "stored" in one:
             indexes["inputs"].add(f"{one['stored']}-0")
         if "columns" in entry:
             indexes["columns"].add(name)
@@ -264,7 +272,7 @@ def _check_usage(keys):
         assert totals.expires_ms > 0, day
         assert int(day) >= int(state["first_usage_day"]), day
     jobs = {name: one.content for name, one in _under("job:", keys).items() if ":" not in name}
-    paused = {f"job {name}": rows for name, (_, rows, *until) in jobs.items() if until}
+    paused = {f"job {name}": rows for name, (_, rows, _, *until) in jobs.items() if until}
     assert paused.keys() <= _table(keys, "throttled").keys() | _table(keys, "timers").keys()
     assert sum(paused.values()) == int(state.get("paused_rows", 0))
 
@@ -286,6 +294,22 @@ def _check_cache(keys, records):
         for rank in {int(member[0]) for member in _table(keys, f"sharing:{key}")}:
             is_led = any(f"{key}{other}" in leaders for other in (rank, *range(0, rank, 2)))
             assert is_led or f"sharing {key}" in timers, key
+
+
+def _check_dead_letters(keys, now_ms):
+    """Each letter is in every index, and the bytes of each tenant are those of its letters."""
+    members, expiries, owners = _table(keys, "dead_letters:by_age").keys(), {}, Counter()
+    for kind in "01":
+        expiries |= _table(keys, f"dead_letters:by_expiry:{kind}")
+    assert members == _table(keys, "dead_letters:by_tenant").keys() == expiries.keys()
+    letters = _under("dead_letter:", keys)
+    for member in members:
+        owner, _, serial, size = member.split()
+        owners.update({owner: int(size), "~": int(size)})
+        letter, expires_ms = letters.pop(serial, None), int(expiries[member])
+        assert letter.expires_ms == expires_ms if letter else expires_ms < now_ms + _EXPIRING_MS
+    assert not letters
+    assert {name: int(n) for name, n in _table(keys, "dead_letters:bytes").items()} == owners
 
 
 def _under(start, keys):

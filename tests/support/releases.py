@@ -27,8 +27,8 @@ HARD_TO_HOLD = (
 """Parts of the keys of layout 1 that show the states which support/released must work to leave."""
 _OF_LAYOUT_2 = re.compile(
     rb"(tasks|results|state|signals|inputs|delayed|timers|tenants|tenant_settings|buckets|jobs"
-    rb"|jobs:bytes|dead_letters|outboxes|neighbours|files|files:bytes"
-    rb"|celery:(revoked|seen|due|moving|mover)|job:\w+(:entries|:open)?|(chunks|resume):.+\.\d+"
+    rb"|jobs:bytes|dead_letters?:.+|outboxes|neighbours|files|files:bytes"
+    rb"|celery:(revoked|seen|due|moving|mover)|job:\w+(:entries|:open|:failed)?|(chunks|resume):.+\.\d+"
     rb"|(entry|columns|id|result|turns|by_age|outbox|outboxes|file):.+|results:[^{]+"
     rb"|lane:\d:(?!\{rows\}).+)",
     re.DOTALL,

@@ -119,7 +119,7 @@ class Maps:
                     faults.append(("stray", text, outcome))
                 elif outcome != expected(text) and not forfeited:
                     faults.append(("wrong", text, outcome))
-                elif text.startswith(CRASHES):
+                elif text.startswith((CRASHES, RAISES)):
                     count = letters.pop(text, 0)
                     if count != 1 and not (count == 0 and (at_risk or forfeited)):
                         faults.append(("dead letters", text, count))

@@ -3,6 +3,7 @@
 --
 -- Returns them as JSON, each live worker's name and counts, and the limits as they are stored.
 local constants = require('constants')
+local dead_letters = require('lib/dead_letters')
 local entries = require('lib/entries')
 local flow = require('lib/flow')
 local indexes = require('lib/indexes')
@@ -55,10 +56,10 @@ return script.run(KEYS, ARGV, function(q)
   local figures = {
     waiting = flow.unstarted(q) - delayed + orphaned + overdue, running = totals.running - orphaned,
     deferred = totals.held + totals.deferred + orphaned, delayed = delayed, held = totals.outbox,
-    dead = call('XLEN', q.prefix .. 'dead_letters'), oldest_wait_ms = q.now - math.min(orphaned_since, oldest_waiting(q)),
+    dead_letters = dead_letters.figures(q), oldest_wait_ms = q.now - math.min(orphaned_since, oldest_waiting(q)),
     now_ms = q.now, exists = call('EXISTS', q.state, q.prefix .. 'tasks') > 0, paused = q.is_paused or false,
     sharing = totals.sharing, cache_hits = totals.cached, cache_bytes = totals.cache_bytes,
-    arrivals_per_s = arrivals_per_s, done_per_s = done_per_s,
+    arrivals_per_s = arrivals_per_s, done_per_s = done_per_s, failed_per_s = flow.failure_rate(q),
   }
   return { cjson.encode(figures), live, q.stored_limits or constants.DEFAULT_LIMITS }
 end)

@@ -213,10 +213,10 @@ function admission.admit(q, sent, rules)
 end
 
 -- Send a refusal where the tasks' results would have gone, for a sender that does not wait for an
--- answer. The tasks' ids stay free.
-function admission.send_refusal(q, entry, refusal)
+-- answer. The tasks' ids stay free. A job keeps their `inputs`.
+function admission.send_refusal(q, entry, refusal, inputs)
   local routes = require('lib/routes')
-  local range = { first = refusal.first, count = refusal.count, state = 'absent' }
+  local range = { first = refusal.first, count = refusal.count, state = 'absent', refused_inputs = inputs }
   queue.tally(q, refusal.count, 'rejected')
   routes.send(q, entry, range, routes.failure('rejected', refusal.code, refusal.message), refusal.code == 'id_conflict')
 end

@@ -6,7 +6,7 @@
 --
 -- A range has `first`, `count` and `state`. Until it ends it also has:
 --   from, ticket, stored   the offset with which its inputs begin, the ticket of that offset, and
---                          the id of those inputs in the stream;
+--                          the id of those inputs in the stream. Once forwarded, only a job's rows have inputs;
 --   since                  the time from which it may start;
 --   attempts, suspicion    the attempts spent, and 1 or 2 if it was near so many crashes;
 --   worker, purged         who holds it, and whether it ends as cancelled if it is handed back;

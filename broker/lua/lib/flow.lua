@@ -10,8 +10,9 @@ local flow = {}
 local call = redis.call
 
 -- A sample has its time, the tasks that had arrived and been completed by then, and whether any ran.
--- Then come the device seconds that had been charged, and the fair order's clock for each priority.
-local AT, ARRIVED, DONE, BUSY, SPENT, CLOCKS = 1, 2, 3, 4, 5, 6
+-- Then come the device seconds that had been charged, the tasks that had failed, and the fair order's clock
+-- for each priority.
+local AT, ARRIVED, DONE, BUSY, SPENT, FAILED, CLOCKS = 1, 2, 3, 4, 5, 6, 7
 -- Heartbeats come about a second apart, and some a little sooner.
 local EVERY_MS, SHORT_MS, LONG_MS = 900, 5000, 10500
 -- With completions in fewer seconds than this, the short window says too little.
@@ -32,6 +33,10 @@ local function completed(q)
   return q.totals.ended - q.totals.dropped - q.totals.cached
 end
 
+local function failed(q)
+  return tonumber(call('HGET', q.state, 'failed')) or 0
+end
+
 -- The tasks that have not started, wherever they wait.
 function flow.unstarted(q)
   local totals = q.totals
@@ -44,7 +49,7 @@ function flow.sample(q)
   if not samples[1] or q.now - samples[#samples][AT] >= EVERY_MS then
     samples[#samples + 1] = {
       q.now, q.totals.ended + running + flow.unstarted(q) - q.totals.cached - q.totals.sharing,
-      completed(q), running > 0, q.totals.device_us / 1e6,
+      completed(q), running > 0, q.totals.device_us / 1e6, failed(q),
       lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2),
     }
     queue.set(q, 'flow', cmsgpack.pack(samples))
@@ -65,12 +70,12 @@ local function per_second(first, last, total, more_ms)
   return math.max(0, last[total] - first[total]) * 1000 / (last[AT] - first[AT] + (more_ms or 0))
 end
 
-local function arrival_rate(samples, now)
+local function recent_rate(samples, now, total)
   local first, last = #samples, samples[#samples]
   while first > 1 and now - samples[first - 1][AT] <= SHORT_MS do
     first = first - 1
   end
-  return first < #samples and per_second(samples[first], last, ARRIVED) or nil
+  return first < #samples and per_second(samples[first], last, total) or nil
 end
 
 -- Batches end in steps. So measure from one step, or from the start of work, to the last step: that
@@ -100,7 +105,7 @@ end
 -- and is nil where it is unknown.
 function flow.recent_rates(q)
   local samples = read_samples(q)
-  local arrivals = arrival_rate(samples, q.now)
+  local arrivals = recent_rate(samples, q.now, ARRIVED)
   if not queue.has_live_worker(q) then
     return nil, 0
   elseif not samples[1] or q.now - samples[1][AT] < EVERY_MS then
@@ -108,6 +113,17 @@ function flow.recent_rates(q)
   end
   samples[#samples + 1] = { q.now, false, completed(q), false, q.totals.device_us / 1e6 }
   return arrivals, completion_rates(samples, q.now)
+end
+
+-- The errors per second over the last 5 s, or nil if that is unknown.
+function flow.failure_rate(q)
+  local samples = read_samples(q)
+  if not queue.has_live_worker(q) then
+    return 0
+  elseif samples[1] and q.now - samples[1][AT] >= EVERY_MS then
+    samples[#samples + 1] = { [AT] = q.now, [FAILED] = failed(q) }
+    return recent_rate(samples, q.now, FAILED)
+  end
 end
 
 return flow

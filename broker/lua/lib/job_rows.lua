@@ -43,7 +43,8 @@ local function admit_next(q, job)
     return jobs.finish(q, job, 'cancelled', LOST)
   end
   local count = payloads.count(inputs)
-  job.head, job.unfed, job.fed = job.id .. '-' .. queue.integer(row), job.unfed - count, job.fed + count
+  job.head = job.id .. '-' .. queue.integer(row) .. (job.round and '-' .. queue.integer(job.round) or '')
+  job.unfed, job.fed = job.unfed - count, job.fed + count
   jobs.touch(q, job)
   local outcome = admission.admit(q, {
     name = job.head, total = count, first = 0, inputs = inputs, digests = '',
@@ -51,7 +52,7 @@ local function admit_next(q, job)
   }, { is_unlimited = true })
   for _, refusal in ipairs(outcome.refusals) do
     queue.count_ended(q, refusal.count)
-    admission.send_refusal(q, outcome.entry, refusal)
+    admission.send_refusal(q, outcome.entry, refusal, payloads.slice(inputs, refusal.first, refusal.count))
   end
   return outcome
 end

@@ -6,6 +6,10 @@
 -- labelled with its first row's number. A running job's keys never expire.
 --
 -- A row is `unfed` until it is admitted, and then `fed` until its result is stored here.
+--
+-- A run of rows that has failed is `retriable`: its inputs go to the list job:ID:failed, and its result's
+-- field also names the job's `round`. A retry begins the next round with that list as its entries. So all
+-- those results are void at once, however many they are, and each is deleted when its rows are fed.
 local entries = require('lib/entries')
 local outboxes = require('lib/outboxes')
 local payloads = require('lib/payloads')
@@ -109,7 +113,7 @@ function jobs.save(q, job)
   add_bytes(q, ' ' .. job.tenant, after.bytes - before.bytes)
   if after.expires or before.expires then
     call('ZADD', index_key(q), job.expires and integer(job.expires) or 'inf', job.id .. ' ' .. job.tenant)
-    expire_keys(job.expires, jobs.key(q, job.id), jobs.key(q, job.id, 'entries'))
+    expire_keys(job.expires, jobs.key(q, job.id), jobs.key(q, job.id, 'entries'), jobs.key(q, job.id, 'failed'))
     expire_index(q)
   end
   q.jobs[job.id] = { job = job, as_stored = after }
@@ -128,7 +132,7 @@ function jobs.why_too_large(q, job, kind, more)
 end
 
 -- Returns the job, which is incomplete and has no rows, or nil and why there is no room for it.
--- The options of its rows lack those that are the job's own: `notify` and `result_ttl`.
+-- The options of its rows lack `notify`, which is the job's own.
 function jobs.create(q, id, options_json, row_options_json, metadata)
   local options = entries.decode_options(q, options_json)
   local job = {
@@ -167,6 +171,16 @@ local function add_field(q, job, field, value)
   return #value + FIELD_BYTES
 end
 
+local function failure_field(round, row)
+  return 'f' .. integer(round or 0) .. ':' .. integer(row)
+end
+
+local function drop_failure(q, job, field)
+  local bytes = call('HSTRLEN', jobs.key(q, job.id), field) + FIELD_BYTES
+  call('HDEL', jobs.key(q, job.id), field)
+  job.bytes, job.result_bytes = job.bytes - bytes, job.result_bytes - bytes
+end
+
 -- Inputs count until their rows end, since the limits of the queue do not apply to those that are fed.
 local function count_input_bytes(job, unfed, fed)
   job.bytes, job.unfed_bytes, job.fed_bytes = job.bytes + unfed + fed, job.unfed_bytes + unfed, (job.fed_bytes or 0) + fed
@@ -190,13 +204,23 @@ function jobs.pop_entry(q, job)
   if encoded then
     count_input_bytes(job, -#encoded, #encoded)
     local inputs, row = payloads.decode(encoded)
+    if job.round then
+      drop_failure(q, job, failure_field(job.round - 1, row))
+    end
     return inputs, tonumber(row)
   end
 end
 
-function jobs.store_results(q, job, row, count, result)
+-- Rows that have failed are retriable if their `inputs` are given.
+function jobs.store_results(q, job, row, count, result, inputs)
+  if inputs then
+    local encoded = payloads.encode(inputs, integer(row))
+    call('RPUSH', jobs.key(q, job.id, 'failed'), encoded)
+    job.bytes, job.retriable_bytes = job.bytes + #encoded, (job.retriable_bytes or 0) + #encoded
+    job.retriable, job.error_bytes = (job.retriable or 0) + count, (job.error_bytes or 0) + #result.json
+  end
   local run = payloads.encode(result.outputs or payloads.empty(count), result.json)
-  job.result_bytes = job.result_bytes + add_field(q, job, 'r' .. integer(row), run)
+  job.result_bytes = job.result_bytes + add_field(q, job, inputs and failure_field(job.round, row) or 'r' .. integer(row), run)
   local outcome = result.status == 'ok' and 'ok' or 'failed'
   job[outcome] = job[outcome] + count
 end
@@ -211,23 +235,30 @@ end
 
 -- Whether Redis is full, and a row's result takes more memory than its input frees, on average.
 local function is_filling_redis(q, job)
-  if job.unfed > 0 and job.result_bytes / (job.ok + job.failed) > job.input_bytes / job.total then
+  if job.unfed > 0 and (job.result_bytes + (job.retriable_bytes or 0)) / (job.ok + job.failed) > job.input_bytes / job.total then
     local maxmemory, used = queue.memory(q)
     return used > maxmemory
   end
 end
 
--- Take the result of some rows. A job that it would take past a limit, or to a second version, is stopped.
-function jobs.add_results(q, id, row, count, result)
+-- Take the result of some rows, which were those of `range`. A job that it would take past a limit, or to a
+-- second version, is stopped. In a retry that version only fails the rows, so that they can be retried again.
+function jobs.add_results(q, id, row, count, result, range)
   local job = jobs.read(q, id)
   if not (job and job.state == 'running') then
     return
   end
   count_input_bytes(job, 0, -math.floor((job.fed_bytes or 0) * count / math.max(job.fed, count)))
+  local conflict = result.status == 'ok' and versions.admit(job, result.json)
+  if conflict and job.round then
+    conflict, result = nil, require('lib/routes').failure('error', 'model_version_changed', conflict)
+  end
   local bytes = result.outputs and #result.outputs.data or #result.json
-  local fault = jobs.why_too_large(q, job, 'output', bytes) or result.status == 'ok' and versions.admit(job, result.json)
+  local fault = jobs.why_too_large(q, job, 'output', bytes) or conflict and conflict .. '; submit the job again'
   if not fault then
-    jobs.store_results(q, job, row, count, result)
+    local inputs = result.status ~= 'ok' and range
+      and (range.refused_inputs or range.stored and entries.inputs(q, range, range.first, count))
+    jobs.store_results(q, job, row, count, result, inputs)
     job.fed, job.output_bytes = job.fed - count, job.output_bytes + bytes
     sample(q, job)
     jobs.touch(q, job)
@@ -242,14 +273,27 @@ end
 
 -- The run of results that starts at a row, and its count of rows, or nothing.
 function jobs.read_results(q, job, row)
-  local run = queue.counted(q, call('HGET', jobs.key(q, job.id), 'r' .. integer(row)))
+  local found = call('HMGET', jobs.key(q, job.id), 'r' .. integer(row), failure_field(job.round, row))
+  local run = queue.counted(q, found[1] or found[2])
   return run, run and tonumber(string.match(run, '^%d+'))
 end
 
 -- Free the results and the kept bytes of a job that has ended.
 function jobs.drop_results(q, job, metadata)
-  call('UNLINK', jobs.key(q, job.id))
-  job.bytes, job.kept_pages = JOB_BYTES + #metadata, 0
+  call('UNLINK', jobs.key(q, job.id), jobs.key(q, job.id, 'failed'))
+  job.bytes, job.kept_pages, job.retriable, job.retriable_bytes = JOB_BYTES + #metadata, 0, nil, nil
+end
+
+-- Begin the next round of a job that is done, with its retriable rows.
+function jobs.restart(q, job)
+  if call('EXISTS', jobs.key(q, job.id, 'failed')) == 1 then -- If Redis has lost it, feeding says so.
+    call('RENAME', jobs.key(q, job.id, 'failed'), jobs.key(q, job.id, 'entries'))
+  end
+  job.state, job.round, job.failed = 'running', (job.round or 0) + 1, job.failed - job.retriable
+  job.unfed, job.unfed_bytes, job.output_bytes = job.retriable, job.retriable_bytes, job.output_bytes - job.error_bytes
+  job.retriable, job.retriable_bytes, job.error_bytes = nil, nil, nil
+  job.ended, job.expires, job.head, job.older, job.newer = nil, nil, nil, nil, nil
+  jobs.touch(q, job)
 end
 
 -- What `Job.status` returns, as JSON.
@@ -290,6 +334,10 @@ function jobs.finish(q, job, state, reason)
   job.state, job.error, job.ended, job.failed = state, reason, q.now, job.total - job.ok
   call('UNLINK', jobs.key(q, job.id, 'entries'))
   count_input_bytes(job, -job.unfed_bytes, -(job.fed_bytes or 0))
+  if state == 'cancelled' and job.retriable then
+    call('UNLINK', jobs.key(q, job.id, 'failed'))
+    job.bytes, job.retriable, job.retriable_bytes = job.bytes - job.retriable_bytes, nil, nil
+  end
   jobs.start_expiry(q, job)
   jobs.save(q, job)
   if job.started then
@@ -302,7 +350,7 @@ function jobs.remove(q, id, tenant)
   add_bytes(q, ' ' .. tenant, -(call('HGET', bytes_key(q), id) or 0))
   call('HDEL', bytes_key(q), id)
   call('ZREM', index_key(q), id .. ' ' .. tenant)
-  call('UNLINK', jobs.key(q, id), jobs.key(q, id, 'entries'))
+  call('UNLINK', jobs.key(q, id), jobs.key(q, id, 'entries'), jobs.key(q, id, 'failed'))
   expire_index(q)
   q.jobs[id] = nil
 end

@@ -89,6 +89,8 @@ local function hand_over(q, entry, range, result)
   entries.reset(range, {
     state = 'forwarded', stage = 1, bytes = outboxes.bytes_of_each(#result.outputs.data, range.count),
     since = range.since, ticket = range.ticket, replies = range.replies, epoch = range.epoch,
+    -- A job keeps the input of a row that fails, at whichever stage.
+    stored = entry.route.job and range.stored, from = entry.route.job and range.from,
   })
 end
 
@@ -101,6 +103,9 @@ function results.finish(q, entry, range, result)
   if range.state ~= 'forwarded' then
     queue.count_ended(q, range.count, result.is_own and result.status)
     require('lib/usage').count(q, entry.options.tenant, range.count, result)
+    if result.status == 'error' then
+      call('HINCRBY', q.state, 'failed', range.count)
+    end
   end
   if result.is_own then
     queue.tally(q, range.count, result.status)

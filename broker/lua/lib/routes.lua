@@ -3,6 +3,7 @@
 -- An entry's route may have `replies`; a `job`, with the `row` of its first task; `celery`; or, for a
 -- later stage of a chain, its `origin` (a queue and an entry's name), the number of its `stage`,
 -- and whether it is `of_job`.
+-- A dead letter that is retried has the id that it first had, as `retry_of`.
 -- Its options may name the queues of `then` and `notify`.
 --
 -- A result has a `status`, all its fields as a flat JSON list in `json`, and any `outputs`.
@@ -68,12 +69,15 @@ function routes.send(q, entry, range, result, is_conflict)
   elseif options['then'] and not result.names_queue then
     result = routes.with_queue(result, queue.name(q))
   end
+  if route.retry_of then
+    result = { status = result.status, json = routes.with_field(result.json, 'retry_of', route.retry_of), outputs = result.outputs }
+  end
   replies.publish(q, replies.of(entry, range), {
     entry = entry, first = range.first, count = range.count, json = result.json, outputs = result.outputs,
     ids = entries.column(q, entry, 'ids', range.first, range.count),
   })
   if route.job then
-    require('lib/jobs').add_results(q, route.job, route.row + range.first, range.count, result)
+    require('lib/jobs').add_results(q, route.job, route.row + range.first, range.count, result, range)
   end
   if route.celery then
     send_to(q, outboxes.CELERY, entry, range, result, { 'ids', 'envelopes' })

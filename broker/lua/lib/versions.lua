@@ -24,7 +24,7 @@ function versions.admit(job, json)
     job.versions = job.versions or {}
     job.versions[stage] = job.versions[stage] or version
     if job.versions[stage] ~= version then
-      return string.format('the model version has changed from %s to %s%s, and mixed_versions is refuse; submit the job again',
+      return string.format('the model version has changed from %s to %s%s, and mixed_versions is refuse',
         named(job.versions[stage]), named(version), stage == '0' and '' or ' at an earlier stage of the chain')
     end
   end

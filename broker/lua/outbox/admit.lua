@@ -22,7 +22,7 @@ local function refuse(q, entry, sent, refusal)
   end
   local failure = require('lib/routes').failure('rejected', 'too_large', refusal.message, 'attempts', '0')
   local input = payloads.item(sent.inputs, refusal.first - sent.first)
-  require('lib/dead_letters').write(q, entry, {}, refusal.first, input, failure.json)
+  require('lib/dead_letters').write(q, entry, refusal.first, input, failure.json)
 end
 
 -- Returns the refusal for the first task that found no room, or nil.

@@ -23,7 +23,12 @@ end
 
 -- The blobs are the result's fields, and the offsets and the data of its outputs. If these may answer for
 -- equal inputs, the step names their `model`, and one more blob has the fields of such a hit.
+-- An error that `is_kept` makes dead letters.
 function steps.finish(q, step, entry, range)
+  if step.is_kept then
+    require('lib/dead_letters').finish(q, entry, range, { status = step.status, json = step[1] }, true)
+    return true
+  end
   local outputs = step.status == 'ok' and payloads.new(step[2], step[3]) or nil
   outputs = outputs and payloads.slice(outputs, range.first - step.first, range.count)
   local reuse = step.model and { model = step.model, json = step[4] }

@@ -169,8 +169,8 @@ return script.run(KEYS, ARGV, function(q)
   if call('EXISTS', q.prefix .. 'jobs') == 1 then
     require('lib/jobs').remove_expired(q)
   end
-  if call('EXISTS', q.prefix .. 'dead_letters') == 1 then
-    require('lib/dead_letters').trim(q)
+  if call('EXISTS', q.prefix .. 'dead_letters:by_age') == 1 then
+    has_more = require('lib/dead_letters').trim(q) or has_more
   end
   return function()
     local has_routes = call('EXISTS', q.prefix .. 'outboxes', q.prefix .. 'neighbours') > 0

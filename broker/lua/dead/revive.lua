@@ -3,12 +3,12 @@
 --
 -- Returns nothing if the task is admitted, or a code and a message.
 local admission = require('lib/admission')
+local dead_letters = require('lib/dead_letters')
 local entries = require('lib/entries')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)
-  local key = q.prefix .. 'dead_letters'
-  if not redis.call('XRANGE', key, args.letter, args.letter)[1] then
+  if redis.call('EXISTS', dead_letters.key(q, args.serial)) == 0 then
     return entries.load(q, args.entry.name) and {} or { 'not_found', 'the dead letter is gone' }
   end
   local refusal = admission.admit(q, admission.read(args.entry, blobs), {}).refusals[1]
@@ -16,7 +16,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
     if refusal then
       return { refusal.code, refusal.message }
     end
-    redis.call('XDEL', key, args.letter)
+    dead_letters.delete(q, args.serial)
     return {}
   end
 end)
