@@ -38,6 +38,7 @@ class EngineTask(Struct, array_like=True, gc=False):
     id: bytes = b""
     """This and `traceparent` are given only to a handler whose work a server does."""
     traceparent: str = ""
+    priority: int = 1
 
 
 class Chunk(Struct, array_like=True, gc=False):
@@ -74,6 +75,8 @@ class Report(Struct, array_like=True, tag=True):
     """The number of the batch that took the step; 0 if all the instance's tasks step together."""
     released: bool = False
     """The handler is done with the batch. Tasks that are left of it are in `postprocess`."""
+    costs: dict[int, float] = {}
+    """Where tasks join and leave at every step: the part of `run_s` that each has caused."""
 
     def add(self, key: int, outcome: bytes | Failure) -> None:
         if isinstance(outcome, Failure):

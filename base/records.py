@@ -70,6 +70,8 @@ class HeldTask(Struct, eq=False, gc=False):
     """None unless it streams."""
     started_at: float | None = None
     """Set where tasks start one by one, and not with their batch."""
+    device_s: float = 0.0
+    """A sequence's share of the steps so far."""
     lost: bool = False
     """It was cancelled or reclaimed, so this worker may no longer publish anything of it."""
 

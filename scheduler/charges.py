@@ -73,6 +73,23 @@ class Ledger:
         if tasks:
             self._reloads[instance] = payers, now
 
+    def cut_short(self, sequences: Iterable[HeldTask]) -> None:
+        """They pay for the steps that they have had, which tell nothing of what a task costs."""
+        for task in sequences:
+            self._of(task.tenant, task.priority).seconds += task.device_s
+            task.device_s = 0
+
+    def sequences_crashed(self, instance: str, tasks: list[HeldTask], step_began: float) -> None:
+        """An instance has died with these sequences. Its last step is paid for with the reload."""
+        self.refund(tasks)
+        alone = [
+            Batch(
+                0, instance, {task.key: task}, "full", None, True, task.priority, parts_of([task])
+            )
+            for task in tasks
+        ]
+        self.crashed(instance, alone, step_began)
+
     def reloaded(self, instance: str, now: float) -> None:
         """An instance is ready, or has failed to load."""
         payers, began = self._reloads.pop(instance, ([], now))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Self
@@ -168,6 +168,10 @@ class Scheduler(ABC):
 
     def record_run(self, batch: Batch, seconds: float, now: float) -> None:
         """The handler has taken so long for a batch."""
+        return
+
+    def record_costs(self, instance: str, costs: Mapping[int, float]) -> None:
+        """Sequences have had so many seconds of a step, by their keys."""
         return
 
     def note_left(self, priority: int | None) -> None:

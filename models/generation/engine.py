@@ -4,8 +4,9 @@ A fault in one task's input, text or output fails that task alone.
 """
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from llguidance import LLMatcher
@@ -29,8 +30,11 @@ class Runner(Protocol):
 
     def remove(self, completion: Completion) -> None: ...
 
-    def step(self) -> list[Completion]:
-        """Do a bounded piece of work, and return the completions that took part."""
+    def step(self) -> dict[Completion, int]:
+        """Do a bounded piece of work, and return the tokens that it computed of each completion."""
+
+    def record_time(self, seconds: float) -> None:
+        """The last step has taken so long."""
 
     def gauges(self) -> dict[str, int]: ...
 
@@ -82,21 +86,31 @@ class GenerationEngine(Resumes):
         self._aborted.append(key)
 
     def step(self) -> Report:
-        began = time.perf_counter()
         report = Report(failures=dict.fromkeys(self._aborted, ABORTED))
         arrived, self._arrived, self._aborted = self._arrived, {}, []
         for task, request in arrived.values():
-            self._admit(task, request, report)
+            with _charged_to(task, report):
+                self._admit(task, request, report)
         self._admit_compiled(report)
         self._expire(report)
-        ran = self.runner.step() if self._live else []
+        if self._live:
+            self._run(report)
+        report.gauges, report.run_s = self.runner.gauges(), sum(report.costs.values())
+        return report
+
+    def _run(self, report: Report) -> None:
+        """Take a step. Its completions split its time by the tokens that it computed of each."""
+        began = time.perf_counter()
+        ran = self.runner.step()
         for completion in ran:
             self._report(completion, report)
             if completion.ended:
                 self.runner.remove(self._live.pop(completion.task.key))
-        report.batch_size, report.gauges = len(ran), self.runner.gauges()
-        report.run_s = time.perf_counter() - began
-        return report
+        seconds, total = time.perf_counter() - began, sum(ran.values())
+        self.runner.record_time(seconds)
+        for completion, tokens in ran.items():
+            _charge(completion.task, seconds * tokens / total, report)
+        report.batch_size = len(ran)
 
     def _admit(self, task: EngineTask, request: Request | None, report: Report) -> None:
         value = None if request else read_input(task)
@@ -123,7 +137,8 @@ class GenerationEngine(Resumes):
                 if error := grammar.exception():
                     report.failures[key] = _refusal(error)
                 else:
-                    self._start(task, request, grammar.result(), report)
+                    with _charged_to(task, report):
+                        self._start(task, request, grammar.result(), report)
 
     def _start(
         self, task: EngineTask, request: Request, grammar: LLMatcher | None, report: Report
@@ -177,6 +192,17 @@ class GenerationEngine(Resumes):
             report.outputs[task.key] = encode_output(task, completion.result(), most)
         if task.stream and (chunk := completion.take_chunk()):
             report.chunks.append(chunk)
+
+
+def _charge(task: EngineTask, seconds: float, report: Report) -> None:
+    report.costs[task.key] = report.costs.get(task.key, 0) + seconds
+
+
+@contextmanager
+def _charged_to(task: EngineTask, report: Report) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    _charge(task, time.perf_counter() - began, report)
 
 
 def _refusal(error: BaseException) -> Failure:

@@ -4,7 +4,6 @@ Nothing is kept between steps but tokens, so tasks still join, leave and resume 
 are picked by the same sampler as on the paged path; `generate()` is only told the outcome.
 """
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from ...base.devices import failure_of
 from ...base.records import Failure
 from ...scheduler import MemoryLimit
+from ...scheduler.generation import StepPolicy, Turns, Use
 from .checkpoint import Checkpoint
 from .completion import Completion
 from .sampling.penalties import penalise
@@ -29,12 +29,17 @@ class FallbackRunner:
     `pads` says whether texts of different lengths may share a batch.
     """
 
-    def __init__(self, checkpoint: Checkpoint, max_num_tokens: int, pads: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, policy: StepPolicy, pads: bool) -> None:
         self._checkpoint = checkpoint
         self._device = checkpoint.model.device
         self._pads = pads
-        self._budget = MemoryLimit(max_num_tokens)
-        self._line: deque[Completion] = deque()
+        self._slots = policy.max_batch_size
+        self._budget = MemoryLimit(policy.max_num_tokens)
+        self._line: list[Completion] = []
+        self._turns = Turns()
+        self._last: dict[Completion, int] = {}
+        self._is_owed = False
+        """Whether the last step was the turn of a lower priority."""
 
     def add(self, completion: Completion) -> None:
         self._line.append(completion)
@@ -45,7 +50,12 @@ class FallbackRunner:
     def gauges(self) -> dict[str, int]:
         return {}
 
-    def step(self) -> list[Completion]:
+    def record_time(self, seconds: float) -> None:
+        token_s = seconds / sum(self._last.values())
+        uses = [Use(_priority(one), n * token_s, self._is_owed) for one, n in self._last.items()]
+        self._turns.record(seconds, uses, set(map(_priority, self._line)))
+
+    def step(self) -> dict[Completion, int]:
         batch = self._next_batch()
         padded = len(batch) * max(map(_length, batch))
         failure = self._run(batch)
@@ -59,14 +69,18 @@ class FallbackRunner:
             for completion in batch:
                 if not completion.ended and (failure := self._run([completion])):
                     completion.failure = failure
-        self._line.rotate(-len(batch))
-        return batch
+        self._last = {completion: _length(completion) for completion in batch}
+        self._line.sort(key=self._last.__contains__)  # They go to the back.
+        return self._last
 
     def _next_batch(self) -> list[Completion]:
-        """From the front of the line, as many as fit the budget when padded; at least one."""
+        """By priority from the front of the line, as many as fit when padded; at least one."""
+        owed = self._turns.owed(set(map(_priority, self._line)))
+        self._is_owed = bool(owed)
+        line = [one for one in self._line if not owed or _priority(one) == owed[0]]
         batch: list[Completion] = []
         longest = 0
-        for completion in self._line:
+        for completion in sorted(line, key=_priority)[: self._slots]:
             length = _length(completion)
             fits = max(longest, length) * (len(batch) + 1) <= self._budget.size
             if batch and not (fits and (self._pads or length == longest)):
@@ -113,3 +127,7 @@ class FallbackRunner:
 
 def _length(completion: Completion) -> int:
     return len(completion.request.prompt) + len(completion.output)
+
+
+def _priority(completion: Completion) -> int:
+    return completion.task.priority

@@ -84,7 +84,7 @@ def build_engine(
         probe.require_causal()
         if in_int8:
             raise ValueError(_NO_INT8.format(checkpoint.name)) from None
-        runner = FallbackRunner(checkpoint, settings.max_num_tokens, probe.ignores_padding())
+        runner = FallbackRunner(checkpoint, _policy(settings), probe.ignores_padding())
         chosen = chosen.bind(**speed_up(None))
         chosen.warning("generate_path_chosen", path="fallback", reason=str(refusal))
     else:

@@ -3,6 +3,7 @@
 from .blocks import BlockCache
 from .sequence import Sequence, scope_of
 from .steps import CapacityPolicy, Piece, StepPolicy, StepScheduler
+from .turns import Turns, Use
 
 __all__ = [
     "BlockCache",
@@ -11,5 +12,7 @@ __all__ = [
     "Sequence",
     "StepPolicy",
     "StepScheduler",
+    "Turns",
+    "Use",
     "scope_of",
 ]

@@ -40,12 +40,12 @@ class BlockCache:
 
     def look_up(self, sequence: Sequence) -> tuple[int, int]:
         """How many blocks `attach` would find, and how many of those are held. Changes nothing."""
-        found = self._prefix(sequence)
+        found = self.prefix(sequence)
         return len(found), sum(block in self._holders for block in found)
 
     def attach(self, sequence: Sequence) -> None:
         """Start a sequence after the longest prefix of it that is cached."""
-        sequence.blocks = self._prefix(sequence)
+        sequence.blocks = self.prefix(sequence)
         sequence.computed = len(sequence.blocks) * self.block_size
         for block in sequence.blocks:
             self._hold(block)
@@ -80,7 +80,8 @@ class BlockCache:
             self._drop(block)
         sequence.blocks, sequence.computed = [], 0
 
-    def _prefix(self, sequence: Sequence) -> list[int]:
+    def prefix(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that it begins with."""
         found = []
         for index in range(self.reusable(sequence) if self.reuse else 0):
             block = self._block_of.get(sequence.digest(index, self.block_size))

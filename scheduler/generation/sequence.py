@@ -28,9 +28,14 @@ class Sequence:
     scope: bytes = b""
     open_ended: bool = False
     """Whether its caller set no limit. It seldom reaches `max_length`, so nothing is reserved."""
+    priority: int = 1
     ticket: int = 0
-    """Its place in the queue, given on arrival and kept through every hold and pause."""
+    """Its place within its priority, given on arrival and kept through every hold and pause."""
     computed: int = 0
+    reached: int = 0
+    """The most that `computed` has ever been."""
+    shelter_s: float = 0.0
+    """The time that it may yet spend on new tokens before a higher priority can take its blocks."""
     blocks: list[int] = field(default_factory=list)
     cached: int | None = None
     """The tokens that came from the cache when it first started. None until then."""

@@ -184,6 +184,7 @@ class Dispatcher:
         batch = scheduler.batch(instance.id, report.batch)
         if batch and report.released:
             scheduler.record_run(batch, report.ended_at - report.began_at, now)
+        scheduler.record_costs(instance.id, report.costs)
         tasks = scheduler.finish(instance.id, report.outputs | report.failures, now)
         endings = self._outcomes.end(instance, report, tasks, now)
         if report.released:

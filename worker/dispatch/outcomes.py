@@ -6,7 +6,6 @@ from ...base.engine import SAMPLED, Report
 from ...base.records import Ending, Failure, HeldTask, Run
 from ...scheduler import Batch
 from ...scheduler.crash_policy import blame
-from ...scheduler.interface import parts_of
 from ...scheduler.remote import Throttle
 from ..instances.supervisor import Instance
 from ..observer import Observer
@@ -78,7 +77,7 @@ class Outcomes:
                 ledger.failed(ending.task, batch)
         if batch is None:
             for ending in endings:
-                ledger.ran(ending.task, now - (ending.task.started_at or now))
+                ledger.ran(ending.task, ending.task.device_s)
         elif report.released:
             ledger.batch_ran(batch, report.ended_at - report.began_at, now)
 
@@ -113,10 +112,13 @@ class Outcomes:
     ) -> None:
         spared = set(innocent)
         blamed = [batch for batch in batches if spared.isdisjoint(batch.tasks.values())]
-        for batch in blamed:
-            if not batch.parts:  # They are sequences.
-                batch.parts = parts_of(batch.tasks.values())
-        self._reports.ledger.crashed(instance.id, blamed, now)
+        ledger = self._reports.ledger
+        if instance.settings.generates:
+            ledger.cut_short(task for batch in batches for task in batch.tasks.values())
+            tasks = [task for batch in blamed for task in batch.tasks.values()]
+            ledger.sequences_crashed(instance.id, tasks, instance.process.last_step_began or now)
+        else:
+            ledger.crashed(instance.id, blamed, now)
 
 
 def _run(instance: Instance, began: float, ended: float, size: int) -> Run:

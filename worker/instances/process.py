@@ -40,6 +40,8 @@ class InstanceProcess(asyncio.Protocol):
         self.timed_out = self.interrupted = False
         self.unclaimed: list[int] = []
         """Once it has exited: the numbers of the batches that it never started."""
+        self.last_step_began: float | None = None
+        """Once it has exited: what `step_began` was then."""
 
     async def run(self, load: Load, environment: Mapping[str, str]) -> str:
         """Run the process to its end, deliver all that it said, and tell how it ended."""
@@ -68,7 +70,7 @@ class InstanceProcess(asyncio.Protocol):
             self._transport.resume_reading()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._disconnected.wait(), 1)
-            self.unclaimed = self._take_claims()
+            self.unclaimed, self.last_step_began = self._take_claims(), self.step_began
         except OSError as error:
             return f"could not be spawned ({error})"
         finally:
@@ -193,6 +195,7 @@ def _relay(stream: str) -> int | None:
 
 def _for_engine(held: HeldTask) -> EngineTask:
     task = EngineTask(held.key, held.input, held.codec, held.size, held.deadline, held.tenant)
+    task.priority = held.priority
     if held.progress:
         task.stream, task.resume = True, held.progress.resume
     return task

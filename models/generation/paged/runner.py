@@ -43,6 +43,7 @@ class PagedRunner:
         self._budget = MemoryLimit(policy.max_num_tokens)
         self._sequences: dict[Completion, Sequence] = {}
         self._completions: dict[Sequence, Completion] = {}
+        self._last: list[Piece] = []
 
     def add(self, completion: Completion) -> None:
         task, request = completion.task, completion.request
@@ -52,6 +53,7 @@ class PagedRunner:
             len(request.prompt) + request.max_tokens,
             scope_of(self._checkpoint.name, task.tenant, request.cache_salt),
             request.open_ended,
+            task.priority,
         )
         self._scheduler.add(sequence)
         self._sequences[completion], self._completions[sequence] = sequence, completion
@@ -65,22 +67,28 @@ class PagedRunner:
         total = self.cache.total
         return {"cache_blocks": total, "cache_blocks_used": total - self.cache.available}
 
-    def step(self) -> list[Completion]:
+    def record_time(self, seconds: float) -> None:
+        self._scheduler.record_time(self._last, seconds)
+
+    def step(self) -> dict[Completion, int]:
         pieces = self._scheduler.schedule(self._budget.size)
-        tokens = sum(piece.end - piece.start for piece in pieces)
+        tokens = sum(piece.length for piece in pieces)
         failure = self._run(pieces)
         if failure is None:
             self._budget.fitted()
         elif failure.code == "out_of_memory" and tokens > 1:
             self._budget.ran_out(tokens)
-            return []
         elif len(pieces) == 1:
             self._completions[pieces[0].sequence].failure = failure
         else:
             for piece in pieces:
                 if failure := self._run([piece]):
                     self._completions[piece.sequence].failure = failure
-        return [self._completions[piece.sequence] for piece in pieces]
+        return self._took_part(pieces)
+
+    def _took_part(self, pieces: list[Piece]) -> dict[Completion, int]:
+        self._last = pieces
+        return {self._completions[piece.sequence]: piece.length for piece in pieces}
 
     @torch.inference_mode()
     def _run(self, pieces: list[Piece]) -> Failure | None:
