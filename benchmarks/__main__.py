@@ -15,6 +15,7 @@ from . import (
     footprint,
     gateway,
     generation,
+    generation_shares,
     jobs,
     migration,
     neighbours,
@@ -83,6 +84,8 @@ BENCHMARKS = {
     "rerank": rerank.reranking,
     "generate": generation.mixed,
     "prefix": generation.shared_prefix,
+    "generate-urgent": generation_shares.urgent_requests,
+    "generate-tenants": generation_shares.long_and_short_requests,
     "structured": structured.cost_per_token,
     "perplexity": perplexity.in_int8,
 }

@@ -102,8 +102,9 @@ class SequenceScheduler(Scheduler):
             task.device_s += seconds
             if task in self._owed:
                 self._shares.spend(task.priority, seconds)
-        shut_out = {task.priority for task in self._waiting if self._is_shut_out(task)}
-        self._shares.record(LEVELS[0], sum(costs.values()), shut_out)
+        shut_out = filter(self._is_shut_out, self._waiting)
+        needs_s = {task.priority: task.standing.cost_s for task in shut_out}
+        self._shares.earn(LEVELS[0], sum(costs.values()), needs_s)
 
     def withdraw(self, unwanted: Callable[[HeldTask], bool], now: float) -> list[HeldTask]:
         return self._waiting.remove(unwanted)

@@ -175,3 +175,69 @@ def test_sequences_resume_on_the_replacement_of_an_instance_that_has_leaked(rig,
     streamed = ["".join(task.stream()) for task in tasks]
     assert streamed == [queue.submit(request).result(60)["text"]] * 2
     assert len(worker.events("instance_replaced")) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_batch_size": 1, "max_cache_tokens": 2 * CONTEXT},
+        {"max_batch_size": 4, "max_cache_tokens": CONTEXT},
+    ],
+    ids=["slots", "blocks"],
+)
+def test_an_urgent_request_passes_endless_ones_which_then_go_on(rig, settings):
+    model = save_language_model(
+        rig.folder / "model", "llama", max_position_embeddings=CONTEXT, eos_token_id=[]
+    )
+    serve(rig, model=model, instances="cpu,cpu", **settings)
+    until(lambda: len(rig.consumers()) == 2)
+    queue, request = rig.queue(), {"prompt": STORY, "temperature": 1, "seed": 1}
+    endless = request | {"max_tokens": CONTEXT}
+    lows = [queue.submit(endless, priority="low", stream=True, instance=i) for i in rig.consumers()]
+    streams = [low.stream() for low in lows]
+    read = [next(stream) for stream in streams]
+    highs = queue.submit_many([request | {"max_tokens": 300}] * 3, priority="high")
+    [text] = {high.result(60)["text"] for high in highs}
+    longer = queue.submit(request | {"max_tokens": 600}).result(60)["text"]
+    for first, stream in zip(read, streams, strict=True):
+        while len(first) < len(longer):
+            first += next(stream)
+        assert first[: len(longer) - 1] == longer[:-1]  # That may end within a character.
+    assert longer.startswith(text[:-1])
+    assert all([low.cancel() for low in lows])
+    until(lambda: set(rig.consumers().values()) == {settings["max_batch_size"]})
+    rig.assert_drained()
+
+
+def test_tenants_pay_for_their_steps_also_when_cancelled_and_not_for_waiting(rig):
+    model = save_language_model(
+        rig.folder / "model", "llama", max_position_embeddings=CONTEXT, eos_token_id=[]
+    )
+    serve(rig, model=model, max_cache_tokens=CONTEXT, max_batch_size=2)
+    queue, endless = rig.queue(), {"prompt": STORY, "max_tokens": CONTEXT, "temperature": 1}
+    running = queue.submit(endless, tenant="runs", stream=True)
+    chunks = running.stream()
+    next(chunks)
+    waiting = queue.submit(endless, tenant="waits")
+    until(lambda: rig.consumers() == {"w0/0": 0})
+    for _ in range(1000):
+        next(chunks)
+    assert waiting.cancel()
+    until(lambda: rig.consumers() == {"w0/0": 1})
+    assert running.cancel()
+    until(lambda: rig.tenants()[b"runs"].device_share > 0.75, what="the charge of the steps")
+
+
+def test_sequences_pay_for_their_steps_when_their_instance_dies(rig):
+    model = save_language_model(
+        rig.folder / "model", "llama", max_position_embeddings=CONTEXT, eos_token_id=[]
+    )
+    worker = serve(rig, model=model, max_cache_tokens=2 * CONTEXT)
+    queue, endless = rig.queue(), {"prompt": STORY, "max_tokens": CONTEXT, "temperature": 1}
+    early = queue.submit(endless, tenant="early", stream=True).stream()
+    for _ in range(300):
+        next(early)
+    next(queue.submit(endless, tenant="late", stream=True).stream())
+    worker.children()[0].kill()
+    until(lambda: rig.tenants()[b"early"].device_share > 0.5, what="the charges")
+    assert rig.tenants()[b"late"].device_share > 0
