@@ -173,17 +173,18 @@ class StepScheduler:
         """In their order, give each running sequence room for its next token."""
         for sequence in list(self.running):
             while sequence.blocks and self._cache.missing(sequence) > self._cache.available:
-                top = min(one.priority for one in self.running if not self._reserved(one))
-                able = (
-                    one for one in self.running if one.priority > top or not self._reserved(one)
-                )
-                self._pause(max(able, key=self._readiness_to_pause))
+                self._pause(self._next_to_pause())
             if sequence.blocks:
                 self._cache.grow(sequence)
 
-    def _readiness_to_pause(self, sequence: Sequence) -> tuple[int, ...]:
-        is_free = not self._reserved(sequence)
-        return not sequence.shelter_s, sequence.priority, is_free, sequence.ticket
+    def _next_to_pause(self) -> Sequence:
+        """The newest of the lowest priority. A reservation yields only to a higher priority."""
+        unreserved = [one for one in self.running if not self._reserved(one)]
+        lower = [one for one in self.running if one.priority > unreserved[0].priority]
+        return max(
+            unreserved + lower,
+            key=lambda one: (not one.shelter_s, one.priority, one in unreserved, one.ticket),
+        )
 
     def _pause(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -207,9 +208,8 @@ class StepScheduler:
     def _admit(self, step: _Step, waiting: list[Sequence]) -> bool:
         """Start them in their order. Returns False if one has to wait for room."""
         holds = bool(waiting) and self._aware and not self._static
-        coming = (
-            {name for piece in step.pieces for name in self._digests(piece)} if holds else set()
-        )
+        planned = step.pieces if holds else []
+        coming = {digest for piece in planned for digest in self._digests(piece)}
         for sequence in waiting:
             # A static batch gets no second chance to fill, so it takes members beyond the budget.
             if step.seated >= self._policy.max_batch_size or not (step.left or self._static):
