@@ -16,7 +16,7 @@ from .harness import Row, check, until, worker
 
 _MODEL, _SLOTS, _CACHE_TOKENS = "distilbert/distilgpt2", 8, 4032
 _FLAGS = ("--max-batch-size", str(_SLOTS), "--max-cache-tokens", str(_CACHE_TOKENS))
-_LONG, _SHORT, _WARM_S, _MEASURED_S = 64, 4, 2, 10
+_LONG, _SHORT, _WARM_TOKENS, _MEASURED_TOKENS = 64, 4, 1536, 5120
 _FLEETS = {1: "one worker", 3: "three workers"}
 
 
@@ -88,8 +88,8 @@ def _steps_to_first_token(queue: Queue, instances: list[str], count: int, tokens
 
 
 def _tokens_by_tenant(queue: Queue, workers: int) -> list[int]:
-    """For each tenant, the tokens of the requests that ended in the measured time."""
-    supply = 2**16 * workers
+    """For each tenant, the tokens of the requests that ended while the first got its measure."""
+    supply = 2**14 * workers
     tenants = {
         size: queue.submit_many([_request(size)] * (supply // size), tenant=f"of-{size}")
         for size in (_LONG, _SHORT)
@@ -100,8 +100,8 @@ def _tokens_by_tenant(queue: Queue, workers: int) -> list[int]:
         tasks = tenants[size]
         return size * bisect.bisect(tasks, False, key=lambda task: task.status() != "ok")
 
-    time.sleep(_WARM_S)
+    until(lambda: served(_LONG) >= workers * _WARM_TOKENS, 0.1)
     before = {size: served(size) for size in tenants}
-    time.sleep(_MEASURED_S)
+    until(lambda: served(_LONG) >= before[_LONG] + workers * _MEASURED_TOKENS, 0.1)
     check(max(map(served, tenants)) < supply, "backlogs that should have lasted")
     return [served(size) - before[size] for size in tenants]
