@@ -1,28 +1,35 @@
-"""How `generate` shares its steps among priorities and tenants, counted in generated tokens."""
+"""How `generate` shares its steps among priorities and tenants."""
 
-import bisect
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import date
+from functools import reduce
+from operator import sub
 from typing import Any
 
 from jitney import Queue, Task, TaskCancelled
 from jitney.broker.admin import QueueAdmin
+from jitney.broker.usage import Usage, UsageReader
+from jitney.config import ClientSettings
 
 from .harness import Row, check, until, worker
 
 _MODEL, _SLOTS, _CACHE_TOKENS = "distilbert/distilgpt2", 8, 4032
 _FLAGS = ("--max-batch-size", str(_SLOTS), "--max-cache-tokens", str(_CACHE_TOKENS))
-_LONG, _SHORT, _WARM_TOKENS, _MEASURED_TOKENS = 64, 4, 1536, 5120
+_LONG, _SHORT, _WARM_TOKENS, _MEASURED_TOKENS = 64, 4, 1024, 4096
 _FLEETS = {1: "one worker", 3: "three workers"}
 
 
 def urgent_requests(url: str) -> Iterator[Row]:
     for workers, fleet in _FLEETS.items():
-        with _served(url, workers, _MODEL) as queue, closing(QueueAdmin(url, queue.name)) as admin:
+        with (
+            _served(url, workers, _MODEL) as queue,
+            closing(QueueAdmin(url, f"q{workers}")) as admin,
+        ):
             listed = admin.figures().workers.values()
             instances = [instance.id for one in listed for instance in one.instances]
             for what, count, tokens in [("slots", _SLOTS, 480), ("blocks", 4, _CACHE_TOKENS // 4)]:
@@ -41,10 +48,14 @@ def long_and_short_requests(url: str) -> Iterator[Row]:
         AutoTokenizer.from_pretrained(_MODEL).save_pretrained(folder)
         for workers, fleet in _FLEETS.items():
             with _served(url, workers, folder) as queue:
-                long, short = _tokens_by_tenant(queue, workers)
-            name = f"a tenant's part in the steps, requests of {_LONG} against {_SHORT}, {fleet}"
-            figures = f"{long:,} tokens", f"{short:,} tokens", f"{long / short:.2f}"
-            yield Row(name, *figures, "0.9 to 1.1", 0.9 <= long / short <= 1.1)
+                long, short, seconds = _usage_under_backlogs(url, queue, workers)
+            name = f"device time for requests of {_LONG} tokens against {_SHORT}, {fleet}"
+            used = (f"{s.device_us / 1e6:.1f} s, {s.output_tokens:,} tokens" for s in (long, short))
+            ratio = long.device_us / short.device_us
+            yield Row(name, *used, f"{ratio:.2f}", "0.9 to 1.1", 0.9 <= ratio <= 1.1)
+            charged_s, whole_s = (long.device_us + short.device_us) / 1e6, workers * seconds
+            figures = f"{charged_s:.1f} s", f"{whole_s:.1f} s", f"{charged_s / whole_s:.2f}"
+            yield Row(f"their charges against the time that passed, {fleet}", *figures)
 
 
 @contextmanager
@@ -83,25 +94,29 @@ def _steps_to_first_token(queue: Queue, instances: list[str], count: int, tokens
             began, task = time.monotonic(), queue.submit(_request(1), priority="high")
             task.result()
             waits.append((task.details["instance"], began, time.monotonic()))
-        check(all([low.cancel() for low in lows]), "sequences that should still be running")
+        check(
+            sum(low.cancel() for low in lows) == len(lows), "sequences that should still be running"
+        )
     return [sum(began < end <= ended for end in ends[name]) for name, began, ended in waits]
 
 
-def _tokens_by_tenant(queue: Queue, workers: int) -> list[int]:
-    """For each tenant, the tokens of the requests that ended while the first got its measure."""
-    supply = 2**14 * workers
-    tenants = {
-        size: queue.submit_many([_request(size)] * (supply // size), tenant=f"of-{size}")
-        for size in (_LONG, _SHORT)
-    }
+def _usage_under_backlogs(url: str, queue: Queue, workers: int) -> tuple[Usage, Usage, float]:
+    """What the two tenants used while the first got its measure of tokens, and in what time."""
+    supply = 4 * workers * _MEASURED_TOKENS
+    for size in (_LONG, _SHORT):
+        last = queue.submit_many([_request(size)] * (supply // size), tenant=str(size))[-1]
 
-    def served(size: int) -> int:
-        """They start in their order and are equally long, so they end nearly in that order."""
-        tasks = tenants[size]
-        return size * bisect.bisect(tasks, False, key=lambda task: task.status() != "ok")
+    with closing(UsageReader(ClientSettings(redis_url=url), f"q{workers}")) as reader:
 
-    until(lambda: served(_LONG) >= workers * _WARM_TOKENS, 0.1)
-    before = {size: served(size) for size in tenants}
-    until(lambda: served(_LONG) >= before[_LONG] + workers * _MEASURED_TOKENS, 0.1)
-    check(max(map(served, tenants)) < supply, "backlogs that should have lasted")
-    return [served(size) - before[size] for size in tenants]
+        def used(size: int) -> Usage:
+            days = reader.days(date.min, tenant=b"%d" % size)
+            return reduce(Usage.plus, (one for _, day in days for one in day.values()), Usage())
+
+        def after(tokens: int) -> tuple[Usage, Usage, float]:
+            until(lambda: used(_LONG).output_tokens >= workers * tokens, 0.05)
+            return used(_LONG), used(_SHORT), time.monotonic()
+
+        first, second = after(_WARM_TOKENS), after(_WARM_TOKENS + _MEASURED_TOKENS)
+    check(last.status() == "waiting", "a backlog that should have lasted")
+    long, short = (Usage(*map(sub, second[n], first[n])) for n in (0, 1))
+    return long, short, second[2] - first[2]

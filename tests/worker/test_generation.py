@@ -204,7 +204,7 @@ def test_an_urgent_request_passes_endless_ones_which_then_go_on(rig, settings):
             first += next(stream)
         assert first[: len(longer) - 1] == longer[:-1]  # That may end within a character.
     assert longer.startswith(text[:-1])
-    assert all([low.cancel() for low in lows])
+    assert all(low.cancel() for low in lows)
     until(lambda: set(rig.consumers().values()) == {settings["max_batch_size"]})
     rig.assert_drained()
 
