@@ -20,7 +20,7 @@ from ..broker.figures import Figures, ReloadProgress
 from ..broker.limits import Limits
 from ..broker.redis.calls import command
 from ..broker.redis.connection import Connection
-from ..broker.redis.errors import RedisNotReady
+from ..broker.redis.errors import NewerLayout, OlderLayout, RedisNotReady, ScriptFailed
 from ..config import ClientSettings, load_client
 from .arguments import RedisUrl, queue_name
 from .status_table import COUNTS, State, render, warnings
@@ -36,6 +36,8 @@ class Seen(NamedTuple):
 
     states: dict[str, State]
     missing: list[str]
+    errors: list[str]
+    """Why each of the queues that have no state here cannot be read."""
 
 
 @app.command()
@@ -56,7 +58,7 @@ def status(
                 if isinstance(seen, str):
                     live.update(Text(seen), refresh=True)
                 else:
-                    above = map(Text, warnings(seen.missing))
+                    above = map(Text, warnings(seen.missing, seen.errors))
                     live.update(Group(*above, render(*seen)), refresh=True)
         return
     warned: list[str] = []
@@ -69,10 +71,12 @@ def status(
                 typer.echo(json.dumps({"queues": seen.states}))
             else:
                 console.print(render(*seen))
-            lines = warnings(seen.missing)
+            lines = warnings(seen.missing, seen.errors)
             if lines and lines != warned:
                 typer.echo("\n".join(lines), err=True)
             warned = lines
+            if seen.errors and not watch:
+                raise typer.Exit(1)
 
 
 def _once(settings: ClientSettings, named: list[str]) -> Seen:
@@ -84,10 +88,14 @@ def _once(settings: ClientSettings, named: list[str]) -> Seen:
 
 
 def _states(settings: ClientSettings, queues: list[str], patient: bool = False) -> Seen:
-    seen = Seen({}, [])
+    seen = Seen({}, [], [])
     for queue in queues:
         with closing(QueueAdmin(settings, queue, patient)) as admin:
-            figures = admin.figures()
+            try:
+                figures = admin.figures()
+            except (OlderLayout, NewerLayout, ScriptFailed) as error:
+                seen.errors.append(str(error))
+                continue
             seen.states[queue] = _state(admin, figures)
         if not figures.exists:
             seen.missing.append(queue)

@@ -16,9 +16,9 @@ COUNTS = ("waiting", "running", "deferred", "delayed", "held", "dead")
 _MAX_TABLE_ENTRIES = 10
 
 
-def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
+def render(states: Mapping[str, State], missing: list[str], errors: list[str]) -> RenderableType:
     """Every cell is a Text, so that no name is taken for markup."""
-    if not states:
+    if not (states or errors):
         return Text("No queues yet.")
     shown = {name: state for name, state in states.items() if name not in missing}
     parts: list[RenderableType] = [_summary(shown)] if shown else []
@@ -27,9 +27,10 @@ def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
     return Group(*parts)
 
 
-def warnings(missing: list[str]) -> list[str]:
+def warnings(missing: list[str], errors: list[str]) -> list[str]:
     lines = [f"no queue named {name!r} exists; `jitney status` lists them" for name in missing]
-    return [f"warning: {printable(line)}" for line in lines]
+    lines = [f"warning: {line}" for line in lines] + [f"error: {error}" for error in errors]
+    return list(map(printable, lines))
 
 
 def _summary(states: Mapping[str, State]) -> Table:

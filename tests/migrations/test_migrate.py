@@ -1,5 +1,6 @@
 """When and how a queue of 0.2.0 is migrated. tests/test_release.py checks what comes over."""
 
+import json
 import random
 import subprocess
 
@@ -125,6 +126,16 @@ def test_clients_and_commands_name_the_command_and_change_nothing(rig, old_submi
     assert rig.inside().key_names() == before
     rig.cli("migrate")
     assert queue.task(task_id).status() == "waiting"
+
+
+def test_status_shows_the_other_queues_beside_one_that_is_not_migrated(rig, old_submit):
+    old_submit()
+    rig.queue("new").submit("a")
+    done = rig.cli("status", "--json")
+    assert (done.returncode, "jitney migrate q" in done.stderr) == (1, True)
+    assert {name: one["waiting"] for name, one in json.loads(done.stdout)["queues"].items()} == {
+        "new": 1
+    }
 
 
 def test_a_gateway_and_an_exporter_serve_a_queue_from_when_it_is_migrated(rig, old_submit, start):
