@@ -14,6 +14,10 @@ local function claim(q, source, args)
   local destination, _, level, tenant = outboxes.read_name(source)
   local name, messages, tasks = outboxes.name_of(destination, level, tenant, args.claim), {}, 0
   local from, to = outboxes.key(q, source), outboxes.key(q, name)
+  -- A repeated call must not add a page, or acknowledging that would drop the one that it never saw.
+  if redis.call('EXISTS', to) == 1 then
+    return nil
+  end
   while tasks < MAX_TASKS and not queue.page_is_full(q) do
     local packed = queue.counted(q, redis.call('LMOVE', from, to, 'LEFT', 'RIGHT'))
     if not packed then

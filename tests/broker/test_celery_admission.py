@@ -7,6 +7,7 @@ import pytest
 from jitney.base import codec
 from jitney.base.records import Ending
 from jitney.broker.celery import results
+from jitney.broker.celery import results
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.consumer import steps
 from support.celery_hand import CeleryHand
@@ -153,3 +154,15 @@ def test_a_result_ends_the_wait_of_a_bridge(hand):
     assert not hand.connection.call(wait)
     report = hand.consumer.report(steps.finish([Ending(task, task.input) for task in tasks]))
     assert hand.run([*report, wait])[-1]
+
+
+def test_a_claim_that_is_repeated_after_a_lost_reply_loses_no_result(hand, inside):
+    hand.admit(*(sent(str(n)) for n in range(200)))
+    hand.serve(200)
+    _, repeated = hand.run([results.claim(hand.consumer.keys, 1000)] * 2)
+    delivered = ids(repeated) if repeated else []
+    if repeated:
+        hand.acknowledge(repeated)
+    inside.abandon_claims()
+    delivered += [reply.id.decode() for reply in hand.deliver()]
+    assert sorted(map(int, delivered)) == list(range(200))
