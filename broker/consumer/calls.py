@@ -30,6 +30,8 @@ from .pulls import Pulled, PullReader
 from .steps import Step
 
 _MAX_TASKS_PER_REPORT = 1024
+_MAX_SPLIT_ENTRIES_PER_REPORT = 16
+"""Those with a step that starts in their middle. Each may have a range for every task."""
 _HELD, _PURGED, _NOT_HELD = b"hp-"
 
 
@@ -157,13 +159,21 @@ def _receipt(round_trip: int, call: object) -> dict[str, str] | None:
 
 def _pages(steps: Iterable[Step]) -> Iterator[list[Step]]:
     page: list[Step] = []
+    split: set[str] = set()
     tasks = weight = 0
     for step in steps:
         page.append(step)
+        if step.args["first"]:
+            split.add(step.args["entry"])
         tasks, weight = tasks + step.args["count"], weight + step.weight
-        if len(page) == MAX_TASKS or tasks >= _MAX_TASKS_PER_REPORT or weight >= MAX_BYTES:
+        if (
+            len(page) == MAX_TASKS
+            or len(split) == _MAX_SPLIT_ENTRIES_PER_REPORT
+            or tasks >= _MAX_TASKS_PER_REPORT
+            or weight >= MAX_BYTES
+        ):
             yield page
-            page, tasks, weight = [], 0, 0
+            page, split, tasks, weight = [], set(), 0, 0
     if page:
         yield page
 

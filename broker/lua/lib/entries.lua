@@ -59,10 +59,12 @@ function entries.encode(entry)
   })
 end
 
+-- An entry costs by its ranges, of which retries make one for each task. So each four count as an entry.
 function entries.load(q, name)
   if q.entries[name] == nil then
     local record = call('GET', entries.key(q, name))
-    q.entries[name], q.entries_read = record and entries.decode(q, name, record), q.entries_read + 1
+    local entry = record and entries.decode(q, name, record)
+    q.entries[name], q.entries_read = entry, q.entries_read + (entry and math.ceil(#entry.ranges / 4) or 1)
   end
   return q.entries[name] or nil
 end

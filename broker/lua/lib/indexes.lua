@@ -68,16 +68,18 @@ local BY_WORKER = {
   end,
 }
 
+-- Both sides are in the order of their offsets, so each search starts where the last one ended.
 local function apply(q, identify, action, entry, other)
-  local ranges, others = entry.ranges, other.ranges
+  local ranges, others, at = entry.ranges, other.ranges, 1
   for index = 1, #ranges do
     local first, second = identify(entry, ranges[index])
-    for other_index = 1, first and #others or 0 do
-      local other_first, other_second = identify(other, others[other_index])
+    for _ = 1, first and #others or 0 do
+      local other_first, other_second = identify(other, others[at])
       if other_first == first and other_second == second then
         first = nil
         break
       end
+      at = at % #others + 1
     end
     if first then
       action(q, entry, ranges[index])

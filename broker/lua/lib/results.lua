@@ -100,6 +100,8 @@ function results.finish(q, entry, range, result)
   end
   if result.is_own then
     queue.tally(q, range.count, result.status)
+    -- Ids, chunks and public reply streams take a command for each task, so these fill the page too.
+    q.entries_read = q.entries_read + math.floor(range.count / 8)
   end
   if routes.goes_on(entry, range, result) then
     return hand_over(q, entry, range, result)
