@@ -7,7 +7,6 @@ import pytest
 from jitney.base import codec
 from jitney.base.records import Ending
 from jitney.broker.celery import results
-from jitney.broker.celery import results
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.consumer import steps
 from support.celery_hand import CeleryHand
