@@ -146,7 +146,7 @@ def digests_of(inputs: Iterable[bytes]) -> bytes:
 
 
 def reply_names(own: str, options: Options) -> bytes:
-    return as_bytes(f"{own} {options.reply_to}".strip())
+    return as_bytes(f"{own} {options.reply_to}".strip(" "))
 
 
 def split(inputs: Sequence[bytes]) -> Iterator[Sequence[bytes]]:

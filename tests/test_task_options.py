@@ -101,6 +101,11 @@ def test_the_flags_of_submit_reach_the_task(rig):
     }
 
 
+def test_a_reply_name_keeps_a_space_that_is_not_ascii(rig):
+    rig.queue().submit(1, reply_to="me\u3000").cancel()
+    assert [result["status"] for result in rig.results(1, "me\u3000")] == ["cancelled"]
+
+
 def test_stored_options_are_read_back_as_they_were():
     options = read_options([("then", '["b", "c"]'), ("tenant", "é"), ("ttl", "0")])
     assert decode_options(encode_options(options)) == Options(then=("b", "c"), tenant="é", ttl=0)
