@@ -11,7 +11,7 @@ Capability = tuple[int, int] | None
 """A GPU's compute capability, or None for a CPU."""
 
 _FAST_PATHS = {"embed": "packed", "generate": "paged"}
-_SPEED_UPS = ("pinned_memory", "varlen_attention", "cuda_graphs")
+_ATTENTION = {"embed": "varlen_attention", "generate": "paged_attention"}
 
 
 def events_in(log: str) -> list[dict[str, Any]]:
@@ -28,11 +28,10 @@ def unmet_need(speed_up: str, handler: str, capability: Capability, dtype: str) 
     """What the speed-up needs that this device and precision lack, or "" if it must be on."""
     if capability is None:
         return "a CUDA device"
-    # The graphs of embed record variable-length attention. Those of generate do without.
-    if speed_up == "varlen_attention" or (speed_up, handler) == ("cuda_graphs", "embed"):
+    if speed_up != "pinned_memory":  # Graphs need the handler's attention kernel.
         if capability < (8, 0):
             return "compute capability 8.0 or later"
-        if dtype == "float32":
+        if dtype == "float32" and handler == "embed":
             return "half precision"
     return ""
 
@@ -53,7 +52,7 @@ def judge(
         yield Finding("path", f"{path}, {wanted}: {chosen.get('reason', 'no reason')}", "FAILED")
 
     reasons = {e["speed_up"]: e["reason"] for e in events if e["event"] == "speed_up_skipped"}
-    for name in _SPEED_UPS:
+    for name in ("pinned_memory", _ATTENTION[handler], "cuda_graphs"):
         need, reason = unmet_need(name, handler, capability, dtype), reasons.get(name)
         if value := chosen.get(name):
             state = "on" if value is True else f"on, {value} graphs"

@@ -23,6 +23,8 @@ from .transfer import upload
 Work = TypeVar("Work", bound=Sized)
 
 _TIMINGS = 3
+_FREE_TOKENS = 256
+"""Up to about so many tokens, a pass takes the time of reading the weights, whatever its size."""
 # Loose, since the worst of hundreds of rows counts, and a faulty graph is wrong altogether.
 _EPSILONS = 32
 
@@ -42,6 +44,8 @@ class FixedPass(Protocol[Work]):
     """A pass whose kernels depend on a shape alone. It yields a row for each item of its work."""
 
     shapes: list[Shape]
+    max_inputs: int
+    """The most that `pad` returns."""
 
     def shape_of(self, work: Work) -> Shape | None:
         """The shape that the work is padded to, if there is one."""
@@ -50,7 +54,7 @@ class FixedPass(Protocol[Work]):
         """Work of that shape with about the most padding, where a graph gains the least."""
 
     def pad(self, work: Work, shape: Shape) -> NDArray[np.int64]:
-        """All that `run` may know of the work."""
+        """All that `run` may know of the work, in one row. Other numbers follow it there."""
 
     def run(self, inputs: Tensor, shape: Shape) -> Tensor:
         """`shape.sequences` rows, the work's first. Inputs that are all zero must be harmless."""
@@ -72,15 +76,16 @@ class Graphs(Generic[Work]):
         self._fixed = fixed
         self._eager = eager
         self._device = device
-        self._graphs: dict[Shape, tuple[Tensor, Callable[[], None]]] = {}
+        self._graphs: dict[Shape, Callable[[], None]] = {}
+        self._inputs = torch.empty(fixed.max_inputs, dtype=torch.int64, device=device)
         self._outputs: Tensor | None = None
         recorder = Recorder(device)
         # The largest first, so that the others fit in the memory that it took.
         for shape in sorted(fixed.shapes, key=math.prod, reverse=True):
             work = fixed.sample(shape)
             # Recorded on other inputs than the sample, which shows any value that it has frozen.
-            inputs = torch.zeros_like(upload(fixed.pad(work, shape), device))
-            self._graphs[shape] = inputs, recorder.record(partial(self._run, inputs, shape))
+            self._inputs.zero_()
+            self._graphs[shape] = recorder.record(partial(self._run, shape))
             replay = partial(self._replay, shape=shape)
             complaint = "a graph differs from its pass"
             require_close(replay(work), eager(work), dtype, complaint, _EPSILONS)
@@ -97,17 +102,17 @@ class Graphs(Generic[Work]):
         shape = self._fixed.shape_of(work)
         return self._replay(work, shape) if shape in self._graphs else self._eager(work)
 
-    def _run(self, inputs: Tensor, shape: Shape) -> None:
-        rows = self._fixed.run(inputs, shape)
+    def _run(self, shape: Shape) -> None:
+        rows = self._fixed.run(self._inputs, shape)
         if self._outputs is None:  # The first rehearsal shows their width and type.
             most = max(shape.sequences for shape in self._fixed.shapes)
             self._outputs = rows.new_empty((most, rows.shape[1]))
         self._outputs[: len(rows)].copy_(rows)
 
     def _replay(self, work: Work, shape: Shape) -> Tensor:
-        inputs, replay = self._graphs[shape]
-        inputs.copy_(upload(self._fixed.pad(work, shape), self._device))
-        replay()
+        inputs = self._fixed.pad(work, shape)
+        self._inputs[: len(inputs)] = upload(inputs, self._device)
+        self._graphs[shape]()
         assert self._outputs is not None
         return self._outputs[: len(work)].clone()  # The next replay overwrites them.
 
@@ -146,12 +151,13 @@ def check_cuda_graphs(value: object) -> bool:
     return value
 
 
-def doubling(first: int, enough: int) -> list[int]:
-    """`first`, twice that and so on, until one reaches `enough`."""
+def graph_sizes(first: int, last: int) -> list[int]:
+    """From `first` to `last`. They double until padding costs time, and then grow slowly."""
     sizes = [first]
-    while sizes[-1] < enough:
-        sizes.append(2 * sizes[-1])
-    return sizes
+    while sizes[-1] < last:
+        power = 1 << sizes[-1].bit_length() - 1
+        sizes.append(sizes[-1] + (power if power < _FREE_TOKENS else power // 4))
+    return [*sizes[:-1], last]
 
 
 @contextmanager

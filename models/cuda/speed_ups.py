@@ -1,5 +1,6 @@
 """Turns on each speed-up that passes its check on this device, and logs why any other is off."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -17,10 +18,9 @@ log = structlog.get_logger()
 class FastPath(Protocol):
     """A model that runs packs. Each method checks a speed-up, and changes nothing if it raises."""
 
-    graphs_need_varlen: bool
     graph_count: int
 
-    def use_varlen_attention(self) -> None: ...
+    def use_attention_kernel(self) -> None: ...
 
     def use_cuda_graphs(self) -> None: ...
 
@@ -30,26 +30,32 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def speed_up(path: FastPath | None, device: torch.device, cuda_graphs: bool) -> dict[str, int]:
+def speed_up(
+    path: FastPath | None, attention: str, device: torch.device, cuda_graphs: bool
+) -> dict[str, int]:
     """Try every speed-up on an accelerator, and return what to log of each.
 
-    `path` is None for a model that cannot run packs, and `cuda_graphs` is the user's option.
+    `path` is None for a model that cannot run packs, `attention` is the name of the path's kernel,
+    and `cuda_graphs` is the user's option.
     """
     pinned = attempt("pinned_memory", device, partial(use_pinned_memory, device))
-    varlen = False
+    has_kernel = False
     if path is None:
-        for name in ("varlen_attention", "cuda_graphs"):
+        for name in (attention, "cuda_graphs"):
             _skip(name, device, "the model keeps its own attention")
     else:
-        varlen = attempt("varlen_attention", device, path.use_varlen_attention)
+        has_kernel = attempt(attention, device, path.use_attention_kernel)
         if not cuda_graphs:
             _skip("cuda_graphs", device, "the option cuda_graphs is false")
-        elif path.graphs_need_varlen and not varlen:
-            _skip("cuda_graphs", device, "it needs varlen_attention, which is off")
+        elif not has_kernel:
+            _skip("cuda_graphs", device, f"it needs {attention}, which is off")
         else:
             attempt("cuda_graphs", device, path.use_cuda_graphs)
+    # Later collections would walk all that the load has left, and idle the device meanwhile.
+    gc.collect()  # Garbage that is frozen would keep its tensors for good.
+    gc.freeze()
     graphs = path.graph_count if path else 0
-    return {"pinned_memory": pinned, "varlen_attention": varlen, "cuda_graphs": graphs}
+    return {"pinned_memory": pinned, attention: has_kernel, "cuda_graphs": graphs}
 
 
 def attempt(name: str, device: torch.device, turn_on: Callable[[], object]) -> bool:

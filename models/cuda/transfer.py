@@ -1,8 +1,9 @@
-"""Copies to the device that do not make the host wait for the work already queued there.
+"""Copies to and from the device that do not make the host wait for the work queued there.
 
 That takes pinned memory. torch keeps a pool of it, and reuses no buffer before its copy has ended.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,21 @@ def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:
     if not rows or rows[-1] == len(rows) - 1:
         return tensor[: len(rows)]
     return tensor.index_select(0, upload(np.array(rows), tensor.device))
+
+
+def download(*tensors: Tensor) -> Callable[[], list[list[Any]]]:
+    """Start to copy, and return what reads the values. That waits for no work queued later."""
+    device = tensors[0].device
+    if device not in _pinning:
+        return lambda: [tensor.tolist() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = torch.cuda.current_stream(device).record_event()
+
+    def read() -> list[list[Any]]:
+        copied.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return read
 
 
 def use_pinned_memory(device: torch.device) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..cuda.graphs import Shape, doubling
+from ..cuda.graphs import Shape, graph_sizes
 from ..cuda.kernels import Bounds
 from .calls import Text
 from .layouts import Varlen
@@ -24,7 +24,7 @@ _MAX_TEXTS = 256
 
 
 class FixedPack:
-    """Pads an encoder's packs to a power of two of tokens, and runs them in that shape.
+    """Pads an encoder's packs to one of a few numbers of tokens, and runs them in that shape.
 
     It takes only packs whose other inputs are those of `texts`, which are short, under `prompt`.
     """
@@ -36,9 +36,10 @@ class FixedPack:
         self._like = encoder.in_one_pack(texts, prompt)
         self.shapes = [
             Shape(min(tokens // 2, _MAX_TEXTS) + 1, tokens)
-            for tokens in doubling(_FEWEST_TOKENS, min(encoder.pass_tokens, _MAX_TOKENS))
+            for tokens in graph_sizes(_FEWEST_TOKENS, min(encoder.pass_tokens, _MAX_TOKENS))
             if tokens > sum(self._like.lengths)
         ]
+        self.max_inputs = max(map(self._size, self.shapes), default=0)
 
     def shape_of(self, work: Pack) -> Shape | None:
         if (work.constants, work.keywords) != (self._like.constants, self._like.keywords):
@@ -62,6 +63,9 @@ class FixedPack:
         return np.concatenate((values.ravel(), offsets))
 
     def run(self, inputs: Tensor, shape: Shape) -> Tensor:
-        values, offsets = inputs.tensor_split([len(self._like.names) * shape.tokens])
+        values, offsets = inputs[: self._size(shape)].tensor_split([-shape.sequences - 1])
         layout = Varlen(Bounds(offsets.int(), min(shape.tokens, self._encoder.longest)))
         return self._encoder.forward(self._like, values.view(-1, shape.tokens), offsets, layout)
+
+    def _size(self, shape: Shape) -> int:
+        return len(self._like.names) * shape.tokens + shape.sequences + 1

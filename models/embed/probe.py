@@ -81,7 +81,7 @@ def choose_encoder(
         encoder, path = PaddedEncoder(model, tokens), None
         chosen |= {"path": "padded", "reason": str(refusal)}
     if on_gpu:
-        chosen |= speed_ups.speed_up(path, model.device, cuda_graphs)
+        chosen |= speed_ups.speed_up(path, "varlen_attention", model.device, cuda_graphs)
     elif in_int8:
         linears.replace_products(model, int8.for_many_rows)
         chosen["dtype"] = "int8"
@@ -135,7 +135,6 @@ def _library_output(model: Model, texts: Any, prompt: Prompt) -> Tensor:
 class _PackedPath:
     """Checks a packed encoder, and each speed-up for it, against the probes' plain outputs."""
 
-    graphs_need_varlen = True
     graph_count = 0
 
     def __init__(
@@ -153,7 +152,7 @@ class _PackedPath:
             distances.append(require_close(rows, plain, plain.dtype, complaint))
         return max(distances)
 
-    def use_varlen_attention(self) -> None:
+    def use_attention_kernel(self) -> None:
         proven, self._encoder.layout = self._encoder.layout, Varlen.of
         try:
             self.compare()

@@ -16,7 +16,7 @@ from ...scheduler import MemoryLimit
 from .checkpoint import Checkpoint
 from .completion import Completion
 from .sampling.penalties import penalise
-from .sampling.picking import advance
+from .sampling.picking import Picks
 
 # Each step computes its prompts again. More tokens would spread that cost, but delay streams,
 # cancels and newcomers.
@@ -87,7 +87,7 @@ class FallbackRunner:
         def pick(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, completion in enumerate(batch) if not completion.ended]
             live = [batch[row] for row in rows]
-            advance(live, penalise(live, logits[rows]))
+            Picks(live, penalise(live, logits[rows])).push()
             forced = torch.full_like(logits, -torch.inf)
             forced[range(len(batch)), [0 if one.ended else one.output[-1] for one in batch]] = 0
             return forced

@@ -20,14 +20,15 @@ from ..quiet import quiet_libraries
 from .checkpoint import Checkpoint, load_checkpoint
 from .engine import GenerationEngine, Runner
 from .fallback import FallbackRunner
-from .paged.fixed import FixedDecode
+from .paged.ahead import AheadRunner
+from .paged.fixed import FixedStep
 from .paged.forward import Forward
 from .paged.fused import fuse
 from .paged.grouped import Grouped
 from .paged.layout import LayoutKind
 from .paged.runner import PagedRunner
 from .paged.sizing import allocate_pool
-from .paged.varlen import Varlen
+from .paged.tiled import Tiled
 from .probe import Probe
 from .request import RequestReader
 
@@ -75,7 +76,11 @@ def build_engine(
     layout: LayoutKind = partial(Grouped, batched=batched)
 
     def speed_up(path: _PagedPath | None) -> dict[str, int]:
-        return speed_ups.speed_up(path, model.device, cuda_graphs) if batched else {}
+        return (
+            speed_ups.speed_up(path, "paged_attention", model.device, cuda_graphs)
+            if batched
+            else {}
+        )
 
     runner: Runner
     try:
@@ -107,11 +112,10 @@ def build_engine(
         tokens, size = pool.slots, settings.tokens_per_block
         if tokens < max_length:
             max_length, limit = tokens, f"the cache holds {tokens} tokens (see max_cache_tokens)"
-        largest = Shape(settings.max_batch_size, max_length)
-        path = _PagedPath(Forward(model, pool, size, layout), probe, largest)
+        path = _PagedPath(Forward(model, pool, size, layout), probe, settings, max_length)
         chosen = chosen.bind(**speed_up(path))
         cache = BlockCache(tokens // size, size, settings.enable_block_reuse)
-        runner = PagedRunner(checkpoint, path.run, cache, _policy(settings))
+        runner = path.runner(checkpoint, cache)
         chosen.info("generate_path_chosen", path="paged", fused=fused, cache_tokens=tokens)
     linears.store_by_column(model)
     read = RequestReader(checkpoint, max_length, limit)
@@ -121,29 +125,36 @@ def build_engine(
 
 
 class _PagedPath:
-    """Holds in `run` the fastest way to compute a step that has passed its check so far.
+    """The fastest way to compute a step that has passed its check so far."""
 
-    `largest` is the largest step of decoding that may get a CUDA graph.
-    """
-
-    graphs_need_varlen = False
     graph_count = 0
 
-    def __init__(self, forward: Forward, probe: Probe, largest: Shape) -> None:
-        self.run: Callable[[list[Piece]], Tensor] = forward
+    def __init__(
+        self, forward: Forward, probe: Probe, settings: QueueSettings, max_length: int
+    ) -> None:
+        self._run: Callable[[list[Piece]], Tensor] = forward
         self._forward = forward
         self._probe = probe
-        self._largest = largest
+        self._policy = _policy(settings)
+        self._max_length = max_length
 
-    def use_varlen_attention(self) -> None:
-        self._probe.require_same_attention(Varlen, self._forward.layout)
-        self.run = self._forward = replace(self._forward, layout=Varlen)
+    def use_attention_kernel(self) -> None:
+        forward = self._forward
+        self._probe.require_same_attention(Tiled.of, forward.layout, forward.block_size)
+        rows, device = self._policy.max_batch_size, forward.model.device
+        picked = torch.zeros(rows, dtype=torch.int64, device=device)
+        self._run = self._forward = replace(forward, layout=Tiled.of, picked=picked)
 
     def use_cuda_graphs(self) -> None:
         forward, model = self._forward, self._forward.model
-        fixed = FixedDecode(forward, self._largest, self._probe.text)
+        largest = Shape(self._policy.max_batch_size, self._policy.max_num_tokens)
+        fixed = FixedStep(forward, largest, self._max_length, self._probe.text)
         graphs = Graphs(fixed, forward, model.device, model.dtype)
-        self.run, self.graph_count = graphs, graphs.count
+        self._run, self.graph_count = graphs, graphs.count
+
+    def runner(self, checkpoint: Checkpoint, cache: BlockCache) -> PagedRunner:
+        parts, picked = (checkpoint, self._run, cache, self._policy), self._forward.picked
+        return PagedRunner(*parts) if picked is None else AheadRunner(*parts, picked)
 
 
 def _policy(settings: QueueSettings) -> StepPolicy:

@@ -3,6 +3,7 @@
 Several families accept a replaced attention and are then silently wrong.
 """
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from .paged.forward import PagedPass
 from .paged.layout import LayoutKind
 from .paged.pool import Pool
 
-_BLOCKS, _BLOCK_SIZE, _BUDGET, _DECODES = 32, 4, 16, 2
+_BLOCK_SIZE, _BUDGET, _DECODES = 4, 16, 2
+# Long enough for a GPU's kernels to cut a prompt and a decode into parts.
+_LONG_TOKENS, _CHUNK_TOKENS, _WINDOW = 600, 70, 100
 # Rounding alone moves SmolLM2's logits on the probe text by 5 of them.
 _EPSILONS = 16
 
@@ -72,18 +75,18 @@ class Probe:
             return False
         return True
 
-    def run_paged(self, layout: LayoutKind) -> Pool:
+    def run_paged(self, layout: LayoutKind, block_size: int = _BLOCK_SIZE) -> Pool:
         """Two texts share passes, as a whole prompt, a prompt in chunks, and decodes."""
-        pool = Pool(_BLOCKS * _BLOCK_SIZE)
-        scheduler = StepScheduler(StepPolicy(2, _BUDGET), BlockCache(_BLOCKS, _BLOCK_SIZE))
+        blocks = 2 * -(-len(self.text) // block_size)
+        pool = Pool(blocks * block_size)
+        scheduler = StepScheduler(StepPolicy(2, _BUDGET), BlockCache(blocks, block_size))
         for key, text in enumerate(self._texts):
             scheduler.add(Sequence(key, text[:-_DECODES], len(text)))
         while pieces := scheduler.schedule():
-            paged = PagedPass(layout(pieces, _BLOCK_SIZE, self._model.device), pool)
+            paged = PagedPass(layout(pieces, block_size, self._model.device), pool)
             logits = paged.run(self._model)
             self._check_layers(paged.windows)
-            sampling = [piece for piece in pieces if piece.samples]
-            for piece, row in zip(sampling, logits, strict=True):
+            for piece, row in zip(pieces, logits, strict=True):
                 self._require_close(row, self._expected[piece.sequence.key][piece.end - 1])
             for piece in pieces:
                 sequence, text = piece.sequence, self._texts[piece.sequence.key]
@@ -92,17 +95,19 @@ class Probe:
                     scheduler.remove(sequence)
         return pool
 
-    def require_same_attention(self, layout: LayoutKind, proven: LayoutKind) -> None:
-        """Test another attention, also with a short window: a model's own outreaches the texts."""
-        pool, device = self.run_paged(layout), self._model.device
-        layer = pool.layers[0]
+    def require_same_attention(self, layout: LayoutKind, proven: LayoutKind, size: int) -> None:
+        """Test another attention on blocks of `size`, also on a longer text and with a window."""
+        like, device = self.run_paged(layout, size).layers[0], self._model.device
+        blocks = list(reversed(range(-(-_LONG_TOKENS // size))))
+        layer = like.new_empty((len(blocks) * size, *like.shape[1:]))
         layer.normal_(generator=torch.Generator(device).manual_seed(0))
-        sequence = Sequence(0, [0] * 11, 12, blocks=[2, 0, 1])
-        for start in (4, 10):  # A chunk, and a decode.
-            step = ([Piece(sequence, start, 11, 0)], _BLOCK_SIZE, device)
-            q = layer[start:11, :, : layer.shape[2] // 2].contiguous()
-            ours, theirs = (kind(*step).attend(q, layer, None, 3) for kind in (layout, proven))
-            require_close(ours, theirs, q.dtype, "its sliding window differs")
+        sequence = Sequence(0, [0] * _LONG_TOKENS, _LONG_TOKENS + 1, blocks=blocks)
+        for tokens, window in product((_CHUNK_TOKENS, 1), (None, _WINDOW)):
+            step = ([Piece(sequence, _LONG_TOKENS - tokens, _LONG_TOKENS, 0)], size, device)
+            k, v = layer[:tokens].clone().tensor_split(2, dim=2)
+            inputs = (k.flip(0), k, v, layer, None, window)
+            ours, theirs = (kind(*step).attend(*inputs) for kind in (layout, proven))
+            require_close(ours, theirs, k.dtype, "it differs on a long text, or with a window")
 
     def _check_layers(self, windows: list[int | None]) -> None:
         """Refuse what would go wrong only on texts longer than the probe's."""

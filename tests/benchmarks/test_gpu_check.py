@@ -19,9 +19,13 @@ with pytest.MonkeyPatch.context() as patch:
 
 
 T4, H100 = (7, 5), (9, 0)
-ALL_ON = {"pinned_memory": True, "varlen_attention": True, "cuda_graphs": 5}
-NO_VARLEN = {"varlen_attention": False}
-NEITHER = NO_VARLEN | {"cuda_graphs": 0}
+ALL_ON = {
+    "pinned_memory": True,
+    "varlen_attention": True,
+    "paged_attention": True,
+    "cuda_graphs": 5,
+}
+NEITHER = {"varlen_attention": False, "paged_attention": False, "cuda_graphs": 0}
 
 STEPS = """
 import json, os, subprocess, sys, time
@@ -70,9 +74,8 @@ def judged(handler, capability, dtype="float16", **chosen):
         ("embed", H100, "float32", ALL_ON | NEITHER, []),
         ("embed", T4, "float16", ALL_ON | NEITHER, []),
         ("embed", T4, "float16", NEITHER, ["pinned_memory"]),
-        ("generate", T4, "float16", ALL_ON | NO_VARLEN, []),
-        ("generate", T4, "float16", ALL_ON | NEITHER, ["cuda_graphs"]),
-        ("generate", (8, 0), "float16", ALL_ON | NO_VARLEN, ["varlen_attention"]),
+        ("generate", T4, "float16", ALL_ON | NEITHER, []),
+        ("generate", (8, 0), "float32", ALL_ON | NEITHER, ["paged_attention", "cuda_graphs"]),
         ("generate", None, "float32", {}, []),
         ("generate", None, "float32", {"path": "fallback"}, ["path"]),
     ],

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from jitney.models.cuda import graphs, speed_ups
+from jitney.models.generation import paged
 from support import fake_gpu
 
 
@@ -20,15 +21,22 @@ def _short_collections():
 def gpu(monkeypatch):
     """Makes the handlers take the CPU for a GPU on which every graph pays, and tells what ran."""
     seen = SimpleNamespace(kernel=fake_gpu.flash_attention, kernel_calls=0, recorder=None)
+    seen.attend = fake_gpu.attend
 
     def kernel(*args, **options):
         seen.kernel_calls += 1
         return seen.kernel(*args, **options)
 
+    def attend(*args):
+        seen.kernel_calls += 1
+        return seen.attend(*args)
+
     def recorder(device):
         seen.recorder = fake_gpu.Recorder(device)
         return seen.recorder
 
+    kernels = SimpleNamespace(store=fake_gpu.store, attend=attend)
+    monkeypatch.setattr(paged, "kernels", kernels, raising=False)
     monkeypatch.setattr(speed_ups, "is_accelerator", lambda _: True)
     monkeypatch.setattr(graphs, "Recorder", recorder)
     monkeypatch.setattr(graphs, "_seconds", lambda run, _: 1 if hasattr(run, "keywords") else 2)

@@ -13,7 +13,7 @@ import torch
 from jitney.models.cuda import graphs
 from jitney.models.cuda.graphs import Graphs, Shape
 from jitney.models.cuda.speed_ups import attempt
-from jitney.models.cuda.transfer import upload, use_pinned_memory
+from jitney.models.cuda.transfer import download, upload, use_pinned_memory
 from support import fake_gpu
 
 CPU = torch.device("cpu")
@@ -27,6 +27,7 @@ def _virtual_clock(monkeypatch):
 
 class Doubling:
     shapes = (Shape(2, 1), Shape(4, 1))
+    max_inputs = 4
 
     def shape_of(self, work):
         return next((shape for shape in self.shapes if len(work) <= shape.sequences), None)
@@ -38,7 +39,7 @@ class Doubling:
         return np.array(work + [0] * (shape.sequences - len(work)))
 
     def run(self, inputs, shape):
-        return 2.0 * inputs[:, None]
+        return 2.0 * inputs[: shape.sequences, None]
 
 
 class SlowWhenLarge(Doubling):
@@ -134,7 +135,7 @@ def test_a_graph_that_has_frozen_a_value_is_refused(device):
         def run(self, inputs, shape):
             if not hasattr(self, "cached"):
                 self.cached = inputs.clone()
-            return super().run(self.cached[: len(inputs)], shape)
+            return super().run(self.cached, shape)
 
     with pytest.raises(ValueError, match="a graph differs from its pass"):
         build(Frozen(), device)
@@ -164,3 +165,16 @@ def test_an_upload_does_not_wait_for_the_device_and_keeps_its_values():
     with graphs._waiting_forbidden():
         copies = [upload(values + n, device) for n in range(100)]
     assert [copy[-1].item() for copy in copies] == list(range(999, 1099))
+
+
+@pytest.mark.gpu
+def test_a_download_does_not_wait_for_work_that_is_queued_after_it():
+    device = torch.device("cuda:0")
+    use_pinned_memory(device)
+    values = torch.arange(3, device=device)
+    values.add_(1)  # Loading a kernel, at its first use, would wait for the device.
+    read = download(values)
+    torch.cuda._sleep(10**9)
+    values.add_(1)
+    assert read() == [[1, 2, 3]]
+    assert not torch.cuda.current_stream().query()

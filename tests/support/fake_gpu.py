@@ -1,4 +1,4 @@
-"""CPU stand-ins for the two things that only CUDA has, with the real ones' main rules.
+"""CPU stand-ins for the things that only CUDA has, with the real ones' main rules.
 
 Everything above them is the shipped code, and torch's own `varlen_attn`.
 """
@@ -6,9 +6,12 @@ Everything above them is the shipped code, and torch's own `varlen_attn`.
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from jitney.models.generation.paged.tiles import EXTRA_PARTS, PROMPT_TOKENS, Tile
 
 _WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "repeat_interleave"}
 _WAITING |= {"bincount"}
@@ -39,6 +42,43 @@ def flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *
                 *heads, seen, scale=options.get("scale"), enable_gqa=True
             ).transpose(0, 1)
     return output, *(torch.empty(0) for _ in range(4))
+
+
+@torch.library.custom_op("fake_gpu::store", mutates_args=["layer"])
+def store(k: Tensor, v: Tensor, layer: Tensor, slots: Tensor) -> None:
+    """As in `paged.kernels`. An operator may read values while a graph is recorded."""
+    layer[slots[slots >= 0]] = torch.cat((k, v), dim=2)[slots >= 0]
+
+
+@torch.library.custom_op("fake_gpu::attend", mutates_args=[])
+def attend(
+    q: Tensor,
+    layer: Tensor,
+    decodes: Tensor,
+    prompts: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """As in `paged.kernels`, it knows only what the tiles say."""
+    output = torch.full((*q.shape[:2], layer.shape[2] - q.shape[2]), torch.nan, dtype=q.dtype)
+    cut = [Tile(*row) for row in decodes.tolist()]
+    groups = [cut[n : n + tile.parts] for n, tile in enumerate(cut) if tile.parts]
+    for parts in groups + [[Tile(*row)] for row in prompts.tolist() if row[0]]:
+        tile = parts[0]
+        assert len(parts) <= EXTRA_PARTS
+        assert tile.tokens <= PROMPT_TOKENS
+        at = torch.cat([torch.arange(part.first_key, part.end_key) for part in parts])
+        slots = blocks[tile.table + at // block_size] * block_size + at % block_size
+        behind = tile.position + torch.arange(tile.tokens)[:, None] - at
+        seen = (behind >= 0) & (behind < (window or 2**30))
+        rows = slice(tile.place, tile.place + tile.tokens)
+        heads = (x.transpose(0, 1) for x in (q[rows], *layer[slots].tensor_split([q.shape[2]], 2)))
+        output[rows] = scaled_dot_product_attention(
+            *heads, seen, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+    return output
 
 
 class Recorder:

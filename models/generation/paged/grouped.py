@@ -6,16 +6,17 @@ or anything of another tenant's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ....scheduler.generation import Piece
 from ...cuda.transfer import upload
 from .grouping import by_shape, families, first_key
-from .layout import PackedRow
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,40 @@ class Group:
     """[size, 1, width, keys], to add to the scores. None where plain causal attention is right."""
 
 
-class Grouped(PackedRow):
-    """`batched` suits a GPU, but runs anywhere."""
+class Grouped:
+    """A step's layout, with its pieces end to end. `batched` suits a GPU, but runs anywhere."""
 
     def __init__(
         self, pieces: Sequence[Piece], block_size: int, device: torch.device, batched: bool = False
     ) -> None:
-        super().__init__(pieces, block_size, device)
+        self._pieces = pieces
+        self._device = device
         self._block_size = block_size
         self._batched = batched
         self._plans: dict[int | None, tuple[list[Group], Tensor | None]] = {}
+        ends = list(accumulate(piece.end - piece.start for piece in pieces))
+        self._places = dict(zip(pieces, map(np.arange, [0, *ends], ends), strict=True))
+        within = np.arange(block_size)
+        self._slots = {
+            p: (np.array(p.sequence.blocks)[:, None] * block_size + within).ravel()[: p.end]
+            for p in pieces
+        }
 
-    def attend(self, q: Tensor, layer: Tensor, scale: float | None, window: int | None) -> Tensor:
+        self.tokens = self._join([p.sequence.tokens[p.start : p.end] for p in pieces])
+        self.positions = self._join([np.arange(p.start, p.end) for p in pieces])
+        self.ends = self._join([[end - 1 for end in ends]])
+        self._written = self._join([self._slots[p][p.start :] for p in pieces])
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        layer.index_copy_(0, self._written, torch.cat((k, v), dim=2))
         if window not in self._plans:
             self._plans[window] = self._plan(window, q.dtype)
         groups, rows = self._plans[window]
@@ -96,8 +119,11 @@ class Grouped(PackedRow):
         mask = None
         if starts.any() or (window is not None and ends.max() > window):
             device = self._device
-            mask = causal_mask(upload(asking, device), upload(asked, device), window, dtype)
+            mask = _causal_mask(upload(asking, device), upload(asked, device), window, dtype)
         return Group(len(members), self._join(queries), self._join(slots), mask)
+
+    def _join(self, parts: Sequence[NDArray[np.int64] | list[int]]) -> Tensor:
+        return upload(np.concatenate(parts).astype(np.int64), self._device)
 
 
 def attend_group(
@@ -122,7 +148,7 @@ def attend_group(
     return output.transpose(1, 2).flatten(0, 1)
 
 
-def causal_mask(queries: Tensor, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+def _causal_mask(queries: Tensor, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     """A group's mask, from the positions of its queries and of its keys: a row for each member."""
     query, key = queries[:, None, :, None], keys[:, None, None, :]
     hidden = key > query

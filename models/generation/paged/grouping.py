@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ....scheduler.generation import Piece
 
 # Bounds the copy of keys and values that one call makes.
-CALL_KEYS = 65536
+_CALL_KEYS = 65536
 # On a CPU, one more call costs about as much as this many keys of padding.
 _CPU_CALL_COST = 256
 # Each member of a family also scores the others' own keys, only to mask them.
@@ -52,7 +52,7 @@ def by_shape(pieces: Sequence[Piece], window: int | None, batched: bool) -> Iter
         for place, piece in enumerate(bucket[1:], start=1):
             padding = (keys(group[0]) - keys(piece)) * (len(bucket) - place)
             wasteful = padding > _CPU_CALL_COST and not batched
-            if wasteful or keys(group[0]) * (len(group) + 1) > CALL_KEYS:
+            if wasteful or keys(group[0]) * (len(group) + 1) > _CALL_KEYS:
                 yield group
                 group = []
             group.append(piece)

@@ -18,12 +18,12 @@ class Pool:
     def bytes_per_token(self) -> int:
         return sum(layer[0].nbytes for layer in self.layers)
 
-    def write(self, layer: int, slots: Tensor, rows: Tensor) -> Tensor:
-        """Store `[tokens, heads, key and value]`, and return the whole layer."""
+    def layer(self, index: int, k: Tensor, v: Tensor) -> Tensor:
+        """The layer for keys and values such as these, as `[slots, heads, key and value]`."""
         # Configurations name these shapes in many ways, so the first pass shows them instead.
-        if layer == len(self.layers):
-            self.layers.append(rows.new_empty((self.slots, *rows.shape[1:])))
-        return self.layers[layer].index_copy_(0, slots, rows)
+        if index == len(self.layers):
+            self.layers.append(k.new_empty((self.slots, k.shape[1], k.shape[2] + v.shape[2])))
+        return self.layers[index]
 
     def resized(self, slots: int) -> "Pool":
         """An empty pool for the same model."""

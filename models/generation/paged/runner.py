@@ -19,14 +19,17 @@ from ....scheduler.generation import (
     StepScheduler,
     scope_of,
 )
+from ...cuda.transfer import take_rows
 from ..checkpoint import Checkpoint
 from ..completion import Completion
 from ..sampling.penalties import penalise
-from ..sampling.picking import OVERFLOW, advance
+from ..sampling.picking import OVERFLOW, Picks
 
 
 class PagedRunner:
     """Advances completions a step at a time, keeping their keys and values in the cache."""
+
+    _sequence_type = Sequence
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class PagedRunner:
 
     def add(self, completion: Completion) -> None:
         task, request = completion.task, completion.request
-        sequence = Sequence(
+        sequence = self._sequence_type(
             task.key,
             request.prompt + completion.output,
             len(request.prompt) + request.max_tokens,
@@ -59,7 +62,8 @@ class PagedRunner:
     def remove(self, completion: Completion) -> None:
         sequence = self._sequences.pop(completion)
         del self._completions[sequence]
-        self._scheduler.remove(sequence)
+        if not _is_full(sequence):
+            self._scheduler.remove(sequence)
 
     def gauges(self) -> dict[str, int]:
         total = self.cache.total
@@ -84,22 +88,40 @@ class PagedRunner:
 
     @torch.inference_mode()
     def _run(self, pieces: list[Piece]) -> Failure | None:
-        sampling = [self._completions[piece.sequence] for piece in pieces if piece.samples]
         try:
-            logits = penalise(sampling, self._forward(pieces))
+            sampling, logits = self._penalised(pieces, self._forward(pieces))
             # NaN passes through a mask, so only a pass of its own shows whose it is.
             if len(pieces) > 1 and logits.amax(dim=1).isnan().any():
                 raise FloatingPointError(OVERFLOW)
+            picks = Picks(sampling, logits)
         except Exception as error:
             return failure_of(error, self._device)
-        advance(sampling, logits)
+        picks.push()
         for piece in pieces:
             completion = self._completions[piece.sequence]
-            completion.started = True
-            completion.cached_tokens = min(
-                piece.sequence.cached or 0, len(completion.request.prompt)
-            )
             # Blocks that led to a failure, such as logits that are not finite, are not kept.
             if completion.failure is None:
-                self._scheduler.record(piece, completion.output[-1] if piece.samples else None)
+                self._record(piece, completion.output[-1] if piece.samples else None)
         return None
+
+    def _penalised(self, pieces: list[Piece], logits: Tensor) -> tuple[list[Completion], Tensor]:
+        """The completions that get a token from these pieces, and the logits to pick it from."""
+        rows = [
+            row
+            for row, piece in enumerate(pieces)
+            if piece.samples and piece.sequence in self._completions
+        ]
+        sampling = [self._completions[pieces[row].sequence] for row in rows]
+        return sampling, penalise(sampling, take_rows(logits, rows))
+
+    def _record(self, piece: Piece, token: int | None) -> None:
+        sequence, completion = piece.sequence, self._completions[piece.sequence]
+        completion.started = True
+        completion.cached_tokens = min(sequence.cached or 0, len(completion.request.prompt))
+        self._scheduler.record(piece, token)
+        if _is_full(sequence):  # Its last token is never computed, and has no block.
+            self._scheduler.remove(sequence)
+
+
+def _is_full(sequence: Sequence) -> bool:
+    return len(sequence.tokens) == sequence.max_length

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....base.devices import raise_if_poisoned
 from ....base.records import Failure
+from ...cuda.transfer import download
 from ..completion import Completion
 from ..logprobs import score
 from .drawing import draw
@@ -19,26 +20,29 @@ _NO_TOKEN = (
 )
 
 
-def advance(completions: Sequence[Completion], logits: Tensor) -> None:
-    """Give each completion a token from its row of `logits`, or else a failure of its own."""
-    peaks, tokens = logits.max(dim=1)
-    requests = [one.request for one in completions]
-    try:
-        tokens = draw(logits, requests, [len(one.output) for one in completions], tokens)
-    except Exception as error:
-        raise_if_poisoned(error, logits.device)
-        for completion in completions:
-            completion.failure = Failure.of(error)
-    _score(completions, tokens)
-    # Read once for the whole batch, since each read waits for the device.
-    for completion, peak, token in zip(completions, peaks.tolist(), tokens.tolist(), strict=True):
-        try:
-            if not math.isfinite(peak):
-                raise FloatingPointError(_NO_TOKEN if peak == -math.inf else OVERFLOW)
-            if not completion.ended:
-                completion.push(token)
-        except Exception as error:
-            completion.failure = Failure.of(error)
+class Picks:
+    """A token for each completion, from its row of `logits`. Only logprobs wait for the device."""
+
+    def __init__(self, completions: Sequence[Completion], logits: Tensor) -> None:
+        self._completions = completions
+        peaks, best = logits.max(dim=1)
+        requests = [one.request for one in completions]
+        self.tokens = draw(logits, requests, [len(one.output) for one in completions], best)
+        self._read = download(peaks, self.tokens)
+        _score(completions, self.tokens)
+
+    def push(self) -> list[int]:
+        """Wait for the tokens, and give each completion its own, or else a failure of its own."""
+        peaks, tokens = self._read()
+        for completion, peak, token in zip(self._completions, peaks, tokens, strict=True):
+            try:
+                if not math.isfinite(peak):
+                    raise FloatingPointError(_NO_TOKEN if peak == -math.inf else OVERFLOW)
+                if not completion.ended:
+                    completion.push(token)
+            except Exception as error:
+                completion.failure = Failure.of(error)
+        return tokens
 
 
 def _score(completions: Sequence[Completion], tokens: Tensor) -> None:

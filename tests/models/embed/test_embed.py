@@ -366,9 +366,9 @@ def test_two_threads_can_tokenise_at_once(tiny):
 @pytest.mark.parametrize(
     ("kind", "config", "pooling", "graphs"),
     [
-        ("bert", {}, "mean", 4),
-        ("roberta", {}, "cls", 4),
-        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "lasttoken", 4),
+        ("bert", {}, "mean", 6),
+        ("roberta", {}, "cls", 6),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "lasttoken", 6),
         ("bert", {}, "weightedmean", 0),  # Its pooling reads the lengths back from the device.
     ],
 )

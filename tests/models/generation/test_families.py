@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from jitney.config.settings import QueueSettings
 from jitney.models.generation.checkpoint import load_checkpoint
 from jitney.models.generation.loading import build_engine
-from jitney.models.generation.paged import fused, grouped, varlen
-from jitney.models.generation.paged.fixed import FixedDecode
+from jitney.models.generation.paged import fused, grouped, tiled
+from jitney.models.generation.paged.fixed import FixedStep
 from support import fake_gpu
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
 PAGED = [*FUSED, "qwen3_moe", "phi3", "gpt2", "gemma3_text"]
 FALLBACK = ["gemma2", "lfm2", "bloom"]
-SPEED_UPS = ["pinned_memory", "varlen_attention", "cuda_graphs"]
+SPEED_UPS = ["pinned_memory", "paged_attention", "cuda_graphs"]
 SHARED = "A prefix that is longer than the sliding window, "
 REQUESTS = [
     {"prompt": SHARED + "and more", "max_tokens": 12},
@@ -86,62 +86,48 @@ def test_the_attention_for_gpus_is_not_a_loop_over_sequences(tiny, drive, monkey
 
 
 @pytest.mark.parametrize("family", PAGED)
-def test_on_a_gpu_with_varlen_attention_and_graphs(family, gpu, tiny, serve, expected):
+def test_on_a_gpu_with_paged_attention_and_graphs(family, gpu, tiny, serve, expected):
     with capture_logs() as logs:
         driver = serve(tiny(family), max_batch_size=4, max_num_tokens=25)
-    graphs = 0 if family == "gpt2" else 3  # It reads its input back, to look for a padding token.
-    assert (chosen(logs)["varlen_attention"], chosen(logs)["cuda_graphs"]) == (True, graphs)
+    graphs = 0 if family == "gpt2" else 4  # It reads its input back, to look for a padding token.
+    assert (chosen(logs)["paged_attention"], chosen(logs)["cuda_graphs"]) == (True, graphs)
     forward = driver.engine.runner._forward
     for layer in getattr(forward, "_eager", forward).pool.layers:
         with torch.inference_mode():
             layer.fill_(torch.nan)
     gpu.kernel_calls = gpu.recorder.replays = 0
     assert driver.tokens(REQUESTS) == expected(tiny(family))
-    assert bool(gpu.recorder.replays) == bool(graphs)
-    assert gpu.kernel_calls == 2 * (len(driver.reports) - gpu.recorder.replays)  # One a layer.
+    assert (gpu.recorder.replays > 0, gpu.kernel_calls > 0) == (graphs > 0, graphs == 0)
 
 
 def test_a_graph_that_ignores_its_inputs_is_not_used(gpu, tiny, serve, skipped, monkeypatch):
-    run = FixedDecode.run
-    monkeypatch.setattr(FixedDecode, "run", lambda self, inputs, to: run(self, 0 * inputs, to))
+    run = FixedStep.run
+    monkeypatch.setattr(FixedStep, "run", lambda self, inputs, to: run(self, 0 * inputs, to))
     with capture_logs() as logs:
         serve(tiny("llama"), dtype="bfloat16", max_batch_size=2)
     assert "a graph differs from its pass" in skipped(logs)["cuda_graphs"]
     assert (chosen(logs)["path"], chosen(logs)["cuda_graphs"]) == ("paged", 0)
 
 
-def test_a_sequence_moves_from_graph_to_graph_as_it_grows(gpu, tiny, serve):
-    folder = tiny("llama", max_position_embeddings=200, eos_token_id=[])
-    requests = [{"prompt": "x" * 120, "max_tokens": 12}, {"prompt": "y", "max_tokens": 10}]
-    settings = {"max_batch_size": 2, "tokens_per_block": 7}
+def test_every_step_has_a_graph_however_long_its_sequences_are(gpu, tiny, serve):
+    folder = tiny("llama", max_position_embeddings=700, eos_token_id=[])
+    requests = [{"prompt": "xyz" * 200, "max_tokens": 12}, {"prompt": "y", "max_tokens": 10}]
+    settings = {"max_batch_size": 2, "tokens_per_block": 7, "max_num_tokens": 100}
     plain = serve(folder, options={"cuda_graphs": False}, **settings).tokens(requests)
     assert gpu.recorder is None
     driver = serve(folder, **settings)
     gpu.recorder.replays = 0
     assert driver.tokens(requests) == plain
-    assert gpu.recorder.replays == 11
+    assert gpu.recorder.replays == len(driver.reports)
 
 
-def test_varlen_attention_bounds_its_copy_of_the_keys(gpu, tiny, serve, expected, monkeypatch):
-    driver = serve(tiny("llama"), options={"cuda_graphs": False})
-    monkeypatch.setattr(varlen, "CALL_KEYS", 100)
-    keys = []
-    gpu.kernel = lambda *args, **options: (
-        keys.append(len(args[1])) or fake_gpu.flash_attention(*args, **options)
-    )
-    assert driver.tokens(REQUESTS) == expected(tiny("llama"))
-    assert max(keys) <= 100
-
-
-def test_varlen_attention_with_a_wrong_window_is_not_used(gpu, tiny, serve, expected, skipped):
-    gpu.kernel = lambda *args, **options: fake_gpu.flash_attention(
-        *args, **options | {"window_size_left": -1}
-    )
+def test_paged_attention_with_a_wrong_window_is_not_used(gpu, tiny, serve, expected, skipped):
+    gpu.attend = lambda *args: fake_gpu.attend(*args[:-1], None)
     with capture_logs() as logs:
         driver = serve(tiny("llama"), max_batch_size=2)
-    assert "sliding window differs" in skipped(logs)["varlen_attention"]
-    assert (chosen(logs)["varlen_attention"], chosen(logs)["cuda_graphs"]) == (False, 2)
-    gpu.kernel = None
+    assert "with a window" in skipped(logs)["paged_attention"]
+    assert (chosen(logs)["paged_attention"], chosen(logs)["cuda_graphs"]) == (False, 0)
+    gpu.attend = None
     assert driver.tokens(REQUESTS) == expected(tiny("llama"))
 
 
@@ -171,10 +157,10 @@ def poison(*_, **__):
     [
         (grouped, "attend_group"),
         (fused, "_rotation"),
-        (varlen.Varlen, "attend"),
-        (FixedDecode, "run"),
+        (tiled.Tiled, "attend"),
+        (FixedStep, "run"),
     ],
-    ids=["paged", "fused", "varlen", "graphs"],
+    ids=["paged", "fused", "kernel", "graphs"],
 )
 def test_an_error_that_sticks_stops_the_load(gpu, tiny, serve, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, poison)
@@ -244,6 +230,7 @@ def test_family_on_cuda(family, tiny, serve, expected):
             tiny(family), "cuda:0", max_num_tokens=100, max_batch_size=8, dtype="float32"
         )
     assert chosen(logs)["path"] == ("paged" if family in PAGED else "fallback")
+    assert chosen(logs)["paged_attention"] == (family in PAGED)
     for _ in ("cold", "warm"):
         assert driver.tokens(REQUESTS) == expected(tiny(family), "cuda:0")
 
@@ -258,11 +245,9 @@ def test_seeded_sampling_on_cuda(tiny, serve):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", FUSED)
-def test_cuda_in_half_precision_has_varlen_attention_and_graphs(
-    family, dtype, tiny, serve, ampere, skipped
-):
+def test_cuda_in_half_precision_has_every_speed_up(family, dtype, tiny, serve, skipped):
     with capture_logs() as logs:
-        driver = serve(tiny(family), "cuda:0", dtype=dtype, max_batch_size=8)
+        driver = serve(tiny(family), "cuda:0", dtype=dtype, max_batch_size=8, max_num_tokens=100)
     assert skipped(logs) == {}
     assert chosen(logs)["cuda_graphs"] > 0
     assert all(driver.tokens(REQUESTS))
