@@ -41,23 +41,15 @@ class Bounds:
 
 
 def varlen_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    queries: Bounds,
-    keys: Bounds,
-    scale: float | None,
-    causal: bool,
-    window: int | None = None,
+    q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, scale: float | None, causal: bool
 ) -> Tensor:
     """A whole pack in one call of FlashAttention. Every tensor is `[tokens, heads, dim]`.
 
-    A sequence's queries are its last tokens, and a causal one sees at most `window` keys.
     It raises without half precision, or on a GPU from before Ampere's generation.
     """
-    reach = (-1 if window is None else window - 1, 0) if causal else (-1, -1)
-    bounds = (queries.offsets, keys.offsets, queries.longest, keys.longest)
-    output: Tensor = _varlen_attn()(q, k, v, *bounds, scale=scale, window_size=reach)
+    places = (bounds.offsets, bounds.offsets, bounds.longest, bounds.longest)
+    reach = (-1, 0 if causal else -1)
+    output: Tensor = _varlen_attn()(q, k, v, *places, scale=scale, window_size=reach)
     return output
 
 
@@ -65,8 +57,8 @@ def varlen_attention(
 def _varlen_attn() -> Callable[..., Any]:
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11 has no such keyword, and hands grouped heads to the same kernel unasked.
+    # torch 2.11 has no such keyword.
     if "enable_gqa" not in inspect.signature(varlen_attn).parameters:
         return varlen_attn
-    # Also where heads are not grouped: torch 2.14 ignores the ban on cuDNN, but heeds this.
+    # No heads are grouped here, but torch 2.14 ignores the ban on cuDNN, and heeds this.
     return partial(varlen_attn, enable_gqa=True)

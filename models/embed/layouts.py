@@ -107,4 +107,4 @@ class Varlen(Layout):
         return cls(Bounds.of(lengths, device))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
-        return varlen_attention(q, k, v, self.bounds, self.bounds, scale, causal)
+        return varlen_attention(q, k, v, self.bounds, scale, causal)
