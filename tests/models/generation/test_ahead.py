@@ -1,5 +1,9 @@
 """On a GPU, a step is launched before the last one's tokens are known, and no output changes."""
 
+import time
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -63,6 +67,27 @@ def test_the_tokens_are_those_of_one_step_at_a_time(ahead, expected, settings):
         assert driver.tokens(REQUESTS) == expected
     cache = driver.engine.runner.cache
     assert cache.available == cache.total
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_batch_size": 2}, {"max_cache_tokens": 128, "tokens_per_block": 4}],
+    ids=["slots", "blocks"],
+)
+def test_sequences_that_give_way_to_a_higher_priority_keep_their_text(ahead, settings, monkeypatch):
+    clock = SimpleNamespace(perf_counter=count().__next__, monotonic=time.monotonic)
+    monkeypatch.setattr("jitney.models.generation.engine.time", clock)
+    driver, requests = ahead(**settings), [SEEDED, SEEDED | {"seed": 6}]
+    alone = [output["text"] for output in driver.run(requests)]
+    lows = [driver.add(request, priority=2) for request in requests]
+    for _ in range(5):
+        driver.step()
+    highs = [driver.add({"prompt": letter * 20, "max_tokens": 80}, priority=0) for letter in "ab"]
+    driver.step()  # It had been launched before they came.
+    ran = driver.step().costs.keys()
+    assert (highs[0] in ran, lows[1] in ran) == (True, False)
+    results = driver.finish()
+    assert [results[low]["text"] for low in lows] == alone
 
 
 def test_the_next_pass_starts_before_a_token_is_read(ahead, monkeypatch):
