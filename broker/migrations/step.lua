@@ -75,7 +75,7 @@ end
 -- The job's bytes have been counted already, but not its rows.
 function kinds.job(q, change)
   local job = change.head
-  q.jobs[job.id] = { job = job, as_stored = { unfed = 0, bytes = change.counted_bytes, expires = job.expires } }
+  q.jobs[job.id] = { job = job, as_stored = { unfed = 0, paused = 0, bytes = change.counted_bytes, expires = job.expires } }
   jobs.touch(q, job)
 end
 
