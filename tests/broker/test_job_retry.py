@@ -109,6 +109,17 @@ def test_a_row_that_failed_at_a_later_stage_starts_from_the_first(rig, forward, 
     rig.assert_drained()
 
 
+def test_rows_that_shared_a_run_are_retried_too(rig):
+    rig.worker(cache_ttl_s=60, max_attempts=1)
+    rig.worker("b=support.handlers:second", max_attempts=1)
+    job = rig.queue().submit_job(
+        ["raise", "raise", "stage: b=raise:", "stage: b=raise:"], then=["b"]
+    )
+    for _ in range(2):  # The second time, the cache answers for the last two.
+        assert (job.wait(60)["failed"], rig.figures().dead, rig.figures("b").dead) == (4, 2, 2)
+        assert job.retry() == 4
+
+
 def test_other_dead_letters_stay(rig):
     hand, job = Hand(rig.url), rig.queue().submit_job([1])
     rig.queue().submit_job([1])

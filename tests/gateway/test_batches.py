@@ -231,6 +231,13 @@ def test_a_batch_goes_on_with_no_gateway_and_no_input_file(shared, connect, star
     assert texts == ["GATE:ALONE", *(f"T{n}" for n in range(1, 40))]
 
 
+def test_a_batch_is_not_retried_as_a_job_since_its_files_are_final(shared, stock):
+    batch = ended(stock, create(stock, [chat("a", "raise")]))
+    job = json.loads(shared.cli("job", "list", "talk").stdout.splitlines()[-1])
+    assert "is a batch" in shared.cli("job", "retry", "talk", job["id"]).stderr
+    assert stock.batches.retrieve(batch.id) == batch
+
+
 def test_a_cancelled_batch_keeps_what_is_done(shared, stock):
     batch = create(stock, [chat("done", "a"), "bad", chat("held", "gate:c"), chat("later", "b")])
     until(lambda: counts(stock.batches.retrieve(batch.id)) == (4, 1, 1))
