@@ -32,6 +32,7 @@ from . import (
     structured,
     swapping,
     throughput,
+    usage,
 )
 from .harness import redis_server
 
@@ -58,6 +59,7 @@ BENCHMARKS = {
     "stalls": scale.stalls,
     "purge-stalls": operations.purge_stalls,
     "failures": failures.burst,
+    "usage": usage.many_tenants,
     "migration": migration.million_tasks,
     "estimates": operations.estimates,
     "large-stalls": payloads.large_stalls,

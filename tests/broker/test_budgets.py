@@ -10,14 +10,23 @@ from jitney.base.records import Charge, Ending
 from jitney.broker.consumer import steps
 from jitney.config import ConfigError, load_worker
 from support.hand import Hand
-from support.usage import usage_of
+from support.layout import script_clock
 
 BUDGET = {"tenant_device_budgets_s": {"a": 10}}
 EPOCH = date(1970, 1, 1)
 
 
-def today():
-    return datetime.now(UTC).date()
+@pytest.fixture(autouse=True)
+def set_day(monkeypatch):
+    """The scripts take it to be the 15th of March, 2080, until a test sets another day or time."""
+    with script_clock(monkeypatch) as set_to:
+
+        def set_day(text):
+            moment = datetime.fromisoformat(text if "T" in text else f"{text}T12:00")
+            set_to(moment.replace(tzinfo=UTC))
+
+        set_day("2080-03-15")
+        yield set_day
 
 
 def next_month(day):
@@ -52,7 +61,7 @@ def test_a_tenant_is_refused_once_its_device_time_is_used(rig, producer):
     assert (type(refused), refused.code) == (TaskRejected, "over_budget")
     assert str(refused) == (
         "the tenant has used its budget of 10 s of device time a month on the queue 'q'; "
-        f"the period ends at {next_month(today())}T00:00:00Z"
+        "the period ends at 2080-04-01T00:00:00Z"
     )
 
 
@@ -63,7 +72,7 @@ def test_tokens_of_prompts_and_outputs_both_count(rig, producer):
         assert not refusal(producer)
         hand.report(steps.finish(Ending(task, b"\x01", None, tokens) for task in hand.pull()))
     assert str(refusal(producer)).endswith(
-        f"20 tokens a day on the queue 'q'; the period ends at {today() + timedelta(1)}T00:00:00Z"
+        "20 tokens a day on the queue 'q'; the period ends at 2080-03-16T00:00:00Z"
     )
 
 
@@ -98,36 +107,62 @@ def test_a_resend_of_an_admitted_task_is_not_refused(rig):
     assert queue.submit("x", id="doc", tenant="a").status() == "waiting"
 
 
-@pytest.mark.parametrize("period", ["month", "day"])
-@pytest.mark.parametrize("days_ago", [1, "since the 1st", "since the last month"])
-def test_a_new_budget_counts_the_earlier_days_of_its_period(rig, producer, period, days_ago):
-    days = {"since the 1st": today().day - 1, "since the last month": today().day}.get(days_ago, 1)
+@pytest.mark.parametrize(
+    ("period", "spent_on", "is_counted"),
+    [
+        ("month", ["2080-03-01", "2080-03-30"], True),
+        ("month", ["2080-02-29", "2080-03-30"], False),
+        ("day", ["2080-03-31", "2080-03-31"], True),
+        ("day", ["2080-03-30", "2080-03-31"], False),
+    ],
+)
+def test_a_new_budget_counts_all_of_its_period(
+    rig, producer, set_day, period, spent_on, is_counted
+):
     hand = Hand(rig.url)
-    spend(hand, 6)
-    if days:
-        rig.inside().move_usage_back(days)
+    for day in spent_on:
+        set_day(day)
+        spend(hand, 3)
+    set_day("2080-03-31")
     hand = change_settings(rig, hand, **BUDGET, budget_period=period)
     assert not refusal(producer)
     spend(hand, 4)
-    is_in_period = days < (today().day if period == "month" else 1)
-    assert bool(refusal(producer)) == is_in_period
-    assert usage_of(rig.url)["a"].device_us == 10_000_000
+    assert bool(refusal(producer)) == is_counted
 
 
-def test_a_check_costs_two_commands_however_many_days_have_passed(rig, producer, inside):
-    def commands(tenant):
+def test_a_month_of_daily_use_adds_up_exactly(rig, producer, set_day):
+    hand, tokens = Hand(rig.url, tenant_token_budgets={"a": 58}), {"output_tokens": 2}
+    for day in [*range(1, 12), *range(13, 31)]:
+        set_day(f"2080-03-{day:02}")
+        producer.send(["x"], tenant="a")
+        hand.report(steps.finish(Ending(task, b"\x01", None, tokens) for task in hand.pull()))
+    assert refusal(producer)
+
+
+def test_a_tenant_stays_refused_to_the_last_minute_of_the_period(rig, producer, set_day):
+    spend(Hand(rig.url, **BUDGET), 10)
+    for moment in ("2080-03-16", "2080-03-31T23:59:00"):
+        set_day(moment)
+        assert refusal(producer)
+        assert refusal(producer)  # This time, the sum of the earlier days is known.
+    set_day("2080-04-01T00:00:01")
+    assert not refusal(producer)
+
+
+def test_a_check_costs_two_commands_however_many_days_have_passed(rig, producer, inside, set_day):
+    def commands():
         with inside.measure_work() as work:
-            refusal(producer, tenant)
+            refusal(producer)
         return work.commands
 
     hand = Hand(rig.url, tenant_device_budgets_s={"a": 10**6})
-    for _ in range(5):
+    for day in range(16, 22):
+        set_day(f"2080-03-{day}")
         spend(hand, 1)
-        inside.move_usage_back(1)
-    commands("a")
-    with_budget = commands("a")
+    commands()
+    with_budget = commands()
     change_settings(rig, hand)
-    assert with_budget - commands("a") == 2
+    assert with_budget - commands() == 2
 
 
 def test_names_that_are_refused_and_have_used_nothing_leave_nothing(rig, producer, inside):
@@ -153,21 +188,23 @@ def test_each_call_of_the_client_raises(rig, send):
     assert (raised.value.code, rig.counts().waiting) == ("over_budget", 0)
 
 
-def test_a_task_from_the_inbox_gets_the_refusal_as_its_result(rig):
+def test_a_task_from_the_inbox_gets_the_refusal_as_its_result(rig, set_day):
+    set_day(datetime.now(UTC).isoformat())  # The ids of a stream's entries are of the real time.
     hand = Hand(rig.url, **BUDGET)
     spend(hand, 10)
     rig.xadd(input="1", tenant="a")
     hand.admit_inbox()
     (result,) = rig.results(1)
     assert (result["status"], result["code"]) == ("rejected", "over_budget")
-    assert result["error"].endswith(f"{next_month(today())}T00:00:00Z")
+    assert result["error"].endswith("-01T00:00:00Z")
 
 
-def test_a_dead_letter_stays_until_its_tenant_has_a_budget_again(rig, producer):
-    hand = Hand(rig.url, max_attempts=1, **BUDGET)
+def test_a_dead_letter_stays_until_its_tenant_has_a_budget_again(rig, producer, set_day):
+    set_day(datetime.now(UTC).isoformat())  # The command runs in another process.
+    hand = Hand(rig.url, max_attempts=1)
     producer.send(["x"], tenant="a")
     hand.crash(*hand.pull())
-    spend(hand, 10)
+    change_settings(rig, hand, tenant_device_budgets_s={"a": 0})
     assert "has used its budget" in rig.cli("dead", "retry", "q").stderr
     assert rig.figures().dead == 1
 
@@ -183,7 +220,7 @@ def test_a_chain_ends_at_a_stage_whose_budget_is_used(rig, forward):
     assert raised.value.code == "over_budget"
 
 
-def test_a_jobs_rows_wait_for_the_budget_of_a_later_stage(rig, forward):
+def test_a_jobs_rows_wait_for_the_budget_of_a_later_stage(rig, forward, set_day):
     first, second = Hand(rig.url), Hand(rig.url, queue="second")
     costly = Hand(rig.url, queue="costly", **BUDGET)
     spend(costly, 10)
@@ -192,14 +229,16 @@ def test_a_jobs_rows_wait_for_the_budget_of_a_later_stage(rig, forward):
         serve_all(hand)
         forward(hand.queue)
     assert (costly.serve(), rig.figures("second").held) == ([], 100)
-    rig.inside("costly").pass_budget_period()
+    set_day("2080-04-01")
     forward("second")
     serve_all(costly)
     forward("costly")
     assert list(job.results()) == [*range(100)]
 
 
-def test_a_notice_waits_for_its_budget_and_holds_up_no_other_tenant(rig, producer, forward):
+def test_a_notice_waits_for_its_budget_and_holds_up_no_other_tenant(
+    rig, producer, forward, set_day
+):
     hand, notices = Hand(rig.url), Hand(rig.url, queue="notices", **BUDGET)
     spend(notices, 10)
     for tenant in "ab":
@@ -207,7 +246,7 @@ def test_a_notice_waits_for_its_budget_and_holds_up_no_other_tenant(rig, produce
     hand.serve()
     forward("q")
     assert [notice["tenant"] for notice in notices.serve()] == ["b"]
-    rig.inside("notices").pass_budget_period()
+    set_day("2080-04-01")
     forward("q")
     assert [notice["tenant"] for notice in notices.serve()] == ["a"]
 
@@ -226,15 +265,15 @@ def paused(rig):
 
 def test_a_running_job_pauses_and_says_until_when(rig, paused):
     _, job, served = paused
-    until = {"eta_s": None, "paused_until": f"{next_month(today())}T00:00:00Z"}
+    until = {"eta_s": None, "paused_until": "2080-04-01T00:00:00Z"}
     counts = {"total": 1000, "ok": 64, "failed": 0}
     assert job.status() == {"id": job.id, "state": "running", **counts, **until}
     assert served == [*range(64)]
 
 
-def test_a_paused_job_gives_an_autoscaler_no_reason_for_a_worker_until_the_period_ends(rig, paused):
+def test_a_paused_jobs_rows_count_as_delayed_until_the_period_ends(rig, paused, set_day):
     assert (rig.counts().waiting, rig.counts().delayed) == (0, 936)
-    rig.inside().pass_budget_period()
+    set_day("2080-04-01")
     assert (rig.counts().waiting, rig.counts().delayed) == (936, 0)
 
 
@@ -244,12 +283,12 @@ def test_a_paused_job_keeps_no_worker_busy(paused):
 
 
 @pytest.mark.parametrize("how", ["period ends", "raised", "removed", "daily"])
-def test_a_paused_job_goes_on_and_has_lost_nothing(rig, paused, how):
+def test_a_paused_job_goes_on_and_has_lost_nothing(rig, paused, set_day, how):
     hand, job, served = paused
     if how == "period ends":
-        rig.inside().pass_budget_period()
+        set_day("2080-04-01")
     elif how == "daily":
-        rig.inside().move_usage_back(1)
+        set_day("2080-03-16")
         hand = change_settings(rig, hand, **BUDGET, budget_period="day")
     else:
         budgets = {"a": 11} if how == "raised" else {}

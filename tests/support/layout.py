@@ -10,6 +10,7 @@ import hashlib
 import json
 import math
 import re
+import time
 from dataclasses import dataclass
 
 import msgspec
@@ -392,11 +393,6 @@ class Inside:
             self._redis.rename(self._key(f"usage:{day}"), self._key(f"usage:{day - days}"))
         self._redis.hincrby(self._key("state"), "first_usage_day", -days)
 
-    def pass_budget_period(self):
-        self.move_usage_back(31)
-        self._lower_scores("throttled", 31 * 86_400_000)
-        self._redis.hset(self._key("state"), "rows_paused_until", 1)
-
     def pass_time_for_deliveries(self, seconds):
         """Age the results that wait for other queues. The lease of a forwarder does not age."""
         for name in self._names_starting("outboxes"):
@@ -528,6 +524,31 @@ class Inside:
     def _lower_scores(self, name, amount):
         for member in self._redis.zrange(self._key(name), 0, -1):
             self._redis.zincrby(self._key(name), -amount, member)
+
+
+@contextlib.contextmanager
+def script_clock(monkeypatch):
+    """Gives a function that sets the clock of the scripts which this process calls to a later time.
+
+    Redis expires keys by its own clock, and the scripts of other processes go by that too.
+    """
+    source, reading = scripts._source, "time[1] * 1e6 + time[2]"
+    assert reading in source("lib/queue")
+
+    def forget_bundles():
+        scripts._bundle.cache_clear()
+        scripts._digest.cache_clear()
+
+    def set_to(moment):
+        ahead = f"{reading} + {round(moment.timestamp() - time.time())} * 1e6"
+        patch.setattr(scripts, "_source", lambda name: source(name).replace(reading, ahead))
+        forget_bundles()
+
+    try:
+        with monkeypatch.context() as patch:
+            yield set_to
+    finally:
+        forget_bundles()
 
 
 def uploaded_bytes(redis, tenant):

@@ -26,32 +26,39 @@ local function period_of(q)
   return q.month[1], q.month[2]
 end
 
--- The period's days before today on which the queue was used at all.
+-- The period's days before today on which the queue was used at all, the latest first.
 local function earlier_days(q)
   if not q.earlier_days then
     q.earlier_days = {}
-    for day = period_of(q), usage.today(q) - 1 do
+    for day = usage.today(q) - 1, period_of(q), -1 do
       q.earlier_days[#q.earlier_days + 1] = usage.has_day(q, day) and day or nil
     end
   end
   return q.earlier_days
 end
 
--- The tokens and the microseconds that a tenant has spent in the period before today.
+-- The tokens and the microseconds that a tenant has spent in the period before today, given today's record.
+-- Only a month has earlier days, so a kept sum always starts with the month of its record.
 local function spent_earlier(q, tenant, record)
-  local first, kept = period_of(q), usage.kept_with(record)
-  if first == usage.today(q) then
+  if period_of(q) == usage.today(q) then
     return 0, 0
-  elseif kept and kept[1] == first then
-    return kept[2], kept[3]
+  elseif usage.kept_with(record) then
+    return unpack(usage.kept_with(record))
   end
   local tokens, device_us = 0, 0
   for _, day in ipairs(earlier_days(q)) do
-    local more_tokens, more_us = usage.spent(usage.read(q, tenant, day))
-    tokens, device_us = tokens + more_tokens, device_us + more_us
+    local earlier = usage.read(q, tenant, day)
+    if earlier then
+      local more_tokens, more_us = usage.spent(earlier)
+      local kept = usage.kept_with(earlier)
+      tokens, device_us = tokens + more_tokens + (kept and kept[1] or 0), device_us + more_us + (kept and kept[2] or 0)
+      if kept then
+        break
+      end
+    end
   end
   if record or tokens + device_us > 0 then -- So a name that has used nothing leaves nothing behind.
-    usage.keep(q, tenant, { first, tokens, device_us })
+    usage.keep(q, tenant, { tokens, device_us })
   end
   return tokens, device_us
 end
