@@ -10,8 +10,10 @@ from jitney.base import codec
 from jitney.base.records import Ending, Failure, ModelState, Run
 from jitney.broker import estimates
 from jitney.broker.consumer import steps
+from jitney.broker.usage import Usage
 from support.hand import Hand, inputs
 from support.hand_clients import HandProducer
+from support.usage import usage_of
 from support.waiting import until
 
 FAILURE = Failure("error", "handler_error", "no")
@@ -562,3 +564,10 @@ def test_whatever_happens_each_task_ends_once_with_its_own_output(rig, producer,
         assert outcome in (2 * value, "error", "cancelled")
     assert Counter(producer.answered()) == Counter([*sent])
     assert rig.figures().cache_hits > 0
+
+
+def test_a_hit_counts_in_the_usage_as_cached_and_with_no_tokens(rig, hand, producer):
+    producer.send(["a", "a"], tenant="t")
+    hand.drain(usage={"prompt_tokens": 7})
+    producer.send(["a"], tenant="t")
+    assert usage_of(rig.url) == {"t": Usage(tasks=3, cached=2, prompt_tokens=7)}

@@ -109,3 +109,29 @@ def test_a_real_workers_time_goes_to_the_tenant_that_has_used_it(rig):
     quick, slow = until(lambda: (found := rows(rig)) and found[0]["device_s"] and found)
     assert [(row["tasks"], row["failed"]) for row in (quick, slow)] == [(2, 1), (1, 0)]
     assert slow["device_s"] >= 0.3
+
+
+def test_status_shows_the_budgets_in_force(rig):
+    Hand(rig.url, tenant_token_budgets={"a": 5 * 10**11}, tenant_device_budgets_s={"*": 0.5})
+    limits = json.loads(rig.cli("status", "q", "--json").stdout)["q"]["limits"]
+    shown = [limits[name] for name in ("tenant_token_budgets", "tenant_device_budgets_s")]
+    assert (shown, limits["budget_period"]) == ([{"a": 5 * 10**11}, {"*": 0.5}], "month")
+
+
+def test_map_records_the_refusal_of_each_row(rig):
+    rig.worker(tenant_device_budgets_s="a=0")
+    rig.await_heartbeat()
+    done = rig.cli("map", "q", "-", "--tenant", "a", "--format", "lines", stdin="x\ny\n")
+    assert [json.loads(line)["code"] for line in done.stdout.splitlines()] == ["over_budget"] * 2
+
+
+def test_a_real_job_pauses_and_ends_under_a_worker_with_a_higher_budget(rig):
+    worker = rig.worker(option="batch_s=0.02", tenant_device_budgets_s="a=0.05")
+    rig.await_heartbeat()
+    texts = [f"row {number}" for number in range(1500)]
+    job = rig.queue().submit_job(texts, tenant="a")
+    until(lambda: "paused_until" in job.status() and rig.is_idle())
+    worker.stop()
+    rig.worker(tenant_device_budgets_s="a=1000")
+    assert list(job.results()) == [text.upper() for text in texts]
+    assert rig.seen() == texts

@@ -24,6 +24,7 @@ from support.rig import SCRIPTED
 from support.storm_chains import Chains
 from support.storm_jobs import Jobs
 from support.storm_maps import CRASHES, FORFEITS, POISONS, RAISES, RETRIES, Maps
+from support.storm_usage import Accounts, hits_among
 from support.waiting import until
 
 FAULTS = int(os.environ.get("STORM_FAULTS", "13"))
@@ -45,6 +46,7 @@ class Storm:
         self.queue = rig.queue(url=self.proxy.url)
         self.maps = Maps(self.proxy.url)
         self.jobs, self.chains = Jobs(self.queue), Chains(rig, self.queue)
+        self.accounts = Accounts(rig.url)
         self.workers = [self.start() for _ in range(3)]
         self.paused = {}
         self.sent = 0
@@ -101,24 +103,24 @@ class Storm:
     def send(self, count, always_crash=False):
         texts = [f"t{self.sent + number}" for number in range(count)]
         self.sent += count
-        self.jobs.submit(
-            [f"j{text}" for text in texts[::4] + self.repeats()], self.rng, **self.lane()
-        )
+        rows = [f"j{text}" for text in texts[::4] + self.repeats()]
+        self.jobs.submit(rows, self.rng, **self.lane(rows))
         for is_async in (False, True):
             crashes = always_crash or len(self.maps.calls) % CRASH_EVERY == 0
             self.send_rows(texts[is_async::4], is_async, crashes)
         self.send_tasks(texts[2::4] + texts[3::4])
         self.send_tasks(self.repeats(), plain=0)
-        self.chains.submit(texts[::16], **self.lane())
+        self.chains.submit(texts[::16], **self.lane(texts[::16], is_chain=True))
 
     def repeats(self):
         """Some values are new, so that their tasks share a run, and the others may be cached."""
         values = [f"{REPEATED}{start + n}" for start in (0, self.sent) for n in range(10)]
         return self.rng.choices(values, k=100)
 
-    def lane(self):
+    def lane(self, texts, is_chain=False):
         priority = self.rng.choice(["high", "normal", "low"])
-        return {"tenant": self.rng.choice("abc"), "priority": priority}
+        tenant = self.accounts.tenant(self.rng.choice("abc"), texts, is_chain)
+        return {"tenant": tenant, "priority": priority}
 
     def send_rows(self, texts, is_async, crashes):
         poisons = [RAISES, RETRIES, CRASHES] if crashes else [RAISES, RETRIES]
@@ -126,11 +128,11 @@ class Storm:
             place = self.rng.choice([at for at, text in enumerate(texts) if ":" not in text])
             texts[place] = poison + texts[place]
         # With the small window, a call is still sending when faults strike.
-        self.maps.start(texts, is_async, window=self.rng.choice([96, 1024]), **self.lane())
+        self.maps.start(texts, is_async, window=self.rng.choice([96, 1024]), **self.lane(texts))
 
     def send_tasks(self, texts, plain=1 / 8):
         """That share of them goes by XADD, with its text as its id."""
-        options = {"reply_to": "audit", **self.lane()}
+        options = {"reply_to": "audit", **self.lane(texts)}
         plain, rest = texts[: int(plain * len(texts))], texts[int(plain * len(texts)) :]
         with self.rig.redis.pipeline(transaction=False) as pipeline:
             for text in [*plain, *plain[:10]]:
@@ -159,6 +161,7 @@ class Storm:
                 assert kind == "lost", (kind, task_id)
                 has_record = inside.task_expiry_s(task_id.encode()) == math.inf
                 assert task_id in in_inbox or has_record, task_id
+            self.accounts.lose_data()
             server.kill()
             shutil.rmtree(server.folder / "appendonlydir")
             server.start()
@@ -254,6 +257,8 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     assert storm.jobs.faults_met > 0, "no fault met a running job"
     assert storm.chains.faults() == []
     assert storm.chains.faults_met > 0, "no fault met a running chain"
+    assert storm.accounts.faults() == []
+    assert storm.accounts.cached() == hits_among(storm.handles, storm.jobs.texts)
     rig.assert_drained()
     # A map that cannot reach Redis leaves the results that it has read to expire.
     assert not rig.inside().never_expiring(rig.inside().stored_for_anyone())
@@ -267,6 +272,7 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     print(f"{storm.swaps} swaps; reloads {Counter(storm.reloads)}")
     print(f"{storm.jobs.rows_checked} rows of jobs checked; {storm.jobs.faults_met} faults mid-job")
     print(f"{storm.chains.checked} chains checked; {storm.chains.faults_met} faults mid-chain")
+    print(f"{storm.accounts.checked} tasks checked against their tenants' usage")
     poisoned = [text for call in maps.calls for text in call.texts if text.startswith(POISONS)]
     print(f"{runs_repeated} runs repeated; {Counter(text.split(':')[0] for text in poisoned)}")
     rows_forfeited = sum(one in FORFEITS for call in maps.calls for one in call.outcomes)
@@ -285,6 +291,9 @@ def test_every_accepted_task_and_row_has_exactly_one_correct_result(rig, storm):
     texts = next(iter(storm.jobs.texts.values()))
     texts[:2] = texts[1::-1]
     assert [text for _, text, _ in storm.jobs.faults()] == texts[:2]
+
+    storm.lane(["never sent"])
+    assert [sent - counted for _, sent, counted in storm.accounts.faults()] == [1]
 
     rig.inside("notices").double_first_task()
     assert [kind for kind, _ in storm.chains.faults()] == ["given twice"]

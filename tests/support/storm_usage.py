@@ -6,6 +6,8 @@ its rows to the new Redis, so the earlier names are only held to what they have 
 
 from collections import Counter
 
+from jitney.client.jobs.reading import JobResults
+
 from .storm_chains import LAST
 from .storm_maps import CRASHES, RAISES
 from .usage import usage_of
@@ -35,6 +37,9 @@ class Accounts:
         self.checked = sum(n for (_, _, kind), n in expected.items() if kind == "tasks")
         return self._excess() + [(k, n, found[k]) for k, n in expected.items() if found[k] < n]
 
+    def cached(self):
+        return sum(used.cached for used in usage_of(self._url).values())
+
     def _excess(self):
         expected = self._expected(since=0)
         return [(key, expected[key], n) for key, n in self._found().items() if n > expected[key]]
@@ -56,3 +61,10 @@ class Accounts:
                 counts[queue, tenant, "tasks"] = used.tasks
                 counts[queue, tenant, "failed"] = used.failed
         return counts
+
+
+def hits_among(tasks, jobs):
+    """How many of their results say that they are from the cache. No other inputs are repeated."""
+    pages = (page for job in jobs for page in JobResults(job._session, job.id, wait=True))
+    rows = sum("cached" in row.fields for page in pages for row in page)
+    return rows + sum(task.details["cached"] for task in tasks)
