@@ -113,7 +113,7 @@ def test_a_real_workers_time_goes_to_the_tenant_that_has_used_it(rig):
 
 def test_status_shows_the_budgets_in_force(rig):
     Hand(rig.url, tenant_token_budgets={"a": 5 * 10**11}, tenant_device_budgets_s={"*": 0.5})
-    limits = json.loads(rig.cli("status", "q", "--json").stdout)["q"]["limits"]
+    limits = json.loads(rig.cli("status", "q", "--json").stdout)["queues"]["q"]["limits"]
     shown = [limits[name] for name in ("tenant_token_budgets", "tenant_device_budgets_s")]
     assert (shown, limits["budget_period"]) == ([{"a": 5 * 10**11}, {"*": 0.5}], "month")
 
@@ -121,7 +121,7 @@ def test_status_shows_the_budgets_in_force(rig):
 def test_map_records_the_refusal_of_each_row(rig):
     rig.worker(tenant_device_budgets_s="a=0")
     rig.await_heartbeat()
-    done = rig.cli("map", "q", "-", "--tenant", "a", "--format", "lines", stdin="x\ny\n")
+    done = rig.cli("map", "q", "-", "--tenant", "a", stdin="1\n2\n")
     assert [json.loads(line)["code"] for line in done.stdout.splitlines()] == ["over_budget"] * 2
 
 
