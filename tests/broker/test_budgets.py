@@ -303,6 +303,16 @@ def test_a_job_stays_paused_if_a_change_leaves_its_budget_used(rig, paused):
     assert (serve_all(hand), "paused_until" in job.status()) == ([], True)
 
 
+def test_a_job_that_is_retried_over_a_budget_pauses(rig, set_day):
+    hand = Hand(rig.url, max_attempts=1, **BUDGET)
+    job = rig.queue().submit_job(["x"], tenant="a")
+    hand.crash(*hand.pull())
+    spend(hand, 10)
+    assert (job.retry(), serve_all(hand), "paused_until" in job.status()) == (1, [], True)
+    set_day("2080-04-01")
+    assert serve_all(hand) == list(job.results()) == ["x"]
+
+
 def test_a_paused_job_that_is_deleted_leaves_nothing(rig, paused):
     paused[1].delete()
     rig.assert_drained()
