@@ -10,10 +10,12 @@ from . import (
     cache,
     distance,
     events,
+    failures,
     fairness,
     footprint,
     gateway,
     generation,
+    generation_shares,
     jobs,
     migration,
     neighbours,
@@ -30,6 +32,7 @@ from . import (
     structured,
     swapping,
     throughput,
+    usage,
 )
 from .harness import redis_server
 
@@ -55,6 +58,8 @@ BENCHMARKS = {
     "backlogs": scale.backlogs,
     "stalls": scale.stalls,
     "purge-stalls": operations.purge_stalls,
+    "failures": failures.burst,
+    "usage": usage.many_tenants,
     "migration": migration.million_tasks,
     "estimates": operations.estimates,
     "large-stalls": payloads.large_stalls,
@@ -81,6 +86,8 @@ BENCHMARKS = {
     "rerank": rerank.reranking,
     "generate": generation.mixed,
     "prefix": generation.shared_prefix,
+    "generate-urgent": generation_shares.urgent_requests,
+    "generate-tenants": generation_shares.long_and_short_requests,
     "structured": structured.cost_per_token,
     "perplexity": perplexity.in_int8,
 }

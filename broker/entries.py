@@ -38,6 +38,7 @@ class Route(msgspec.Struct, frozen=True, omit_defaults=True):
     origin: Origin | None = None
     stage: int = 0
     celery: bool = False
+    retry_of: str = ""
     job_ended: bool = False
     """Only in an outbox: the message is the notice of a job."""
     of_job: bool = False
@@ -148,7 +149,7 @@ def digests_of(inputs: Iterable[bytes]) -> bytes:
 
 
 def reply_names(own: str, options: Options) -> bytes:
-    return as_bytes(f"{own} {options.reply_to}".strip())
+    return as_bytes(f"{own} {options.reply_to}".strip(" "))
 
 
 def split(inputs: Sequence[bytes]) -> Iterator[Sequence[bytes]]:

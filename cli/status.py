@@ -22,7 +22,7 @@ from ..broker.figures import Figures, ReloadProgress
 from ..broker.limits import Limits
 from ..broker.redis.calls import command
 from ..broker.redis.connection import Connection
-from ..broker.redis.errors import RedisNotReady
+from ..broker.redis.errors import NewerLayout, OlderLayout, RedisNotReady, ScriptFailed
 from ..broker.tenants import Tenant
 from ..config import ClientSettings, load_client
 from .arguments import RedisUrl, queue_name
@@ -40,6 +40,8 @@ class Seen(NamedTuple):
 
     states: dict[str, State]
     missing: list[str]
+    errors: list[str]
+    """Why each of the queues that have no state here cannot be read."""
 
 
 @app.command()
@@ -60,7 +62,7 @@ def status(
                 if isinstance(seen, str):
                     live.update(Text(seen), refresh=True)
                 else:
-                    above = map(Text, warnings(seen.missing))
+                    above = map(Text, warnings(seen.missing, seen.errors))
                     live.update(Group(*above, render(*seen)), refresh=True)
         return
     warned: list[str] = []
@@ -73,10 +75,12 @@ def status(
                 typer.echo(json.dumps({"queues": seen.states}))
             else:
                 console.print(render(*seen))
-            lines = warnings(seen.missing)
+            lines = warnings(seen.missing, seen.errors)
             if lines and lines != warned:
                 typer.echo("\n".join(lines), err=True)
             warned = lines
+            if seen.errors and not watch:
+                raise typer.Exit(1)
 
 
 def _once(settings: ClientSettings, named: list[str]) -> Seen:
@@ -88,10 +92,14 @@ def _once(settings: ClientSettings, named: list[str]) -> Seen:
 
 
 def _states(settings: ClientSettings, queues: list[str], patient: bool = False) -> Seen:
-    seen = Seen({}, [])
+    seen = Seen({}, [], [])
     for queue in queues:
         with closing(QueueAdmin(settings, queue, patient)) as admin:
-            figures = admin.figures()
+            try:
+                figures = admin.figures()
+            except (OlderLayout, NewerLayout, ScriptFailed) as error:
+                seen.errors.append(str(error))
+                continue
             seen.states[queue] = _state(admin, figures)
         if not figures.exists:
             seen.missing.append(queue)
@@ -125,6 +133,9 @@ def _state(admin: QueueAdmin, figures: Figures) -> State:
         "latency": {one.name: _latency(one.latency) for one in workers if one.latency},
         "arrivals_per_s": _rounded(figures.arrivals_per_s),
         "done_per_s": _rounded(figures.done_per_s),
+        "failed_per_s": _rounded(figures.failed_per_s),
+        "dead_bytes": figures.dead_letters.bytes,
+        "dead_dropped": figures.dead_letters.dropped,
         "drain_s": _rounded(figures.drain_s),
     }
 
@@ -189,6 +200,7 @@ def _limits(admin: QueueAdmin, limits: Limits) -> dict[str, Any]:
         "max_attempts": limits.max_attempts,
         "result_ttl_s": limits.result_ttl_ms / 1000,
         "dead_ttl_s": limits.dead_ttl_ms / 1000,
+        "max_dead_bytes": limits.max_dead_bytes,
         "rate_limit": limits.rate_limit or None,
         "budget_period": limits.budget_period,
         **{name: {_text(tenant): n for tenant, n in table.items()} for name, table in tables},

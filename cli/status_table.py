@@ -17,20 +17,21 @@ SHARES = {"device_share": "the device", "failure_share": "the failures"}
 _MAX_TABLE_ENTRIES = 10
 
 
-def render(states: Mapping[str, State], missing: list[str]) -> RenderableType:
+def render(states: Mapping[str, State], missing: list[str], errors: list[str]) -> RenderableType:
     """Every cell is a Text, so that no name is taken for markup."""
-    if not states:
+    if not (states or errors):
         return Text("No queues yet.")
     shown = {name: state for name, state in states.items() if name not in missing}
     parts: list[RenderableType] = [_summary(shown)] if shown else []
     for name, state in shown.items():
-        parts += Text(f"\n{printable(name)}", style="bold"), _details(state)
+        parts += Text(f"\n{printable(name)}", style="bold"), _details(name, state)
     return Group(*parts)
 
 
-def warnings(missing: list[str]) -> list[str]:
+def warnings(missing: list[str], errors: list[str]) -> list[str]:
     lines = [f"no queue named {name!r} exists; `jitney status` lists them" for name in missing]
-    return [f"warning: {printable(line)}" for line in lines]
+    lines = [f"warning: {line}" for line in lines] + [f"error: {error}" for error in errors]
+    return list(map(printable, lines))
 
 
 def _summary(states: Mapping[str, State]) -> Table:
@@ -64,7 +65,7 @@ def _condition(state: State) -> str:
     return "unloaded" if state["unloaded"] else "loading" if state["loading"] else "no instance"
 
 
-def _details(state: State) -> Table:
+def _details(name: str, state: State) -> Table:
     loading = [f"{state['loading']} loading"] if state["loading"] else []
     unloaded = sum(worker["unloaded"] for worker in state["workers"])
     loading += [f"{unloaded} unloaded"] if unloaded else []
@@ -72,6 +73,7 @@ def _details(state: State) -> Table:
     sections = {
         "pace": [_pace(state)],
         "cache": list(_cache(state["cache"])),
+        "failures": list(_failures(name, state)),
         "tenants": [*_tenants(state["tenants"]), *delayed],
         "latency": [_latency(*worker) for worker in state["latency"].items()],
         "workers": list(map(_worker, state["workers"])),
@@ -106,6 +108,15 @@ def _cache(cache: State | None) -> Iterator[str]:
             f"{cache['hits']:,} hits, {cache['sharing']:,} waiting for an equal task, "
             f"{used} of {most} MiB, kept for {_duration(cache['ttl_s'])}"
         )
+
+
+def _failures(name: str, state: State) -> Iterator[str]:
+    if state["failed_per_s"]:
+        yield f"{_number(state['failed_per_s'])}/s fail"
+    if state["dead"]:
+        yield f"`jitney dead summary {name}` says whose and why"
+    if state["dead_dropped"]:
+        yield f"{state['dead_dropped']:,} dead letters have been dropped for lack of room"
 
 
 def _tenants(tenants: Mapping[str, State]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ..config import ClientSettings
 from .drivers.loops import LoopDriver
 from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
+from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
 from .session import Session
@@ -71,6 +72,9 @@ class AsyncJob(JobHandle):
     async def cancel(self) -> bool:
         info = await self._jobs.cancel(self.id)
         return info.status["state"] == "cancelled"
+
+    async def retry(self) -> int:
+        return await retrying.retry(self.session, self.id)
 
     async def delete(self) -> None:
         await self._jobs.delete(self.id)

@@ -12,6 +12,7 @@ from ..broker.jobs import JobStatus
 from .drivers import block
 from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import JobHandle, TaskHandle, all_admitted
+from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
 from .session import Session
@@ -82,6 +83,10 @@ class Job(JobHandle):
     def cancel(self) -> bool:
         """Cancel the rows that have not ended. Returns False if the job was done already."""
         return block(self._jobs.cancel(self.id)).status["state"] == "cancelled"
+
+    def retry(self) -> int:
+        """Run the failed rows of a job that is done again, in their places. Returns how many."""
+        return block(retrying.retry(self.session, self.id))
 
     def delete(self) -> None:
         """Cancel it, and free its results. Nothing happens if it is gone already."""

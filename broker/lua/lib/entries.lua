@@ -6,7 +6,7 @@
 --
 -- A range has `first`, `count` and `state`. Until it ends it also has:
 --   from, ticket, stored   the offset with which its inputs begin, the ticket of that offset, and
---                          the id of those inputs in the stream;
+--                          the id of those inputs in the stream. Once forwarded, only a job's rows have inputs;
 --   since                  the time from which it may start;
 --   attempts, suspicion    the attempts spent, and 1 or 2 if it was near so many crashes;
 --   worker, purged         who holds it, and whether it ends as cancelled if it is handed back;
@@ -61,10 +61,12 @@ function entries.encode(entry)
   })
 end
 
+-- An entry costs by its ranges, of which retries make one for each task. So each four count as an entry.
 function entries.load(q, name)
   if q.entries[name] == nil then
     local record = call('GET', entries.key(q, name))
-    q.entries[name], q.entries_read = record and entries.decode(q, name, record), q.entries_read + 1
+    local entry = record and entries.decode(q, name, record)
+    q.entries[name], q.entries_read = entry, q.entries_read + (entry and math.ceil(#entry.ranges / 4) or 1)
   end
   return q.entries[name] or nil
 end
