@@ -165,7 +165,7 @@ def _pages(steps: Iterable[Step]) -> Iterator[list[Step]]:
     tasks = weight = 0
     for step in steps:
         page.append(step)
-        if step.args["first"]:
+        if step.args.get("first"):  # A charge names no tasks.
             split.add(step.args["entry"])
         tasks, weight = tasks + step.args["count"], weight + step.weight
         if (
