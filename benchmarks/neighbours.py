@@ -67,7 +67,7 @@ def bad_neighbours(url: str, workers: int) -> Iterator[Row]:
         yield _estimate_row(what, *estimated)
 
 
-def weights(url: str) -> Iterator[Row]:
+def weights(url: str, workers: int) -> Iterator[Row]:
     """The costs are random: exponential for each run of a batch's worth of inputs."""
     draw = random.Random(0)
 
@@ -76,9 +76,9 @@ def weights(url: str) -> Iterator[Row]:
         return [one for _ in range(runs) for one in [(draw.expovariate(1 / mean_ms), "")] * _BATCH]
 
     flags = ("--tenant-weights", '{"three": 3}')
-    for workers, (three_ms, one_ms) in itertools.product(_FLEETS, [(0.5, 5), (5, 0.5)]):
+    for three_ms, one_ms in (0.5, 5), (5, 0.5):
         seconds = 1.5 * workers * (_WARM_S + _MEASURED_S)
-        with _served(url, f"q{workers}-{three_ms}", workers, *_DEVICE, *flags) as queue:
+        with _served(url, f"q{three_ms}", workers, *_DEVICE, *flags) as queue:
             one = queue.submit_many(inputs(one_ms, seconds / 2), tenant="one")
             three = queue.submit_many(inputs(three_ms, seconds), tenant="three")
             began, estimated = _measure(three, len(three) * 0.75 * workers / seconds)

@@ -16,8 +16,9 @@ local PRIORITIES = { [0] = 'high', 'normal', 'low' }
 local KEPT_MS = 120000
 -- Each failure is a strike. Strikes also halve with every so many tasks that succeed.
 local MAX_STRIKES, HALF_LIFE_TASKS = 4, 128
--- What is left of the weight of the older measurements of a cost, with each new one.
-local COST_KEPT = 0.9
+-- What each new measurement leaves of the older ones' weight in a tenant's cost, and how far it moves the
+-- cost of the queue's tasks in general.
+local COST_KEPT, QUEUE_GAIN = 0.97, 0.1
 local FIRST_COST, LEAST_COST = 1e-3, 1e-7
 
 local function fading(q, account)
@@ -96,7 +97,7 @@ function accounts.charge(q, name, charge, clock)
   if charge.size > 0 then
     own.size = (own.size or 0) * COST_KEPT + charge.size
     own.cost = blend(own.cost, charge.seconds / charge.size, charge.size / own.size)
-    q.cost = blend(q.cost, charge.seconds / charge.size, 1 - COST_KEPT)
+    q.cost = blend(q.cost, charge.seconds / charge.size, QUEUE_GAIN)
     queue.set(q, 'cost', q.cost)
   end
   local strikes = account.strikes * 0.5 ^ (math.max(0, charge.tasks - charge.failures) / HALF_LIFE_TASKS)
