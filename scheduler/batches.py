@@ -106,7 +106,7 @@ class BatchScheduler(Scheduler):
 
     def latency(self, now: float) -> LatencyReport | None:
         target = self._chooser.latency
-        return target and target.report(self._policy.max_size, now)
+        return target.report(self._policy.max_size, now) if target else None
 
     def finish(self, instance: str, keys: Collection[int], now: float) -> list[HeldTask]:
         known = self._instances[instance]
