@@ -27,7 +27,6 @@ _DEVICE = ("benchmarks.neighbours:device", "--max-batch-size", str(_BATCH))
 _TASKS_PER_S = 1000 * _BATCH / (_OVERHEAD_MS + _BATCH * _TASK_MS)
 _WARM_S, _MEASURED_S, _MAX_ERROR = 1.5, 10, 0.3
 _TARGET_MS, _JOB_BATCH, _FULL_BATCH_MS = 150, 32, 800
-_CORES = os.cpu_count() or 1
 _FLEETS = {1: "one worker", 3: "three workers"}
 
 
@@ -97,13 +96,13 @@ def latency_target(url: str) -> Iterator[Row]:
 
 
 def latency_target_of_embed(url: str) -> Iterator[Row]:
-    """The workers divide the cores, so three need at least three."""
+    """Each instance has one thread, and needs a core for it."""
     prose = sentences(2000)
     texts = [" ".join(prose[first : first + 10]) for first in range(len(prose) - 10)]
     flags = ("embed", "--model", EMBEDDING_MODEL, "--instances", "cpu")
     flags += ("--option", "long_text=truncate")
     for workers, fleet in _FLEETS.items():
-        if workers <= _CORES:
+        if workers <= (os.cpu_count() or 1):
             what = f"`embed` with long texts, {fleet}"
             yield from _beside_a_job(url, workers, what, flags, texts * workers, "a short query")
 
@@ -115,9 +114,7 @@ def _beside_a_job(
     name, target = f"q{workers}", ("--latency-target-ms", str(_TARGET_MS))
     target += ("--max-batch-size", str(_JOB_BATCH))
     with (
-        _served(
-            url, name, workers, *flags, *target, OMP_NUM_THREADS=str(max(1, _CORES // workers))
-        ) as queue,
+        _served(url, name, workers, *flags, *target, OMP_NUM_THREADS="1") as queue,
         closing(QueueAdmin(url, name)) as admin,
         ThreadPoolExecutor(1) as pool,
     ):

@@ -136,8 +136,10 @@ def estimate(outlook: Outlook) -> Estimate:
     rate *= 1 - _share_passing(outlook)
     tokens = None if is_pulled else outlook.tokens
     own_s = 0 if is_pulled else _wait_for_own_tokens(place)
-    # The running batches are half done, on average, and the task's batch mates start with it.
-    more_s = outlook.running_s / 2 - place.own.size % place.turn_size * place.own.cost
+    # The running batches are half done, on average. The task's batch mates start with it, but a
+    # latency target may keep batches far below a turn, and the running ones then show that.
+    mates_s = min(place.own.size % place.turn_size * place.own.cost, outlook.running_s)
+    more_s = outlook.running_s / 2 - mates_s
     wait_s = math.inf
     # What limited tenants start depends on the wait, and the wait on what they start.
     for _ in range(_ROUNDS):
