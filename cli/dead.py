@@ -155,7 +155,7 @@ def _selected(
     age_s = None if since is None else _seconds(since)
     with closing(QueueAdmin(redis_url, queue)) as admin:
         figures = admin.figures()
-        for line in warnings([] if figures.exists else [queue]):
+        for line in warnings([] if figures.exists else [queue], []):
             typer.echo(line, err=True)
         start = 0 if age_s is None else max(0, figures.now - age_s)
         heads: Iterable[Head] = admin.dead.heads(
