@@ -6,10 +6,19 @@ object that leaves out the defaults.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import GenericAlias
-from typing import Annotated, Any, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypedDict,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import msgspec
 
@@ -199,13 +208,13 @@ class Options(msgspec.Struct, frozen=True, cache_hash=True):
 class JobOptions(TypedDict, total=False):
     """The keywords of `submit_job`, for type checkers."""
 
-    priority: str | None
+    priority: Literal["high", "normal", "low"] | None
     tenant: str | None
     size: int | None
     batch_key: str | None
     result_ttl: float | None
     traceparent: str | None
-    then: Sequence[str] | None
+    then: list[str] | tuple[str, ...] | None
     notify: str | None
 
 

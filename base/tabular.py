@@ -1,4 +1,4 @@
-"""What NumPy, pandas, Arrow and SciPy hold, as rows and plain values. None is imported here."""
+"""What NumPy, pandas, polars, Arrow and SciPy hold, as plain values. None is imported here."""
 
 import sys
 from collections.abc import Sequence
@@ -21,6 +21,10 @@ def rows(value: Any) -> Sequence[Any] | None:
         return [dict(zip(names, row, strict=True)) for row in value.to_numpy(object).tolist()]
     if pandas and isinstance(value, (pandas.Series, pandas.Index, _extension_array(pandas))):
         return list(value.tolist())
+    if (polars := sys.modules.get("polars")) and isinstance(
+        value, polars.Series | polars.DataFrame
+    ):
+        return list(value.to_list() if isinstance(value, polars.Series) else value.to_dicts())
     if sparse and sparse.issparse(value):
         return list(value.toarray())
     return None

@@ -169,12 +169,12 @@ def cancel(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
 def retry(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
     """Run the failed rows of a job that is done again, in their places."""
     with closing(Session(queue, redis_url)) as session:
-        failed = Jobs(session).info(job).status["failed"]
+        failed = block(Jobs(session).info(job)).status["failed"]
         count = block(retrying.retry(session, job))
         typer.echo(f"Retrying {count:,} of {failed:,} failed rows.")
         if count < failed:
             warn("the job has no input for the others, as when a row could not be read")
-        if count and (why := session.why_no_result()):
+        if count and (why := block(session.why_no_result())):
             warn(f"the job waits{why}")
 
 

@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from contextlib import closing
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Generic, Literal, Self, Unpack, overload
 
+from ..base.errors import JitneyError
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
 from ..config import ClientSettings
 from .drivers.loops import LoopDriver
 from .encoding import check_inputs, encode_id, options_or_refusal
-from .handles import JobHandle, TaskHandle, all_admitted
+from .handles import In, JobHandle, Out, T, TaskHandle, all_admitted
 from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
@@ -21,17 +22,18 @@ from .streaming import ChunkReader
 from .tracked import TrackedTask
 from .window import Window
 
-Inputs = Iterable[object] | AsyncIterable[object]
+Inputs = Iterable[T] | AsyncIterable[T]
 
 
-class AsyncTask(TaskHandle):
+class AsyncTask(TaskHandle, Generic[Out]):
     """One submitted task. Its methods are those of `Task`, to be awaited."""
 
     __slots__ = ()
 
-    async def result(self, timeout: float | None = None) -> Any:
+    async def result(self, timeout: float | None = None) -> Out:
         await self.session.wait(self.tracked, timeout)
-        return self.tracked.output()
+        output: Out = self.tracked.output(self.session.convert)
+        return output
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
@@ -52,7 +54,7 @@ class AsyncTask(TaskHandle):
         return await self.session.forget(self.tracked)
 
 
-class AsyncJob(JobHandle):
+class AsyncJob(JobHandle, Generic[Out]):
     """One submitted job. Its methods are those of `Job`, for `await` and `async for`."""
 
     async def status(self) -> JobStatus:
@@ -61,12 +63,22 @@ class AsyncJob(JobHandle):
     async def wait(self, timeout: float | None = None) -> JobStatus:
         return await wait_for_end(self.session, self.id, timeout)
 
+    @overload
+    def results(
+        self, return_exceptions: Literal[False] = False, timeout: float | None = None
+    ) -> AsyncGenerator[Out, None]: ...
+
+    @overload
+    def results(
+        self, return_exceptions: bool, timeout: float | None = None
+    ) -> AsyncGenerator[Out | JitneyError, None]: ...
+
     async def results(
         self, return_exceptions: bool = False, timeout: float | None = None
     ) -> AsyncGenerator[Any, None]:
         reading = JobResults(self.session, self.id, timeout=timeout)
         while reading.has_more:
-            for output in outputs(await reading.fetch(), return_exceptions):
+            for output in outputs(await reading.fetch(), return_exceptions, self.session.convert):
                 yield output
 
     async def cancel(self) -> bool:
@@ -80,25 +92,51 @@ class AsyncJob(JobHandle):
         await self._jobs.delete(self.id)
 
 
-class AsyncQueue:
+class AsyncQueue(Generic[In, Out]):
     """A producer for one queue, with the methods of `Queue`. Many event loops may share one."""
 
-    def __init__(self, name: str, url: str | ClientSettings | None = None) -> None:
-        self.session = Session(name, url, logs=True, new_driver=LoopDriver)
+    def __init__(
+        self, name: str, url: str | ClientSettings | None = None, *, output: type[Out] | None = None
+    ) -> None:
+        self.session = Session(name, url, logs=True, new_driver=LoopDriver, output=output)
 
-    async def submit(self, input: object, **options: Unpack[TaskOptions]) -> AsyncTask:
+    async def submit(self, input: In, **options: Unpack[TaskOptions]) -> AsyncTask[Out]:
         return AsyncTask(self.session, await self.session.submit(input, options))
 
-    async def submit_many(self, inputs: Inputs, **options: Unpack[BulkOptions]) -> list[AsyncTask]:
+    async def submit_many(
+        self, inputs: Inputs[In], **options: Unpack[BulkOptions]
+    ) -> list[AsyncTask[Out]]:
         check_inputs(inputs)
         checked = options_or_refusal(options)
         values = [value async for value in _each(inputs)]
         outcomes = await self.session.submit_all(values, checked)
         return all_admitted(outcomes, partial(AsyncTask, self.session))
 
+    @overload
     def map(
         self,
-        inputs: Inputs,
+        inputs: Inputs[In],
+        window: int = 1024,
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[BulkOptions],
+    ) -> AsyncGenerator[Out, None]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Inputs[In],
+        window: int = 1024,
+        *,
+        return_exceptions: bool,
+        timeout: float | None = None,
+        **options: Unpack[BulkOptions],
+    ) -> AsyncGenerator[Out | JitneyError, None]: ...
+
+    def map(
+        self,
+        inputs: Inputs[In],
         window: int = 1024,
         *,
         return_exceptions: bool = False,
@@ -125,7 +163,7 @@ class AsyncQueue:
         finally:
             await window.close()
 
-    async def submit_job(self, inputs: Inputs, **options: Unpack[JobOptions]) -> AsyncJob:
+    async def submit_job(self, inputs: Inputs[In], **options: Unpack[JobOptions]) -> AsyncJob[Out]:
         check_inputs(inputs)
         upload = Upload(self.session, options)
         async for value in _each(inputs):
@@ -133,10 +171,10 @@ class AsyncQueue:
                 await upload.send()
         return self.job(await upload.finish())
 
-    def job(self, job_id: str) -> AsyncJob:
+    def job(self, job_id: str) -> AsyncJob[Out]:
         return AsyncJob(self.session, job_id)
 
-    def task(self, task_id: str) -> AsyncTask:
+    def task(self, task_id: str) -> AsyncTask[Out]:
         return AsyncTask(self.session, TrackedTask(encode_id(task_id)))
 
     async def close(self) -> None:
@@ -151,7 +189,7 @@ class AsyncQueue:
         await self.close()
 
 
-async def _each(inputs: Inputs) -> AsyncIterator[object]:
+async def _each(inputs: Inputs[object]) -> AsyncIterator[object]:
     if isinstance(inputs, AsyncIterable):
         async for value in inputs:
             yield value

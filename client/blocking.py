@@ -4,14 +4,15 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Generic, Literal, Self, Unpack, overload
 
+from ..base.errors import JitneyError
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
 from .drivers import block
 from .encoding import check_inputs, encode_id, options_or_refusal
-from .handles import JobHandle, TaskHandle, all_admitted
+from .handles import In, JobHandle, Out, TaskHandle, all_admitted
 from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
@@ -21,16 +22,17 @@ from .tracked import TrackedTask
 from .window import Window
 
 
-class Task(TaskHandle):
+class Task(TaskHandle, Generic[Out]):
     """One submitted task."""
 
     __slots__ = ()
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> Out:
         """Wait for the output, or raise the task's error. After TimeoutError the task goes on."""
         if not self.tracked.result:
             block(self.session.wait(self.tracked, timeout))
-        return self.tracked.output()
+        output: Out = self.tracked.output(self.session.convert)
+        return output
 
     def stream(self, timeout: float | None = None) -> Generator[Any, None, None]:
         """Yield the task's chunks, from the first, and raise its error if it ends in one.
@@ -59,7 +61,7 @@ class Task(TaskHandle):
         return block(self.session.forget(self.tracked))
 
 
-class Job(JobHandle):
+class Job(JobHandle, Generic[Out]):
     """Many inputs that Redis keeps, with their results, so that no client has to stay."""
 
     def status(self) -> JobStatus:
@@ -70,6 +72,16 @@ class Job(JobHandle):
         """Wait until it is done or cancelled. After TimeoutError the job goes on."""
         return block(wait_for_end(self.session, self.id, timeout))
 
+    @overload
+    def results(
+        self, return_exceptions: Literal[False] = False, timeout: float | None = None
+    ) -> Generator[Out, None, None]: ...
+
+    @overload
+    def results(
+        self, return_exceptions: bool, timeout: float | None = None
+    ) -> Generator[Out | JitneyError, None, None]: ...
+
     def results(
         self, return_exceptions: bool = False, timeout: float | None = None
     ) -> Generator[Any, None, None]:
@@ -78,7 +90,7 @@ class Job(JobHandle):
         `timeout` is the longest wait for the next output. After TimeoutError the job goes on.
         """
         for results in JobResults(self.session, self.id, timeout=timeout):
-            yield from outputs(results, return_exceptions)
+            yield from outputs(results, return_exceptions, self.session.convert)
 
     def cancel(self) -> bool:
         """Cancel the rows that have not ended. Returns False if the job was done already."""
@@ -93,26 +105,51 @@ class Job(JobHandle):
         block(self._jobs.delete(self.id))
 
 
-class Queue:
+class Queue(Generic[In, Out]):
     """A producer for one queue. It is thread-safe, survives fork, and connects on first use."""
 
-    def __init__(self, name: str, url: str | None = None) -> None:
-        self.session = Session(name, url, logs=True)
+    def __init__(
+        self, name: str, url: str | None = None, *, output: type[Out] | None = None
+    ) -> None:
+        """With `output`, each output is validated as that type, as a handler's input is."""
+        self.session = Session(name, url, logs=True, output=output)
 
-    def submit(self, input: object, **options: Unpack[TaskOptions]) -> Task:
+    def submit(self, input: In, **options: Unpack[TaskOptions]) -> Task[Out]:
         """Send one task, and return once Redis has it."""
         return Task(self.session, block(self.session.submit(input, options)))
 
-    def submit_many(self, inputs: Iterable[object], **options: Unpack[BulkOptions]) -> list[Task]:
+    def submit_many(self, inputs: Iterable[In], **options: Unpack[BulkOptions]) -> list[Task[Out]]:
         """Send many tasks together. A TaskRejected tells which were admitted all the same."""
         check_inputs(inputs)
         checked = options_or_refusal(options)
         outcomes = block(self.session.submit_all(list(inputs), checked))
         return all_admitted(outcomes, partial(Task, self.session))
 
+    @overload
     def map(
         self,
-        inputs: Iterable[object],
+        inputs: Iterable[In],
+        window: int = 1024,
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[BulkOptions],
+    ) -> Generator[Out, None, None]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[In],
+        window: int = 1024,
+        *,
+        return_exceptions: bool,
+        timeout: float | None = None,
+        **options: Unpack[BulkOptions],
+    ) -> Generator[Out | JitneyError, None, None]: ...
+
+    def map(
+        self,
+        inputs: Iterable[In],
         window: int = 1024,
         *,
         return_exceptions: bool = False,
@@ -142,7 +179,7 @@ class Queue:
         finally:
             block(window.close())
 
-    def submit_job(self, inputs: Iterable[object], **options: Unpack[JobOptions]) -> Job:
+    def submit_job(self, inputs: Iterable[In], **options: Unpack[JobOptions]) -> Job[Out]:
         """Hand over all the inputs, and return once Redis has them. Priority is low by default."""
         check_inputs(inputs)
         upload = Upload(self.session, options)
@@ -151,11 +188,11 @@ class Queue:
                 block(upload.send())
         return self.job(block(upload.finish()))
 
-    def job(self, job_id: str) -> Job:
+    def job(self, job_id: str) -> Job[Out]:
         """A handle on a job that anyone submitted. An unknown id raises when it is used."""
         return Job(self.session, job_id)
 
-    def task(self, task_id: str) -> Task:
+    def task(self, task_id: str) -> Task[Out]:
         """A handle on a task that anyone submitted. An unknown id raises when it is used."""
         return Task(self.session, TrackedTask(encode_id(task_id)))
 

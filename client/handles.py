@@ -1,7 +1,9 @@
 """The bases of the blocking and the asynchronous handles. Nothing here waits or does I/O."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
+
+from typing_extensions import TypeVar
 
 from ..base.errors import TaskRejected
 from .jobs.control import Jobs
@@ -9,6 +11,8 @@ from .session import Session
 from .tracked import TrackedTask
 
 T = TypeVar("T")
+In = TypeVar("In", contravariant=True, default=Any)
+Out = TypeVar("Out", covariant=True, default=Any)
 
 
 class TaskHandle:

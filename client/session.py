@@ -9,6 +9,7 @@ from functools import partial
 
 from ..base.errors import BrokerUnavailable, TaskRejected
 from ..base.options import Options
+from ..base.values.converters import converter_of
 from ..broker import entries, estimates, inbox, producer
 from ..broker.entries import NewTask
 from ..broker.keys import Keys
@@ -42,7 +43,10 @@ class Session:
         where: ClientSettings | str | None,
         logs: bool = False,
         new_driver: Callable[[str, str], Driver] = ThreadDriver,
+        output: object = None,
     ) -> None:
+        self.convert = None if output is None else converter_of(output, "output")
+        """Makes each output of the type that the caller has named."""
         self._logs, self._new_driver = logs, new_driver
         try:
             self.keys = Keys(queue)

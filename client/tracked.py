@@ -6,6 +6,7 @@ from typing import Any
 
 from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled, TaskExpired, TaskFailed
+from ..base.values.converters import Converter
 from ..broker.results import Result, rejection
 
 _DETAILS: dict[str, Callable[[str], Any]] = {
@@ -37,10 +38,10 @@ class TrackedTask:
     def name(self) -> str:
         return self.id.decode(errors="replace")
 
-    def output(self) -> Any:
+    def output(self, convert: Converter | None = None) -> Any:
         """The output of a task that has ended, or its error, raised."""
         assert self.result
-        return output_of(*self.result)
+        return output_of(*self.result, convert)
 
     def details(self) -> dict[str, Any]:
         fields = self.result[0] if self.result else {}
@@ -48,14 +49,18 @@ class TrackedTask:
         return details | {"cached": "cached" in fields} if "attempts" in fields else details
 
 
-def output_of(fields: dict[str, str], output: bytes) -> Any:
-    """A result's output, or its error, raised."""
+def output_of(fields: dict[str, str], output: bytes, convert: Converter | None = None) -> Any:
+    """A result's output, or its error, raised. `convert` makes it of the caller's type."""
     if fields["status"] != "ok":
         raise _error(fields)
     try:
-        return codec.decode(output, fields["codec"])
+        value = codec.decode(output, fields["codec"])
     except codec.CodecError as error:
         raise TaskFailed(f"the output cannot be read: {error}", "invalid_output") from None
+    try:
+        return convert(value) if convert else value
+    except (ValueError, TypeError) as error:
+        raise TaskFailed(f"the output is not of its type: {error}", "invalid_output") from None
 
 
 def _error(fields: dict[str, str]) -> JitneyError:

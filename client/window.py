@@ -148,7 +148,7 @@ class Window:
             try:
                 if isinstance(outcome, TaskRejected):
                     raise outcome
-                output = outcome.output()
+                output = outcome.output(self._session.convert)
             except JitneyError as error:
                 if not self._return_exceptions:
                     raise

@@ -162,13 +162,14 @@ def test_handlers_and_testing(rig, receiver):
 
 
 def test_client(shared):
+    shared.worker("photos=support.handlers:echo")
     with follow("client.md", shared, {"timeout=5": "timeout=60"}) as page:
         printed = page.python(
-            *('Queue("embed")', "estimate()", "submit_many", "stream()"),
-            given="texts = ['a', 'b']",
-            then="print('', vector, [task.result(60) for task in tasks])",
+            *('Queue("embed")', "estimate()", "submit_many", "stream()", "class Label"),
+            given="texts, image = ['a', 'b'], {'name': 'cat', 'score': 1}",
+            then="print('', vector, [task.result(60) for task in tasks], label)",
         )
-        assert printed == "WHY? HELLO ['A', 'B']\n"
+        assert printed == "WHY? HELLO ['A', 'B'] name='cat' score=1.0\n"
 
 
 def test_wire_protocol(shared):

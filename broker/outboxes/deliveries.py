@@ -64,8 +64,12 @@ def next_stage(source: str, message: Message) -> NewEntry:
     )
 
 
+def _can_be_read(notice: bytes, encoding: str) -> bool:
+    return codec.decode_all([notice], encoding) is not None
+
+
 def notices(source: str, message: Message, max_input_bytes: int) -> NewEntry:
-    """A notice that its output would make too large is sent without it."""
+    """A notice that its output would make too large, or too deep, is sent without it."""
     fields, inputs = message.fields(), []
     encoding = fields.get("codec", "msgpack")
     common: dict[str, Any] = {"queue": source}
@@ -77,12 +81,11 @@ def notices(source: str, message: Message, max_input_bytes: int) -> NewEntry:
             notice = common | codec.decode(output, "json")
         elif fields["status"] != "ok":
             notice |= {"error": fields["error"], "code": fields["code"]}
-        elif (
-            len(whole := codec.encode(notice | {"output": msgspec.Raw(output)}, encoding))
-            <= max_input_bytes
-        ):
-            inputs.append(whole)
-            continue
+        else:
+            whole = codec.encode(notice | {"output": msgspec.Raw(output)}, encoding)
+            if len(whole) <= max_input_bytes and _can_be_read(whole, encoding):
+                inputs.append(whole)
+                continue
         inputs.append(codec.encode(notice, encoding))
     return NewEntry(
         f"notice:{source}:{message.serial}",

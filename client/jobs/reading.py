@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ...base.backoff import Backoff
 from ...base.errors import JitneyError, TaskNotFound
+from ...base.values.converters import Converter
 from ...broker import jobs
 from ...broker.jobs import JobStatus, ResultPage
 from ..drivers import block
@@ -133,11 +134,13 @@ async def wait_for_end(session: Session, job_id: str, timeout: float | None) -> 
     return info.status
 
 
-def outputs(results: Iterable[RowResult], return_exceptions: bool) -> Iterator[Any]:
+def outputs(
+    results: Iterable[RowResult], return_exceptions: bool, convert: Converter | None
+) -> Iterator[Any]:
     """The results' outputs. An error is raised, or else yielded in its row's place."""
     for _, fields, encoded, _ in results:
         try:
-            output = output_of(fields, encoded)
+            output = output_of(fields, encoded, convert)
         except JitneyError as error:
             if not return_exceptions:
                 raise

@@ -7,6 +7,7 @@ import pytest
 from jitney import AsyncQueue, JitneyError, ModelVersionChanged, QueueFull, TaskCancelled
 from jitney.base.records import Failure
 from jitney.broker import jobs
+from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
 from jitney.client.session import Session
 from support.hand import Hand, inputs
@@ -70,11 +71,11 @@ def test_the_kept_inputs_count_for_the_tenant_until_their_rows_succeed(rig, sess
         pass
     job = rig.queue().submit_job(values, tenant="again")
     hand.end([(task, WRONG) for task in hand.pull()[:2]])
-    assert Jobs(session).stored_bytes("again") > 50_000
+    assert block(Jobs(session).stored_bytes("again")) > 50_000
     job.retry()
     while hand.finish(hand.pull(1)) or not rig.is_idle():
         pass
-    assert Jobs(session).stored_bytes("again") == Jobs(session).stored_bytes("lucky")
+    assert block(Jobs(session).stored_bytes("again")) == block(Jobs(session).stored_bytes("lucky"))
 
 
 @pytest.mark.parametrize("room", [0, 10**6])
@@ -186,8 +187,8 @@ def test_a_call_that_is_repeated_retries_once(rig, session):
     hand, job = Hand(rig.url), rig.queue().submit_job([0])
     serve(hand, [0])
     call = jobs.retry(session.keys, job.id)
-    assert (session.call(call), serve(hand, [0])) == (1, [0])
-    assert (session.call(call), serve(hand)) == (1, [])
+    assert (block(session.call(call)), serve(hand, [0])) == (1, [0])
+    assert (block(session.call(call)), serve(hand)) == (1, [])
 
 
 def test_a_full_redis_refuses_it_and_the_letters_stay(rig):

@@ -1,5 +1,6 @@
 """Chains and notices, one transition at a time."""
 
+import functools
 import json
 import math
 
@@ -196,6 +197,15 @@ def test_a_notice_that_cannot_fit_becomes_a_dead_letter(rig, forward):
     forward("q")
     (letter,) = rig.admin("n").dead_letters()
     assert codec.decode(letter.input) == {"queue": "q", "id": "x", "status": "ok"}
+
+
+def test_a_notice_goes_without_an_output_that_would_nest_it_too_deep(rig, forward):
+    q, n = hands(rig, "qn")
+    deepest = functools.reduce(lambda inner, _: [inner], range(codec.MAX_DEPTH), 0)
+    rig.queue().submit(deepest, id="x", notify="n")
+    q.serve()
+    forward("q")
+    assert n.serve() == [{"queue": "q", "id": "x", "status": "ok"}]
 
 
 def test_a_stages_dead_letter_goes_on_through_the_rest_of_its_chain(rig, forward):

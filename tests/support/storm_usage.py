@@ -65,6 +65,6 @@ class Accounts:
 
 def hits_among(tasks, jobs):
     """How many of their results say that they are from the cache. No other inputs are repeated."""
-    pages = (page for job in jobs for page in JobResults(job._session, job.id, wait=True))
+    pages = (page for job in jobs for page in JobResults(job.session, job.id, wait=True))
     rows = sum("cached" in row.fields for page in pages for row in page)
     return rows + sum(task.details["cached"] for task in tasks)

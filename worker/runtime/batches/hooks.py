@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from ....base.engine import EngineTask, Report
 from ....base.records import Failure
+from ....base.values.converters import Converter
 from ..values.copies import copy_of, is_tensor
-from ..values.inputs import Converter
 from ..values.raised import with_exception
 from .batch_part import BatchPart
 from .hook_pool import HookPool

@@ -13,8 +13,8 @@ from typing import Any
 from ....base.engine import EngineTask, LooksAhead, Prepared, Preparing
 from ....base.payloads import read_input
 from ....base.records import Failure
+from ....base.values.converters import Converter
 from ..values.copies import copy_of
-from ..values.inputs import Converter
 from .batch_part import BatchPart
 from .hooks import Preprocessor
 

@@ -11,6 +11,8 @@ from contextlib import suppress
 from types import MethodType, UnionType
 from typing import Annotated, Any
 
+from ....base.values.converters import unalias
+
 _LISTS = (list, abc.MutableSequence, abc.Sequence, abc.Collection, abc.Iterable, Annotated, Any)
 
 
@@ -39,22 +41,6 @@ def item_type(batch: Any) -> Any:
         items = [item_type(one) for one in arguments if _takes_lists(unalias(one))]
         return Any if Any in items or not items else functools.reduce(operator.or_, items)
     return unalias(arguments[0]) if arguments and _takes_lists(batch) else Any
-
-
-def unalias(hint: Any) -> Any:
-    """What an alias, a NewType or a type variable stands for."""
-    alias = typing.get_origin(hint) or hint
-    if type(alias).__name__ == "TypeAliasType":  # It is typing's, or typing_extensions'.
-        given = dict(zip(alias.__type_params__, typing.get_args(hint), strict=False))
-        value = alias.__value__
-        if given and (variables := getattr(value, "__parameters__", ())):
-            value = value[tuple(given[variable] for variable in variables)]
-        return unalias(value)
-    if isinstance(hint, typing.NewType):
-        return unalias(hint.__supertype__)
-    if isinstance(hint, typing.TypeVar) and typing.get_origin(hint.__bound__):
-        return unalias(hint.__bound__)
-    return hint
 
 
 def _takes_lists(hint: Any) -> bool:

@@ -1,16 +1,10 @@
 """A handler's annotation, as in list[Review], turned into a check of one input."""
 
-import sys
-import typing
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import msgspec
-
-from .annotations import input_type, item_type, unalias
-
-Converter = Callable[[Any], Any]
+from ....base.values.converters import Converter, converter_of, unalias
+from .annotations import input_type, item_type
 
 
 def converter_for(
@@ -21,14 +15,8 @@ def converter_for(
         item = (item_type if takes_list else unalias)(input_type(handler))
     except Exception as error:
         return _unchecked(error, warn)
-    if item in (Any, object):
-        return None
     try:
-        if convert := _own_converter(item):
-            return convert
-        from .pydantic_inputs import pydantic_converter  # Most handlers need not wait for it.
-
-        return pydantic_converter(item, _own_converter)
+        return converter_of(item, "input")
     except NameError as error:
         return _unchecked(error, warn)
 
@@ -37,59 +25,3 @@ def _unchecked(error: Exception, warn: Callable[[str], None]) -> Converter | Non
     reason = str(error).partition("\n")[0]
     warn(f"inputs are not validated, since the handler's annotation cannot be read: {reason}")
     return None
-
-
-def _own_converter(hint: Any) -> Converter | None:
-    """For the types that pydantic cannot make: arrays, tensors and msgspec's structs."""
-    kind = typing.get_origin(hint) or hint
-    torch = sys.modules.get("torch")
-    if getattr(kind, "__name__", "") in ("ndarray", "NDArray"):
-        dtype = _annotated_dtype(hint)
-        return partial(_as_array_of, dtype) if dtype else _as_array
-    if torch and kind is torch.Tensor:
-        return lambda value: torch.from_numpy(_as_array(value))
-    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-        msgspec.inspect.type_info(hint)  # An unknown name is met now, and not by every task.
-        return partial(msgspec.convert, type=hint, dec_hook=_inside_struct)
-    return None
-
-
-def _inside_struct(hint: Any, value: Any) -> Any:
-    convert = _own_converter(hint)
-    return convert(value) if convert else value
-
-
-def _as_array(value: Any) -> Any:
-    import numpy
-
-    array = numpy.asarray(value)
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"expected an array of numbers, not {type(value).__name__}")
-    return array
-
-
-def _annotated_dtype(hint: Any) -> Any:
-    """The float32 of NDArray[float32]. None unless the annotation names one type of number."""
-    import numpy
-
-    dtype = (typing.get_args(unalias(hint)) or [None])[-1]
-    scalar = (typing.get_args(dtype) or [None])[0]
-    is_one_type = scalar in numpy.sctypeDict.values() and numpy.dtype(scalar).kind in "biufc"
-    return scalar if is_one_type else None
-
-
-def _as_array_of(dtype: Any, value: Any) -> Any:
-    """A float may be rounded to a narrower float. Any other change of a value is refused."""
-    import numpy
-
-    array = _as_array(value)
-    if array.dtype == dtype:
-        return array
-    kind = numpy.dtype(dtype).kind
-    if array.dtype.kind != "c" or kind == "c":
-        with numpy.errstate(all="ignore"):
-            cast = array.astype(dtype)
-        kept = numpy.isfinite(cast) == numpy.isfinite(array) if kind in "fc" else cast == array
-        if kept.all():
-            return cast
-    raise ValueError(f"expected an array of {numpy.dtype(dtype)}, which cannot hold these numbers")

@@ -1,4 +1,4 @@
-"""Checks an input with pydantic, which is taught how msgpack and JSON carry each type.
+"""Checks a value with pydantic, which is taught how msgpack and JSON carry each type.
 
 A user's models are not ours to change, so the teaching is done on a copy of their core schema.
 """
@@ -33,15 +33,16 @@ _SENT_AS_OTHERS = {
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/", "\r\n")
 
 
-def pydantic_converter(item: Any, converter_of: _ConverterOf) -> _Converter:
+def pydantic_converter(item: Any, converter_of: _ConverterOf, noun: str) -> _Converter:
     """`converter_of` makes the classes that pydantic cannot. An unknown name is a NameError."""
     try:
-        config = pydantic.ConfigDict(arbitrary_types_allowed=True, title="input")
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True, title=noun)
         wrapped: Any = GenericAlias(tuple, _portable(item))  # A model's own config cannot be set.
         adapter = pydantic.TypeAdapter(wrapped, config=config)
         adapter.rebuild(raise_errors=True)
     except pydantic.PydanticUserError as error:
-        raise TypeError(f"the handler's annotation cannot be checked: {error.message}") from error
+        whose = "the handler's annotation" if noun == "input" else f"the type of the {noun}"
+        raise TypeError(f"{whose} cannot be checked: {error.message}") from error
     validator = adapter.validator
     if (schema := _adapt(adapter.core_schema, converter_of, True, {})) != adapter.core_schema:
         # Otherwise each model would go back to the validator that its class has.
@@ -52,7 +53,7 @@ def pydantic_converter(item: Any, converter_of: _ConverterOf) -> _Converter:
             return validator.validate_python((value,), by_alias=True)[0]
         except pydantic.ValidationError as error:
             faults = [
-                f"{'.'.join(map(str, ('input', *fault['loc'][1:])))}: {fault['msg']}"
+                f"{'.'.join(map(str, (noun, *fault['loc'][1:])))}: {fault['msg']}"
                 for fault in error.errors()[:10]
             ]
             raise ValueError("; ".join(faults)) from None
