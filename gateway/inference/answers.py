@@ -12,6 +12,7 @@ from ...client import AsyncTask
 from ..errors import ApiError
 from .logprobs import Logprobs
 from .shapes import ChatRequest, CompletionRequest
+from .tools import Call, read_calls
 
 Json = dict[str, Any]
 
@@ -22,6 +23,36 @@ class Part(NamedTuple):
     text: str = ""
     reasoning: str = ""
     logprobs: Sequence[object] = ()
+    tool_calls: Sequence[Call] = ()
+
+
+class Told:
+    """How much of a task's output its chunks have carried."""
+
+    def __init__(self) -> None:
+        self._text = self._reasoning = self._logprobs = 0
+        self._arguments: dict[int, int] = {}
+
+    def add(self, part: Part) -> None:
+        self._text += len(part.text)
+        self._reasoning += len(part.reasoning)
+        self._logprobs += len(part.logprobs)
+        for call in part.tool_calls:
+            before = self._arguments.get(call.index, 0)
+            self._arguments[call.index] = before + len(call.function.arguments)
+
+    def rest_of(self, whole: Part) -> Part:
+        """A user's handler need not stream, and the tokens of a stop string are in no chunk."""
+        calls = [
+            call.after(self._arguments[call.index]) if call.index in self._arguments else call
+            for call in whole.tool_calls
+        ]
+        return Part(
+            whole.text[self._text :],
+            whole.reasoning[self._reasoning :],
+            whole.logprobs[self._logprobs :],
+            [call for call in calls if call.id or call.function.arguments],
+        )
 
 
 class Completion:
@@ -41,12 +72,15 @@ class Completion:
         choices = []
         for index, output in enumerate(outputs):
             reason, part = self.finish_reason(output), self.read_part(output)
-            message = {
+            message: Json = {
                 "role": "assistant",
                 "content": part.text,
                 "refusal": None,
                 **_reasoning(part),
             }
+            if part.tool_calls:
+                calls = [call.whole() for call in part.tool_calls]
+                message |= {"content": part.text or None, "tool_calls": calls}
             content: Json = {"message": message} if self._chat else {"text": part.text}
             choices.append(self._choice(index, content, output.get("logprobs"), reason))
         return self._envelope("chat.completion", choices) | {"usage": _usage(tasks)}
@@ -62,13 +96,16 @@ class Completion:
                     text,
                     reasoning if isinstance(reasoning, str) else "",
                     logprobs if isinstance(logprobs, list) else (),
+                    self._calls(others.get("tool_calls")),
                 )
         raise wrong_kind(self._model, "completions")
 
     def piece(self, index: int, part: Part, finish_reason: str | None = None) -> Json:
-        delta = {"content": part.text} if part.text else {}
+        delta: Json = {"content": part.text} if part.text else {}
         if not self._role_told:
             self._role_told, delta = True, {"role": "assistant", "content": part.text}
+        if part.tool_calls:
+            delta["tool_calls"] = [call.delta() for call in part.tool_calls]
         content: Json = {"delta": delta | _reasoning(part)} if self._chat else {"text": part.text}
         choice = self._choice(index, content, part.logprobs or None, finish_reason)
         piece = self._envelope("chat.completion.chunk", [choice])
@@ -82,6 +119,12 @@ class Completion:
             case {"text": str(), "finish_reason": str(reason)}:
                 return reason
         raise wrong_kind(self._model, "completions")
+
+    def _calls(self, calls: object) -> Sequence[Call]:
+        try:
+            return read_calls(calls) if calls else ()
+        except msgspec.ValidationError:
+            raise wrong_kind(self._model, "tool calls in OpenAI's shape") from None
 
     def _choice(self, index: int, content: Json, logprobs: object, reason: str | None) -> Json:
         shaped = None

@@ -18,7 +18,7 @@ from ..queues import Known
 from ..responses import EventStream, event, json_response
 from ..routing import UploadRoute, takes
 from ..uploads import Upload
-from .answers import Completion, Json, Part
+from .answers import Completion, Json, Part, Told
 from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
 from .reruns import lifespan, send_again
 from .shapes import ChatRequest, CompletionRequest, PassedRequest
@@ -112,13 +112,12 @@ async def _pieces(
 ) -> AsyncGenerator[Json, None]:
     version = OneVersion()
     for index, task in enumerate(submission.tasks):
-        told = scored = reasoned = 0
+        told = Told()
         async with aclosing(chunks_of(task, START)) as chunks:
             async for chunk, _ in chunks:
                 part = answer.read_part(chunk)
                 yield answer.piece(index, part)
-                told, scored = told + len(part.text), scored + len(part.logprobs)
-                reasoned += len(part.reasoning)
+                told.add(part)
         whole = await task.result()
         drop_output(task)
         try:
@@ -126,10 +125,7 @@ async def _pieces(
         except ModelVersionChanged as error:  # What has been sent cannot be run again.
             raise send_again(error) from None
         reason = answer.finish_reason(whole)
-        part = answer.read_part(whole)
-        # A user's handler need not stream, and the tokens of a stop string are in no chunk.
-        rest = Part(part.text[told:], part.reasoning[reasoned:], part.logprobs[scored:])
-        if any(rest):
+        if any(rest := told.rest_of(answer.read_part(whole))):
             yield answer.piece(index, rest)
         yield answer.piece(index, Part(), reason)
     if usage:

@@ -13,6 +13,7 @@ from ..limits import MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
 from ..parsing import packed_text
 from ..shapes import Shape
 from .formats import ResponseFormat
+from .tools import Tool, ToolCall, ToolChoice, offer
 
 _LIKELIEST_ONLY = 1e-9
 _OPENAI_DEFAULTS: dict[str, object] = {"temperature": 1, "top_p": 1}
@@ -54,7 +55,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "annotations": ([],),
 }
 """The values at which parameters ask for nothing. They are dropped, supported or not."""
-_TOOL_FIELDS = ("tools", "tool_choice", "tool_calls", "functions", "function_call")
 
 
 def _asks_nothing(name: str, value: object) -> bool:
@@ -73,10 +73,14 @@ class Strict(Shape):
         return value is None or _asks_nothing(name, value)
 
 
-def _refuse_tools(fields: dict[str, Any]) -> None:
-    asked = [name for name in _TOOL_FIELDS if not Strict._is_ignored(name, fields.get(name))]
-    if asked or fields.get("role") in ("tool", "function"):
-        message = f"tool calls are not supported by this queue; {_USE_PROXY}"
+def _refuse_functions(fields: dict[str, Any]) -> None:
+    older = ("functions", "function_call")
+    asked = [name for name in older if not Strict._is_ignored(name, fields.get(name))]
+    if asked or fields.get("role") == "function":
+        message = (
+            "functions, function_call and the role function are not supported; "
+            "use tools, tool_choice, tool_calls and the role tool"
+        )
         raise ApiError(400, "unsupported_parameter", message, asked[0] if asked else "role")
 
 
@@ -228,7 +232,7 @@ def _parts(value: object) -> object:
 class Message(Strict):
     """One turn of a conversation."""
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[TextPart],
         FailFast(),
@@ -241,13 +245,17 @@ class Message(Strict):
     """An assistant's reasoning, as an answer had it. The chat template may leave it out."""
     reasoning: str | None = None
     """The same, under the other name that clients use."""
+    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
+    """An assistant's."""
+    tool_call_id: str | None = None
+    """With the role tool, the call whose result this is."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_tools(cls, fields: Any) -> Any:
+    def _may_be_silent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        _refuse_tools(fields)
+        _refuse_functions(fields)
         is_silent = fields.get("role") == "assistant" and fields.get("content") is None
         return fields | {"content": ""} if is_silent else fields
 
@@ -263,6 +271,10 @@ class Message(Strict):
             speaker["name"] = self.name
         if reasoning := self.reasoning_content or self.reasoning:
             speaker["reasoning_content"] = reasoning
+        if self.tool_calls:
+            speaker["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            speaker["tool_call_id"] = self.tool_call_id
         if len(self.content) == 1:
             return speaker | {"content": self.content[0].text}
         try:  # Joined as a str, one emoji would make every character take four bytes.
@@ -284,17 +296,25 @@ class ChatRequest(Sampling):
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the model's chat template, such as enable_thinking."""
+    tools: list[Tool] = Field(default=[], fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    """With false, an answer has at most one call."""
+
+    @classmethod
+    def _is_ignored(cls, name: str, value: object) -> bool:
+        return value is None if name == "parallel_tool_calls" else super()._is_ignored(name, value)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_tools(cls, fields: Any) -> Any:
+    def _without_idle_tools(cls, fields: Any) -> Any:
         """Tools that the model may not call ask for nothing."""
         if not isinstance(fields, dict):
             return fields
-        for offer, choice in (("tools", "tool_choice"), ("functions", "function_call")):
+        for offered, choice in (("tools", "tool_choice"), ("functions", "function_call")):
             if fields.get(choice) == "none":
-                fields = fields | {offer: None}
-        _refuse_tools(fields)
+                fields = fields | {offered: None}
+        _refuse_functions(fields)
         return fields
 
     @model_validator(mode="after")
@@ -312,6 +332,7 @@ class ChatRequest(Sampling):
         )
         messages = [message.plain() for message in self.messages]
         value = self._sampling() | {"messages": messages, "max_tokens": most}
+        value |= offer(self.tools, self.tool_choice, self.parallel_tool_calls)
         if self.chat_template_kwargs:
             value["chat_template_kwargs"] = self.chat_template_kwargs
         if self.stream and self._is_for_generate:

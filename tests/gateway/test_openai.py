@@ -60,7 +60,7 @@ def test_a_chat_without_a_limit_is_sent_with_the_number_that_means_none(limits, 
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
-CALLS = [{"id": "1", "type": "function", "function": {"name": "look_up", "arguments": "{}"}}]
+NAMED = {"type": "function", "function": {"name": "other"}}
 
 
 def test_what_frameworks_send_is_accepted_and_adds_no_key_to_the_task():
@@ -77,11 +77,11 @@ def test_what_frameworks_send_is_accepted_and_adds_no_key_to_the_task():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": TOOLS}, "tool calls are not supported.*proxy"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "proxy"),
-        ({"functions": [{"name": "look_up"}]}, "proxy"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": CALLS}]}, "proxy"),
-        ({"messages": [{"role": "tool", "content": "4", "tool_call_id": "1"}]}, "proxy"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0.type"),
+        ({"tool_choice": "required"}, "has no tools"),
+        ({"functions": [{"name": "look_up"}]}, "use tools"),
+        ({"tools": TOOLS, "tool_choice": NAMED}, "'other', which is not among the tools"),
+        ({"messages": [{"role": "function", "content": "4", "name": "f"}]}, "the role tool"),
         ({"messages": [{"role": "user", "content": None}]}, "messages.0.content"),
         ({"top_logprobs": 2}, "needs logprobs=true"),
         ({"response_format": {"type": "json_schema"}}, "goes with"),
