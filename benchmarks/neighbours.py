@@ -67,12 +67,13 @@ def bad_neighbours(url: str, workers: int) -> Iterator[Row]:
 
 
 def weights(url: str, workers: int) -> Iterator[Row]:
-    """The costs are random: exponential for each run of a batch's worth of inputs."""
+    """Each input's cost is exponential, about a mean that varies by half from batch to batch."""
     draw = random.Random(0)
 
     def inputs(mean_ms: float, seconds: float) -> list[Input]:
         runs = math.ceil(1000 * seconds / (_OVERHEAD_MS + _BATCH * mean_ms))
-        return [one for _ in range(runs) for one in [(draw.expovariate(1 / mean_ms), "")] * _BATCH]
+        means = (mean_ms * draw.uniform(0.5, 1.5) for _ in range(runs))
+        return [(draw.expovariate(1 / mean), "") for mean in means for _ in range(_BATCH)]
 
     flags = ("--tenant-weights", '{"three": 3}')
     for three_ms, one_ms in (0.5, 5), (5, 0.5):
