@@ -24,7 +24,7 @@ def forward(rig):
 
 @pytest.fixture
 def operator_of(rig, monkeypatch):
-    monkeypatch.setattr("jitney.broker.producer._RECALL_WAIT_S", 0)  # No hand lets go by itself.
+    monkeypatch.setattr("jitney.broker.producer.RECALL_WAIT_S", 0)  # No hand lets go by itself.
     with contextlib.ExitStack() as closers:
         yield lambda queue: closers.enter_context(contextlib.closing(HandOperator(rig.url, queue)))
 

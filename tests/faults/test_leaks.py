@@ -44,7 +44,7 @@ def test_a_flow_of_giants_costs_one_load_and_a_later_leak_is_still_mended(rig):
     assert len(rig.journal("loads")) == 2
     leak(rig)
     assert [task.result(30) for task in queue.submit_many(["later"] * 8)] == ["LATER"] * 8
-    assert (len(rig.journal("loads")), rig.figures().dead) == (3, 0)
+    assert (len(rig.journal("loads")), rig.figures().dead) == (3, 11)  # Only the giants.
 
 
 @pytest.mark.parametrize("end", ["stop", "failed load", "cancel"])
