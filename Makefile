@@ -4,7 +4,7 @@
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-WITH_TOOLS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/compose/bin:$(CURDIR)/.tools/llama/bin"
+WITH_TOOLS := PATH="$$PATH:$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/compose/bin:$(CURDIR)/.tools/llama/bin:$(CURDIR)/.tools/rclone/bin"
 NEW_ENOUGH_PYTHON = @$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 	"jitney needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
 export REDIS_SERVER

@@ -1,7 +1,8 @@
 """Flags that are made from the settings or the task options, which check their values."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Annotated, Any, TypeVar, get_origin
 
 import typer
@@ -13,8 +14,16 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 def with_flags(*groups: type[BaseModel]) -> Callable[[Command], Command]:
     """Give a command a flag for each setting."""
-    fields = [one for group in groups for one in group.model_fields.items()]
-    return adding({name: _flag(name, field) for name, field in fields if name != "handler"})
+    return adding(flags_of(*groups))
+
+
+def flags_of(*groups: type[BaseModel], shown: Container[str] | None = None) -> dict[str, Any]:
+    """A flag for each setting. The help lists all of them, or only those that are `shown`."""
+    fields = [one for group in groups for one in group.model_fields.items() if one[0] != "handler"]
+    return {
+        name: _flag(name, field, hidden=shown is not None and name not in shown)
+        for name, field in fields
+    }
 
 
 def adding(flags: Mapping[str, Any]) -> Callable[[Command], Command]:
@@ -43,16 +52,27 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _flag(name: str, field: FieldInfo) -> Any:
+def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    """The flags that were given, as they were typed, to pass them on to another command."""
+    arguments = []
+    for name, value in flags.items():
+        flag = "option" if name == "options" else name.replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            arguments += [f"--{flag}={one}" for one in (value if type(value) is list else [value])]
+    return arguments
+
+
+def _flag(name: str, field: FieldInfo, hidden: bool) -> Any:
     flag, about = "--" + name.replace("_", "-"), field.description or ""
+    option = partial(typer.Option, hidden=hidden)
     if field.annotation is bool:
-        return Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=about)]
+        return Annotated[bool | None, option(f"{flag}/--no-{flag[2:]}", help=about)]
     if name == "options":
-        return Annotated[
-            list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help=about)
-        ]
+        return Annotated[list[str] | None, option("--option", metavar="KEY=VALUE", help=about)]
     if get_origin(field.annotation) is dict:
-        return Annotated[list[str] | None, typer.Option(flag, metavar="KEY=VALUE,...", help=about)]
+        return Annotated[list[str] | None, option(flag, metavar="KEY=VALUE,...", help=about)]
     plain = not field.default_factory and field.default not in (None, ())
     about += f" Default: {field.default}." if plain else ""
-    return Annotated[str | None, typer.Option(flag, metavar="VALUE", help=about)]
+    return Annotated[str | None, option(flag, metavar="VALUE", help=about)]

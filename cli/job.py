@@ -4,7 +4,8 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Annotated, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 from rich.console import Console
@@ -16,21 +17,14 @@ from ..client.jobs.control import Jobs
 from ..client.jobs.reading import JobResults
 from ..client.jobs.upload import Upload
 from ..client.session import Session
-from ..files.inputs import InputFile
+from ..files.inputs import Extent, InputFile
 from ..files.outputs import Output, check_output, open_output
+from ..files.prompts import Schema
 from ..files.rows import BadFile, BadRow, Row, describe_failure
 from ..files.writers.formats import is_npy
 from .arguments import Notify, QueueName, RedisUrl, Then
-from .input_options import (
-    Column,
-    Encoding,
-    File,
-    FileFormat,
-    HeaderLine,
-    Keep,
-    QuotingOption,
-    refuse_terminal,
-)
+from .flags import adding
+from .input_options import INPUT_FLAGS, Files, input_of
 from .inspected import inspected
 from .output_options import ROWS_FAILED, OutputPath, Overwrite, Resume, explaining_write_errors
 from .progress import RowsBar, can_show_bar, stderr_console
@@ -44,7 +38,10 @@ JobId = Annotated[str, typer.Argument(metavar="JOB")]
 
 _WATCH_EVERY_S = 0.5
 _FROM_FILE, _FROM_FILE_WITH_CELLS = b"file", b"file, keep"
-"""The metadata of a job whose rows each keep their line and their cells."""
+"""The metadata of a job whose rows each keep their line and their cells.
+
+The schema of its answers, if they have one, follows on a second line.
+"""
 
 
 class _Fetched(NamedTuple):
@@ -58,28 +55,26 @@ class _Fetched(NamedTuple):
 
 
 @app.command()
+@adding(INPUT_FLAGS)
 def submit(
     queue: QueueName,
-    file: File = "-",
-    format: FileFormat = None,
-    column: Column = None,
-    keep: Keep = None,
-    header_line: HeaderLine = None,
-    quoting: QuotingOption = None,
-    encoding: Encoding = None,
+    files: Files = None,
     priority: Literal["high", "normal", "low"] = "low",
     tenant: str | None = None,
     then: Then = None,
     notify: Notify = None,
     redis_url: RedisUrl = None,
+    **flags: Any,
 ) -> None:
-    """Send every row of a file or a folder to Redis, and print the job's id."""
-    refuse_terminal(file)
+    """Send every row of the input to Redis, and print the job's id."""
     console = stderr_console()
-    source = InputFile(file, format, column, encoding, header_line, keep, quoting)
+    source = input_of(files, flags, bool(then))
     with closing(Session(queue, redis_url)) as session, interruptible("no row will run"):
         options = {"priority": priority, "tenant": tenant, "then": then, "notify": notify}
-        upload = Upload(session, options, _FROM_FILE_WITH_CELLS if keep else _FROM_FILE)
+        metadata = _FROM_FILE_WITH_CELLS if source.keep else _FROM_FILE
+        if source.schema:
+            metadata += b"\n" + codec.encode(source.schema.schema, "json")
+        upload = Upload(session, options, metadata)
         try:
             _upload_rows(source, upload, console)
         except (BadFile, KeyboardInterrupt):
@@ -136,17 +131,19 @@ def fetch(
     with closing(Session(queue, redis_url)) as session, interruptible("the job goes on"):
         jobs = Jobs(session)
         info = jobs.complete_info(job)
-        check_output(output, None, resume, overwrite, info.metadata == _FROM_FILE_WITH_CELLS)
-        if not wait and output and is_npy(output):
+        kind, _, asked = info.metadata.partition(b"\n")
+        is_from_file = kind in (_FROM_FILE, _FROM_FILE_WITH_CELLS)
+        schema = Schema(codec.decode(asked, "json")) if is_from_file and asked else None
+        check_output(output, None, resume, overwrite, kind == _FROM_FILE_WITH_CELLS)
+        if not wait and output and is_npy(Path(output)):
             raise BadFile("a .npy file cannot tell which rows --no-wait has left out")
         if wait and not info.ended_at and (why := session.why_no_result()):
             warn(f"this waits{why}")
-        is_from_file = info.metadata in (_FROM_FILE, _FROM_FILE_WITH_CELLS)
         fetched = _fetched(JobResults(session, job, wait, with_kept=is_from_file))
         resumed = (one.row for one in fetched) if resume else None
         with (
             explaining_write_errors(output),
-            open_output(output, f"the job {job}", resumed) as written,
+            open_output(output, f"the job {job}", resumed, schema) as written,
             RowsBar(console, shown, info.status["total"], written.rows, written.rows) as bar,
         ):
             _write_rows(fetched, written, bar)
@@ -190,16 +187,16 @@ def list_jobs(
 
 def _upload_rows(source: InputFile, upload: Upload, console: Console) -> None:
     shown = console.is_terminal
-    with (
-        source.rows() as rows,
-        RowsBar(console, shown, source.count_lines() if shown else None) as bar,
-    ):
-        for row in rows:
-            if isinstance(row.value, BadRow):
-                console.print(describe_failure(row, str(row.value)))
-            if upload.add(row.value, codec.encode([row.line, row.keep])):
-                upload.send()
-                bar.move_to(row.line, upload.rows, time.monotonic())
+    with source.rows() as rows:
+        extent = source.extent() if shown else Extent(None)
+        with RowsBar(console, shown, extent.total) as bar:
+            for row in rows:
+                if isinstance(row.value, BadRow):
+                    console.print(describe_failure(row, str(row.value)))
+                kept = [row.line, row.keep, row.file] if row.file else [row.line, row.keep]
+                if upload.add(row.value, codec.encode(kept)):
+                    upload.send()
+                    bar.move_to(extent.done(row), upload.rows, time.monotonic())
 
 
 def _fetched(reading: JobResults) -> Iterator[_Fetched]:
@@ -207,7 +204,7 @@ def _fetched(reading: JobResults) -> Iterator[_Fetched]:
     for results in reading:
         for result in results:
             kept = codec.decode(result.kept, "msgpack") if result.kept else (result.row + 1, None)
-            row = Row(kept[0], None, kept[1])
+            row = Row(kept[0], None, kept[1], file=kept[2] if kept[2:] else None)
             yield _Fetched(row, result.outcome(), result.fields, result is results[-1])
 
 

@@ -5,8 +5,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -17,21 +16,12 @@ from ..broker.admin import QueueAdmin
 from ..client import Queue
 from ..client.blocking import map_with_fields
 from ..client.diagnosis import log
-from ..config import ConfigError, load_worker
-from ..files.inputs import InputFile
+from ..config import ConfigError, QueueSettings, load_worker
 from ..files.outputs import Output, check_output, open_output
 from ..files.rows import BadRow, Row, describe_failure
 from .arguments import QueueName, RedisUrl, Then
-from .input_options import (
-    Column,
-    Encoding,
-    File,
-    FileFormat,
-    HeaderLine,
-    Keep,
-    QuotingOption,
-    refuse_terminal,
-)
+from .flags import adding, as_arguments, flags_of, given
+from .input_options import INPUT_FLAGS, Files, input_of
 from .output_options import ROWS_FAILED, OutputPath, Overwrite, Resume, explaining_write_errors
 from .private import private_worker, spare_metrics_port
 from .progress import ProgressBar, can_show_bar, stderr_console
@@ -40,21 +30,19 @@ from .terminal import interruptible
 app = typer.Typer()
 
 _SAVE_EVERY_S = 1.0
+_USUAL_SETTINGS = ("model", "options", "instances", "max_batch_size")
+_SHAPING_SETTINGS = ("preprocess", "postprocess", "dtype")
+"""Besides the handler, the model and the options, these decide what the outputs are."""
 
 
 @app.command("map")
+@adding(INPUT_FLAGS | flags_of(QueueSettings, shown=_USUAL_SETTINGS))
 def map_file(
     queue: QueueName,
-    file: File = "-",
+    files: Files = None,
     output: OutputPath = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
-    format: FileFormat = None,
-    column: Column = None,
-    keep: Keep = None,
-    header_line: HeaderLine = None,
-    quoting: QuotingOption = None,
-    encoding: Encoding = None,
     window: Annotated[
         int, typer.Option(min=1, help="The most rows in flight; fewer if they are large.")
     ] = 1024,
@@ -65,28 +53,23 @@ def map_file(
     handler: Annotated[
         str | None, typer.Option(help="Serve the queue with this, on a private Redis.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="For --handler.")] = None,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For --handler.")
-    ] = None,
-    instances: Annotated[str | None, typer.Option(help="For --handler.")] = None,
-    max_batch_size: Annotated[int | None, typer.Option(help="For --handler.")] = None,
+    **settings: Any,
 ) -> None:
-    """Run each row of a text, JSON, CSV or Parquet file, or each file of a folder, in order."""
-    passed = {"model": model, "instances": instances, "max-batch-size": max_batch_size}
-    flags = [f"--{name}={value}" for name, value in passed.items() if value is not None]
-    flags += [f"--option={pair}" for pair in option or []]
+    """Run each row of a table or a text, or each file of a folder, in order.
+
+    With --handler, it also takes every setting of a queue, as `jitney worker` does.
+    """
+    source = input_of(files, settings, bool(then))
+    flags = as_arguments(settings)
     if flags and not handler:
         raise ConfigError(f"{flags[0].partition('=')[0]} is for a worker; give --handler too")
     if handler and then:
         raise ConfigError("--handler serves one queue on a Redis of its own, so it takes no --then")
     if handler and redis_url:
         raise ConfigError("--handler starts a Redis of its own, so it takes no --redis-url")
-    refuse_terminal(file)
 
     console = stderr_console()
-    source = InputFile(file, format, column, encoding, header_line, keep, quoting)
-    origin = _origin(queue, handler, {"model": model, "options": option})
+    origin = _origin(queue, handler, given(settings))
     origin = ", then ".join([origin, *(then or ())])
     shown = can_show_bar(console, output)
     with (
@@ -94,12 +77,12 @@ def map_file(
         explaining_write_errors(output),
         source.rows() as rows,
     ):
-        check_output(output, file, resume, overwrite, bool(keep))
+        check_output(output, source.locations, resume, overwrite, bool(source.keep))
         with (
             _own_queue(queue, handler, flags, console)
             if handler
             else _shared_queue(queue, redis_url, console) as client,
-            open_output(output, origin, rows if resume else None) as written,
+            open_output(output, origin, rows if resume else None, source.schema) as written,
             ProgressBar(console, source, written, shown) as bar,
         ):
             options = BulkOptions(priority=priority, tenant=tenant, then=then)
@@ -152,7 +135,7 @@ def _run_rows(
         output.save(finished)
 
 
-def _advice(written: Output, path: Path | None) -> str:
+def _advice(written: Output, path: str | None) -> str:
     """What to do after the model's version has changed."""
     stopped = f"The output stops after {written.rows:,} rows"
     if not path:
@@ -164,11 +147,14 @@ def _origin(queue: str, handler: str | None, flags: dict[str, object]) -> str:
     """Say what computes the outputs, as far as is known here. Resume files store these words."""
     if not handler:
         return f"the queue {queue}"
-    given = {name: value for name, value in flags.items() if value}
-    served = load_worker([f"{queue}={handler}"], given).queues[queue]
+    served = load_worker([f"{queue}={handler}"], flags).queues[queue]
     origin = f"the queue {queue} with {served.handler} {served.model or ''}".rstrip()
     options = zlib.crc32(repr(sorted(served.options.items())).encode())  # They may hold secrets.
-    return f"{origin}, options {options:08x}" if served.options else origin
+    origin += f", options {options:08x}" if served.options else ""
+    # Only flags count, since the resume files of version 0.2 say nothing of these settings.
+    return origin + "".join(
+        f", {name} {flags[name]}" for name in _SHAPING_SETTINGS if name in flags
+    )
 
 
 @contextmanager

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..base.errors import JitneyError
+from ..files.places import without_secrets
 
 OutputPath = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", help="A .jsonl, .json, .csv, .tsv, .parquet or .npy file."),
+    str | None,
+    typer.Option(
+        "--output", "-o", metavar="FILE|URL", help="A .jsonl, .json, .csv, .tsv, .parquet or .npy."
+    ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on where --output ends.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --output.")]
@@ -21,11 +23,12 @@ ROWS_FAILED = 3
 
 
 @contextmanager
-def explaining_write_errors(output: Path | None) -> Iterator[None]:
+def explaining_write_errors(output: str | None) -> Iterator[None]:
     """Turn an OSError into an error of one line that names the output."""
     try:
         yield
     except BrokenPipeError:
         raise  # As after `| head`. Typer ends quietly.
     except OSError as error:
-        raise JitneyError(f"cannot write {output or 'the output'}: {error.strerror}") from None
+        name = without_secrets(output or "the output")
+        raise JitneyError(f"cannot write {name}: {error.strerror}") from None

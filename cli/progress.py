@@ -2,12 +2,11 @@
 
 import sys
 import time
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from ..files.inputs import InputFile
+from ..files.inputs import Extent, InputFile
 from ..files.outputs import Output
 
 _SHOW_EVERY_S = 0.1
@@ -18,7 +17,7 @@ def stderr_console() -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def can_show_bar(console: Console, output: Path | None) -> bool:
+def can_show_bar(console: Console, output: str | None) -> bool:
     """A bar needs a terminal, and records that scroll by on that terminal would break it up."""
     return console.is_terminal and bool(output or not sys.stdout.isatty())
 
@@ -57,13 +56,13 @@ class ProgressBar(RowsBar):
     """Follows an output. The time left is judged by lines, since they can be counted beforehand."""
 
     def __init__(self, console: Console, source: InputFile, output: Output, shown: bool) -> None:
-        total = source.count_lines() if shown else None
-        super().__init__(console, shown, total, output.last_line, output.rows)
-        self._output = output
+        extent = source.extent() if shown else Extent(None)
+        super().__init__(console, shown, extent.total, extent.done(output.last_row), output.rows)
+        self._extent, self._output = extent, output
 
     @property
     def rate(self) -> float:
         return self.rate_at(self._output.rows)
 
     def show(self, now: float) -> None:
-        self.move_to(self._output.last_line, self._output.rows, now)
+        self.move_to(self._extent.done(self._output.last_row), self._output.rows, now)

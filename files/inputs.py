@@ -1,36 +1,56 @@
-"""Reads a file, a folder or standard input as rows."""
+"""Reads files, folders, globs or standard input as one sequence of rows."""
 
-import io
 import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple, cast
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, NamedTuple, cast
 
+from . import places
+from .places import Place
+from .prompts import Schema, Template
 from .readers import folders
 from .readers.columns import Columns
-from .readers.formats import Format, choose_format, is_unclosed_json, not_an_array, refuse_archives
-from .readers.json_arrays import array_items
-from .readers.json_values import json_lines, select_keys
-from .readers.records import Quoting
-from .readers.tables import table_rows
-from .readers.text import Text, checked_text, is_binary, unzipped
-from .rows import BadFile, Row, needing_pyarrow
+from .readers.formats import Format, is_media, is_table
+from .readers.reader import Reader
+from .readers.tables.records import Quoting
+from .rows import BadFile, BadRow, Row
 
-__all__ = ["Format", "InputFile", "Quoting"]
+__all__ = ["Extent", "Format", "InputFile", "Quoting"]
 
-_PARQUET = b"PAR1\x15"
+_TEXT = "text"
+"""What a template calls a line of text, or a file's whole text."""
+_NOT_SHARDS = re.compile(
+    r"(^|/)(_(?![^/]*=)|(readme|license)(\.md|\.txt)?$|(dataset_(infos?|dict)|state)\.json$)",
+    re.IGNORECASE,
+)
+"""What Spark and Hugging Face put beside a table's shards, such as _SUCCESS."""
 
 
-class InputFile(NamedTuple):
-    """A file of inputs, with the options for reading it. It is read lazily, so it may be any size.
+class Extent(NamedTuple):
+    """How much input there is, for a progress bar: its lines or, if they are remote, its files."""
 
-    An option that is None is worked out from the file's name and its first lines.
+    total: int | None
+    before: dict[str | None, int] = {}  # noqa: RUF012
+    """How much comes before each file."""
+    counts_lines: bool = True
+
+    def done(self, row: Row) -> int:
+        return self.before.get(row.file, 0) + row.line * self.counts_lines
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A command's input, with the options for reading it. It is read lazily, so may be any size.
+
+    An option that is None is worked out from each file's name and its first lines.
     """
 
-    file: str
-    """The path of a file or a folder, or - for standard input."""
+    file: str | Sequence[str]
+    """Paths, URLs or globs of files and folders, or - for standard input."""
     format: Format | None = None
     column: str | Sequence[str] | None = None
     """One name gives that cell as the input, and several give an object."""
@@ -38,126 +58,155 @@ class InputFile(NamedTuple):
     header_line: int | None = None
     keep: Sequence[str] | None = None
     quoting: Quoting | None = None
+    include: Sequence[str] | None = None
+    sheet: str | None = None
+    template: Template | None = None
+    schema: Schema | None = None
 
     @property
-    def is_folder(self) -> bool:
-        return self.file != "-" and os.path.isdir(self.file)
+    def locations(self) -> Sequence[str]:
+        return [self.file] if isinstance(self.file, str) else self.file
 
     @contextmanager
     def rows(self) -> Iterator[Iterator[Row]]:
-        """Open the file and give its rows. Entering raises BadFile if its start is unusable."""
-        if self.is_folder:
-            yield self._folder_rows()
-            return
-        with self._open() as raw:
-            yield self._parquet_rows(raw) if self._is_parquet(raw) else self._text_rows(raw)
+        """Open the input and give its rows. Entering raises BadFile if its start is unusable."""
+        with self._plain_rows() as rows:
+            yield map(self._as_prompt, rows) if self.template or self.schema else rows
 
-    def count_lines(self) -> int | None:
-        """The most that a row's `line` can be, or None for a pipe, which can be read only once."""
-        if self.is_folder:
-            return sum(1 for _ in folders.list_files(Path(self.file)))
-        if self.file == "-" or not os.path.isfile(self.file):
-            return None
-        with self._open() as raw:
-            if self._is_parquet(raw):
-                from .readers.parquet import count_rows
+    def extent(self) -> Extent:
+        """A pipe can be read only once, and remote files are not fetched twice to count them."""
+        if self._reads_whole_files:
+            return Extent(sum(1 for _ in self._files()))
+        files = self._tables
+        if len(files) > 1 and not all(file.is_local for file in files):
+            return Extent(len(files), {file.name: at for at, file in enumerate(files)}, False)
+        if not all(file.is_local and os.path.isfile(file.path) for file in files):
+            return Extent(None)
+        total, before = 0, dict[str | None, int]()
+        for file in files:
+            before[file.name] = total
+            with self._naming(file):
+                total += self._reader.count_lines(file)
+        return Extent(total, before)
 
-                return count_rows(raw)
-            text = self._text(raw)
-            if not text.first.strip():
-                return 0
-            if self._format_of(text) is Format.JSON:
-                return sum(1 for _ in array_items(text.pieces(), self._columns))
-            return max(number for number, _ in text.lines())
+    @cached_property
+    def _named(self) -> list[tuple[Place, bool]]:
+        return places.find(self.locations)
 
-    @property
-    def _suffix(self) -> str:
-        return Path(self.file.lower().removesuffix(".gz")).suffix
-
-    @property
-    def _columns(self) -> Columns:
+    @cached_property
+    def _reader(self) -> Reader:
         inputs = [self.column] if isinstance(self.column, str) else self.column or []
         if "" in inputs:
             raise BadFile("--column is given an empty name")
-        return Columns(list(dict.fromkeys(inputs)), self.keep or [])
-
-    def _open(self) -> io.BufferedReader:
-        if self.file == "-":
-            return cast(io.BufferedReader, sys.stdin.buffer)
-        try:
-            return Path(self.file).open("rb")
-        except OSError as error:
-            raise BadFile(f"cannot read {self.file}: {error.strerror}") from None
-
-    def _folder_rows(self) -> Iterator[Row]:
-        is_table = self._columns.inputs or self.header_line or self.quoting
-        if is_table or self.format not in (None, Format.TEXT):
-            raise BadFile(
-                f"{self.file} is a folder, so each file in it is one input, as bytes or with "
-                "--format text; to read the rows of a file, name that file"
-            )
-        if other := {*self._columns.kept} - {folders.NAME}:
-            raise BadFile(f"a folder has no {min(other)!r} to keep; it keeps {folders.NAME!r}")
-        as_text = bool(self.format or self.encoding)
-        return folders.folder_rows(Path(self.file), as_text, self.encoding)
-
-    def _is_parquet(self, raw: io.BufferedReader) -> bool:
-        if self.format:
-            return self.format is Format.PARQUET
-        return self.file.lower().endswith(".parquet") or raw.peek(8).startswith(_PARQUET)
-
-    def _parquet_rows(self, raw: io.BufferedReader) -> Iterator[Row]:
-        self._refuse_options(
-            Format.PARQUET,
-            header_line=self.header_line,
-            quoting=self.quoting,
-            encoding=self.encoding,
+        if self.template and inputs:
+            raise BadFile("--template names the columns to read, so it takes no --column")
+        if self.template and self.format is not Format.TEXT:
+            inputs = self.template.columns
+        columns = Columns(list(dict.fromkeys(inputs)), self.keep or [], bool(self.template))
+        return Reader(
+            self.format, columns, self.encoding, self.header_line, self.quoting, self.sheet
         )
-        with needing_pyarrow():
-            from .readers.parquet import parquet_rows
-        return parquet_rows(raw, self._columns)
 
-    def _text(self, raw: io.BufferedReader) -> Text:
-        refuse_archives(raw.peek(8), self._suffix)
-        return Text(unzipped(raw), self.encoding)
+    @cached_property
+    def _reads_whole_files(self) -> bool:
+        """Whether each file is one input, as in a folder of photos, and not a table's shard."""
+        if self.format is Format.BYTES:
+            return True
+        has_rows = self._reader.columns.inputs or self.header_line or self.quoting or self.sheet
+        if has_rows or self.format not in (None, Format.TEXT):
+            return False
+        return all(
+            not is_table(place.name.rstrip("/")) if is_folder else is_media(place.name)
+            for place, is_folder in self._named
+        )
 
-    def _format_of(self, text: Text) -> Format:
-        return self.format or choose_format(text, self._suffix, self._columns)
+    def _files(self, are_shards: bool = False) -> Iterator[Place]:
+        """One folder's files are named by their paths in it, and all others as they were typed."""
+        files = chain.from_iterable(
+            self._files_in(place, are_shards) if is_folder else [place]
+            for place, is_folder in self._named
+        )
+        if not self.include:
+            return files
+        files = places.included(files, self.include)
+        if not (first := next(files, None)):
+            raise BadFile(f"no file of the input matches --include {' or '.join(self.include)}")
+        return chain([first], files)
 
-    def _text_rows(self, raw: io.BufferedReader) -> Iterator[Row]:
-        text, columns = self._text(raw), self._columns
-        if not text.first.strip():
-            return iter(())
-        if is_binary(text.first):
+    def _files_in(self, folder: Place, are_shards: bool) -> Iterator[Place]:
+        within = folder.name.rstrip("/") + "/" if len(self._named) > 1 else ""
+        for file in folder.files(within):
+            name = file.name.removeprefix(within)
+            if are_shards and "_delta_log/" in name:
+                raise BadFile(
+                    f"{folder.name} holds a Delta table, whose files also have the rows that were "
+                    "deleted or replaced; export it to Parquet"
+                )
+            if not (are_shards and _NOT_SHARDS.search(name)):
+                yield file
+
+    @cached_property
+    def _tables(self) -> list[Place]:
+        files = list({one.key: one for one in self._files(True)}.values())
+        if len(files) > 1:  # A glob may match these too.
+            files = [one for one in files if not one.name.endswith("/_SUCCESS")]
+        table = next((one for one in files if is_table(one.name)), None)
+        other = next((one for one in files if not is_table(one.name)), None)
+        if table and other and not (self.include or self.format):
             raise BadFile(
-                f"line {text.first_number} is binary, not text; unpack an archive, save a "
-                "spreadsheet as CSV, or name the encoding with --encoding"
+                f"the input has both tables, such as {table.name}, and other files, such as "
+                f"{other.name}; choose some, as with --include '*{os.path.splitext(table.name)[1]}'"
             )
-        kind = self._format_of(text)
-        if kind is Format.CSV:
-            is_named_tsv = self._suffix == ".tsv"
-            return table_rows(text.lines(), columns, self.header_line, self.quoting, is_named_tsv)
-        self._refuse_options(kind, header_line=self.header_line, quoting=self.quoting)
-        if kind is Format.TEXT:
-            self._refuse_options(kind, column=columns.inputs, keep=columns.kept)
-            lines = (line for line in text.lines() if line[1].strip())
-            return (Row(number, checked_text(line.rstrip("\r\n"))) for number, line in lines)
-        if kind is Format.JSON:
-            if not text.first.lstrip().startswith("["):
-                raise not_an_array(text)
-            return select_keys(array_items(text.pieces(), columns), columns)
-        if text.first.strip() in ("[", "{", "[{") or (
-            text.first.lstrip().startswith("[") and is_unclosed_json(text.first)
-        ):
-            raise BadFile(
-                f"the JSON on line {text.first_number} goes on over several lines, but JSON Lines "
-                "has one value on each; give --format json for an array, or convert it with `jq -c`"
-            )
-        return select_keys(json_lines(text.lines(), columns), columns)
+        return files
 
-    @staticmethod
-    def _refuse_options(kind: Format, **options: object) -> None:
-        for name, value in options.items():
-            if value:
-                option = name.replace("_", "-")
-                raise BadFile(f"--{option} does not apply to a file that is read as {kind}")
+    @contextmanager
+    def _plain_rows(self) -> Iterator[Iterator[Row]]:
+        if self.template and self.format is Format.TEXT:
+            known = {_TEXT, folders.NAME} if self._reads_whole_files else {_TEXT}
+            if other := {*self.template.columns} - known:
+                raise BadFile(f"text has no column {min(other)!r}; it has {sorted(known)}")
+        if self._reads_whole_files:
+            yield self._whole_files()
+        elif len(self._tables) == 1:
+            with self._reader.rows(self._tables[0]) as rows:
+                yield rows
+        else:
+            with closing(self._rows_of_shards()) as shards:
+                yield chain([*islice(shards, 1)], shards)  # A wrong option shows at once.
+
+    def _whole_files(self) -> Iterator[Row]:
+        columns = self._reader.columns
+        if columns.inputs or self.header_line or self.quoting or self.sheet:
+            raise BadFile("--format bytes sends each file whole, so it takes no option for a table")
+        if other := {*columns.kept} - {folders.NAME}:
+            raise BadFile(f"a whole file has no {min(other)!r} to keep; it keeps {folders.NAME!r}")
+        as_text = self.format is Format.TEXT or bool(self.encoding and not self.format)
+        return folders.whole_files(self._files(), as_text, self.encoding)
+
+    def _rows_of_shards(self) -> Generator[Row, None, None]:
+        for file in self._tables:
+            name = file.name
+            with self._naming(file), self._reader.rows(file) as rows:
+                for line, value, keep, is_short, _ in rows:
+                    yield Row(line, value, keep, is_short, name)
+
+    @contextmanager
+    def _naming(self, file: Place) -> Iterator[None]:
+        try:
+            yield
+        except BadFile as error:
+            if len(self._tables) == 1 or str(error).startswith(f"cannot read {file.name}:"):
+                raise
+            raise BadFile(f"{file.name}: {error}") from None
+
+    def _as_prompt(self, row: Row) -> Row:
+        value = row.value
+        if self.template and not isinstance(value, BadRow):
+            names = self.template.columns
+            if self.format is Format.TEXT:
+                value = self.template.fill({_TEXT: value, **(row.keep or {})})
+            else:
+                value = self.template.fill(cast(Any, value) if names[1:] else {names[0]: value})
+        if self.schema and not isinstance(value, BadRow):
+            value = self.schema.ask(value)
+        return row._replace(value=value)

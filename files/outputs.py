@@ -8,13 +8,16 @@ import fcntl
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
+from .places import Place
+from .prompts import Schema
+from .remote_output import check_remote, uploading, working_path
 from .resume import ResumeFile, ResumePoint
-from .rows import BadFile, BadRow, Row
+from .rows import BadFile, BadRow, Row, describe_place
 from .versions import OutputVersion
 from .writers.formats import is_gzip, is_npy, staged_format, unwritten_ending
 from .writers.json_lines import JsonLinesWriter, begins_a_record
@@ -32,12 +35,15 @@ class Output:
     """An open output in any format. It writes a record for each row, and counts the rows.
 
     Given its `path`, it keeps to one model version over all runs, and stores its ResumePoint at
-    each save, until the run has finished.
+    each save, until the run has finished. Given a `schema`, it records the value in each answer.
     """
 
-    def __init__(self, writer: Writer, origin: str, path: Path | None = None) -> None:
+    def __init__(
+        self, writer: Writer, origin: str, path: Path | None = None, schema: Schema | None = None
+    ) -> None:
         self.failed = 0
-        self.last_line = 0
+        self.last_row = Row(0, None)
+        self._schema = schema
         self._writer = writer
         self._point = ResumePoint(origin)
         self._resume_file = ResumeFile(path) if path else None
@@ -58,6 +64,9 @@ class Output:
         if not isinstance(outcome, Exception):
             if self._version:
                 self._version.check(fields)
+            if self._schema:
+                outcome = self._schema.read_answer(outcome)
+        if not isinstance(outcome, Exception):
             try:
                 self._writer.write(row, outcome, model_version)
             except BadRow as error:
@@ -78,7 +87,7 @@ class Output:
             raise BadFile(f"the output was begun by {saved.origin}, not {origin}; {_AFRESH}")
         is_older = bool(saved and not saved.version)
         earlier = self._point  # As version 0.2 would have reached it.
-        for line, failed, model_version in self._writer.read_existing():
+        for line, failed, model_version, file in self._writer.read_existing():
             if not failed:
                 self._recorded_version = model_version
             row = next(rows, None)
@@ -89,10 +98,10 @@ class Output:
             # Without a saved point, only the records' own line numbers can be checked.
             checksum = (earlier if is_older else self._point).checksum
             changed = saved and saved.rows == self.rows and saved.checksum != checksum
-            if not row or line not in (None, row.line) or changed:
+            if not row or changed or not _is_record_of(row, line, file):
                 raise BadFile(
-                    f"the input, up to line {self.last_line}, is not what the output was made "
-                    f"from, or is read with other options; {_AFRESH}"
+                    f"the input, up to {describe_place(self.last_row)}, is not what the output was "
+                    f"made from, or is read with other options; {_AFRESH}"
                     + (_IF_OLDER.format(self._resume_file.path) if is_older else "")
                 )
 
@@ -113,23 +122,29 @@ class Output:
     def _count(self, row: Row, failed: bool) -> None:
         self._point = self._point.after(row)
         self.failed += failed
-        self.last_line = row.line
+        self.last_row = row
 
 
 def check_output(
-    path: Path | None, source: str | None, resume: bool, overwrite: bool, keeps: bool = False
+    location: str | Path | None,
+    sources: str | Sequence[str] | None,
+    resume: bool,
+    overwrite: bool,
+    keeps: bool = False,
 ) -> None:
     """Refuse, before any work is done, what would destroy a file or cannot be written.
 
-    `source` is the input's path, if the rows come from one. `keeps` says that --keep was given.
+    `sources` are where the rows come from, if from files. `keeps` says that --keep was given.
     """
+    place = Place.at(str(location)) if location else None
+    path = working_path(place) if place else None
     if resume and (overwrite or not path or _is_device(path)):
         raise BadFile("--resume needs a file as --output, and cannot go with --overwrite")
     if overwrite and not path:
         raise BadFile("--overwrite applies only to a file that --output names")
-    if not path:
+    if not (place and path):
         return
-    if path.is_dir() or not path.parent.is_dir():
+    if place.is_local and (path.is_dir() or not path.parent.is_dir()):
         raise BadFile(f"--output {path} must be a file in a folder that exists")
     if ending := unwritten_ending(path):
         raise BadFile(
@@ -142,30 +157,52 @@ def check_output(
         raise BadFile(f"{path} is a pipe or a device, which takes only JSON Lines; name it .jsonl")
     if keeps and is_npy(path):
         raise BadFile("a .npy file cannot hold what --keep copies; write .parquet or JSON Lines")
-    if source and _is_part_of_input(path, source):
-        raise BadFile(f"--output {path} is the input, or in its folder")
+    for source in [sources] if isinstance(sources, str) else sources or ():
+        if Place.at("/dev/stdin" if source == "-" else source).holds(place) and not _is_device(
+            path
+        ):
+            raise BadFile(f"--output {place.name} is the input, or in its folder or its glob")
     if resume and staged and staged.partial_writer is not JsonLinesWriter and _has_records(path):
         raise BadFile(f"{path} is not a Parquet file{_how_to_rename(path)}")
     for file in (path, partial_path(path)) if staged else (path,):
         if _has_content(file) and not (resume or overwrite):
             raise BadFile(f"{file} exists; give --resume to go on with it, or --overwrite")
+    if not place.is_local:
+        check_remote(place, may_exist=resume or overwrite)
 
 
 @contextmanager
-def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -> Iterator[Output]:
-    """Open and lock the output, or use standard output if `path` is None.
+def open_output(
+    location: str | Path | None,
+    origin: str,
+    resumed: Iterator[Row] | None,
+    schema: Schema | None = None,
+) -> Iterator[Output]:
+    """Open and lock the output at a path or a URL, or use standard output if there is none.
 
     `origin` says in words what computes the outputs. To resume, pass the input's rows as
     `resumed`: they are advanced past those that the file already has. Otherwise it is emptied.
     """
-    if path is None:
-        yield Output(JsonLinesWriter(sys.stdout.buffer), origin)
+    if not location:
+        yield Output(JsonLinesWriter(sys.stdout.buffer), origin, None, schema)
         return
+    place = Place.at(str(location))
+    with (
+        nullcontext() if place.is_local else uploading(place, resumed is not None),
+        _open_file(working_path(place), origin, resumed, schema) as output,
+    ):
+        yield output
+
+
+@contextmanager
+def _open_file(
+    path: Path, origin: str, resumed: Iterator[Row] | None, schema: Schema | None
+) -> Iterator[Output]:
     if _is_device(path):
         with path.open("wb") as device:
-            yield Output(JsonLinesWriter(device), origin)
+            yield Output(JsonLinesWriter(device), origin, None, schema)
         return
-    staged = staged_format(path)
+    staged = staged_format(path, schema and schema.example())
     written = opened = partial_path(path) if staged else path
     if staged and resumed and _has_content(path) and not written.exists():
         if staged.partial_writer is not JsonLinesWriter or not _has_records(path):
@@ -181,7 +218,7 @@ def open_output(path: Path | None, origin: str, resumed: Iterator[Row] | None) -
         except BlockingIOError:
             raise BadFile(f"another jitney map is writing {path}") from None
         writer = StagedWriter(file, path, staged) if staged else _writer_for(path, file)
-        output = Output(writer, origin, path)
+        output = Output(writer, origin, path, schema)
         if resumed:
             output.skip_written(resumed)
         if opened != written:
@@ -215,6 +252,13 @@ def _how_to_rename(path: Path) -> str:
     )
 
 
+def _is_record_of(row: Row, line: int | None, file: str | None) -> bool:
+    """A .npy file stores no place, and a table may have put an apostrophe before a file's name."""
+    return line is None or (
+        line == row.line and (not row.file or file in (row.file, f"'{row.file}"))
+    )
+
+
 def _is_device(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
@@ -230,10 +274,3 @@ def _has_records(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(16)
     return start.startswith(b"{") and begins_a_record(start)
-
-
-def _is_part_of_input(path: Path, source: str) -> bool:
-    if source != "-" and os.path.isdir(source):
-        return path.resolve().is_relative_to(Path(source).resolve())
-    stat = os.fstat(0) if source == "-" else os.stat(source)
-    return path.is_file() and os.path.samestat(path.stat(), stat)

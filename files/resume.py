@@ -31,6 +31,8 @@ class ResumePoint(msgspec.Struct, frozen=True):
             value = b""
         if row.keep:
             value += codec.encode(row.keep)
+        if row.file:
+            value += row.file.encode()
         checksum = zlib.crc32(value + b"%d" % row.line, self.checksum)
         return ResumePoint(self.origin, self.rows + 1, checksum, VERSION)
 

@@ -33,18 +33,26 @@ class Row(NamedTuple):
     keep: Kept = None
     is_short: bool = False
     """It lacks a table's last cells. The resume files of version 0.2 count it as a bad row."""
+    file: str | None = None
+    """The name of the file that it is in, if the input has several."""
+
+
+def describe_place(row: Row) -> str:
+    return f"line {row.line} of {row.file!r}" if row.file else f"line {row.line}"
 
 
 def describe_failure(row: Row, reason: str) -> str:
     """One line for people, which names the row by its line and its kept cells."""
     kept = f" {row.keep!r:.200}" if row.keep else ""
-    return f"line {row.line}{kept}: {' '.join(reason.splitlines())}"
+    return f"{describe_place(row)}{kept}: {' '.join(reason.splitlines())}"
 
 
 @contextmanager
-def needing_pyarrow() -> Iterator[None]:
-    """Wrap the import of a Parquet module, to say what to install if that fails."""
+def needing_extra(extra: str, what: str) -> Iterator[None]:
+    """Wrap the import of a format's module, to say what to install if that fails."""
     try:
         yield
-    except ModuleNotFoundError:
-        raise BadFile("Parquet needs pyarrow; install jitney with its [parquet] extra") from None
+    except ModuleNotFoundError as error:
+        raise BadFile(
+            f"{what} needs {error.name}; install jitney with its [{extra}] extra"
+        ) from None

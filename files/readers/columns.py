@@ -16,6 +16,8 @@ class Columns(NamedTuple):
 
     inputs: Sequence[str] = ()
     kept: Sequence[str] = ()
+    are_required: bool = False
+    """Whether an input's key that none of the first JSON rows has stops the run."""
 
     @property
     def names(self) -> list[str]:
@@ -30,18 +32,19 @@ class Columns(NamedTuple):
 
     def locate(self, names: list[str], where: str) -> tuple[list[int], list[int]]:
         """The indexes among `names` of the input's columns, and those of the kept ones."""
-        found = []
-        for wanted in self.names:
-            matches = find_name(names, wanted)
-            if not matches:
-                refuse_joined_names(names, wanted)
-            if len(matches) != 1:
-                raise BadFile(
-                    f"{where} has {len(matches) or 'no'} columns named {wanted!r} "
-                    f"among {names[:20]!r:.400}"
-                )
-            found += matches
+        found = [locate(names, wanted, find_name(names, wanted), where) for wanted in self.names]
         return found[: len(self.inputs)], found[len(self.inputs) :]
+
+
+def locate(names: list[str], wanted: str, matches: list[int], where: str) -> int:
+    """The only one of the matches for a name. Raises BadFile if there are none, or several."""
+    if not matches:
+        refuse_joined_names(names, wanted)
+    if len(matches) != 1:
+        raise BadFile(
+            f"{where} has {len(matches) or 'no'} columns named {wanted!r} among {names[:20]!r:.400}"
+        )
+    return matches[0]
 
 
 def is_same_name(name: str, wanted: str) -> bool:
@@ -52,6 +55,33 @@ def find_name(names: list[str], wanted: str) -> list[int]:
     """The indexes of the exact matches or, if there are none, of those in any case and spacing."""
     exact = [at for at, name in enumerate(names) if name == wanted]
     return exact or [at for at, name in enumerate(names) if is_same_name(name, wanted)]
+
+
+def find_path(names: list[str], wanted: str) -> tuple[list[int], str | None]:
+    """The indexes of the names that `wanted` begins with, and what follows the dot, if anything.
+
+    The longest name wins, so a column that is called meta.text comes before meta.
+    """
+    head = wanted
+    while not (found := find_name(names, head)) and "." in head:
+        head = head.rpartition(".")[0]
+    return found, wanted[len(head) + 1 :] if found and head != wanted else None
+
+
+def cells_at(value: object, wanted: str | None) -> list[object]:
+    """Each cell that a name finds in a value. A dot leads into an object, or to a list's item."""
+    if wanted is None:
+        return [value]
+    if isinstance(value, dict):
+        if wanted in value:
+            return [value[wanted]]
+        cells = list(value.values())
+        found, rest = find_path(list(value), wanted)
+        return [cell for at in found for cell in cells_at(cells[at], rest)]
+    index, dot, rest = wanted.partition(".")
+    if isinstance(value, list) and index.isdecimal() and int(index) < len(value):
+        return cells_at(value[int(index)], rest if dot else None)
+    return []
 
 
 def refuse_joined_names(names: list[str], wanted: str) -> None:
@@ -68,6 +98,10 @@ def _storable(cell: object) -> object:
 
     Dates and decimals become text. So does an integer of over 64 bits.
     """
+    if cell is None or (type(cell) is int and -(2**63) <= cell < 2**64):
+        return cell
+    if type(cell) is str and cell.isascii():
+        return cell
     try:
         plain = msgspec.to_builtins(cell, builtin_types=(bytes,), str_keys=True, enc_hook=str)
         codec.encode(plain)

@@ -1,51 +1,66 @@
-"""Reads a folder: each file in it, or below it, is one row, and its name is kept."""
+"""Reads whole files, such as photos or documents: each is one row, and its name is kept."""
 
+import io
 import os
-import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
+from ..places import STANDARD_INPUT, Place
 from ..rows import BadFile, BadRow, Row
-from .text import checked_text, decoded, unzipped
+from .formats import is_media
+from .text import checked_text, decoded, is_binary
+from .unpacking import decompressed
 
 NAME = "name"
 """The kept cell that holds a file's path within the folder."""
 
-_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
+_FETCHED_AT_ONCE = 8
+_Content = bytes | str | BadRow
 
 
-def list_files(folder: Path) -> Iterator[Path]:
-    """The files in order of their names, less hidden ones. Links to folders are not followed."""
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise BadFile(f"cannot read {folder}: {error.strerror}") from None
-    for name in names:
-        if name.startswith(".") or name.lower() in _SYSTEM_FILES:
-            continue
-        path = folder / name
-        if os.path.isdir(path) and not os.path.islink(path):
-            yield from list_files(path)
-        else:
-            yield path
-
-
-def folder_rows(folder: Path, as_text: bool, encoding: str | None) -> Iterator[Row]:
+def whole_files(files: Iterator[Place], as_text: bool, encoding: str | None) -> Iterator[Row]:
     """Each file's bytes or its whole text, numbered by its place."""
-    for number, path in enumerate(list_files(folder), 1):
-        name = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
-        yield Row(number, _content(path, as_text, encoding), {NAME: name})
+    contents = _read_ahead(files, lambda file: _content(file, as_text, encoding))
+    for number, (file, content) in enumerate(contents, 1):
+        yield Row(number, content, {NAME: file.name})
 
 
-def _content(path: Path, as_text: bool, encoding: str | None) -> bytes | str | BadRow:
+def _read_ahead(
+    files: Iterator[Place], read: Callable[[Place], _Content]
+) -> Iterator[tuple[Place, _Content]]:
+    """Remote files are fetched side by side, since each takes a round trip."""
+    ahead = deque[tuple[Place, Future[_Content]]]()
+    with ThreadPoolExecutor(_FETCHED_AT_ONCE) as pool:
+        for file in files:
+            while ahead and (file.is_local or len(ahead) == _FETCHED_AT_ONCE):
+                earlier, content = ahead.popleft()
+                yield earlier, content.result()
+            if file.is_local:
+                yield file, read(file)
+            else:
+                ahead.append((file, pool.submit(read, file)))
+        yield from ((file, content.result()) for file, content in ahead)
+
+
+def _content(file: Place, as_text: bool, encoding: str | None) -> _Content:
+    """A remote file that cannot be fetched stops the run, since all the later ones would fail."""
+    if file.is_local and file is not STANDARD_INPUT and not os.path.isfile(file.path):
+        return BadRow("it is not a plain file, or a link to one")
     try:
-        if not path.is_file():
-            return BadRow("it is not a plain file, or a link to one")
-        with path.open("rb") as file:
-            if not as_text:
-                return file.read() or BadRow("the file is empty")
-            with decoded(unzipped(file), encoding) as text:
-                content = text.read().removeprefix("\ufeff")
-    except (OSError, UnicodeError, EOFError, zlib.error) as error:
-        return BadRow(f"it cannot be read: {error}")
+        data = file.read()
+    except BadFile as error:
+        if not file.is_local:
+            raise
+        return BadRow(str(error))
+    if not as_text:
+        return data or BadRow("the file is empty")
+    try:
+        with decoded(decompressed(io.BufferedReader(io.BytesIO(data))), encoding) as text:
+            content = text.read().removeprefix("\ufeff")
+    except (OSError, UnicodeError) as error:
+        if not is_media(file.name):
+            return BadRow(f"it cannot be read: {error}")
+    if is_media(file.name) or is_binary(content):
+        return BadRow("it is not text; choose the files to read, as with --include '*.txt'")
     return checked_text(content) if content.strip() else BadRow("the file is empty")

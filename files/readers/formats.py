@@ -1,13 +1,13 @@
 """Chooses a file's format. One that is in doubt is an error, not a guess."""
 
 import json
-import re
 from enum import StrEnum
 
 from ..rows import BadFile, BadRow
-from .columns import Columns, find_name
+from .columns import Columns, cells_at
 from .json_values import parse_line
 from .text import Text
+from .unpacking import suffix_of
 
 
 class Format(StrEnum):
@@ -18,6 +18,10 @@ class Format(StrEnum):
     JSON = "json"
     CSV = "csv"
     PARQUET = "parquet"
+    ARROW = "arrow"
+    EXCEL = "excel"
+    BYTES = "bytes"
+    """Each file is one input."""
 
 
 _SUFFIXES = {
@@ -26,20 +30,37 @@ _SUFFIXES = {
     ".csv": Format.CSV,
     ".tsv": Format.CSV,
 }
-_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
-_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-_OTHER_COMPRESSION = re.compile(rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf")
-_FIRST_LIST = re.compile(r'"(\w+)"\s*:\s*\[')
+_BINARY_SUFFIXES = {
+    **dict.fromkeys((".parquet", ".pq"), Format.PARQUET),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Format.ARROW),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), Format.EXCEL),
+}
+_SIGNATURES = {
+    b"PAR1\x15": Format.PARQUET,
+    b"ARROW1\0": Format.ARROW,
+    b"\xff\xff\xff\xff": Format.ARROW,
+    b"\xd0\xcf\x11\xe0": Format.EXCEL,
+}
+_MEDIA = {
+    *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff", ".pdf"),
+    *(".wav", ".mp3", ".m4a", ".aac", ".flac", ".ogg", ".opus", ".mp4", ".mov", ".mkv", ".webm"),
+}
+"""`mimetypes` lacks half of these, or has them only on some machines."""
 
 
-def refuse_archives(start: bytes, suffix: str) -> None:
-    """Raise BadFile if a file's first bytes show a spreadsheet, or compression other than gzip."""
-    if start.startswith((_ZIP, _OLD_OFFICE)) and suffix in _SPREADSHEET_SUFFIXES:
-        raise BadFile("the input is a spreadsheet; save it as CSV")
-    if start.startswith((_ZIP, _OLD_OFFICE)):
-        raise BadFile("the input is an archive or a spreadsheet; unpack it, or save it as CSV")
-    if _OTHER_COMPRESSION.match(start):
-        raise BadFile("the input is compressed, but not with gzip; unpack it, or pipe it in")
+def is_media(name: str) -> bool:
+    return suffix_of(name) in _MEDIA
+
+
+def is_table(name: str) -> bool:
+    """Whether a name says that its file has rows with columns."""
+    return suffix_of(name) in (*_SUFFIXES, *_BINARY_SUFFIXES, ".json")
+
+
+def binary_format(start: bytes, suffix: str) -> Format | None:
+    """A file's format by its first bytes or the end of its name, or None if it is text."""
+    signed = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
+    return next(signed, _BINARY_SUFFIXES.get(suffix))
 
 
 def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
@@ -48,9 +69,11 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
         return _SUFFIXES[suffix]
     if suffix == ".txt" and not columns.names:
         return Format.TEXT
-    value, opening = parse_line(text.first), text.first.lstrip()[0]
-    if opening in "[{" and text.is_first_cut and (opening == "[" or suffix == ".json"):
+    opening = text.first.lstrip()[0]
+    if text.is_first_cut and (opening == "[" or (opening == "{" and suffix == ".json")):
         return Format.JSON
+    text.complete_first()
+    value = parse_line(text.first)
     is_broken_array = suffix == ".json" and opening == "[" and isinstance(value, BadRow)
     if is_broken_array or is_unclosed_json(text.first):
         return Format.JSON
@@ -60,8 +83,6 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
         if isinstance(value, dict):
             is_document = _may_hold_rows(value, columns) and not text.has_more_lines()
             return Format.JSON if is_document else Format.JSONL
-        if opening == "{" and text.is_first_cut:
-            return Format.JSONL
     if suffix == ".json":
         raise BadFile(
             f"the file begins with {text.first.strip()[:40]!r}, and is not one JSON array; "
@@ -69,7 +90,7 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
         )
     if columns.names:
         return Format.CSV
-    if isinstance(value, dict | list | str) or (opening == "{" and text.is_first_cut):
+    if isinstance(value, dict | list | str):
         array = ", or --format json if its items are the inputs" if opening == "[" else ""
         raise BadFile(
             f"line {text.first_number} may be JSON or plain text; "
@@ -89,19 +110,7 @@ def is_unclosed_json(line: str) -> bool:
     return False
 
 
-def not_an_array(text: Text) -> BadFile:
-    """The error for a JSON document that is no array, such as an object with the rows in a key."""
-    pieces = text.pieces()
-    found = _FIRST_LIST.search(next(pieces) + next(pieces, ""))
-    return BadFile(
-        "the input is one JSON document, but not an array of inputs; pipe the array in, as with "
-        f"`jq .{found[1] if found else 'data'} FILE | jitney ...`, or put each input on a line "
-        "and give --format jsonl"
-    )
-
-
 def _may_hold_rows(value: dict[str, object], columns: Columns) -> bool:
     """Whether an object may be a whole dataset, because what would be its input is nested."""
-    names, cells = list(value), list(value.values())
-    chosen = [cells[at] for wanted in columns.inputs for at in find_name(names, wanted)]
-    return any(isinstance(cell, list | dict) for cell in chosen or cells)
+    chosen = [cell for wanted in columns.inputs for cell in cells_at(value, wanted)]
+    return any(isinstance(cell, list | dict) for cell in chosen or value.values())

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice
 
 from ...base import codec
 from ..rows import BadFile, BadRow, Line, Row
-from .columns import Columns, find_name, is_same_name, refuse_joined_names
+from .columns import Columns, cells_at, find_name, find_path, refuse_joined_names
 from .text import checked_text
 
 _HEAD_ROWS = 100
@@ -35,27 +34,31 @@ def parse_line(text: str) -> object:
         return fault
 
 
+def has_all_keys(text: str, value: dict[str, object] | list[object]) -> bool:
+    """A quick proof that parsing has dropped no key: each has a colon, and no colon is missing."""
+    colons = text.count(":")
+    if colons == (len(value) if isinstance(value, dict) else 0):
+        return True
+    try:
+        return colons == codec.encode(value, "json").count(b":")
+    except codec.CodecError:
+        return False
+
+
 def repeated_key(text: str, value: object, columns: Columns) -> BadRow | None:
     """An error if the part of `value` that is used has a key twice, with different values.
 
-    `value` was parsed from `text`, and a parser keeps only the last of them. Each key has a colon,
-    so a text is parsed again only if it has colons that the value lacks.
+    `value` was parsed from `text`, and a parser keeps only the last of them.
     """
-    if not isinstance(value, dict | list):
+    if not isinstance(value, dict | list) or has_all_keys(text, value):
         return None
-    colons = text.count(":")
-    if colons == (len(value) if isinstance(value, dict) else 0):
-        return None
-    with suppress(codec.CodecError):
-        if colons == codec.encode(value, "json").count(b":"):
-            return None
     try:
         parsed = json.loads(text, object_pairs_hook=tuple)
     except (ValueError, RecursionError):  # It is too deep or too large to be sent, too.
         return None
     if columns.inputs and isinstance(value, dict):
         names = list(value)
-        used = {names[at] for wanted in columns.names for at in find_name(names, wanted)}
+        used = {names[at] for wanted in columns.names for at in find_path(names, wanted)[0]}
         parsed = tuple(pair for pair in parsed if pair[0] in used)
     found = [parsed]
     for item in found:
@@ -74,7 +77,7 @@ def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
     """Narrow whole values to the chosen keys. Raises BadFile at once if a key seems mistyped."""
     if not columns.names:
         return values
-    head, unseen, names = [], list(columns.kept), None
+    head, unseen, names = [], list(columns.names if columns.are_required else columns.kept), None
     for row in islice(values, _HEAD_ROWS):
         head.append(row)
         if isinstance(row.value, dict):
@@ -82,12 +85,12 @@ def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
             for wanted in columns.names:
                 if not find_name(names, wanted):
                     refuse_joined_names(names, wanted)
-            unseen = [wanted for wanted in unseen if not find_name(names, wanted)]
+            unseen = [wanted for wanted in unseen if not cells_at(row.value, wanted)]
         if not unseen:
             break
     if unseen and not all(isinstance(row.value, BadRow) for row in head):
         seen = f"; one has {names[:20]!r:.400}" if names else ""
-        raise BadFile(f"none of the first {len(head)} rows has a key {unseen[0]!r} to keep{seen}")
+        raise BadFile(f"none of the first {len(head)} rows has a key {unseen[0]!r}{seen}")
     return (_select(row, columns) for row in chain(head, values))
 
 
@@ -99,23 +102,17 @@ def _select(row: Row, columns: Columns) -> Row:
         return Row(row.line, fault)
     kept: list[object] = []
     for wanted in columns.kept:
-        found = _cells_named(row.value, wanted)
+        found = cells_at(row.value, wanted)
         if len(found) > 1:
             return Row(row.line, _not_one_key(row.value, wanted, len(found)))
         kept.append(found[0] if found else None)
     inputs = []
     for wanted in columns.inputs:
-        found = _cells_named(row.value, wanted)
+        found = cells_at(row.value, wanted)
         if len(found) != 1:
             return Row(row.line, _not_one_key(row.value, wanted, len(found)), columns.kept_of(kept))
         inputs += found
     return Row(row.line, columns.input_of(inputs) if inputs else row.value, columns.kept_of(kept))
-
-
-def _cells_named(value: dict[str, object], wanted: str) -> list[object]:
-    if wanted in value:
-        return [value[wanted]]
-    return [cell for name, cell in value.items() if is_same_name(name, wanted)]
 
 
 def _not_one_key(value: dict[str, object], wanted: str, count: int) -> BadRow:

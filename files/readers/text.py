@@ -1,13 +1,10 @@
 """Turns a file's bytes into text, and its text into numbered lines."""
 
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from ..rows import BadFile, BadRow, Line
 
@@ -36,6 +33,12 @@ class Text:
                 self.first_number = self._number = self._number + 1
                 self.first, self.is_first_cut = line.removeprefix("\ufeff"), _is_cut(line)
 
+    def complete_first(self) -> None:
+        """Read the rest of the first line."""
+        with self._reading():
+            self.first += self._file.readline() if self.is_first_cut else ""
+        self.is_first_cut = False
+
     def has_more_lines(self) -> bool:
         """Whether a line that is not blank follows the first, which must not be cut."""
         if not self._ahead:
@@ -46,9 +49,8 @@ class Text:
         return any(text.strip() for _, text in self._ahead)
 
     def lines(self) -> Iterator[Line]:
-        with self._reading():
-            rest = self._file.readline() if self.is_first_cut else ""
-        yield self.first_number, self.first + rest
+        self.complete_first()
+        yield self.first_number, self.first
         yield from self._ahead
         yield from self._later_lines()
 
@@ -70,14 +72,8 @@ class Text:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (UnicodeError, OSError, EOFError, zlib.error) as error:
+        except (UnicodeError, OSError) as error:
             raise BadFile(f"cannot read the input after line {self._number}: {error}") from None
-
-
-def unzipped(raw: io.BufferedReader) -> io.BufferedReader:
-    """The file itself, or what it holds if it is gzip."""
-    is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
-    return cast(io.BufferedReader, gzip.GzipFile(fileobj=raw, mode="rb")) if is_gzip else raw
 
 
 def decoded(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:

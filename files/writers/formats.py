@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..rows import needing_pyarrow
+from ..rows import needing_extra
 from .compressed import gzipped
 from .json_lines import JSON_ARRAY, JSON_LINES
 from .staged import StagedFormat
@@ -37,16 +37,19 @@ def unwritten_ending(path: Path) -> str | None:
     return suffix if suffix in _UNWRITTEN else None
 
 
-def staged_format(path: Path) -> StagedFormat | None:
-    """None for JSON Lines and .npy, which are written in place."""
+def staged_format(path: Path, example: object = None) -> StagedFormat | None:
+    """None for JSON Lines and .npy, which are written in place.
+
+    `example` is a value like the outputs, if their types are known beforehand.
+    """
     suffix = _format_suffix(path)
     if is_gzip(path):
         return gzipped(_TEXT_FORMATS.get(suffix, JSON_LINES))
     if suffix != ".parquet":
         return _TEXT_FORMATS.get(suffix)
-    with needing_pyarrow():
-        from .parquet import PARQUET
-    return PARQUET
+    with needing_extra("parquet", "Parquet"):
+        from .parquet import parquet_format
+    return parquet_format(example)
 
 
 def _format_suffix(path: Path) -> str:

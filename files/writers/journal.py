@@ -19,7 +19,8 @@ class JournalWriter(RecordWriter):
 
     def read_existing(self) -> Iterator[ExistingRecord]:
         for record, _ in read_journal(self._file):
-            yield ExistingRecord(record["line"], "error" in record, record.get("model_version", ""))
+            version = record.get("model_version", "")
+            yield ExistingRecord(record["line"], "error" in record, version, record.get("file"))
 
     def _encode(self, record: dict[str, object]) -> bytes:
         data = codec.encode(record)

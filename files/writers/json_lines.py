@@ -18,6 +18,7 @@ class _Record(msgspec.Struct):
     """The fields of a written record that are needed to resume after it."""
 
     line: int
+    file: str | None = None
     error: str | None = None
     model_version: str = ""
 
@@ -51,7 +52,7 @@ def _existing(number: int, text: bytes) -> ExistingRecord:
         record = msgspec.json.decode(text, type=_Record)
     except (msgspec.DecodeError, UnicodeError):
         raise BadFile(f"line {number} of the output is not from jitney map") from None
-    return ExistingRecord(record.line, record.error is not None, record.model_version)
+    return ExistingRecord(record.line, record.error is not None, record.model_version, record.file)
 
 
 def _read_lines(file: BinaryIO) -> Iterator[ExistingRecord]:

@@ -1,4 +1,4 @@
-"""Output to Parquet, with the columns line, keep, output, error, code and model_version.
+"""Output to Parquet, with the columns line, file, keep, output, error, code and model_version.
 
 A column's type must suit all its values, so the records are read twice: first to find the types,
 and then to write them, a row group at a time. Values that share no type are stored as JSON text.
@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -89,10 +90,18 @@ class _TypeChanged(Exception):
     """A column has fallen back to JSON, so the file must be written again from its start."""
 
 
-def _convert(journal: BinaryIO, file: BinaryIO) -> None:
+def parquet_format(example: object = None) -> StagedFormat:
+    """The outputs' column has at least the fields and the types of `example`."""
+    return StagedFormat(JournalWriter, partial(_convert, example), _read_finished)
+
+
+def _convert(example: object, journal: BinaryIO, file: BinaryIO) -> None:
     output, kept = _Column(), dict[str, _Column]()
+    output.widen([example])
     texts = ["error", "code"]
     for group in _groups(journal):
+        if "file" not in texts and "file" in group[0]:
+            texts.append("file")
         if "model_version" not in texts and any("model_version" in record for record in group):
             texts.append("model_version")
         output.widen([record.get("output") for record in group])
@@ -126,13 +135,16 @@ def _table(
     group: list[_Record], output: _Column, kept: dict[str, _Column], texts: list[str]
 ) -> pa.Table:
     arrays: dict[str, Any] = {"line": pa.array([record["line"] for record in group], pa.int64())}
+    cells_of_text = {
+        name: pa.array([one.get(name) for one in group], pa.string()) for name in texts
+    }
+    if "file" in texts:
+        arrays["file"] = cells_of_text.pop("file")
     if kept:
         cells = [column.array(_kept_cells(group, name)) for name, column in kept.items()]
         arrays["keep"] = pa.StructArray.from_arrays(cells, list(kept))
     arrays["output"] = output.array([record.get("output") for record in group])
-    for name in texts:
-        arrays[name] = pa.array([record.get(name) for record in group], pa.string())
-    return pa.table(arrays)
+    return pa.table(arrays | cells_of_text)
 
 
 def _kept_cells(group: list[_Record], name: str) -> list[Any]:
@@ -166,11 +178,9 @@ def _has_empty_struct(kind: pa.DataType) -> bool:
 def _read_finished(file: BinaryIO) -> Iterator[ExistingRecord]:
     try:
         with pq.ParquetFile(file) as table:
-            for batch in table.iter_batches(columns=["line", "code"]):
+            for batch in table.iter_batches(columns=["line", "file", "code"]):
                 for record in batch.to_pylist():
-                    yield ExistingRecord(record["line"], record["code"] is not None)
+                    failed = record["code"] is not None
+                    yield ExistingRecord(record["line"], failed, file=record.get("file"))
     except (pa.ArrowException, OSError, KeyError):
         raise BadFile("the output is not a Parquet file from jitney map") from None
-
-
-PARQUET = StagedFormat(JournalWriter, _convert, _read_finished)

@@ -1,4 +1,4 @@
-"""Output to CSV or TSV, with the columns line, each kept one, output, error, code and any version.
+"""Output to CSV or TSV, with the columns line, file, each kept one, output, error and so on.
 
 People open these files in spreadsheets, and anybody may have written the texts in them. So a text
 that a spreadsheet would run as a formula gets an apostrophe in front.
@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import BinaryIO
 
 import msgspec
@@ -31,6 +32,7 @@ class _Record(msgspec.Struct):
     """A record of the partial file. A list or an object stays JSON, since that is its cell."""
 
     line: int
+    file: str = ""
     keep: dict[str, msgspec.Raw] = {}
     output: msgspec.Raw = msgspec.Raw(b"null")
     error: str = ""
@@ -47,6 +49,8 @@ def _convert(delimiter: str, lines: BinaryIO, file: BinaryIO) -> None:
     # A row that could not be read keeps nothing. All others keep the same columns.
     kept = next((list(record.keep) for record in map(decode, lines) if record.keep), [])
     lines.seek(0)
+    has_files = any(decode(line).file for line in islice(lines, 1))
+    lines.seek(0)
     has_versions = any(decode(line).model_version for line in lines if b'"model_version"' in line)
     lines.seek(0)
     # Every text is quoted, since a spreadsheet may also split a bare cell at a semicolon or a tab.
@@ -54,17 +58,19 @@ def _convert(delimiter: str, lines: BinaryIO, file: BinaryIO) -> None:
         codecs.getwriter("utf-8")(file), delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC
     )
     columns = _OUTCOME_COLUMNS + [_VERSION] * has_versions
-    table.writerow(["line", *map(_inert, _headings(kept)), *columns])
+    place = ["line", "file"] if has_files else ["line"]
+    table.writerow([*place, *map(_inert, _headings(kept, place)), *columns])
     for record in map(decode, lines):
         cells = [_cell(record.keep[name]) if name in record.keep else "" for name in kept]
         outcome = _cell(record.output), _inert(record.error), _inert(record.code)
         version = [_inert(record.model_version)] if has_versions else []
-        table.writerow([record.line, *cells, *outcome, *version])
+        name = [_inert(record.file)] if has_files else []
+        table.writerow([record.line, *name, *cells, *outcome, *version])
 
 
-def _headings(kept: list[str]) -> Iterator[str]:
+def _headings(kept: list[str], place: list[str]) -> Iterator[str]:
     """A kept column has its own name, or keep.NAME if one of the record's columns has that."""
-    own = {"line", *_OUTCOME_COLUMNS, _VERSION}
+    own = {*place, *_OUTCOME_COLUMNS, _VERSION}
     for name in kept:
         heading = name
         while heading.lower() in own or (heading != name and heading in kept):
@@ -95,7 +101,9 @@ def _read(delimiter: str, file: BinaryIO) -> Iterator[ExistingRecord]:
                 header.pop()
             if header[:1] + header[-len(_OUTCOME_COLUMNS) :] != ["line", *_OUTCOME_COLUMNS]:
                 raise ValueError("it has other columns")
-            for line, *_, code in (row[: len(header)] for row in rows):
-                yield ExistingRecord(int(line), bool(code))
+            for line, second, *_, code in (row[: len(header)] for row in rows):
+                # With one input file, a kept column may be called so.
+                name = second if header[1] == "file" else None
+                yield ExistingRecord(int(line), bool(code), file=name)
     except (ValueError, csv.Error):
         raise BadFile("the output is not a table from jitney map") from None

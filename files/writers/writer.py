@@ -16,6 +16,7 @@ class ExistingRecord(NamedTuple):
     failed: bool
     model_version: str = ""
     """Only a format that can be added to needs to tell it."""
+    file: str | None = None
 
 
 class Writer(Protocol):
@@ -67,9 +68,13 @@ class RecordWriter(ABC):
 
 
 def _record_of(row: Row, model_version: str, **outcome: object) -> dict[str, object]:
-    """A row's record: its line, any kept cells, its output or its error, and any version."""
-    if model_version:
-        outcome["model_version"] = model_version
+    """A row's record: its line, any file and kept cells, and its output or its error."""
+    record: dict[str, object] = {"line": row.line}
+    if row.file:
+        record["file"] = row.file
     if row.keep:
-        return {"line": row.line, "keep": row.keep, **outcome}
-    return {"line": row.line, **outcome}
+        record["keep"] = row.keep
+    record |= outcome
+    if model_version:
+        record["model_version"] = model_version
+    return record

@@ -12,9 +12,11 @@ import zipfile
 from decimal import Decimal
 from pathlib import Path
 
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.compression import compr
 
 from jitney.files.inputs import Format, InputFile
 from jitney.files.readers.columns import Columns
@@ -23,6 +25,7 @@ from jitney.files.rows import BadFile, BadRow
 
 RECORDS = [{"id": "007", "Text": "The bus"}, {"id": "8", "Text": 'Café, "東京"\r\n'}]
 CSV = 'id,Text\r\n007,The bus\r\n8,"Café, ""東京""\r\n"\r\n'
+FRAME = pandas.DataFrame(RECORDS)
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 
@@ -31,9 +34,28 @@ def parquet(table):
     return file.getvalue()
 
 
-def workbook():
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("xl/workbook.xml", "<workbook/>")
+def arrow(new_writer):
+    table = pa.Table.from_pylist(RECORDS)
+    with new_writer(file := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=1)
+    return file.getvalue()
+
+
+def feather():
+    FRAME.astype({"id": "category"}).to_feather(file := io.BytesIO(), compression="zstd")
+    return file.getvalue()
+
+
+def archive(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as opened:
+        for name, content in members.items():
+            opened.writestr(name, content)
+    return file.getvalue()
+
+
+def packed(compression, text):
+    with compr[compression](file := io.BytesIO(), mode="wb") as opened:
+        opened.write(text.encode())
     return file.getvalue()
 
 
@@ -54,6 +76,20 @@ SAME_TABLE = {
     "indented": json.dumps(RECORDS, indent=2),
     "a.parquet": PARQUET,
     "part-0": PARQUET,
+    "compressed-within.parquet.gz": PARQUET,
+    "a.parquet.gz": gzip.compress(PARQUET),
+    "a.csv.bz2": packed("bz2", CSV),
+    "a.CSV.xz": packed("xz", CSV),
+    "frames.jsonl.zst": b"".join(packed("zstd", line) for line in JSON_LINES.splitlines(True)),
+    "a.csv.zip": archive({"in/": "", "in/a.csv": CSV, "__MACOSX/in/._a.csv": "\0"}),
+    "of-parquet.zip": archive({"a.parquet": PARQUET}),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "a.feather": feather(),
+    "wrapped.json": json.dumps({"n": 2, "tags": ["a"], "data": RECORDS, "next": {"page": None}}),
+    "wrapped-and-indented": json.dumps({"reviews": RECORDS, "errors": []}, indent=1),
+    "lists.json": json.dumps(FRAME.to_dict("list"), indent=1),
+    **{f"{one}.json": FRAME.to_json(orient=one) for one in ("columns", "index", "split", "table")},
 }
 
 
@@ -72,7 +108,17 @@ def test_every_format_gives_the_same_inputs_and_kept_cells(name):
     expected = [(record["Text"], {"ID": record["id"]}) for record in RECORDS]
     assert rows_of(name, SAME_TABLE[name], column=["text"], keep=["ID"]) == expected
     assert rows_of(name, column=["id", "Text"]) == [(record, None) for record in RECORDS]
-    assert InputFile(name, column=["text"]).count_lines() == (4 if ".csv" in name else 2)
+    assert InputFile(name, column=["text"]).extent().total == (4 if ".csv" in name.lower() else 2)
+
+
+@pytest.mark.parametrize("name", SAME_TABLE)
+def test_every_format_comes_through_a_pipe(name, monkeypatch):
+    content = SAME_TABLE[name]
+    reading, writing = os.pipe()
+    os.write(writing, content.encode() if isinstance(content, str) else content)
+    os.close(writing)
+    monkeypatch.setattr(sys, "stdin", open(reading))  # noqa: SIM115
+    assert rows_of("-", column="text") == [(record["Text"], None) for record in RECORDS]
 
 
 @pytest.mark.parametrize("name", SAME_TABLE)
@@ -80,7 +126,7 @@ def test_every_format_gives_the_same_inputs_and_kept_cells(name):
     ("options", "cause"),
     [
         ({"column": ["id,text"]}, "names 2 columns; give --column or --keep once for each"),
-        ({"column": ["text"], "keep": ["key"]}, r"'key'.*\['id', 'Text'\]"),
+        ({"column": ["text"], "keep": ["key"]}, r"'key'.*'id', 'Text'\]"),
     ],
 )
 def test_a_mistyped_name_stops_the_run(name, options, cause):
@@ -158,22 +204,32 @@ def test_a_folder_gives_its_files_in_order_with_their_names():
         (b"y", {"name": "\\xe9"}),
     ]
     assert rows_of("in", format=Format.TEXT)[1] == ("Café\r\n", {"name": "b.txt"})
-    with pytest.raises(BadFile, match="is a folder"):
-        rows_of("in", column="text")
 
 
-DOCUMENT = {"data": [{"text": "a"}, {"text": "b"}]}
 UNUSABLE = {
-    "a.xlsx": (workbook(), "the input is a spreadsheet; save it as CSV"),
-    "a.xls": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "save it as CSV"),
-    "renamed.csv": (workbook(), "save it as CSV"),
-    "a.csv.zst": (b"\x28\xb5\x2f\xfd\x04", "not with gzip; unpack it"),
+    "a.xlsx": (
+        archive({"xl/workbook.xml": "<workbook/>"}),
+        "cannot read the input as a spreadsheet",
+    ),
+    "a.xls": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "as a spreadsheet"),
+    "two.zip": (archive({"a.csv": CSV, "b.csv": CSV}), "holds 2 files"),
+    "cut.zip": (archive({"a.csv": CSV})[:-9], "not a zip file"),
+    "cut.csv.zst": (packed("zstd", CSV)[:-4], "cannot read the input"),
+    "cut.csv.xz": (packed("xz", CSV)[:-9], "cannot read the input"),
+    "cut.arrow": (arrow(pa.ipc.new_stream)[:-30], "cannot read the input as Arrow"),
+    "a.png": (b"\x89PNG\r\n\x1a\n\0\0", "is a picture"),
     "cut.csv.gz": (zipped(CSV)[:-12], "cannot read the input"),
     "cut.parquet": (PARQUET[:-9], "cannot read the input as Parquet"),
     "cut.json": (json.dumps(RECORDS, indent=1)[:-9], "item 2 of the JSON array is broken"),
     "comma.json": ('[{"text": "a"},]', "item 2 of the JSON array is broken"),
-    "document.json": (json.dumps(DOCUMENT), "`jq .data FILE"),
-    "indented.json": (json.dumps(DOCUMENT, indent=2), "`jq .data FILE"),
+    "two-lists.json": (
+        json.dumps({"train": RECORDS, "test": RECORDS}),
+        "its rows may be the list under 'train' or the list under 'test'",
+    ),
+    "other-keys.json": ('{"data": [{"body": "a"}]}', "those under 'data' have ['body']"),
+    "one-row-or-two.json": ('{"text": ["a", "b"], "id": [1, 2]}', "or the document itself"),
+    "twice.json": ('{"data": [{"text": "a"}],\n"data": []}', "the key 'data' twice"),
+    "cut-document.json": ('{\n"data": [{"text": "a"}]', "the JSON document is broken"),
 }
 
 
@@ -184,13 +240,89 @@ def test_a_file_that_cannot_be_used_stops_the_run_with_the_fix(name):
         rows_of(name, content, column="text")
 
 
-def test_a_whole_document_is_not_taken_for_one_input():
+def test_a_wrapped_list_needs_no_column():
+    assert rows_of("d.json", '{"version": 1, "data": ["a", "b"]}') == [("a", None), ("b", None)]
+
+
+@pytest.mark.parametrize("document", [{"messages": RECORDS}, {"text": "a", "tags": ["x", "y"]}])
+def test_a_list_in_what_may_be_one_input_is_not_taken_for_the_rows(document):
     with pytest.raises(BadFile, match="one JSON document"):
-        rows_of("d.json", json.dumps(DOCUMENT))
+        rows_of("d.json", json.dumps(document))
+
+
+def test_json_lines_with_one_row_give_its_nested_cell():
+    assert rows_of("a.json", '{"id": 1, "text": ["a", "b"]}', column="text") == [(["a", "b"], None)]
+
+
+def test_pandas_columns_on_one_long_line_are_not_taken_for_one_row():
+    frame = pandas.DataFrame({"text": ["x" * 1000] * 2000})
+    assert len(rows_of("unnamed", frame.to_json(), column="text")) == 2000
+
+
+def test_pandas_columns_are_matched_by_their_labels():
+    content = '{"text": {"5": "a", "2": "b"}, "id": {"2": 2, "5": 5}}'
+    assert rows_of("a.json", content, column="text", keep=["id"]) == [
+        ("a", {"id": 5}),
+        ("b", {"id": 2}),
+    ]
+
+
+def test_one_odd_item_among_many_spoils_only_itself():
+    items = ['{"text": "a},"}'] * 9000
+    items[3000], items[6000] = '{"text": "a", "text": "b"}', '{"text": "c", "score": NaN}'
+    values = [value for value, _ in rows_of("a.json", f"[{','.join(items)}]", column="text")]
+    assert "twice" in values.pop(3000)
+    assert values == ["a},"] * 5999 + ["c"] + ["a},"] * 2999
+
+
+NESTED = [
+    {"meta": {"Text": "a", "at": {"n": 1}}, "turns": [{"say": "hi"}], "x.y": 1, "x": {"y": 2}}
+]
+NESTED_FILES = {
+    "a.jsonl": json.dumps(NESTED[0]),
+    "a.parquet": parquet(pa.Table.from_pylist(NESTED)),
+}
+
+
+@pytest.mark.parametrize("name", NESTED_FILES)
+@pytest.mark.parametrize(
+    ("column", "cell"), [("meta.text", "a"), ("meta.at.n", 1), ("turns.0.say", "hi"), ("x.y", 1)]
+)
+def test_a_dot_reaches_into_a_cell_unless_a_column_has_that_name(name, column, cell):
+    rows = rows_of(name, NESTED_FILES[name], column=column, keep=[column])
+    assert rows == [(cell, {column: cell})]
+
+
+@pytest.mark.parametrize("name", NESTED_FILES)
+@pytest.mark.parametrize("column", ["meta.txt", "meta.text.more"])
+def test_a_mistyped_dotted_name_stops_the_run(name, column):
+    with pytest.raises(BadFile, match=column.rpartition(".")[2]):
+        rows_of(name, NESTED_FILES[name], column="meta", keep=[column])
+
+
+def test_a_null_struct_has_null_fields():
+    table = pa.table({"meta": [{"text": "a"}, None]})
+    assert "is null" in rows_of("a.parquet", parquet(table), column="meta.text")[1][0]
+
+
+def test_a_media_column_gives_its_bytes_and_opens_no_file_that_a_row_names():
+    Path("private").write_text("secret")
+    cells = [{"bytes": b"\xff\xd8", "path": "cat.jpg"}, {"bytes": None, "path": "private"}, None]
+    stored, named, null = rows_of(
+        "a.parquet", parquet(pa.table({"image": cells})), column="image", keep=["image.path"]
+    )
+    assert stored == (b"\xff\xd8", {"image.path": "cat.jpg"})
+    assert named[0].startswith("bad: it has no bytes, only the path 'private'")
+    assert "is null" in null[0]
+
+
+def test_a_list_of_pictures_gives_a_list_of_bytes():
+    table = pa.table({"images": [[{"bytes": b"a", "path": None}, {"bytes": b"b", "path": "b"}]]})
+    assert rows_of("a.parquet", parquet(table), column="images") == [([b"a", b"b"], None)]
 
 
 def test_parquet_without_pyarrow_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "jitney.files.readers.parquet", raising=False)
+    monkeypatch.delitem(sys.modules, "jitney.files.readers.arrow", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(BadFile, match=re.escape("[parquet] extra")):
         rows_of("a.parquet", PARQUET, column="text")

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ..rows import BadFile, BadRow, Line, Row
-from .columns import Columns, is_same_name, refuse_joined_names
+from ...rows import BadFile, BadRow, Line, Row
+from ..columns import Columns, is_same_name, refuse_joined_names
+from ..text import checked_text
 from .quoting import csv_records, tsv_records
 from .records import NO_DELIMITER, Dialect, Quoting, Record, records
 from .short_rows import ShortRows
-from .text import checked_text
 
 _DELIMITERS = ",;\t|"
-_HEAD_LINES = 100
+HEAD_LINES = 100
 
 
 class _Header(NamedTuple):
@@ -50,7 +50,7 @@ def table_rows(
     """The table's rows. Raises BadFile at once if the header is missing or in doubt."""
     if header_line:
         lines = (line for line in lines if line[0] >= header_line)
-    head = list(islice(lines, _HEAD_LINES))
+    head = list(islice(lines, HEAD_LINES))
     header = _find_header(head, next(iter(columns.inputs), None), header_line, quoting)
     body = [line for line in head if line[0] >= header.line]
     dialect = Dialect(
@@ -158,7 +158,7 @@ def _find_header(
         seen = f"; line {likely.line} has {likely.names[:20]!r:.400}" if likely else ""
         if not column:
             raise BadFile(f"name the column to read with --column{seen}")
-        where = f"line {header_line}" if header_line else f"the first {_HEAD_LINES} lines"
+        where = f"line {header_line}" if header_line else f"the first {HEAD_LINES} lines"
         raise BadFile(f"no header in {where} has a column named {column!r}{seen}")
     first = max((one for one in matches if one.line == matches[0].line), key=lambda o: len(o.names))
     # A title may name the column too, and may have a comma in it.

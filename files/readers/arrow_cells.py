@@ -1,4 +1,4 @@
-"""Turns a column of a Parquet file into Python's values, with each date and time as exact text.
+"""Turns a column of Parquet or Arrow into Python's values, with each date and time as exact text.
 
 Python's own types have no nanoseconds, so times are taken from Arrow as integers. A cell with a
 date outside the years 1 to 9999 is a BadRow, since few programs could read its text.

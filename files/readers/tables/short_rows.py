@@ -7,7 +7,7 @@ column's cell, or half a text. Both show in cells that are unlike those of the t
 
 import re
 
-from ..rows import BadRow
+from ...rows import BadRow
 
 _KEY = re.compile(r' *[^\s"]*\d[^\s"]* *')
 """A cell such as an id, a number or a date, which a piece of a sentence seldom looks like."""

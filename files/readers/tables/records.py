@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from ..rows import BadRow, Line
+from ...rows import BadRow, Line
 
 Record = tuple[int, list[str] | BadRow]
 """The line on which a row of a table starts, and its cells or its error."""

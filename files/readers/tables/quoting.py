@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, tee
 
-from ..rows import BadFile, BadRow, Line
+from ...rows import BadFile, BadRow, Line
 from .records import Dialect, Record, fits, fitting_lines, quoted_records
 
 _MIN_LINES_AHEAD, _MAX_LINES_AHEAD, _MAX_CHARACTERS_AHEAD = 100, 10_000, 16 * 2**20

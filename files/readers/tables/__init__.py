@@ -1,0 +1,1 @@
+"""Tables whose cells are all text, and whose header must be found: CSV, TSV and spreadsheets."""
