@@ -1,6 +1,7 @@
 """JSON as jitney writes it for other programs: in files, on standard output and in events."""
 
 import math
+from collections.abc import Sequence
 
 from . import codec
 
@@ -12,6 +13,14 @@ _NEVER_INFINITE = {str, int, bool, type(None)}
 def json_line(value: object) -> bytes:
     """A value as one line of JSON Lines, with its line end. Raises CodecError."""
     return on_one_line(to_json(value)) + b"\n"
+
+
+def json_lines(values: Sequence[object]) -> bytes:
+    """`json_line` for many values, at a fraction of the cost."""
+    lines = codec.encode_all(values, "json") or [*map(to_json, values)]
+    if _has_null(joined := b"\n".join(lines)) and _has_infinity(list(values)):
+        joined = b"\n".join(map(to_json, values))
+    return on_one_line(joined) + b"\n"
 
 
 def on_one_line(encoded: bytes) -> bytes:
@@ -30,10 +39,14 @@ def to_json(value: object) -> bytes:
     An infinity is the text "Infinity" or "-Infinity", which most languages can parse as a float.
     """
     encoded = codec.encode(value, "json")
-    # msgspec writes null for one. Stopping at the last n spares a slow search through a vector.
-    if encoded.find(b"null", 0, encoded.rfind(b"n") + 4) >= 0 and _has_infinity(value):
+    if _has_null(encoded) and _has_infinity(value):
         return codec.encode(_with_named_infinities(value), "json")
     return encoded
+
+
+def _has_null(encoded: bytes) -> bool:
+    """msgspec writes null for an infinity. Stopping at the last n spares a search of a vector."""
+    return encoded.find(b"null", 0, encoded.rfind(b"n") + 4) >= 0
 
 
 def _has_infinity(value: object) -> bool:

@@ -9,6 +9,10 @@ def noop(inputs: Any) -> Any:
     return inputs
 
 
+def sizes(inputs: list[bytes]) -> list[int]:
+    return [*map(len, inputs)]
+
+
 def accelerator(inputs: Any) -> Any:
     """A device with a fixed cost for each batch, and a small one for each task."""
     time.sleep(0.008 + 0.00005 * len(inputs))

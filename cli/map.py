@@ -14,11 +14,11 @@ from ..base.errors import JitneyError, ModelVersionChanged
 from ..base.options import BulkOptions
 from ..broker.admin import QueueAdmin
 from ..client import Queue
-from ..client.blocking import map_with_fields
+from ..client.blocking import map_in_runs
 from ..client.diagnosis import log
 from ..config import ConfigError, QueueSettings, load_worker
 from ..files.outputs import Output, check_output, open_output
-from ..files.rows import BadRow, Row, describe_failure
+from ..files.rows import Row, describe_failure
 from .arguments import QueueName, RedisUrl, Then
 from .flags import adding, as_arguments, flags_of, given
 from .input_options import INPUT_FLAGS, Files, input_of
@@ -118,12 +118,10 @@ def _run_rows(
 
     finished, save_at = False, time.monotonic() + _SAVE_EVERY_S
     try:
-        with closing(map_with_fields(queue, inputs(), window, options)) as outcomes:
-            for outcome, fields in outcomes:
-                row = in_flight.popleft()
-                is_bad = isinstance(row.value, BadRow)
-                reason = output.add(row, row.value if is_bad else outcome, fields)
-                if reason is not None:
+        with closing(map_in_runs(queue, inputs(), window, options)) as runs:
+            for outcomes, fields in runs:
+                done = [in_flight.popleft() for _ in outcomes]
+                for row, reason in output.add_all(done, outcomes, fields):
                     bar.console.print(describe_failure(row, reason))
                 now = time.monotonic()
                 bar.show(now)

@@ -19,7 +19,7 @@ from .session import Session
 from .streaming import ChunkReader
 from .tracked import TrackedTask
 from .waiting import TimedOut
-from .window import Window
+from .window import RunsWindow, Window
 
 
 class Task(TaskHandle):
@@ -185,14 +185,11 @@ class Queue:
         self.close()
 
 
-def map_with_fields(
+def map_in_runs(
     queue: Queue, inputs: Iterator[object], window: int, options: BulkOptions
-) -> Generator[tuple[Any, Mapping[str, str]], None, None]:
-    """For `jitney map`: each output or error, with the fields of its result if it has one."""
-    state = Window(queue._session, window, options, return_exceptions=True)
-    with closing(queue._map(inputs, state)) as outcomes:
-        for outcome in outcomes:
-            yield outcome, state.fields
+) -> Generator[tuple[list[object], Mapping[str, str]], None, None]:
+    """For `jitney map`: lists of outputs and errors, with the fields that their results share."""
+    return queue._map(inputs, RunsWindow(queue._session, window, options, return_exceptions=True))
 
 
 def _wait(

@@ -8,7 +8,7 @@ import msgspec
 
 from ..base.backoff import Backoff
 from ..base.codec import MAX_DEPTH
-from ..base.errors import JitneyError, QueueFull, TaskRejected
+from ..base.errors import JitneyError, ModelVersionChanged, QueueFull, TaskRejected
 from ..base.versions import OneVersion
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from .byte_budget import ByteBudget
@@ -194,6 +194,26 @@ class Window:
         tasks = self._to_free[:]
         del self._to_free[: len(tasks)]
         self._session.discard(tasks)
+
+
+class RunsWindow(Window):
+    """Gives the outputs that are ready in lists, so that they can be written together."""
+
+    def take(self) -> Iterator[tuple[list[object], Mapping[str, str]]]:
+        run: list[object] = []
+        fields = self.fields
+        try:
+            for outcome in super().take():
+                if run and self.fields is not fields:
+                    yield run, fields
+                    run = []
+                fields = self.fields
+                run.append(outcome)
+        except ModelVersionChanged:
+            yield run, fields
+            raise
+        if run:
+            yield run, fields
 
 
 def _encoded(value: object) -> tuple[object, int]:

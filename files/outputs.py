@@ -10,6 +10,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO
 
@@ -61,6 +62,8 @@ class Output:
         `fields` are those of its result. Raises ModelVersionChanged, having written nothing.
         """
         model_version = fields.get("model_version", "")
+        if isinstance(row.value, BadRow):
+            outcome = row.value
         if not isinstance(outcome, Exception):
             if self._version:
                 self._version.check(fields)
@@ -78,6 +81,20 @@ class Output:
             self._writer.write_failure(row, reason, code, model_version)
         self._count(row, reason is not None)
         return reason
+
+    def add_all(
+        self, rows: list[Row], outcomes: list[object], fields: Mapping[str, str]
+    ) -> list[tuple[Row, str]]:
+        """`add` for rows whose results share their fields. Returns those that failed, and why."""
+        has_errors = any(issubclass(kind, Exception) for kind in {*map(type, outcomes)})
+        if len(rows) > 1 and not (has_errors or self._schema):
+            if self._version:
+                self._version.check(fields)
+            if self._writer.write_together(rows, outcomes, fields.get("model_version", "")):
+                self._point, self.last_row = self._point.after(*rows), rows[-1]
+                return []
+        reasons = zip(rows, map(self.add, rows, outcomes, repeat(fields)), strict=True)
+        return [(row, reason) for row, reason in reasons if reason is not None]
 
     def skip_written(self, rows: Iterator[Row]) -> None:
         """Advance `rows` past those that an earlier run has written, and check that they match."""

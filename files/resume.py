@@ -24,17 +24,25 @@ class ResumePoint(msgspec.Struct, frozen=True):
     version: str = ""
     """The version of jitney that read those rows. It is empty in the files of version 0.2."""
 
-    def after(self, row: Row) -> "ResumePoint":
-        try:
-            value = codec.encode(row.value)
-        except codec.CodecError:  # A bad row counts by its line alone.
-            value = b""
-        if row.keep:
-            value += codec.encode(row.keep)
-        if row.file:
-            value += row.file.encode()
-        checksum = zlib.crc32(value + b"%d" % row.line, self.checksum)
-        return ResumePoint(self.origin, self.rows + 1, checksum, VERSION)
+    def after(self, *rows: Row) -> "ResumePoint":
+        values = [row.value for row in rows]
+        checksum = self.checksum
+        for row, value in zip(
+            rows, codec.encode_all(values, "msgpack") or map(_encoded, values), strict=True
+        ):
+            if row.keep:
+                value += codec.encode(row.keep)
+            if row.file:
+                value += row.file.encode()
+            checksum = zlib.crc32(b"%b%d" % (value, row.line), checksum)
+        return ResumePoint(self.origin, self.rows + len(rows), checksum, VERSION)
+
+
+def _encoded(value: object) -> bytes:
+    try:
+        return codec.encode(value)
+    except codec.CodecError:  # A bad row counts by its line alone.
+        return b""
 
 
 class ResumeFile:

@@ -4,20 +4,29 @@ import json
 from collections.abc import Iterator
 from itertools import chain, islice
 
+import msgspec
+
 from ...base import codec
 from ..rows import BadFile, BadRow, Line, Row
 from .columns import Columns, cells_at, find_name, find_path, refuse_joined_names
 from .text import checked_text
 
 _HEAD_ROWS = 100
+_decode = msgspec.json.Decoder().decode
 
 
 def json_lines(lines: Iterator[Line], columns: Columns) -> Iterator[Row]:
     """The whole value of each line that is not blank."""
     for number, text in lines:
-        if text.strip():
+        try:
+            value = _decode(text)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            if not text.strip():
+                continue
             value = parse_line(text)
-            yield Row(number, repeated_key(text, value, columns) or value)
+        if type(value) is not dict or text.count(":") != len(value):  # Else it has every key.
+            value = repeated_key(text, value, columns) or value
+        yield Row(number, value)
 
 
 def parse_line(text: str) -> object:
@@ -91,7 +100,18 @@ def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
     if unseen and not all(isinstance(row.value, BadRow) for row in head):
         seen = f"; one has {names[:20]!r:.400}" if names else ""
         raise BadFile(f"none of the first {len(head)} rows has a key {unseen[0]!r}{seen}")
-    return (_select(row, columns) for row in chain(head, values))
+    return _selected(chain(head, values), columns)
+
+
+def _selected(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
+    """Most rows have the one key just as it was typed, and need no search."""
+    key = columns.inputs[0] if len(columns.inputs) == 1 else None
+    for row in values:
+        value = row.value
+        if type(value) is dict and key in value and not columns.kept:
+            yield Row(row.line, value[key])
+        else:
+            yield _select(row, columns)
 
 
 def _select(row: Row, columns: Columns) -> Row:

@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from ...base import codec
@@ -22,9 +22,9 @@ class JournalWriter(RecordWriter):
             version = record.get("model_version", "")
             yield ExistingRecord(record["line"], "error" in record, version, record.get("file"))
 
-    def _encode(self, record: dict[str, object]) -> bytes:
-        data = codec.encode(record)
-        return _HEAD.pack(len(data), zlib.crc32(data)) + data
+    def _encode(self, records: Sequence[dict[str, object]]) -> bytes:
+        encoded = codec.encode_all(records, "msgpack") or map(codec.encode, records)
+        return b"".join([_HEAD.pack(len(data), zlib.crc32(data)) + data for data in encoded])
 
 
 def read_journal(file: BinaryIO) -> Iterator[tuple[dict[str, Any], int]]:

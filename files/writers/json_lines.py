@@ -1,12 +1,12 @@
 """Output to JSON Lines, and to a JSON array of the same records."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
 
-from ...base.json_lines import json_line
+from ...base.json_lines import json_lines
 from ..rows import BadFile
 from .staged import StagedFormat
 from .writer import ExistingRecord, RecordWriter
@@ -38,8 +38,8 @@ class JsonLinesWriter(RecordWriter):
             yield record
         self._file.seek(end)
 
-    def _encode(self, record: dict[str, object]) -> bytes:
-        return json_line(record)
+    def _encode(self, records: Sequence[dict[str, object]]) -> bytes:
+        return json_lines(records)
 
 
 def begins_a_record(text: bytes) -> bool:

@@ -39,6 +39,9 @@ class StagedWriter:
     def write(self, row: Row, output: object, model_version: str) -> None:
         self._writer.write(row, output, model_version)
 
+    def write_together(self, rows: list[Row], outputs: list[object], model_version: str) -> bool:
+        return self._writer.write_together(rows, outputs, model_version)
+
     def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
         self._writer.write_failure(row, error, code, model_version)
 
@@ -72,6 +75,9 @@ class FinishedOutput:
 
     def write(self, row: Row, output: object, model_version: str) -> None:
         raise self._refusal(row)
+
+    def write_together(self, rows: list[Row], outputs: list[object], model_version: str) -> bool:
+        return False
 
     def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
         raise self._refusal(row)

@@ -63,6 +63,9 @@ class VectorWriter:
             raise BadRow(f"its output has the shape {array.shape}, the first had {nan_row.shape}")
         self._file.write(_exactly_as(array, nan_row.dtype).tobytes())
 
+    def write_together(self, rows: list[Row], outputs: list[object], model_version: str) -> bool:
+        return False
+
     def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
         if self._nan_row is None:
             self._early_failures += 1

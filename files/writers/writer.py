@@ -1,7 +1,8 @@
 """The interface that each output format implements, and the part that two of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import BinaryIO, NamedTuple, Protocol
 
 from ...base import codec
@@ -28,6 +29,9 @@ class Writer(Protocol):
     def write(self, row: Row, output: object, model_version: str) -> None:
         """Raises BadRow, having written nothing, if the output does not fit the format."""
 
+    def write_together(self, rows: list[Row], outputs: list[object], model_version: str) -> bool:
+        """A quicker `write` for many rows. False, with nothing written, if each needs its own."""
+
     def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None: ...
 
     def flush(self, finished: bool) -> None:
@@ -37,7 +41,7 @@ class Writer(Protocol):
 class RecordWriter(ABC):
     """The writing half of a format that stores each record by itself, as one encoded object.
 
-    Each record is flushed as it is written, so a crash can leave only the last one incomplete.
+    Records are flushed as they are written, so a crash can leave only the last one incomplete.
     """
 
     _UNFIT: str
@@ -48,33 +52,44 @@ class RecordWriter(ABC):
 
     def write(self, row: Row, output: object, model_version: str) -> None:
         try:
-            self._append(_record_of(row, model_version, output=output))
+            self._append(_record_of(row, model_version, "output", output))
         except codec.CodecError as error:
             raise BadRow(f"{self._UNFIT}: {error}") from None
 
+    def write_together(self, rows: list[Row], outputs: list[object], model_version: str) -> bool:
+        try:
+            self._append(*map(_record_of, rows, repeat(model_version), repeat("output"), outputs))
+        except codec.CodecError:
+            return False
+        return True
+
     def write_failure(self, row: Row, error: str, code: str, model_version: str) -> None:
-        self._append(_record_of(row, model_version, error=error, code=code))
+        self._append(_record_of(row, model_version, "error", error, code))
 
     def flush(self, finished: bool) -> None:
         self._file.flush()
 
     @abstractmethod
-    def _encode(self, record: dict[str, object]) -> bytes:
-        """The record's bytes, with whatever marks its end."""
+    def _encode(self, records: Sequence[dict[str, object]]) -> bytes:
+        """The records' bytes, each with whatever marks its end."""
 
-    def _append(self, record: dict[str, object]) -> None:
-        self._file.write(self._encode(record))
+    def _append(self, *records: dict[str, object]) -> None:
+        self._file.write(self._encode(records))
         self._file.flush()  # The next row may be long in coming.
 
 
-def _record_of(row: Row, model_version: str, **outcome: object) -> dict[str, object]:
+def _record_of(
+    row: Row, model_version: str, key: str, outcome: object, code: str = ""
+) -> dict[str, object]:
     """A row's record: its line, any file and kept cells, and its output or its error."""
     record: dict[str, object] = {"line": row.line}
     if row.file:
         record["file"] = row.file
     if row.keep:
         record["keep"] = row.keep
-    record |= outcome
+    record[key] = outcome
+    if code:
+        record["code"] = code
     if model_version:
         record["model_version"] = model_version
     return record

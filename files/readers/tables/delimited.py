@@ -90,12 +90,16 @@ def _rows(
     narrowest = max(at for at, name in enumerate(names) if name.strip() or at in chosen) + 1
     full = [cells for cells in sample if narrowest <= len(cells) <= widest and cells != names]
     short_rows = ShortRows(narrowest, layout.inputs, full)
+    only = layout.inputs[0] if len(chosen) == 1 else None
     following = None
     while record := following or next(found, None):
         (line, cells), following = record, None
         if isinstance(cells, BadRow):
             short_rows.is_after_piece = True
             yield Row(line, cells)
+        elif only is not None and len(cells) == width and _is_plain(cells[only]) and cells != names:
+            short_rows.is_after_piece = False
+            yield Row(line, cells[only])  # What the branches below would come to, but sooner.
         elif _is_blank(cells) or (cells == names and narrowest > 1):
             continue  # Joined files repeat their header.
         elif len(cells) < narrowest:
@@ -111,6 +115,10 @@ def _rows(
                 yield Row(line, BadRow(f"{counts}; quote a cell that holds the delimiter"))
             else:
                 yield _row(line, cells, layout, columns)
+
+
+def _is_plain(cell: str) -> bool:
+    return checked_text(cell) is cell and bool(cell.strip())
 
 
 def _is_blank(cells: list[str] | BadRow) -> bool:
