@@ -77,6 +77,9 @@ def choose_format(text: Text, suffix: str, columns: Columns) -> Format:
     is_broken_array = suffix == ".json" and opening == "[" and isinstance(value, BadRow)
     if is_broken_array or is_unclosed_json(text.first):
         return Format.JSON
+    if suffix == ".json" and opening == "{" and not text.has_more_lines():
+        is_row = isinstance(value, dict) and not _may_hold_rows(value, Columns())
+        return Format.JSONL if is_row else Format.JSON
     if columns.names or suffix == ".json":
         if isinstance(value, list) and not text.has_more_lines():
             return Format.JSON

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import IO, Any, NamedTuple
 
 from ..places import explaining
@@ -86,7 +86,7 @@ def document_rows(
         fault = f"its rows may be {' or '.join([*readings][:4])}"
     elif columns.inputs:
         refuse_joined_names(names, columns.inputs[0])
-        fault = f"no rows in it have {columns.inputs[0]!r}; {seen}"
+        fault = f"no table in it has {columns.inputs[0]!r}; {seen}"
     else:
         fault = f"it needs --column to find its rows; {seen}"
     raise BadFile(
@@ -121,42 +121,48 @@ def _readings(
                 yield f"the list under {key!r:.100}", partial(document.items, key, columns)
         return
     wanted = columns.inputs[0]
-    is_a_key = bool(find_path(list(members), wanted)[0])
+    own, rest = find_path(list(members), wanted)
     for key, value in (filled or lists).items():
-        is_empty = not value.length and key in _USUAL_KEYS and not is_a_key
+        is_empty = not value.length and key in _USUAL_KEYS and not own
         if is_empty or any(_has(item, wanted) for item in value.head):
             yield f"the list under {key!r:.100}", partial(document.items, key, columns)
-    if is_a_key:
-        yield from _readings_of_a_key(document, may_be_a_line)
+    if own:
+        yield from _readings_of_a_key(document, list(members)[own[0]], rest, may_be_a_line)
     has_only_objects = all(isinstance(value, dict) for value in members.values())
     if has_only_objects and any(_has(value, wanted) for value in members.values()):
         yield "the objects under its keys", members.values
 
 
 def _readings_of_a_key(
-    document: _Document, may_be_a_line: bool
+    document: _Document, key: str, rest: str | None, may_be_a_line: bool
 ) -> Iterator[tuple[str, Callable[[], Iterable[object]]]]:
-    """The input is one of the document's own keys, so it is a column or one row's cell."""
-    first, *others = values = document.members.values()
-    if isinstance(first, dict):
-        is_table = all(isinstance(one, dict) and one.keys() == first.keys() for one in others)
-        is_sure = is_table and all(label.removeprefix("-").isdecimal() for label in first)
-    else:
-        is_table = all(isinstance(one, _List) and one.length == first.length for one in values)
-        is_table, is_sure = is_table and "messages" not in document.members, False
-    if is_table:
-        yield "in columns (--format json)", partial(_column_rows, document)
-    if not is_table or (may_be_a_line and not is_sure):
+    """The input is under one of the document's own keys, so that is a column or one row's cell."""
+    members, cell = document.members, document.members[key]
+    if isinstance(cell, dict) and all(label.removeprefix("-").isdecimal() for label in cell):
+        yield "in columns", partial(_labelled_rows, members, key)
+    elif rest is not None or not isinstance(cell, dict | _List):
         yield "the document itself", document.whole
+    elif may_be_a_line:
+        raise BadFile(
+            f"{key!r:.100} may be a column or the cell of a single row; give --format json if the "
+            "file holds a table's columns, or --format jsonl if it is one row"
+        )
+    elif isinstance(cell, dict):
+        if all(isinstance(one, dict) and one.keys() == cell.keys() for one in members.values()):
+            yield "in columns", partial(_labelled_rows, members, key)
+    elif all(isinstance(one, _List) and one.length == cell.length for one in members.values()):
+        yield "in columns", partial(_listed_rows, document)
 
 
-def _column_rows(document: _Document) -> Iterator[object]:
-    """pandas' default: an object for each column, from a row's label to its cell. Or a list."""
-    names, by_column = list(document.members), list(document.members.values())
-    if isinstance(by_column[0], dict):
-        rows = ([column[label] for column in by_column] for label in by_column[0])
-        return (dict(zip(names, cells, strict=True)) for cells in rows)
-    return map(partial(_record, names), zip(*document.lists(), strict=True))
+def _labelled_rows(members: dict[str, Any], key: str) -> Iterator[object]:
+    """pandas' default: an object for each column, from a row's label to its cell."""
+    table = {name: column for name, column in members.items() if isinstance(column, dict)}
+    for label in dict.fromkeys(chain(table[key], *table.values())):
+        yield {name: column[label] for name, column in table.items() if label in column}
+
+
+def _listed_rows(document: _Document) -> Iterator[object]:
+    return map(partial(_record, list(document.members)), zip(*document.lists(), strict=True))
 
 
 def _split_rows(document: _Document) -> Iterator[object]:

@@ -227,7 +227,12 @@ UNUSABLE = {
         "its rows may be the list under 'train' or the list under 'test'",
     ),
     "other-keys.json": ('{"data": [{"body": "a"}]}', "those under 'data' have ['body']"),
-    "one-row-or-two.json": ('{"text": ["a", "b"], "id": [1, 2]}', "or the document itself"),
+    "one-row-or-two.json": (
+        '{"text": ["a", "b"], "id": [1, 2]}',
+        "or --format jsonl if it is one row",
+    ),
+    "titled.json": ('{"text": "a", "data": [{"text": "b"}]}', "or the document itself"),
+    "broken-line.json": ('{"data": [{"text": "a"}],}', "the JSON document is broken"),
     "twice.json": ('{"data": [{"text": "a"}],\n"data": []}', "the key 'data' twice"),
     "cut-document.json": ('{\n"data": [{"text": "a"}]', "the JSON document is broken"),
 }
@@ -250,8 +255,14 @@ def test_a_list_in_what_may_be_one_input_is_not_taken_for_the_rows(document):
         rows_of("d.json", json.dumps(document))
 
 
-def test_json_lines_with_one_row_give_its_nested_cell():
-    assert rows_of("a.json", '{"id": 1, "text": ["a", "b"]}', column="text") == [(["a", "b"], None)]
+def test_a_shard_with_one_row_gives_that_row():
+    assert rows_of("a.json", '{"tags": ["x"], "text": "a"}', column="text") == [("a", None)]
+
+
+def test_pandas_columns_with_a_gap_or_a_remark_are_still_columns():
+    content = '{"note": "May", "id": {"0": 7, "1": 8}, "text": {"1": "b"}}'
+    whole, gap = rows_of("a.json", content, column="text", keep=["id"])
+    assert (whole, gap[0].startswith("bad"), gap[1]) == (("b", {"id": 8}), True, {"id": 7})
 
 
 def test_pandas_columns_on_one_long_line_are_not_taken_for_one_row():
