@@ -102,7 +102,8 @@ class InputFile:
             raise BadFile("--template names the columns to read, so it takes no --column")
         if self.template and self.format is not Format.TEXT:
             inputs = self.template.columns
-        columns = Columns(list(dict.fromkeys(inputs)), self.keep or [], bool(self.template))
+        required = [*(inputs if self.template else ()), *(self.keep or ())]
+        columns = Columns(list(dict.fromkeys(inputs)), self.keep or [], required)
         return Reader(
             self.format, columns, self.encoding, self.header_line, self.quoting, self.sheet
         )
@@ -184,10 +185,14 @@ class InputFile:
         return folders.whole_files(self._files(), as_text, self.encoding)
 
     def _rows_of_shards(self) -> Generator[Row, None, None]:
+        reader = self._reader
+        # Once the names are known to be right, a shard may lack a key, as Spark leaves nulls out.
+        trusting = reader._replace(columns=reader.columns._replace(required=()))
         for file in self._tables:
             name = file.name
-            with self._naming(file), self._reader.rows(file) as rows:
+            with self._naming(file), reader.rows(file) as rows:
                 for line, value, keep, is_short, _ in rows:
+                    reader = trusting
                     yield Row(line, value, keep, is_short, name)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """--template and --schema: a row's cells become a prompt, and the answer becomes a value."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -168,4 +169,4 @@ def _as_text(cell: object) -> str:
 def _read(path: str) -> str:
     with explaining(f"cannot read {path}"):
         data = Path(path).read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()

@@ -15,6 +15,8 @@ from itertools import chain
 from pathlib import Path
 from urllib.request import Request
 
+import fsspec
+import pandas
 import pyarrow.parquet as pq
 import pytest
 import typer.main
@@ -205,6 +207,25 @@ def test_jobs(shared, receiver):
         for shown, text, options in (ok, "hi", {"tenant": "acme"}), (failed, "raise", {}):
             shared.queue("embed").submit(text, notify="hooks", **options)
             assert json.loads(receiver.posts.get(timeout=60)[1]).keys() == json.loads(shown).keys()
+
+
+def test_inputs(shared):
+    for folder in ("logs", "bucket/reviews", "documents"):
+        Path(folder).mkdir(parents=True)
+    frame = pandas.DataFrame({"review": ["quick"]})
+    frame.to_excel("reviews.xlsx", sheet_name="May")
+    frame.to_parquet("bucket/reviews/part-0.parquet")
+    with fsspec.open("logs/a.jsonl.zst", "wt", compression="infer") as file:
+        file.write('{"id": 7, "message": {"text": "late"}}')
+    Path("documents/a.md").write_text("notes")
+    Path("documents/b.png").write_text("left out")
+    # cli/test_datasets.py runs such a command on a real S3 server.
+    with follow("inputs.md", shared, {"s3://my-bucket": "bucket"}) as page:
+        sheet, logs, _, job = page.sh("--sheet")
+    assert json.loads(sheet) == {"line": 2, "output": "QUICK"}
+    assert json.loads(logs) == {"line": 1, "keep": {"id": 7}, "output": "LATE"}
+    assert pq.read_table("bucket/vectors.parquet")["output"].to_pylist() == ["QUICK"]
+    assert list(shared.queue("embed").job(job.strip()).results()) == ["NOTES"]
 
 
 def test_operations_and_monitoring(shared):

@@ -77,6 +77,8 @@ def _parquet_batches(file: BinaryIO, table: pq.ParquetFile, names: list[str]) ->
 
 def _open_arrow(file: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     with _reading("Arrow"):
+        if file.peek(4).startswith(b"FEA1"):
+            raise ValueError("it is Feather of version 1; save it again, or as Parquet")
         if file.peek(4).startswith(b"\xff\xff\xff\xff"):
             stream = pa.ipc.open_stream(file)
             return stream.schema, iter(stream)

@@ -16,8 +16,8 @@ class Columns(NamedTuple):
 
     inputs: Sequence[str] = ()
     kept: Sequence[str] = ()
-    are_required: bool = False
-    """Whether an input's key that none of the first JSON rows has stops the run."""
+    required: Sequence[str] = ()
+    """JSON has no header, so these keys count as mistyped if none of the first rows has them."""
 
     @property
     def names(self) -> list[str]:

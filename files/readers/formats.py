@@ -33,13 +33,15 @@ _SUFFIXES = {
 _BINARY_SUFFIXES = {
     **dict.fromkeys((".parquet", ".pq"), Format.PARQUET),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Format.ARROW),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), Format.EXCEL),
 }
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+"""These settle no format, since many programs export plain text under such a name."""
 _SIGNATURES = {
     b"PAR1\x15": Format.PARQUET,
     b"ARROW1\0": Format.ARROW,
     b"\xff\xff\xff\xff": Format.ARROW,
     b"\xd0\xcf\x11\xe0": Format.EXCEL,
+    b"PK\x03\x04": Format.EXCEL,  # Any other archive has been unpacked.
 }
 _MEDIA = {
     *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff", ".pdf"),
@@ -54,7 +56,7 @@ def is_media(name: str) -> bool:
 
 def is_table(name: str) -> bool:
     """Whether a name says that its file has rows with columns."""
-    return suffix_of(name) in (*_SUFFIXES, *_BINARY_SUFFIXES, ".json")
+    return suffix_of(name) in (*_SUFFIXES, *_BINARY_SUFFIXES, *_WORKBOOKS, ".json")
 
 
 def binary_format(start: bytes, suffix: str) -> Format | None:

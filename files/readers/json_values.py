@@ -86,7 +86,7 @@ def select_keys(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
     """Narrow whole values to the chosen keys. Raises BadFile at once if a key seems mistyped."""
     if not columns.names:
         return values
-    head, unseen, names = [], list(columns.names if columns.are_required else columns.kept), None
+    head, unseen, names = [], list(columns.required), None
     for row in islice(values, _HEAD_ROWS):
         head.append(row)
         if isinstance(row.value, dict):

@@ -95,8 +95,17 @@ class Reader(NamedTuple):
         kind = self.format or choose_format(text, suffix, columns)
         _refuse_options(kind, sheet=self.sheet)
         if kind is Format.CSV:
-            is_named_tsv = suffix == ".tsv"
-            return table_rows(text.lines(), columns, self.header_line, self.quoting, is_named_tsv)
+            lines = text.lines()
+            try:
+                return table_rows(lines, columns, self.header_line, self.quoting, suffix == ".tsv")
+            except BadFile as error:
+                if (
+                    self.format
+                    or suffix not in (".txt", ".md", "")
+                    or "text" not in columns.required
+                ):
+                    raise
+                raise BadFile(f"{error}. If it is plain text, give --format text") from None
         _refuse_options(kind, header_line=self.header_line, quoting=self.quoting)
         if kind is Format.TEXT:
             _refuse_options(kind, column=columns.inputs, keep=columns.kept)

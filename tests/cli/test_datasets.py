@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from support.dataset_hub import dataset_hub
 from support.programs import needs
 from support.rig import JITNEY, Rig
 from support.s3 import s3_server
@@ -71,6 +72,18 @@ def test_shards_in_a_bucket_become_a_table_of_fields_though_the_run_is_killed(se
         "output.said": [f"Read: {text}" for text in texts],
     }
     assert written["output.size"].type == pa.float64()
+
+
+@pytest.mark.parametrize("within", [["/data/train-*"], ["", "--include", "train-*"]])
+def test_a_split_of_a_dataset_is_read_from_the_hub(served, tmp_path, within):
+    Path("data").mkdir()
+    Path("README.md").write_text("# Reviews")
+    for name in ("train-0", "train-1", "test-0"):
+        pq.write_table(pa.table({"text": [name]}), f"data/{name}.parquet")
+    reading = [f"hf://datasets/me/reviews{within[0]}", *within[1:], "--column", "text"]
+    with dataset_hub(tmp_path) as variables:
+        done = served.cli("map", "q", *reading, "--schema", "schema.json", **variables)
+    assert [one["output"]["said"] for one in records(done.stdout)] == ["train-0", "train-1"], done
 
 
 def test_a_job_of_shards_under_a_schema_gives_what_map_does(served):

@@ -1,5 +1,6 @@
 """llama.cpp's own server behind `proxy`, with a real model."""
 
+import json
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
@@ -71,3 +72,14 @@ def test_a_tenant_learns_nothing_from_the_cache_of_anothers_prompt(rig, start_se
     start_server()
     assert [cached_tokens(tenant="acme"), cached_tokens(tenant="globex")] == [0, 0]
     assert cached_tokens() > 0  # The operator's own request shows that the prompt was there.
+
+
+@pytest.mark.parametrize(("max_tokens", "code"), [("64", None), ("2", "cut_off")])
+def test_a_schema_gives_the_fields_of_a_whole_answer(rig, start_server, max_tokens, code):
+    start_server()
+    fields = {"properties": {"happy": {"type": "boolean"}}, "required": ["happy"]}
+    schema = {"type": "object", "additionalProperties": False, **fields}
+    (rig.folder / "schema.json").write_text(json.dumps(schema))
+    flags = "--template", "Happy? {review}", "--schema", "schema.json", "--max-tokens", max_tokens
+    record = json.loads(rig.cli("map", "q", *flags, stdin="review\nQuick and cheap.").stdout)
+    assert (record.get("code"), list(record.get("output", ()))) == (code, [] if code else ["happy"])

@@ -78,6 +78,7 @@ SAME_TABLE = {
     "part-0": PARQUET,
     "compressed-within.parquet.gz": PARQUET,
     "a.parquet.gz": gzip.compress(PARQUET),
+    "an-export.csv.xls": CSV,
     "a.csv.bz2": packed("bz2", CSV),
     "a.CSV.xz": packed("xz", CSV),
     "frames.jsonl.zst": b"".join(packed("zstd", line) for line in JSON_LINES.splitlines(True)),

@@ -107,6 +107,12 @@ def test_a_line_or_a_document_is_the_column_text():
     assert texts_of("in", "{name}: {text}", format=Format.TEXT) == ["a.txt: one\ntwo"]
 
 
+def test_plain_lines_under_a_template_are_told_of_their_format():
+    Path("a.txt").write_text("one\ntwo")
+    with pytest.raises(BadFile, match="give --format text"):
+        texts_of("a.txt", "<{text}>")
+
+
 def answer(text, finish_reason="stop", schema=SCHEMA):
     return Schema(schema).read_answer({"text": text, "finish_reason": finish_reason})
 

@@ -82,6 +82,14 @@ def test_each_shard_has_its_own_header():
     assert table_of("in") == [("a.csv", 2, "a"), ("b.csv", 2, "b")]
 
 
+def test_a_later_shard_may_leave_out_a_kept_key():
+    lay_out({"in/a.json": '{"text": "a", "id": 1}', "in/b.json": ["b"]})
+    assert [row.keep for row in rows_of("in", column="text", keep=["id"])] == [
+        {"id": 1},
+        {"id": None},
+    ]
+
+
 def test_an_archive_can_be_read_as_a_folder():
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.writestr("b.csv", "text\nb\n")

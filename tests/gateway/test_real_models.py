@@ -270,6 +270,10 @@ def test_the_page_on_files(shared, gateway):
         records = map(json.loads, Path("vectors.jsonl").read_text().splitlines())
         np.testing.assert_allclose([one["output"] for one in records], expected[2:], atol=1e-5)
 
+        page.sh("--template")
+        moods = pq.read_table("moods.parquet").flatten()
+        assert (moods["output.happy"].type, moods["output.happy"].null_count) == ("bool", 0)
+
         Path("handlers.py").write_text("def Sentiment(texts): return [t.upper() for t in texts]")
         Path("reviews.csv").write_text("id;Review\n1;Quick and cheap.\n2;It never;came.\n")
         page.swaps["handlers:Sentiment"] = "handlers:Sentiment --keep id || [ $? = 3 ]"
