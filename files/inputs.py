@@ -123,7 +123,7 @@ class InputFile:
 
     def _files(self, are_shards: bool = False) -> Iterator[Place]:
         """One folder's files are named by their paths in it, and all others as they were typed."""
-        files = chain.from_iterable(
+        files: Iterator[Place] = chain.from_iterable(
             self._files_in(place, are_shards) if is_folder else [place]
             for place, is_folder in self._named
         )

@@ -127,7 +127,7 @@ class Schema:
         """A value with each field to which the schema gives one type, for Parquet's columns."""
         return self._example(self.schema, _MAX_EXAMPLE_DEPTH)
 
-    def _misfit(self, value: object) -> BadAnswer | None:
+    def _misfit(self, value: Any) -> BadAnswer | None:
         from referencing.exceptions import Unresolvable
 
         try:

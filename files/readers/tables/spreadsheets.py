@@ -1,7 +1,7 @@
 """Reads one sheet of a workbook as it would read that sheet saved as CSV."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time
 from typing import BinaryIO
 
@@ -23,6 +23,7 @@ def sheet_rows(
         chosen = book.get_sheet_by_name(
             _choose_sheet(book, sheet, columns), load_merged_cells=False
         )
+        cells: Sequence[Sequence[object]]
         cells = chosen.to_python(skip_empty_area=False, preserve_errors=True)
     if not cells:
         return iter(())
@@ -58,7 +59,7 @@ def _choose_sheet(book: CalamineWorkbook, wanted: str | None, columns: Columns) 
     return choices[0]
 
 
-def _as_csv(number: int, cells: list[object]) -> Line:
+def _as_csv(number: int, cells: Sequence[object]) -> Line:
     texts = (_as_text(cell).replace('"', '""') for cell in cells)
     return number, '"' + '","'.join(texts) + '"\n'
 
@@ -78,7 +79,7 @@ def _as_text(cell: object) -> str:
     return cell.value if isinstance(cell, CellError) else str(cell)
 
 
-def _unless_error(row: Row, cells: list[object]) -> Row:
+def _unless_error(row: Row, cells: Sequence[object]) -> Row:
     inputs = row.value.values() if isinstance(row.value, dict) else [row.value]
     for cell in cells:
         if isinstance(cell, CellError) and cell.value in inputs:
