@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import structlog
 
-from ...base.engine import Failing, Metered
+from ...base.engine import Failing, Metered, Stepping
 from ..lengths import LongText
 from ..options import check_count
 from ..precision import Overflow, check_dtype
@@ -19,14 +19,14 @@ from .loading import ignores_padding, load, read_architectures
 from .options import check_long_media, check_long_text, prepare
 from .outputs import is_finite, overflow, require_finite_logits, with_images_as_png
 from .requests import Request
-from .speech import transcribe
+from .speech import Steps, transcribe
 from .tasks import GENERATION, SPEECH, TASKS, choose_task
 from .texts import full_length_text
 
 log = structlog.get_logger()
 
 
-class Pipeline(Metered):
+class Pipeline(Metered, Stepping):
     """Serves `transformers.pipeline(task, model)`. Other options are parameters of every call."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Pipeline(Metered):
         long_text: LongText = "refuse",
         long_media: Literal["refuse", "truncate"] = "refuse",
         max_pixels: int = 60_000_000,
-        max_seconds: int = 1800,
+        max_seconds: int = 3600,
         **options: Any,
     ) -> None:
         if not model:
@@ -72,8 +72,15 @@ class Pipeline(Metered):
         self._pipe.model.register_forward_hook(require_finite_logits)
         log.info("pipeline_loaded", model=model, device=device, task=self._name)
 
-    @quiet_libraries()
     def __call__(self, requests: list[Request]) -> list[Any]:
+        outputs: list[Any] = self.all_steps(requests)
+        return outputs
+
+    def steps(self, inputs: list[Request]) -> Steps[list[Any]]:
+        with quiet_libraries():
+            return (yield from self._read_and_run(inputs))
+
+    def _read_and_run(self, requests: list[Request]) -> Steps[list[Any]]:
         outputs: dict[int, Any] = {}
         items: dict[int, Item] = {}
         self.usage = [{} for _ in requests]
@@ -85,11 +92,11 @@ class Pipeline(Metered):
                 continue
             items[place], self.usage[place] = item, item.usage
             if sum(one.size for one in items.values()) >= MAX_DECODED:
-                outputs, items = outputs | self._run_all(items), {}
-        outputs |= self._run_all(items)
+                outputs, items = outputs | (yield from self._run_all(items)), {}
+        outputs |= yield from self._run_all(items)
         return [outputs[place] for place in range(len(requests))]
 
-    def _run_all(self, items: dict[int, Item]) -> dict[int, Any]:
+    def _run_all(self, items: dict[int, Item]) -> Steps[dict[int, Any]]:
         groups: dict[object, list[int]] = defaultdict(list)
         for place, item in items.items():
             # Texts are padded to the longest of their pass, so a pass takes those of like length.
@@ -98,23 +105,29 @@ class Pipeline(Metered):
             groups[repr(item.parameters), shape, length].append(place)
         outputs: dict[int, Any] = {}
         for places in groups.values():
-            results = self._run_checked([items[place] for place in places])
+            results = yield from self._run_checked([items[place] for place in places])
             outputs.update(zip(places, results, strict=True))
         return outputs
 
-    def _run_checked(self, items: list[Item]) -> list[Any]:
+    def _run_checked(self, items: list[Item]) -> Steps[list[Any]]:
         """An item whose numbers are not finite fails alone. Its pass is halved to find it."""
         try:
-            return list(map(_as_sent, self._run(self._pipe, items)))
+            return list(map(_as_sent, (yield from self._pass(self._pipe, items))))
         except Overflow:
             if not (half := len(items) // 2):
                 return [overflow()]
-        return self._run_checked(items[:half]) + self._run_checked(items[half:])
+        first = yield from self._run_checked(items[:half])
+        return first + (yield from self._run_checked(items[half:]))
 
-    def _run(self, pipe: Any, items: list[Item]) -> list[Any]:
+    def _run(self, pipe: Any, items: list[Item]) -> None:
+        """For the trials at load, whose outputs nobody reads."""
+        for _ in self._pass(pipe, items):
+            pass
+
+    def _pass(self, pipe: Any, items: list[Item]) -> Steps[list[Any]]:
         values, parameters = [item.value for item in items], items[0].parameters
         if self._name == SPEECH:
-            return transcribe(pipe, values, parameters)
+            return (yield from transcribe(pipe, values, parameters))
         outputs: list[Any] = pipe(values, **parameters, batch_size=len(values))
         return [outputs] if self._name == "fill-mask" and len(values) == 1 else outputs
 

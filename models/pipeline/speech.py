@@ -1,11 +1,16 @@
 """What speech recognition needs beyond other pipelines: long sounds, and Whisper's hints."""
 
-from typing import Any
+from collections.abc import Generator
+from typing import Any, TypeVar
 
 from .pauses import split_at_pauses
 from .sounds import Sound
 from .texts import is_too_long
 from .whisper import Transcription, language_code
+
+_Result = TypeVar("_Result")
+Steps = Generator[None, None, _Result]
+"""Work that yields between two windows of a sound, where it can be cancelled."""
 
 _WINDOW_S = 30
 _HINTS = ("language", "prompt", "temperature")
@@ -55,23 +60,39 @@ def speech_parameters(
     return own, is_too_long("the prompt", len(ids), limit, truncates)
 
 
-def transcribe(pipe: Any, sounds: list[Sound], parameters: dict[str, Any]) -> list[Any]:
+def transcribe(pipe: Any, sounds: list[Sound], parameters: dict[str, Any]) -> Steps[list[Any]]:
     """For each sound its transcript, or the `ValueError` that says why it has none."""
     if is_whisper(pipe):
-        return Transcription(pipe, sounds, parameters).run()
+        return (yield from Transcription(pipe, sounds, parameters).steps())
     own = {name: value for name, value in parameters.items() if name != "return_language"}
-    if not is_ctc(pipe):
-        return [_read_in_windows(pipe, sound, own) for sound in sounds]
-    # Attention over a long sound in one piece would take all memory.
-    outputs: list[Any] = pipe(sounds, **{"chunk_length_s": _WINDOW_S} | own)
+    read, outputs = _read_in_pieces if is_ctc(pipe) else _read_in_windows, []
+    for sound in sounds:
+        outputs.append((yield from read(pipe, sound, own)))
     if parameters.get("return_language"):  # Only Whisper can tell it.
         for chunk in (chunk for output in outputs for chunk in output.get("chunks", ())):
             chunk["language"] = None
     return outputs
 
 
-def _read_in_windows(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> dict[str, str]:
+def _read_in_pieces(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> Steps[Any]:
+    """What calling the pipeline does, but a piece at a time.
+
+    Attention over a long sound in one piece would take all memory.
+    """
+    before, during, after = pipe._sanitize_parameters(**{"chunk_length_s": _WINDOW_S} | parameters)
+    pieces: list[Any] = []
+    for piece in pipe.preprocess(sound, **pipe._preprocess_params | before):
+        if pieces:
+            yield
+        pieces.append(pipe.forward(piece, **pipe._forward_params | during))
+    return pipe.postprocess(pieces, **pipe._postprocess_params | after)
+
+
+def _read_in_windows(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> Steps[Any]:
     """A model that generates its transcript would stop at its limit in tokens."""
-    windows = split_at_pauses(sound, pipe.feature_extractor.sampling_rate, _WINDOW_S)
-    texts = (pipe(sound[window], **parameters)["text"].strip() for window in windows)
+    texts: list[str] = []
+    for window in split_at_pauses(sound, pipe.feature_extractor.sampling_rate, _WINDOW_S):
+        if texts:
+            yield
+        texts.append(pipe(sound[window], **parameters)["text"].strip())
     return {"text": " ".join(filter(None, texts))}

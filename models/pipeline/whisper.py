@@ -7,7 +7,7 @@ skipped window. So each sound is cut at its pauses, and the windows of all sound
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
@@ -103,8 +103,8 @@ class Transcription:
         self._max_tokens = min(room, self._max_new_tokens or room)
 
     @torch.no_grad()
-    def run(self) -> list[dict[str, Any] | ValueError]:
-        """For each sound, what the pipeline would return, or why it cannot be transcribed."""
+    def steps(self) -> Generator[None, None, list[dict[str, Any] | ValueError]]:
+        """Yields between passes. Returns each sound's transcript, or why it has none."""
         seconds = self._pipe.feature_extractor.chunk_length
         wholes = [_Window(place, 0, sound) for place, sound in enumerate(self._sounds)]
         waiting = [window for whole in wholes for window in self._split(whole, seconds)]
@@ -126,6 +126,8 @@ class Transcription:
                     )
                 else:
                     written[window.sound][window.start] = self._place(window, draft)
+            if waiting:
+                yield
         return [errors.get(place) or self._join(place, one) for place, one in enumerate(written)]
 
     def _split(self, whole: _Window, max_seconds: float) -> list[_Window]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jitney.models.pipeline import Pipeline
+from jitney.models.pipeline.requests import Request
 from jitney.models.pipeline.whisper import _without_loop
 from jitney.models.precision import Overflow
 from support.media import hiss, sound_file, spoken, tone
@@ -62,6 +63,16 @@ def test_silent_minutes_add_no_words_and_shift_no_times(greedy):
     first, *_, last = output["chunks"]
     assert (first["timestamp"][0], last["timestamp"][1]) == pytest.approx((35, 111.5), abs=1.5)
     assert {chunk["language"] for chunk in output["chunks"]} == {"english"}
+
+
+def test_a_step_reads_one_window_of_an_hour(greedy):
+    sound = np.resize(np.concatenate([spoken(GREETING), hiss(1, 0)]), 3600 * 16000)
+    steps, encoded = greedy.steps([Request(inputs=sound)]), []
+    encoder = greedy._pipe.model.get_encoder()
+    with encoder.conv1.register_forward_hook(lambda _, inputs, __: encoded.append(len(inputs[0]))):
+        next(steps)
+    steps.close()
+    assert (encoded[0], len(encoded) < 4) == (1, True)  # Whisper may go on from a window's middle.
 
 
 def test_words_have_their_times_in_the_whole_sound(greedy):
