@@ -14,13 +14,15 @@ from .places import Place
 from .prompts import Schema, Template
 from .readers import folders
 from .readers.columns import Columns
-from .readers.formats import Format, is_media, is_table
+from .readers.formats import Format, binary_format, is_media, is_table
 from .readers.reader import Reader
 from .readers.tables.records import Quoting
+from .readers.unpacking import suffix_of
 from .rows import BadFile, BadRow, Row
 
 __all__ = ["Extent", "Format", "InputFile", "Quoting"]
 
+_HEAD_FILES = 10
 _TEXT = "text"
 """What a template calls a line of text, or a file's whole text."""
 _NOT_SHARDS = re.compile(
@@ -116,10 +118,7 @@ class InputFile:
         has_rows = self._reader.columns.inputs or self.header_line or self.quoting or self.sheet
         if has_rows or self.format not in (None, Format.TEXT):
             return False
-        return all(
-            not is_table(place.name.rstrip("/")) if is_folder else is_media(place.name)
-            for place, is_folder in self._named
-        )
+        return all(is_folder or is_media(place.name) for place, is_folder in self._named)
 
     def _files(self, are_shards: bool = False) -> Iterator[Place]:
         """One folder's files are named by their paths in it, and all others as they were typed."""
@@ -182,7 +181,14 @@ class InputFile:
         if other := {*columns.kept} - {folders.NAME}:
             raise BadFile(f"a whole file has no {min(other)!r} to keep; it keeps {folders.NAME!r}")
         as_text = self.format is Format.TEXT or bool(self.encoding and not self.format)
-        return folders.whole_files(self._files(), as_text, self.encoding)
+        files = self._files()
+        for file in (head := [*islice(files, _HEAD_FILES)]):
+            if not self.format and binary_format(b"", suffix_of(file.name)):
+                raise BadFile(
+                    f"{file.name} is a table; name the column to read with --column, or give "
+                    "--format bytes to send each file whole"
+                )
+        return folders.whole_files(chain(head, files), as_text, self.encoding)
 
     def _rows_of_shards(self) -> Generator[Row, None, None]:
         reader = self._reader

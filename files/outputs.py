@@ -153,6 +153,8 @@ def check_output(
 
     `sources` are where the rows come from, if from files. `keeps` says that --keep was given.
     """
+    if location == "":
+        raise BadFile("--output is given an empty name")
     place = Place.at(str(location)) if location else None
     path = working_path(place) if place else None
     if resume and (overwrite or not path or _is_device(path)):

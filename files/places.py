@@ -24,6 +24,8 @@ _SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s'\"=/]+=[^\s'\"]*")
 """A URL's user and password, or its query, which may hold a signature."""
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _REQUEST_BYTES = 2**20
+_SMALL_BYTES = 2**21
+"""A remote file up to this size is fetched in one request, however it is then read."""
 _LOCAL = LocalFileSystem()
 
 
@@ -78,7 +80,11 @@ class Place(NamedTuple):
             if self.is_local:
                 return open(self.path, "rb")
             # A read-ahead would be wasted on Parquet, whose columns are read side by side.
-            return buffered(self.system.open(self.path, "rb", cache_type="none"))
+            file = self.system.open(self.path, "rb", cache_type="none")
+            if 0 < (getattr(file, "size", None) or 0) <= _SMALL_BYTES:
+                with file:
+                    return buffered(io.BytesIO(file.read()))
+            return buffered(file)
 
     def read(self) -> bytes:
         with explaining(f"cannot read {self.name}"):

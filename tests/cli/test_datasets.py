@@ -1,6 +1,7 @@
 """Shards, templates and schemas through the commands, against real workers."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -79,7 +80,9 @@ def test_a_split_of_a_dataset_is_read_from_the_hub(served, tmp_path, within):
     Path("data").mkdir()
     Path("README.md").write_text("# Reviews")
     for name in ("train-0", "train-1", "test-0"):
-        pq.write_table(pa.table({"text": [name]}), f"data/{name}.parquet")
+        # A large file is read in ranges, and a small one at once.
+        padding = os.urandom(3 * 2**20 if name == "train-1" else 1)
+        pq.write_table(pa.table({"text": [name], "padding": [padding]}), f"data/{name}.parquet")
     reading = [f"hf://datasets/me/reviews{within[0]}", *within[1:], "--column", "text"]
     with dataset_hub(tmp_path) as variables:
         done = served.cli("map", "q", *reading, "--schema", "schema.json", **variables)
@@ -109,6 +112,7 @@ def test_an_unknown_column_sends_no_row(served, command):
     ("flags", "cause"),
     [
         (["--schema", "schema.json", "--then", "next"], "takes no --then"),
+        (["--output", ""], "an empty name"),
         (["--max-tokens", "5"], "under --schema"),
         (["--template", "{a}", "--column", "a"], "takes no --column"),
         (["--preprocess", "decode"], "--preprocess is for a worker"),

@@ -63,7 +63,7 @@ def test_a_prefix_or_a_glob_is_one_table(bucket, location, within):
 
 
 def test_a_compressed_file_is_read_over_many_requests(bucket):
-    lines = [np.random.default_rng(at).bytes(500).hex() for at in range(5000)]
+    lines = [np.random.default_rng(at).bytes(500).hex() for at in range(9000)]
     (bucket / "a.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode(), 1))
     assert [row.value for row in rows_of("s3://data/a.txt.gz")] == lines
 

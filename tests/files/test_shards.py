@@ -49,10 +49,10 @@ def test_a_table_that_spark_wrote_is_its_shards_in_order():
     ]
 
 
-def test_a_folder_that_is_named_as_a_table_is_not_sent_file_by_file():
-    lay_out({"t.parquet/p-0.parquet": ["a"]})
+def test_shards_are_not_sent_whole_for_lack_of_a_column():
+    lay_out({"in/_SUCCESS": "", "in/p-0.parquet": ["a"]})
     with pytest.raises(BadFile, match="name the column"):
-        rows_of("t.parquet/")
+        rows_of("in")
 
 
 def test_what_hugging_face_puts_beside_the_shards_is_passed_over():

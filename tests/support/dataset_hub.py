@@ -21,6 +21,8 @@ def dataset_hub(folder):
             url = urlsplit(self.path)
             route, _, name = unquote(url.path).partition("/main")
             path = folder / name.strip("/")
+            if route.endswith("/resolve") and "Range" not in self.headers:
+                return self.answer(path.read_bytes())
             if route.endswith("/resolve"):
                 first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
                 return self.answer(path.read_bytes()[first : last + 1], 206)

@@ -142,6 +142,8 @@ def test_sounds_of_unequal_length_share_no_pass_where_padding_would_be_heard(tmp
         asked = {"return_timestamps": True, "return_language": True}
         [output], passes = run(served, [{"inputs": tone(31), "parameters": asked}])
         assert (output.keys(), passes) == ({"text", "chunks"}, 2)
+        whole = served._pipe(tone(31), chunk_length_s=30, return_timestamps="word")
+        assert output["text"] == whole["text"]
 
 
 def test_parameters_belong_to_one_task_and_a_bad_input_fails_alone(classifier, monkeypatch):
