@@ -12,7 +12,8 @@ from ..rows import BadFile, BadRow, Row
 from .arrow_cells import cells_of
 from .columns import Columns, cells_at, find_path, locate
 
-_BATCH_ROWS, _BATCH_BYTES = 1024, 2**20
+_BATCH_ROWS, _BATCH_BYTES = 64, 2**20
+"""Few rows, since a dictionary can make a large cell that recurs seem small."""
 _Batches = Iterator[tuple[pa.RecordBatch, pa.RecordBatch | None]]
 """Some rows, and for Parquet those of their columns that have INT96 times, in milliseconds."""
 
