@@ -203,7 +203,7 @@ def _fetched(reading: JobResults) -> Iterator[_Fetched]:
     """A job that came from no file has no lines, so its rows are numbered from 1."""
     for results in reading:
         for result in results:
-            kept = codec.decode(result.kept, "msgpack") if result.kept else [result.row + 1, None]
+            kept: Any = codec.decode(result.kept) if result.kept else [result.row + 1, None]
             line, keep, *file = kept
             row = Row(line, None, keep, file=file[0] if file else None)
             yield _Fetched(row, result.outcome(), result.fields, result is results[-1])

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from python_calamine import CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
@@ -23,8 +23,7 @@ def sheet_rows(
         chosen = book.get_sheet_by_name(
             _choose_sheet(book, sheet, columns), load_merged_cells=False
         )
-        cells: Sequence[Sequence[object]]
-        cells = chosen.to_python(skip_empty_area=False, preserve_errors=True)
+        cells: Any = chosen.to_python(skip_empty_area=False, preserve_errors=True)
     if not cells:
         return iter(())
     lines = (_as_csv(number, row) for number, row in enumerate(cells, 1))
