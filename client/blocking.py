@@ -19,7 +19,7 @@ from .jobs.upload import Upload
 from .session import Session
 from .streaming import ChunkReader
 from .tracked import TrackedTask
-from .window import Window
+from .window import RunsWindow, Window
 
 
 class Task(TaskHandle, Generic[Out]):
@@ -207,11 +207,8 @@ class Queue(Generic[In, Out]):
         self.close()
 
 
-def map_with_fields(
+def map_in_runs(
     queue: Queue, inputs: Iterator[object], window: int, options: BulkOptions
-) -> Generator[tuple[Any, Mapping[str, str]], None, None]:
-    """For `jitney map`: each output or error, with the fields of its result if it has one."""
-    state = Window(queue.session, window, options, return_exceptions=True)
-    with closing(queue._map(inputs, state)) as outcomes:
-        for outcome in outcomes:
-            yield outcome, state.fields
+) -> Generator[tuple[list[object], Mapping[str, str]], None, None]:
+    """For `jitney map`: lists of outputs and errors, with the fields that their results share."""
+    return queue._map(inputs, RunsWindow(queue.session, window, options, return_exceptions=True))

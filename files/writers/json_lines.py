@@ -1,12 +1,12 @@
 """Output to JSON Lines, and to a JSON array of the same records."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
 
-from ...base.json_lines import json_line
+from ...base.json_lines import json_lines
 from ..rows import BadFile
 from .staged import StagedFormat
 from .writer import ExistingRecord, RecordWriter
@@ -18,6 +18,7 @@ class _Record(msgspec.Struct):
     """The fields of a written record that are needed to resume after it."""
 
     line: int
+    file: str | None = None
     error: str | None = None
     model_version: str = ""
 
@@ -37,8 +38,8 @@ class JsonLinesWriter(RecordWriter):
             yield record
         self._file.seek(end)
 
-    def _encode(self, record: dict[str, object]) -> bytes:
-        return json_line(record)
+    def _encode(self, records: Sequence[dict[str, object]]) -> bytes:
+        return json_lines(records)
 
 
 def begins_a_record(text: bytes) -> bool:
@@ -51,7 +52,7 @@ def _existing(number: int, text: bytes) -> ExistingRecord:
         record = msgspec.json.decode(text, type=_Record)
     except (msgspec.DecodeError, UnicodeError):
         raise BadFile(f"line {number} of the output is not from jitney map") from None
-    return ExistingRecord(record.line, record.error is not None, record.model_version)
+    return ExistingRecord(record.line, record.error is not None, record.model_version, record.file)
 
 
 def _read_lines(file: BinaryIO) -> Iterator[ExistingRecord]:

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ..rows import BadFile, BadRow, Line, Row
-from .columns import Columns, is_same_name, refuse_joined_names
+from ...rows import BadFile, BadRow, Line, Row
+from ..columns import Columns, is_same_name, refuse_joined_names
+from ..text import checked_text
 from .quoting import csv_records, tsv_records
 from .records import NO_DELIMITER, Dialect, Quoting, Record, records
 from .short_rows import ShortRows
-from .text import checked_text
 
 _DELIMITERS = ",;\t|"
-_HEAD_LINES = 100
+HEAD_LINES = 100
 
 
 class _Header(NamedTuple):
@@ -50,7 +50,7 @@ def table_rows(
     """The table's rows. Raises BadFile at once if the header is missing or in doubt."""
     if header_line:
         lines = (line for line in lines if line[0] >= header_line)
-    head = list(islice(lines, _HEAD_LINES))
+    head = list(islice(lines, HEAD_LINES))
     header = _find_header(head, next(iter(columns.inputs), None), header_line, quoting)
     body = [line for line in head if line[0] >= header.line]
     dialect = Dialect(
@@ -90,12 +90,16 @@ def _rows(
     narrowest = max(at for at, name in enumerate(names) if name.strip() or at in chosen) + 1
     full = [cells for cells in sample if narrowest <= len(cells) <= widest and cells != names]
     short_rows = ShortRows(narrowest, layout.inputs, full)
+    only = layout.inputs[0] if len(chosen) == 1 else None
     following = None
     while record := following or next(found, None):
         (line, cells), following = record, None
         if isinstance(cells, BadRow):
             short_rows.is_after_piece = True
             yield Row(line, cells)
+        elif only is not None and len(cells) == width and _is_plain(cells[only]) and cells != names:
+            short_rows.is_after_piece = False
+            yield Row(line, cells[only])  # What the branches below would come to, but sooner.
         elif _is_blank(cells) or (cells == names and narrowest > 1):
             continue  # Joined files repeat their header.
         elif len(cells) < narrowest:
@@ -111,6 +115,10 @@ def _rows(
                 yield Row(line, BadRow(f"{counts}; quote a cell that holds the delimiter"))
             else:
                 yield _row(line, cells, layout, columns)
+
+
+def _is_plain(cell: str) -> bool:
+    return checked_text(cell) is cell and bool(cell.strip())
 
 
 def _is_blank(cells: list[str] | BadRow) -> bool:
@@ -158,7 +166,7 @@ def _find_header(
         seen = f"; line {likely.line} has {likely.names[:20]!r:.400}" if likely else ""
         if not column:
             raise BadFile(f"name the column to read with --column{seen}")
-        where = f"line {header_line}" if header_line else f"the first {_HEAD_LINES} lines"
+        where = f"line {header_line}" if header_line else f"the first {HEAD_LINES} lines"
         raise BadFile(f"no header in {where} has a column named {column!r}{seen}")
     first = max((one for one in matches if one.line == matches[0].line), key=lambda o: len(o.names))
     # A title may name the column too, and may have a comma in it.
