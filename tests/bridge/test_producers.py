@@ -243,6 +243,10 @@ def test_malformed_messages_become_dead_letters(rig, app):
     assert rig.figures("echo").dead == len(listed)
 
 
+def letters_by_id(rig):
+    return {letter.id: letter for letter in rig.admin().dead_letters()}
+
+
 def test_an_id_that_is_used_again_runs_again_as_in_celery(rig, app):
     first = send(app, "again")
     assert first.get(60) == "AGAIN"
@@ -255,18 +259,16 @@ def test_an_id_that_is_used_again_runs_again_as_in_celery(rig, app):
         send(app, text, task_id=first.id)
         assert until(lambda: app.AsyncResult(first.id).result) == text.upper()
     assert rig.seen().count("again") == 2
-    assert not rig.figures().dead
+    assert first.id not in letters_by_id(rig)
 
 
 def test_a_retried_dead_letter_is_answered_under_its_new_id_and_keeps_its_times(rig, app):
-    send(app, "retry:x").get(60, propagate=False)
-    (letter,) = rig.admin().dead_letters()
-    assert rig.dead_letters()[0]["input"] == "retry:x"
+    (result := send(app, "retry:x")).get(60, propagate=False)
+    assert rig.dead_letters()[-1]["input"] == "retry:x"
+    new_id = rig.admin().dead.revive(letters_by_id(rig)[result.id])
     with pytest.raises(Exception, match="never x"):
-        app.AsyncResult(rig.admin().dead.revive(letter)).get(60)
-    (letter,) = rig.admin().dead_letters()
-    assert letter.codec == codec.WITH_TIMES
-    rig.admin().dead.delete([letter.head.serial])
+        app.AsyncResult(new_id).get(60)
+    assert letters_by_id(rig)[new_id].codec == codec.WITH_TIMES
 
 
 def test_jitneys_own_client_gets_the_times_of_a_celery_task(rig, app):
@@ -293,9 +295,7 @@ def test_headers_are_task_options(rig, app):
     with pytest.raises(Exception, match="never x"):
         result.get(60)
     assert rig.results(1, "audit")[0]["batch_size"] == "3"
-    (letter,) = rig.admin().dead_letters()
-    assert (letter.id, letter.tenant) == (result.id, "acme")
-    rig.admin().dead.delete([letter.head.serial])
+    assert letters_by_id(rig)[result.id].tenant == "acme"
 
 
 def test_countdown_and_eta_delay_a_task(rig, app):
