@@ -21,7 +21,7 @@ from .batches import routes as batch_routes
 from .batches.stored_files import StoredFiles
 from .callers import Calling
 from .guard import DOCS_FILES, Guard
-from .inference import rerank, transcriptions
+from .inference import messages, rerank, transcriptions
 from .inference import routes as openai_routes
 from .keyring import Keyring
 from .queues import Queues
@@ -72,7 +72,7 @@ def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> 
     # The guard checks the key. This only tells the OpenAPI page to ask for one.
     described = [Depends(HTTPBearer(auto_error=False))]
     openai = openai_routes.router, transcriptions.router, file_routes.router, batch_routes.router
-    routers = tasks.router, *openai, rerank.router
+    routers = tasks.router, *openai, rerank.router, messages.router
     for router in routers:
         app.include_router(router, dependencies=described, responses=errors.RESPONSES)
 

@@ -1,4 +1,4 @@
-"""Every error leaves the gateway in one shape, OpenAI's, with a status that says whose it is."""
+"""Errors have a status that says whose they are, and OpenAI's shape but on Anthropic's routes."""
 
 import json
 import math
@@ -27,6 +27,7 @@ FORESEEN = (HTTPException, RequestValidationError, errors.JitneyError)
 RETRY_LATER = {"Retry-After": "1"}
 _FINAL = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _PROMPT_TOO_LONG = re.compile(r"the prompt has \d+ (?:tokens|characters)\b.*, but \D+(\d+) tokens")
 """How `generate` says so. The number is the limit."""
 
@@ -67,12 +68,14 @@ class ApiError(HTTPException):
         self.code = code
         self.param = param
 
-    def body(self) -> bytes:
+    def fault(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status_code < 500 else "server_error"
         kind = _TYPES.get(self.status_code, usual)
-        fault = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        return {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+
+    def body(self) -> bytes:
         # json escapes the lone surrogates that a message may quote.
-        return json.dumps({"error": fault}).encode()
+        return json.dumps({"error": self.fault()}).encode()
 
     def response(self) -> Response:
         current_request.get().code = self.code
@@ -91,6 +94,13 @@ class ServerRefusal(ApiError):
             self._line = ApiError(self.status_code, code, said).body()
             self.headers = {"Content-Type": "text/plain; charset=utf-8"}
 
+    def fault(self) -> dict[str, Any]:
+        """What the server has said of the error, as far as it has the usual shape."""
+        match json.loads(self._line):
+            case {"error": {"message": str()} as said} | ({"message": str()} as said):
+                return super().fault() | said
+        return super().fault() | {"message": self._said}
+
     def body(self) -> bytes:
         """The server's answer as one line of JSON, as a server-sent event needs it."""
         return self._line
@@ -98,6 +108,21 @@ class ServerRefusal(ApiError):
     def response(self) -> Response:
         current_request.get().code = self.code
         return Response(self._said, self.status_code, self.headers, "application/json")
+
+
+class AnthropicError(ApiError):
+    """An error in the shape of Anthropic's API. It keeps `param` and `code` besides."""
+
+    def __init__(self, error: ApiError) -> None:
+        self._fault, headers = error.fault(), {"Request-Id": current_request.get().request_id}
+        headers |= {} if isinstance(error, ServerRefusal) else error.headers or {}
+        super().__init__(error.status_code, error.code, error.detail, error.param, headers)
+
+    def body(self) -> bytes:
+        usual = "invalid_request_error" if self.status_code < 500 else "api_error"
+        fault = self._fault | {"type": _ANTHROPIC_TYPES.get(self.status_code, usual)}
+        request_id = current_request.get().request_id
+        return json.dumps({"type": "error", "error": fault, "request_id": request_id}).encode()
 
 
 def shorten(text: str, limit: int = limits.MAX_QUOTED_CHARACTERS) -> str:
@@ -151,13 +176,18 @@ def explain(error: Exception) -> ApiError:
     return ApiError(500, "internal_error", "the gateway met an internal error; see its log")
 
 
-async def answer(_: Request, error: Exception) -> Response:
-    return explain(error).response()
+def _response(error: Exception, path: str) -> Response:
+    explained = explain(error)
+    return (AnthropicError(explained) if path.startswith("/v1/messages") else explained).response()
+
+
+async def answer(request: Request, error: Exception) -> Response:
+    return _response(error, request.scope["path"])
 
 
 async def answer_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer outside FastAPI. An error that nobody foresaw is raised again, for the log."""
-    await explain(error).response()(scope, receive, send)
+    await _response(error, scope["path"])(scope, receive, send)
     if not isinstance(error, FORESEEN):
         raise error
 

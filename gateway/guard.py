@@ -59,7 +59,8 @@ class Guard:
             message = "the gateway has max_connections open; retry shortly"
             raise ApiError(503, "busy", message, headers=RETRY_LATER | {"Connection": "close"})
         if self._keyring:
-            caller = await self._keyring.identify(header(scope, b"authorization"))
+            given = header(scope, b"authorization") or f"Bearer {header(scope, b'x-api-key')}"
+            caller = await self._keyring.identify(given)
             current_request.get().tenant = caller.tenant
         else:
             _refuse_forwarded(scope)

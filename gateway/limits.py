@@ -11,6 +11,10 @@ MAX_OPTION_BYTES = 1024
 """Of a name in a request, such as a model's or a prompt's."""
 MAX_REPEATED_BYTES = 4 * 2**20
 """The copies of `stop`, a schema, an embedding's `prompt` and the like in later tasks."""
+MAX_CHOICES = 128
+"""OpenAI's `n`."""
+MAX_ECHOED_BYTES = 64 * 2**10
+"""Of each setting that an answer of /v1/responses repeats, such as its tools."""
 
 SMALL_BODY_BYTES = 64 * 2**10
 """A body up to this size is parsed at once, and a larger one in its turn."""
@@ -22,6 +26,8 @@ RESERVE_BYTES = 32 * 2**20
 UPLOAD_PAUSE_S, UPLOAD_S = 30.0, 600.0
 """The pause is also how long a gateway may be silent while it creates a batch."""
 
+FIRST_BYTE_S = 12.0
+"""How long a stream's status waits for its first piece. Load balancers cut a silent connection."""
 MAX_HEADER_BYTES, HEADERS_S = 64 * 2**10, 30.0
 OWN_FILES = 512
 """The open files that callers' connections must leave to the gateway itself."""

@@ -17,6 +17,7 @@ from .errors import RETRY_LATER, ApiError
 
 T = TypeVar("T")
 
+COMMENT = b":\n\n"
 _PING_S, _WATCH_AFTER_S = 15.0, 0.2
 _LIGHT_BYTES = 2**18
 _KEPT_IN_HEADER = "!\"#$&'()*+/:;<=>?@[\\]^`|"
@@ -98,22 +99,32 @@ def event(data: bytes, name: str = "", event_id: str = "") -> bytes:
     return b"%sdata: %s\n\n" % ("".join(fields).encode(), on_one_line(data))
 
 
+def error_event(error: ApiError) -> bytes:
+    return event(error.body(), "error")
+
+
 class EventStream(StreamingResponse):
     """Notices that its caller has left, and pings so that proxies keep it open."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[bytes, None], stop: asyncio.Event) -> None:
+    def __init__(
+        self,
+        events: AsyncGenerator[bytes, None],
+        stop: asyncio.Event,
+        write_error: Callable[[ApiError], bytes] = error_event,
+    ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, headers=headers)
         self._events = events
         self._stop = stop
+        self._write_error = write_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def ping() -> None:
             while True:
                 await asyncio.sleep(_PING_S)
-                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": COMMENT, "more_body": True})
 
         async def send_in_turn(message: Message) -> None:
             await send(message)
@@ -124,6 +135,6 @@ class EventStream(StreamingResponse):
             async with aclosing(self._events):
                 await while_connected(receive, self.stream_response(send_in_turn), self._stop)
         except CutShort as error:
-            await send({"type": "http.response.body", "body": event(error.body(), "error")})
+            await send({"type": "http.response.body", "body": self._write_error(error)})
         finally:
             pinging.cancel()

@@ -23,6 +23,7 @@ RAW_TYPES = ("application/octet-stream", "application/pdf", "image/*", "audio/*"
 BULKY = (
     *("input", "inputs", "prompt", "messages"),
     *("stop", "cache_salt", "logit_bias", "regex", "response_format", "chat_template_kwargs"),
+    *("instructions", "text", "metadata", "tools", "tool_choice"),
 )
 
 

@@ -38,12 +38,16 @@ class _Reasoning(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
-    """The token counts of one answer."""
+    """The token counts of one answer, under a chat's names or those of the Responses API."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _Cached | None = None
     completion_tokens_details: _Reasoning | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: _Cached | None = None
+    output_tokens_details: _Reasoning | None = None
 
 
 class Summary(msgspec.Struct):
@@ -225,11 +229,13 @@ class Tally:
             self._sizes[line.kind] += len(line.text)
             with suppress(msgspec.ValidationError):
                 usage = msgspec.convert(line.usage, _Usage)
+                cached = usage.prompt_tokens_details or usage.input_tokens_details
+                reasoning = usage.completion_tokens_details or usage.output_tokens_details
                 self._tokens.update(
-                    input=usage.prompt_tokens,
-                    output=usage.completion_tokens,
-                    cached=(usage.prompt_tokens_details or _Cached()).cached_tokens,
-                    reasoning=(usage.completion_tokens_details or _Reasoning()).reasoning_tokens,
+                    input=usage.prompt_tokens or usage.input_tokens,
+                    output=usage.completion_tokens or usage.output_tokens,
+                    cached=(cached or _Cached()).cached_tokens,
+                    reasoning=(reasoning or _Reasoning()).reasoning_tokens,
                 )
 
     def summary(self) -> Summary:

@@ -18,17 +18,19 @@ from ...files.readers.text import decoded
 from .. import limits
 from ..errors import ApiError, explain, shorten
 from ..inference.embeddings import EmbeddingRequest
+from ..inference.responses_request import ResponseRequest
 from ..inference.shapes import ChatRequest, CompletionRequest
 from ..parsing import parse
 from ..uploads import BULKY
 from .shapes import Endpoint, RequestLine
 
-Body = EmbeddingRequest | CompletionRequest | ChatRequest
+Body = EmbeddingRequest | CompletionRequest | ChatRequest | ResponseRequest
 
 _BODIES: dict[Endpoint, tuple[type[Body], dict[str, object]]] = {
     "/v1/embeddings": (EmbeddingRequest, {"input": "-"}),
     "/v1/completions": (CompletionRequest, {"prompt": "-"}),
     "/v1/chat/completions": (ChatRequest, {"messages": [{"role": "user", "content": "-"}]}),
+    "/v1/responses": (ResponseRequest, {"input": "-"}),
 }
 """Each endpoint's shape, and what stands in for the texts of a request whose answer is made."""
 _LINES_FOR_MODEL, _MAX_NAMES = 1000, 20
@@ -140,8 +142,8 @@ class Requests:
             raise ApiError(400, "unsupported_parameter", "a batch cannot stream", "stream")
         if self._built_in == "proxy":
             return [{"path": self._endpoint.removeprefix("/v1"), "body": fields}], Kept(custom_id)
-        body = _BODIES[self._endpoint][0].read(fields).for_handler(self._built_in)
-        inputs = body.inputs()
+        body = _BODIES[self._endpoint][0].read(fields)
+        inputs = body.for_handler(self._built_in).inputs()
         try:
             options = body.model_dump_json(exclude=set(BULKY), exclude_defaults=True, by_alias=True)
         except ValueError as error:  # As for half a surrogate pair.

@@ -21,6 +21,8 @@ from ...client.tracked import TrackedTask
 from ..errors import ApiError, explain
 from ..inference.answers import Completion, Json
 from ..inference.embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from ..inference.responses_answer import ResponseAnswer
+from ..inference.responses_request import ResponseRequest
 from ..outputs import output
 from .inputs import Kept
 from .shapes import Endpoint
@@ -98,6 +100,9 @@ class ResultLines:
             return outputs[0]
         if isinstance(body, EmbeddingRequest):
             return embedding_list(body, tasks, outputs)
+        if isinstance(body, ResponseRequest):
+            chat = Completion(body.for_handler("")).whole(tasks, outputs)
+            return ResponseAnswer(body, name, int(self._job.created_at)).whole(chat)
         answer = Completion(body).whole(tasks, outputs)
         kind = answer["id"].partition("-")[0]
         return answer | {"id": f"{kind}-{name}", "created": int(self._job.created_at)}

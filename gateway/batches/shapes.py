@@ -8,16 +8,17 @@ from pydantic import Field, StringConstraints
 
 from ..errors import ApiError, shorten
 from ..inference.embeddings import EmbeddingRequest
+from ..inference.responses_request import ResponseRequest
 from ..inference.shapes import ChatRequest, CompletionRequest
 from ..shapes import Shape
 
-Endpoint = Literal["/v1/embeddings", "/v1/completions", "/v1/chat/completions"]
+Endpoint = Literal["/v1/embeddings", "/v1/completions", "/v1/chat/completions", "/v1/responses"]
 _Key = Annotated[str, StringConstraints(max_length=64)]
 _Text = Annotated[str, StringConstraints(max_length=512)]
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _PARAMETERS = {
     name
-    for body in (EmbeddingRequest, CompletionRequest, ChatRequest)
+    for body in (EmbeddingRequest, CompletionRequest, ChatRequest, ResponseRequest)
     for name in body.model_fields
 }
 

@@ -64,7 +64,8 @@ class Completion:
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
         self._usage_follows = request.stream_options.include_usage
-        self._role_told = False
+        self._n = request.n
+        self._role_told: set[int] = set()
         self._wants_logprobs = request.top_count() is not None
         self._logprobs = defaultdict[int, Logprobs](lambda: Logprobs(self._chat))
 
@@ -83,7 +84,7 @@ class Completion:
                 message |= {"content": part.text or None, "tool_calls": calls}
             content: Json = {"message": message} if self._chat else {"text": part.text}
             choices.append(self._choice(index, content, output.get("logprobs"), reason))
-        return self._envelope("chat.completion", choices) | {"usage": _usage(tasks)}
+        return self._envelope("chat.completion", choices) | {"usage": _usage(tasks, self._n)}
 
     def read_part(self, value: object) -> Part:
         """Read a task's chunk, or its output."""
@@ -102,8 +103,9 @@ class Completion:
 
     def piece(self, index: int, part: Part, finish_reason: str | None = None) -> Json:
         delta: Json = {"content": part.text} if part.text else {}
-        if not self._role_told:
-            self._role_told, delta = True, {"role": "assistant", "content": part.text}
+        if index not in self._role_told:
+            self._role_told.add(index)
+            delta = {"role": "assistant", "content": part.text}
         if part.tool_calls:
             delta["tool_calls"] = [call.delta() for call in part.tool_calls]
         content: Json = {"delta": delta | _reasoning(part)} if self._chat else {"text": part.text}
@@ -112,7 +114,7 @@ class Completion:
         return piece | {"usage": None} if self._usage_follows else piece
 
     def usage_piece(self, tasks: Sequence[AsyncTask]) -> Json:
-        return self._envelope("chat.completion.chunk", []) | {"usage": _usage(tasks)}
+        return self._envelope("chat.completion.chunk", []) | {"usage": _usage(tasks, self._n)}
 
     def finish_reason(self, output: object) -> str:
         match output:
@@ -151,13 +153,14 @@ def _reasoning(part: Part) -> dict[str, str]:
     return dict.fromkeys(names, part.reasoning)
 
 
-def _usage(tasks: Sequence[AsyncTask]) -> Json:
-    prompt, output = usage_total(tasks, "prompt_tokens"), usage_total(tasks, "output_tokens")
+def _usage(tasks: Sequence[AsyncTask], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt, output = usage_total(tasks[::n], "prompt_tokens"), usage_total(tasks, "output_tokens")
     return {
         "prompt_tokens": prompt,
         "completion_tokens": output,
         "total_tokens": prompt + output,
-        "prompt_tokens_details": {"cached_tokens": usage_total(tasks, "cached_tokens")},
+        "prompt_tokens_details": {"cached_tokens": usage_total(tasks[::n], "cached_tokens")},
         "completion_tokens_details": {"reasoning_tokens": usage_total(tasks, "reasoning_tokens")},
     }
 

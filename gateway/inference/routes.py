@@ -8,20 +8,22 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, Response
 
-from ...base import codec
-from ...base.errors import JitneyError, ModelVersionChanged
+from ...base.errors import ModelVersionChanged
 from ...base.versions import OneVersion
 from ...client.streaming import START
-from ..errors import ApiError, explain
 from ..outputs import chunks_of, drop_output, result_fields
 from ..queues import Known
-from ..responses import EventStream, event, json_response
+from ..responses import json_response
 from ..routing import UploadRoute, takes
 from ..uploads import Upload
 from .answers import Completion, Json, Part, Told
 from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from .passing import pass_on
 from .reruns import lifespan, send_again
-from .shapes import ChatRequest, CompletionRequest, PassedRequest
+from .responses_answer import ResponseAnswer
+from .responses_request import ResponseRequest
+from .shapes import ChatRequest, CompletionRequest
+from .streams import ChatEvents, ResponseEvents
 from .submission import Submission
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=UploadRoute, lifespan=lifespan)
@@ -47,7 +49,7 @@ async def embeddings(request: Upload) -> Response:
     """Embed texts. Each is a task of its own. A proxy's queue takes any body, as one task."""
     fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
-        return await _pass_on("/embeddings", fields, submission)
+        return await pass_on("/embeddings", fields, submission, ChatEvents())
     body = EmbeddingRequest.read(fields)
     await submission.submit(body.for_handler(await submission.queues.built_in(body.model)))
     with naming_long_input(submission.tasks):
@@ -59,7 +61,7 @@ async def completions(request: Upload) -> Response:
     """Continue prompts. Each is a task of its own. A proxy's queue takes any body, as one task."""
     fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
-        return await _pass_on("/completions", fields, submission)
+        return await pass_on("/completions", fields, submission, ChatEvents())
     return await _complete(CompletionRequest.read(fields), submission)
 
 
@@ -68,31 +70,30 @@ async def chat_completions(request: Upload) -> Response:
     """Answer a conversation. A proxy's queue takes any body."""
     fields, submission = await request.fields(), Submission(request)
     if await submission.is_for_proxy(fields):
-        return await _pass_on("/chat/completions", fields, submission)
+        return await pass_on("/chat/completions", fields, submission, ChatEvents())
     return await _complete(ChatRequest.read(fields), submission)
+
+
+@router.post("/responses", responses=_TEXT, dependencies=takes(ResponseRequest))
+async def responses(request: Upload) -> Response:
+    """Answer a conversation, and store nothing of it. A proxy's server gets the body as it is."""
+    fields, submission = await request.fields(), Submission(request)
+    if await submission.is_for_proxy(fields):
+        return await pass_on("/responses", fields, submission, ResponseEvents())
+    body = ResponseRequest.read(fields)
+    chat = body.for_handler(await submission.queues.built_in(body.model))
+    answer, completion = ResponseAnswer(body), Completion(chat)
+    del body  # It must not stay in memory while its task waits.
+    await submission.submit(chat, chat.stream)
+    if chat.stream:
+        events = answer.events(_pieces(completion, submission, usage=True))
+        if stream := await submission.stream(events, ResponseEvents()):
+            return stream
+    return await submission.answer(lambda *results: answer.whole(completion.whole(*results)))
 
 
 def _model(name: str) -> Json:
     return {"id": name, "object": "model", "created": 0, "owned_by": "jitney"}
-
-
-async def _pass_on(path: str, fields: Any, submission: Submission) -> Response:
-    stream = bool(fields.get("stream"))
-    passed = PassedRequest(model=fields["model"], input={"path": path, "body": fields})
-    await submission.submit(passed, stream)
-    if stream:
-        pieces = _server_events(submission)
-        if (first := await submission.wait_for(anext(pieces, None))) is not None:
-            return EventStream(_events(first, pieces), submission.stop)
-    return await submission.answer(lambda _, outputs: next(iter(outputs)))
-
-
-async def _server_events(submission: Submission) -> AsyncGenerator[Json, None]:
-    (task,) = submission.tasks
-    async with aclosing(chunks_of(task, START)) as chunks:
-        async for server_event, _ in chunks:
-            yield server_event
-    await task.result()
 
 
 async def _complete(body: CompletionRequest | ChatRequest, submission: Submission) -> Response:
@@ -100,11 +101,11 @@ async def _complete(body: CompletionRequest | ChatRequest, submission: Submissio
         body.for_handler(await submission.queues.built_in(body.model)), body.stream
     )
     answer = Completion(body)
-    if not body.stream:
-        return await submission.answer(answer.whole)
-    pieces = _pieces(answer, submission, body.stream_options.include_usage)
-    # The status goes out with the first piece, so that a bad prompt is still a 400.
-    return EventStream(_events(await submission.wait_for(anext(pieces)), pieces), submission.stop)
+    if body.stream:
+        pieces = _pieces(answer, submission, body.stream_options.include_usage)
+        if stream := await submission.stream(pieces, ChatEvents()):
+            return stream
+    return await submission.answer(answer.whole)
 
 
 async def _pieces(
@@ -130,15 +131,3 @@ async def _pieces(
         yield answer.piece(index, Part(), reason)
     if usage:
         yield answer.usage_piece(submission.tasks)
-
-
-async def _events(first: Json, rest: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
-    async with aclosing(rest):
-        yield event(codec.encode(first, "json"))
-        try:
-            async for piece in rest:
-                yield event(codec.encode(piece, "json"))
-        except (JitneyError, ApiError) as error:
-            yield event(explain(error).body())
-        else:
-            yield event(b"[DONE]")

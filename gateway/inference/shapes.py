@@ -9,7 +9,7 @@ from ...base import codec
 from ...base.errors import TaskRejected
 from ...config.built_ins import NO_TOKEN_LIMIT
 from ..errors import ApiError
-from ..limits import MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
+from ..limits import MAX_CHOICES, MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
 from ..parsing import packed_text
 from ..shapes import Shape
 from .formats import ResponseFormat
@@ -84,6 +84,13 @@ def _refuse_functions(fields: dict[str, Any]) -> None:
         raise ApiError(400, "unsupported_parameter", message, asked[0] if asked else "role")
 
 
+def _size(value: object) -> int:
+    try:
+        return len(codec.encode(value))
+    except codec.CodecError as error:
+        raise TaskRejected(f"the input cannot be sent: {error}") from None
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -135,6 +142,8 @@ class Sampling(Strict):
     stop: Annotated[
         list[str], FailFast(), BeforeValidator(_listed, json_schema_input_type=str | list[str])
     ] = Field(default=[])
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    """How many answers to write for each prompt. Each is a task of its own."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
@@ -177,6 +186,23 @@ class Sampling(Strict):
         fields["logprobs"] = self.top_count()
         return {name: value for name, value in fields.items() if value is not None}
 
+    def _each_n_times(self, inputs: list[dict[str, object]]) -> list[dict[str, object]]:
+        """With a seed, the later choices take the next seeds, or they would all be the same."""
+        if self.n == 1:
+            return inputs
+        count, repeated = len(inputs) * self.n, _size(inputs) * (self.n - 1)
+        if count > MAX_TEXTS or repeated > MAX_REPEATED_BYTES:
+            message = (
+                f"n makes {count} tasks, and {repeated} bytes of copies; "
+                f"the limits are {MAX_TEXTS} and {MAX_REPEATED_BYTES}, so ask for fewer at once"
+            )
+            raise ApiError(400, "invalid_request", message, "n")
+        seeds = [
+            None if self.seed is None else (self.seed + step + 2**63) % 2**64 - 2**63
+            for step in range(self.n)
+        ]
+        return [value | {"seed": seed} for value in inputs for seed in seeds]
+
     @abstractmethod
     def top_count(self) -> int | None:
         """How many of the likeliest tokens to report beside each one. None for no logprobs."""
@@ -203,10 +229,7 @@ class CompletionRequest(Sampling):
         texts = (*self.stop, self.cache_salt or "")
         each = sum(len(text.encode(errors="replace")) + 1 for text in texts)
         if len(self.prompt) > 1 and (optional := self._optional()):
-            try:
-                each += len(codec.encode(optional))
-            except codec.CodecError as error:
-                raise TaskRejected(f"the input cannot be sent: {error}") from None
+            each += _size(optional)
         if (repeated := each * (len(self.prompt) - 1)) > MAX_REPEATED_BYTES:
             message = (
                 "stop, cache_salt, logit_bias, regex and response_format, "
@@ -215,7 +238,7 @@ class CompletionRequest(Sampling):
             )
             raise ApiError(400, "invalid_request", message, "stop")
         shared = self._sampling() | {"max_tokens": self.max_tokens}
-        return [shared | {"prompt": prompt} for prompt in self.prompt]
+        return self._each_n_times([shared | {"prompt": prompt} for prompt in self.prompt])
 
 
 class TextPart(Strict):
@@ -337,4 +360,4 @@ class ChatRequest(Sampling):
             value["chat_template_kwargs"] = self.chat_template_kwargs
         if self.stream and self._is_for_generate:
             value["stream_reasoning"] = True
-        return [value]
+        return self._each_n_times([value])

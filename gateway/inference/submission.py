@@ -1,7 +1,7 @@
 """The tasks that one inference request submits. They are discarded when the request ends."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -15,12 +15,13 @@ from ..errors import ApiError
 from ..holds import HoldWatch
 from ..outputs import output, output_bytes, result_fields, wait_for_all
 from ..queues import queues_of
-from ..responses import build, json_response, note_versions, while_connected
+from ..responses import EventStream, build, json_response, note_versions, while_connected
 from ..uploads import Upload
 from .answers import Json
 from .embeddings import EmbeddingRequest
 from .reruns import MAX_RERUNS, KeptInputs, send_again
 from .shapes import ChatRequest, CompletionRequest, PassedRequest
+from .streams import ChatEvents
 
 T = TypeVar("T")
 
@@ -35,9 +36,12 @@ class Submission:
         self._request = request
         self.stop: asyncio.Event = request.app.state.drained
         self.tasks: list[AsyncTask] = []
+        self.is_streaming = False
+        """Whether the answer has begun as a stream."""
         self.queues = queues_of(request)
         self._caller = caller_of(request)
         self._holds: HoldWatch | None = None
+        self._first_piece: asyncio.Task[Json | None] | None = None
         self._kept: KeptInputs = request.app.state.kept_inputs
         request.on_end = self._close
 
@@ -69,6 +73,20 @@ class Submission:
             output_bytes(tasks), lambda: json_response(shape(tasks, map(output, tasks)))
         )
 
+    async def stream(self, pieces: AsyncGenerator[Json, None], form: ChatEvents) -> Response | None:
+        """The pieces as events, or None if there turn out to be none.
+
+        The status goes out with the first piece, so that a bad prompt is still a 400. If that
+        piece is long in coming, the stream begins without it, and an error is then an event.
+        """
+        first = self._first_piece = asyncio.create_task(self._unless_held(_first_of(pieces)))
+        waiting = asyncio.wait([first], timeout=limits.FIRST_BYTE_S)
+        await while_connected(self._request.receive, waiting, self.stop)
+        if first.done() and first.result() is None:
+            return None
+        self.is_streaming = True
+        return EventStream(form.write(first, pieces), self.stop, form.error)
+
     async def wait_for_results(self) -> None:
         """Wait until all tasks have succeeded, or raise the error of the first that has not."""
         await self._wait_for_one_version()
@@ -79,11 +97,15 @@ class Submission:
 
         It raises Held if the queue's server will not take the request soon.
         """
-        if self._holds:
-            work = self._holds.unless_held(work, self.tasks[0])
-        return await while_connected(self._request.receive, work, self.stop)
+        return await while_connected(self._request.receive, self._unless_held(work), self.stop)
+
+    def _unless_held(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        return self._holds.unless_held(work, self.tasks[0]) if self._holds else work
 
     async def _close(self) -> None:
+        if self._first_piece:
+            self._first_piece.cancel()
+            await asyncio.gather(self._first_piece, return_exceptions=True)
         self._kept.drop(self)
         if self.tasks:
             await self._discard()
@@ -116,3 +138,7 @@ class Submission:
         await self._discard()
         await self._send(inputs)
         await self._wait_for_one_version(reruns - 1)
+
+
+async def _first_of(pieces: AsyncGenerator[Json, None]) -> Json | None:
+    return await anext(pieces, None)

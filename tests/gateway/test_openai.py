@@ -25,7 +25,7 @@ def stock(gateway):
 
 @pytest.mark.parametrize(
     "extra",
-    [{"n": 2}, {"best_of": 2}, {"reasoning_effort": "high"}, {"echo": True}, {"top_a": 0.1}],
+    [{"best_of": 2}, {"reasoning_effort": "high"}, {"echo": True}, {"top_a": 0.1}],
     ids=lambda extra: next(iter(extra)),
 )
 def test_a_parameter_that_would_change_the_answer_is_refused(stock, extra):

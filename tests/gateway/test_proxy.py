@@ -121,8 +121,8 @@ def test_a_second_gateway_serves_through_it_streamed_or_not(shared, web, client)
     vectors = client.embeddings.create(model="far-vectors", input=["a", "bcd"]).data
     assert [one.embedding for one in vectors] == [[1, 0.5], [3, 0.5]]
     with pytest.raises(openai.BadRequestError) as refused:
-        chat(model="far-talk", messages=HELLO, n=2, stream=True)
-    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", "n")
+        chat(model="far-talk", messages=HELLO, extra_body={"top_a": 1}, stream=True)
+    assert (refused.value.code, refused.value.param) == ("unsupported_parameter", "top_a")
 
     far = shared.queue("far-talk")
     assert list(far.submit({"messages": HELLO}, stream=True).stream()) == ["a", "b"]
@@ -353,7 +353,7 @@ def test_the_key_reaches_no_result_log_or_redis_though_the_server_quotes_it(shar
 def test_the_gateway_follows_a_queue_that_changes_its_handler(shared, server, web):
     def status():
         return web.post(
-            "/v1/completions", json={"model": "swap", "prompt": "x", "n": 2}
+            "/v1/completions", json={"model": "swap", "prompt": "x", "top_a": 1}
         ).status_code
 
     worker = shared.worker("swap=own:talk")
