@@ -161,6 +161,7 @@ def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
         "Embedding": "a/b",
         "Completion": "parrot",
         "Chat": "parrot",
+        "Response": "parrot",
         "Rerank": "a/b",
     }.items():
         fields = description["components"]["schemas"][f"{request}Request"]["properties"]
@@ -174,7 +175,7 @@ def test_schemathesis_finds_no_server_error(gateway, web, tmp_path):
     command += ["--header", "Authorization: Bearer key-of-operator"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 23" in done.stdout
+    assert "Tested: 26" in done.stdout
 
 
 def test_a_users_own_handler_gets_only_plain_texts_to_embed(stock):
