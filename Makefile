@@ -34,8 +34,8 @@ lint: .venv/installed
 		$(addprefix -p jitney.,base bridge broker cli client config files gateway models monitoring scheduler testing worker)
 	cd .tools/src && "$(BIN)/lint-imports" ../../pyproject.toml
 
-# Of these benchmarks, only mosec needs the peers' environment.
-bench: setup $(if $(filter mosec,$(or $(ONLY),mosec)),.tools/peers/installed)
+# Of these benchmarks, only mosec and http need the peers' environment.
+bench: setup $(if $(filter mosec http,$(or $(ONLY),mosec)),.tools/peers/installed)
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)
 
 bench-peers: setup .tools/peers/installed

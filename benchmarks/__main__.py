@@ -33,12 +33,15 @@ from . import (
     swapping,
     throughput,
     usage,
+    ways,
 )
 from .harness import redis_server
 
 BENCHMARKS = {
     "noop": throughput.noop,
     "mosec": beside_mosec.noop,
+    "http": beside_mosec.http,
+    "ways": ways.every_way_in,
     "round-trip": throughput.round_trip,
     "release": release.beside_the_release,
     "submits": throughput.single_submits,

@@ -66,20 +66,20 @@ def round_trip(url: str) -> Iterator[Row]:
         bare_loop(url, batch=64, window=1) as bare,
         Queue("noop", url) as queue,
     ):
-        ways = (lambda text: [queue.submit(text).result()], lambda text: bare.exchange([text]))
-        ours, theirs = zip(*([_median_ms(way) for way in ways] for _ in range(9)), strict=True)
+        ways = (lambda text: queue.submit(text).result(), lambda text: bare.exchange([text])[0])
+        ours, theirs = zip(*([median_ms(way) for way in ways] for _ in range(9)), strict=True)
     ratios = [own / base for own, base in zip(ours, theirs, strict=True)]
     figures = [f"{statistics.median(rounds):.2f} ms" for rounds in (ours, theirs)]
     yield Row("idle round trip, against a bare loop", *figures, spread(ratios))
 
 
-def _median_ms(call: Callable[[str], list[str]]) -> float:
+def median_ms(call: Callable[[str], str]) -> float:
     times = []
     for text in numbered(300):
         began = time.perf_counter()
-        outputs = call(text)
+        output = call(text)
         times.append(1000 * (time.perf_counter() - began))
-        check(outputs == [text], "a round trip")
+        check(output == text, "a round trip")
     return statistics.median(times)
 
 

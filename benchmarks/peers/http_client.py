@@ -16,6 +16,10 @@ from .clients import AsyncClient, Client
 from .job import WINDOW
 
 
+class _HungUp(ConnectionError):
+    """The server closed the connection without an answer."""
+
+
 class _Connection(asyncio.Protocol):
     """One request at a time. httptools calls the `on_` methods."""
 
@@ -23,9 +27,12 @@ class _Connection(asyncio.Protocol):
         self._transport = transport
         self._parser = httptools.HttpResponseParser(self)
         self._answer = asyncio.get_running_loop().create_future()
+        self._answer.cancel()  # Nothing has been asked yet.
         self._body = b""
 
     def request(self, message: bytes) -> asyncio.Future[bytes]:
+        if self._transport.is_closing():
+            raise _HungUp
         self._answer, self._body = asyncio.get_running_loop().create_future(), b""
         self._transport.write(message)
         return self._answer
@@ -44,7 +51,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._answer.done():
-            self._answer.set_exception(error or ConnectionError("the server hung up"))
+            self._answer.set_exception(_HungUp(error))
 
 
 @contextmanager
@@ -63,18 +70,25 @@ def http_client(
     ).encode()
     idle: asyncio.LifoQueue[_Connection] = asyncio.LifoQueue()
 
-    async def connect() -> None:
+    async def new_connection() -> _Connection:
         loop = asyncio.get_running_loop()
+        return (await loop.create_connection(_Connection, "127.0.0.1", port))[1]
+
+    async def connect() -> None:
         while idle.qsize() < connections:
             try:
-                _, connection = await loop.create_connection(_Connection, "127.0.0.1", port)
-                idle.put_nowait(connection)
+                idle.put_nowait(await new_connection())
             except ConnectionRefusedError:
                 await asyncio.sleep(0.1)
 
     async def call(value: Any) -> Any:
         connection, body = await idle.get(), encode(value)
-        answer = await connection.request(head % (len(body), body))
+        message = head % (len(body), body)
+        try:
+            answer = await connection.request(message)
+        except _HungUp:  # A server closes a connection that has been idle, as between turns.
+            connection = await new_connection()
+            answer = await connection.request(message)
         idle.put_nowait(connection)
         return decode(answer)
 

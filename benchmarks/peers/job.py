@@ -22,6 +22,8 @@ class Job(NamedTuple):
     batch: int = 64
     for_latency: bool = False
     """Whether peers take their settings for short waits, or those for throughput."""
+    connections: int = WINDOW
+    """For those that speak HTTP."""
     model: str = ""
     device: str = "cpu"
     contender: str = ""

@@ -21,7 +21,7 @@ _serial = itertools.count()
 
 
 def noop(plan: Plan) -> Figures:
-    with field(plan, Job("noop"), ["jitney", "bare", *PEERS]) as runners:
+    with field(plan, Job("noop"), ["jitney", "gateway", "bare", *PEERS]) as runners:
         return _throughput("noop", runners, plan.rounds or 5, 0.75 * plan.turn_s)
 
 
@@ -31,12 +31,12 @@ def idle(plan: Plan) -> Figures:
 
     # A peer that waits for a batch to fill would lose by that wait, so peers do not batch here.
     job = Job("noop", for_latency=True)
-    with field(plan, job, ["jitney", "bare", *PEERS], peers_batch=1) as runners:
+    with field(plan, job, ["jitney", "gateway", "bare", *PEERS], peers_batch=1) as runners:
         return take_turns(runners, plan.rounds or 5, turn)
 
 
 def simulated(plan: Plan) -> Figures:
-    names = ["in-process", "jitney", "bare", "bare-overlapped", *PEERS]
+    names = ["in-process", "jitney", "gateway", "bare", "bare-overlapped", *PEERS]
     with field(plan, Job("accelerator"), names) as runners:
         rates = _throughput("simulated", runners, plan.rounds or 3, plan.turn_s)["simulated"]
     shares = {name: ratios(rounds, rates["in-process"]) for name, rounds in rates.items()}
@@ -46,7 +46,7 @@ def simulated(plan: Plan) -> Figures:
 def embeddings(plan: Plan) -> Figures:
     job = Job("embed", plan.batch, model=plan.model, device=plan.device)
     texts = sentences(plan.texts)
-    with field(plan, job, ["in-process", "jitney", *PEERS]) as runners:
+    with field(plan, job, ["in-process", "jitney", "gateway", *PEERS]) as runners:
         vectors, _ = runners[0].ask("map", texts)
         judge = partial(embedded, dict(zip(texts, vectors, strict=True)), plan.tolerance)
         for runner in runners[1:]:
@@ -72,7 +72,8 @@ def open_loop(plan: Plan) -> Figures:
                 measured[f"p{percent} at {load}"] = 1000 * percentile(latencies, percent)
         return measured
 
-    with field(plan, Job("accelerator", for_latency=True), ["jitney", "bare", *PEERS]) as runners:
+    job = Job("accelerator", for_latency=True)
+    with field(plan, job, ["jitney", "gateway", "bare", *PEERS]) as runners:
         counts = {runner.name: _fill(runner, "saturate", 0.75 * plan.turn_s) for runner in runners}
         return take_turns(runners, plan.rounds or 3, turn)
 

@@ -24,6 +24,7 @@ CONTENDERS = {
     "dramatiq": Contender("dramatiq", "dramatiq", peer=True),
     "litserve": Contender("LitServe (not durable)", "litserve", peer=True),
     "mosec": Contender("mosec (not durable)", "mosec", peer=True),
+    "gateway": Contender("jitney's gateway", "gateway"),
     "jitney-int8": Contender("jitney, int8", "jitney", dtype="int8"),
     "infinity": Contender("infinity (not durable)", "infinity", peer=True),
     "onnxruntime": Contender("ONNX Runtime (in-process)", "onnxruntime", peer=True),

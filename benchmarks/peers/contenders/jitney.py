@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from jitney import AsyncQueue, Queue
@@ -10,6 +10,8 @@ from jitney import AsyncQueue, Queue
 from ...harness import worker
 from ..clients import AsyncClient, Client
 from ..job import WINDOW, Job
+
+QUEUE = "peers"
 
 
 class _Client(AsyncClient):
@@ -29,20 +31,20 @@ class _Client(AsyncClient):
         return list(self._queue.map(inputs, WINDOW))
 
 
-@contextmanager
-def start(job: Job) -> Iterator[Client]:
+def serving(job: Job) -> AbstractContextManager[object]:
     served = [f"benchmarks.handlers:{job.handler}"]
     if job.model:
         served = [job.handler, "--model", job.model, "--dtype", job.dtype]
     flags = ("--max-batch-size", str(job.batch), "--instances", job.device)
     if job.handler == "embed":  # As the peers do, if the model's limit is low.
         served += ["--option", "long_text=truncate"]
-    with (
-        worker(job.redis_url, "peers", *served, *flags),
-        Queue("peers", job.redis_url) as queue,
-        asyncio.Runner() as runner,
-    ):
-        twin = AsyncQueue("peers", job.redis_url)
+    return worker(job.redis_url, QUEUE, *served, *flags)
+
+
+@contextmanager
+def start(job: Job) -> Iterator[Client]:
+    with serving(job), Queue(QUEUE, job.redis_url) as queue, asyncio.Runner() as runner:
+        twin = AsyncQueue(QUEUE, job.redis_url)
         try:
             yield _Client(runner, queue, twin)
         finally:

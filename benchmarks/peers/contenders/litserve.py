@@ -17,7 +17,8 @@ from ..server import start_server
 @contextmanager
 def start(job: Job) -> Iterator[Client]:
     start_server(__name__)
-    with http_client(job.port, "/predict", "application/json", msgspec.json.encode) as client:
+    request = "/predict", "application/json", msgspec.json.encode
+    with http_client(job.port, *request, connections=job.connections) as client:
         yield client
 
 

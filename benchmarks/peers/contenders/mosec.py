@@ -22,8 +22,8 @@ def start(job: Job) -> Iterator[Client]:
         # By default it refuses a request when 1,024 wait, and gives up on one after 3 s.
         *("--capacity", str(2 * WINDOW), "--timeout", "600000"),
     )
-    encode = msgspec.msgpack.encode
-    with http_client(job.port, "/inference", "application/msgpack", encode) as client:
+    request = "/inference", "application/msgpack", msgspec.msgpack.encode
+    with http_client(job.port, *request, connections=job.connections) as client:
         yield client
 
 
