@@ -20,9 +20,10 @@ from .logprobs import Scores, describe
 from .request import Request, invalid_input
 from .structured.constraint import Constraint
 from .text import TextDecoder
+from .tools.calls import Json, ToolCalls
 
 
-class _State(msgspec.Struct, array_like=True):
+class _State(msgspec.Struct, array_like=True, omit_defaults=True):
     """What is stored with each chunk, so that another instance can resume the stream."""
 
     tokens: list[int]
@@ -32,6 +33,8 @@ class _State(msgspec.Struct, array_like=True):
     model_version: str
     scores: list[Scores]
     """The scores of `tokens`, if the request asks for logprobs."""
+    call_ids: tuple[str, ...] = ()
+    """The ids of all the calls so far, which are random."""
 
 
 class Completion:
@@ -57,7 +60,7 @@ class Completion:
         """The scores of each token in the output, if the request asks for logprobs."""
         self.model_logits: Tensor | None = None
         """The unchanged logits for the next token, kept until its scores are taken."""
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.failure: Failure | None = None
         self.started = False
         """Whether any of its tokens has been computed, after which it no longer expires."""
@@ -67,7 +70,13 @@ class Completion:
         # A reply is a text of its own, whereas other output continues its prompt. A text of its
         # own may lose its first space, which a grammar would have counted.
         before = [] if request.chat and not grammar else request.prompt
-        self._decoder = TextDecoder(checkpoint.tokenizer, before, request.stop)
+        self._calls = None
+        if request.new_call_reader:
+            self._calls = ToolCalls(request.new_call_reader(request.stop))
+            # The marks of a call may be special tokens, and no stop string ends a call.
+            self._decoder = TextDecoder(checkpoint.tokenizer, before, (), keep_special_tokens=True)
+        else:
+            self._decoder = TextDecoder(checkpoint.tokenizer, before, request.stop)
         self._reasoning = None
         if request.marks:
             self._reasoning = Reasoning(
@@ -83,11 +92,16 @@ class Completion:
 
     @property
     def text(self) -> str:
-        return self._decoder.settled
+        return self._calls.reader.text if self._calls else self._decoder.settled
 
     @property
     def reasoning(self) -> str:
         return self._reasoning.text if self._reasoning else ""
+
+    @property
+    def characters(self) -> int:
+        """The length of the reasoning and the answer, calls included."""
+        return len(self.reasoning) + len(self._decoder.settled)
 
     @property
     def usage(self) -> dict[str, int]:
@@ -102,7 +116,8 @@ class Completion:
 
     def result(self) -> dict[str, object]:
         """The task's output."""
-        return self._fields(self.text, self.reasoning, 0) | {
+        calls = self._calls.whole() if self._calls else []
+        return self._fields(self.text, self.reasoning, calls, 0) | {
             "finish_reason": self.finish_reason,
             **self.usage,
         }
@@ -132,25 +147,42 @@ class Completion:
                 self.failure = invalid_input(error)
                 return
             at_end |= self.constraint.complete
-        at_end |= self._decoder.stopped
-        if at_end or len(self.output) == self.request.max_tokens:
-            if self._reasoning:
-                self._reasoning.finish()
-            self._decoder.finish()
-            self.finish_reason = "stop" if at_end or self._decoder.stopped else "length"
+        if self._calls:
+            self._calls.reader.read(self._decoder.settled)
+        if at_end or self._is_stopped or len(self.output) == self.request.max_tokens:
+            self._finish(at_end)
+
+    @property
+    def _is_stopped(self) -> bool:
+        return (self._calls.reader if self._calls else self._decoder).stopped
+
+    def _finish(self, at_end: bool) -> None:
+        if self._reasoning:
+            self._reasoning.finish()
+        self._decoder.finish()
+        if self._calls:
+            self._calls.reader.read(self._decoder.settled)
+            self._calls.reader.finish(is_cut=not at_end)
+        if not (at_end or self._is_stopped):
+            self.finish_reason = "length"
+        else:
+            self.finish_reason = (
+                "tool_calls" if self._calls and self._calls.reader.calls else "stop"
+            )
 
     def take_chunk(self) -> Chunk | None:
         """What has settled since the last chunk, if anything."""
-        reasoning, text = self._unpublished()
-        if not (reasoning or text):
+        reasoning, text, calls = self._unpublished()
+        if not (reasoning or text or calls):
             return None
         start = self._published_tokens
         self._mark_published()
+        ids = tuple(self._calls.ids) if self._calls else ()
         state = _State(
-            self.output[start:], self._checksum, self._model_version, self.scores[start:]
+            self.output[start:], self._published_sum, self._model_version, self.scores[start:], ids
         )
-        is_plain = self.request.logprobs is None and not self.request.stream_reasoning
-        data = text if is_plain else self._fields(text, reasoning, start)
+        has_parts = self.request.logprobs is not None or self.request.stream_reasoning
+        data = self._fields(text, reasoning, calls, start) if has_parts or self._calls else text
         return Chunk(
             self.task.key, codec.encode(data, self.task.codec), msgspec.msgpack.encode(state)
         )
@@ -163,6 +195,8 @@ class Completion:
             return False
         if states[-1].model_version != self._model_version:
             return False
+        if self._calls:
+            self._calls.ids = list(states[-1].call_ids)
         for token in (token for state in states for token in state.tokens):
             if self.ended or not 0 <= token < self._checkpoint.vocabulary:
                 return False
@@ -170,13 +204,22 @@ class Completion:
         self.scores = [scores for state in states for scores in state.scores]
         self._mark_published()
         self.started = True
-        return self.failure is None and self._checksum == states[-1].checksum
+        return self.failure is None and self._published_sum == states[-1].checksum
 
-    def _fields(self, text: str, reasoning: str, start: int) -> dict[str, object]:
+    @property
+    def _published_sum(self) -> int:
+        """Calls are summed apart, so that the sum does not depend on where chunks were cut."""
+        return self._checksum ^ (self._calls.checksum if self._calls else 0)
+
+    def _fields(
+        self, text: str, reasoning: str, calls: list[Json], start: int
+    ) -> dict[str, object]:
         """An output or a chunk. Its logprobs are those of the answer's tokens from `start` on."""
         fields: dict[str, object] = {"text": text}
         if reasoning:
             fields["reasoning"] = reasoning
+        if calls:
+            fields["tool_calls"] = calls
         token_bytes, ends = self._checkpoint.token_bytes, self._checkpoint.ends
         if self.request.logprobs is not None and token_bytes is not None:
             start = max(start, self._reasoning.tokens if self._reasoning else 0)
@@ -184,14 +227,20 @@ class Completion:
             fields["logprobs"] = [describe(scores, token_bytes) for scores in told]
         return fields
 
-    def _unpublished(self) -> tuple[str, str]:
-        """The reasoning and the text that the stream has yet to carry."""
+    def _unpublished(self) -> tuple[str, str, list[Json]]:
+        """The reasoning, the text and the pieces of calls that the stream has yet to carry."""
         reasoning = self.reasoning if self.request.stream_reasoning else ""
-        return reasoning[self._published_reasoning :], self.text[self._published_characters :]
+        return (
+            reasoning[self._published_reasoning :],
+            self.text[self._published_characters :],
+            self._calls.unpublished() if self._calls else [],
+        )
 
     def _mark_published(self) -> None:
-        reasoning, text = self._unpublished()
+        reasoning, text, _ = self._unpublished()
         self._checksum = zlib.crc32((reasoning + text).encode(), self._checksum)
+        if self._calls:
+            self._calls.mark_published()
         self._published_tokens = len(self.output)
         self._published_reasoning += len(reasoning)
         self._published_characters += len(text)

@@ -188,7 +188,7 @@ class GenerationEngine(Resumes):
     def _publish(self, completion: Completion, report: Report) -> None:
         task, most = completion.task, self._max_output_bytes
         # A text that is already too long fails here, before more of it is made or streamed.
-        if completion.ended or len(completion.reasoning) + len(completion.text) > most:
+        if completion.ended or completion.characters > most:
             report.outputs[task.key] = encode_output(task, completion.result(), most)
         if task.stream and (chunk := completion.take_chunk()):
             report.chunks.append(chunk)

@@ -13,7 +13,10 @@ from .chat.template import Chat
 from .checkpoint import Checkpoint
 from .defaults import Processor
 from .logprobs import MAX_TOP
-from .structured.grammars import regex_grammar, schema_grammar
+from .structured.grammars import Rule, grammar_of, regex_rule, schema_rule
+from .tools.offer import Offer, read_offer
+from .tools.planning import Planner
+from .tools.reading import NewReader
 
 DEFAULT_MAX_TOKENS = 256
 _DEFAULT_WITH_REASONING = 8192
@@ -26,6 +29,7 @@ _KEYS = (
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"),
     *("json_schema", "regex", "cache_salt", "min_p"),
     *("chat_template_kwargs", "reasoning_effort", "stream_reasoning"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
 )
 
 
@@ -61,6 +65,8 @@ class Request:
     opened: bool = False
     """Whether the prompt ends inside those marks."""
     stream_reasoning: bool = False
+    new_call_reader: NewReader | None = None
+    """Makes what finds the calls in the answer, if the request offers tools."""
     open_ended: bool = False
     """Whether the caller set no limit, so that the output will seldom reach `max_tokens`."""
     is_sampled: bool = False
@@ -79,6 +85,8 @@ class RequestReader:
         self._defaults = checkpoint.defaults
         self._template = checkpoint.template
         self._knows_bytes = checkpoint.token_bytes is not None
+        syntax = self._template.tools.syntax
+        self._planner = Planner(self._tokenizer, checkpoint.token_bytes, syntax)
         self._max_length = max_length
         self._limit = limit
         self._max_characters = max_length * max(map(len, self._tokenizer.get_vocab()))
@@ -106,10 +114,16 @@ class RequestReader:
             _number(name, fields.get(name, 0), -2, 2)
             for name in ("frequency_penalty", "presence_penalty")
         )
-        logprobs, grammar = _logprobs(fields.get("logprobs", False)), _grammar(fields)
+        logprobs, answer = _logprobs(fields.get("logprobs", False)), _answer_rule(fields)
+        offer = read_offer(fields)
+        chat = self._chat(fields, offer)
+        if offer:
+            grammar, new_call_reader = self._planner.plan(offer, answer)
+        else:
+            grammar, new_call_reader = answer and grammar_of("json_schema", answer), None
         if (grammar or logprobs is not None) and not self._knows_bytes:
             raise ValueError(
-                "json_schema, regex and logprobs need the bytes of each token, "
+                "a required call, json_schema, regex and logprobs need the bytes of each token, "
                 "which this model's tokeniser does not give"
             )
         seed = fields.get("seed", secrets.randbits(63))
@@ -123,7 +137,6 @@ class RequestReader:
             raise _wrong("stream_reasoning", "true or false", stream_reasoning)
         stop = _stops(fields.get("stop", [])) + defaults.stop
         biases = _biases(fields.get("logit_bias", {}), self._vocabulary)
-        chat = self._chat(fields)
         prompt = self._prompt(chat.text if chat else fields["prompt"], chat)
         max_tokens, open_ended = self._max_tokens(fields.get("max_tokens"), chat)
         return Request(
@@ -149,6 +162,7 @@ class RequestReader:
             marks=chat.marks if chat and (chat.reasons or not grammar) else None,
             opened=chat is not None and chat.opened,
             stream_reasoning=stream_reasoning,
+            new_call_reader=new_call_reader,
             open_ended=open_ended,
             is_sampled=temperature > 0 and "seed" not in fields,
         )
@@ -163,12 +177,17 @@ class RequestReader:
             raise _wrong("max_tokens", "a whole number of at least 1", given)
         return (bound, True) if given == NO_TOKEN_LIMIT else (given, False)
 
-    def _chat(self, fields: dict[str, Any]) -> Chat | None:
+    def _chat(self, fields: dict[str, Any], offer: Offer | None) -> Chat | None:
         if ("prompt" in fields) == ("messages" in fields):
             raise ValueError("the input must have either prompt or messages")
         variables, effort = fields.get("chat_template_kwargs", {}), fields.get("reasoning_effort")
         if "messages" in fields:
-            return self._template.render(fields["messages"], variables, effort)
+            return self._template.render(fields["messages"], variables, effort, offer)
+        if offer and not offer.required:
+            raise ValueError(
+                'tool_choice "auto" works through the chat template; '
+                "send messages, not prompt, or require a call"
+            )
         is_met = effort is None or (effort == "none" and not self._template.reasons_by_default)
         if variables or not is_met:
             name = "chat_template_kwargs" if variables else "reasoning_effort"
@@ -250,14 +269,14 @@ def _logprobs(value: object) -> int | None:
     return value
 
 
-def _grammar(fields: dict[str, Any]) -> str | None:
+def _answer_rule(fields: dict[str, Any]) -> Rule | None:
     match fields.get("json_schema"), fields.get("regex"):
         case None, None:
             return None
         case dict(schema), None:
-            return schema_grammar(schema)
+            return schema_rule(schema)
         case None, str(regex):
-            return regex_grammar(regex)
+            return regex_rule(regex)
         case schema, None:
             raise _wrong("json_schema", "an object", schema)
         case None, regex:

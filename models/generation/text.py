@@ -53,6 +53,10 @@ class TextDecoder:
         elif self._first_stop(self._held + self._kept(text).rstrip(_INCOMPLETE)) is not None:
             self._settle(text)
 
+    def write(self, text: str) -> None:
+        """Take text that has been decoded elsewhere."""
+        self._settle(text)
+
     def finish(self) -> None:
         """No token follows, so what was held back is text after all."""
         if not self.stopped:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from ..tools.offer import Offer
+from ..tools.support import ToolSupport
 from .reasoning import Marks, find_marks, start_of_reply
 
 Message = dict[str, Any]
@@ -20,7 +22,7 @@ Message = dict[str, Any]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = ("enable_thinking", "thinking")
 """The variables by which templates turn reasoning on and off."""
-_KNOWN_KEYS = ("role", "content", "name", "reasoning", "reasoning_content")
+_KNOWN_KEYS = ("role", "content", "name", "reasoning", "reasoning_content", "tool_call_id")
 """Reasoning is among them though most templates leave out that of earlier turns, by design."""
 _QUESTION = [{"role": "user", "content": "How many seats are left if 9 of 14 are taken?"}]
 _TRACE = re.compile(r"jitney(content|name)(\d+)x", re.IGNORECASE)
@@ -42,7 +44,7 @@ class Chat(NamedTuple):
 
 
 class ChatTemplate:
-    """A tokeniser's chat template, and what it and its model do about reasoning.
+    """A tokeniser's chat template, and what it and its model do about reasoning and tools.
 
     `next_token` gives the model's likeliest token after some others. It is used only at load.
     """
@@ -69,14 +71,22 @@ class ChatTemplate:
         self.reasons_by_default = marks is not None and (
             reply.startswith(marks.open) or usual.rstrip().endswith(marks.open)
         )
+        self.tools = ToolSupport(tokenizer, marks, knows_role="tool" in self._words)
 
-    def render(self, messages: object, variables: object, effort: object) -> Chat:
-        """Takes a request's `messages`, `chat_template_kwargs` and `reasoning_effort`."""
+    def render(
+        self, messages: object, variables: object, effort: object, offer: Offer | None = None
+    ) -> Chat:
+        """Takes a request's `messages`, `chat_template_kwargs`, `reasoning_effort` and tools."""
         if not self._tokenizer.chat_template:
             raise ValueError("the model has no chat template; send prompt instead of messages")
         given, wanted = self._variables(variables, effort)
-        shown = self._all_shown(self._checked(messages), given)
+        checked = self._checked(messages)
+        fitted, tools = self.tools.fit(checked, offer)
+        given |= tools
+        shown = self._all_shown(fitted, given, len(checked))
         text = self._apply(shown, given)
+        if offer and tools and not all(function.name in text for function in offer.functions):
+            raise ValueError("the model's chat template would leave the tools out of this chat")
         marks, end = self._marks, text[-256:].rstrip()
         opened = bool(marks and end.endswith(marks.open))
         closed = bool(marks and end.endswith(marks.close))
@@ -147,21 +157,21 @@ class ChatTemplate:
             )
         for index, message in enumerate(messages):
             for key, value in message.items():
-                if value and key not in _KNOWN_KEYS and key not in self._words:
+                if value and key not in (*_KNOWN_KEYS, "tool_calls") and key not in self._words:
                     raise ValueError(
                         f"message {index} has the key {key!r:.50}, "
                         "which the model's chat template does not read; leave it out"
                     )
                 if key in _KNOWN_KEYS and not isinstance(value, str | None):
                     raise ValueError(f"the {key} of message {index} must be a string")
-        return messages
+        return [message | {"content": message.get("content") or ""} for message in messages]
 
-    def _all_shown(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+    def _all_shown(self, messages: list[Message], variables: Message, count: int) -> list[Message]:
         """The messages in a form of which the template leaves nothing out.
 
         Templates trim and escape texts, so tracers in their place show what reaches the prompt.
+        The request had `count` messages.
         """
-        count = len(messages)
         if not self._takes_several_system_messages:
             messages = _with_one_system_message(messages)
         tracers = [
@@ -180,13 +190,15 @@ class ChatTemplate:
         complete = []
         for index, message in enumerate(messages):
             role, content, name = message["role"], message["content"], message.get("name")
-            if content and ("content", index) not in shown:
+            # Some models were trained on calls with no text beside them.
+            if content and ("content", index) not in shown and "tool_calls" not in message:
                 place = index and index + count - len(messages)
                 raise ValueError(
                     f"the model's chat template would leave out message {place}, whose role is "
                     f"{role!r:.50}; give it another role, or move its text to another message"
                 )
-            if name and ("name", index) not in shown and not (role == "assistant" and is_alone):
+            needs_name = role != "tool" and not (role == "assistant" and is_alone)
+            if name and needs_name and ("name", index) not in shown:
                 message = message | {"content": f"{name}: {content}"}
             complete.append(message)
         return complete
@@ -246,6 +258,9 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
+    """One that has calls needs no content."""
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("role"), str)
+        and (isinstance(value.get("content"), str) or bool(value.get("tool_calls")))
     )

@@ -40,4 +40,7 @@ def check(matcher: LLMatcher) -> None:
         reason = "no text matches it"
     elif len(reason) > _MAX_REASON:
         reason = f"{reason[: _MAX_REASON // 2]} ... {reason[-_MAX_REASON // 2 :]}"
-    raise ValueError(f"the json_schema or regex is invalid, unsupported or too costly: {reason}")
+    raise ValueError(
+        "the json_schema, regex or schema of the tools "
+        f"is invalid, unsupported or too costly: {reason}"
+    )

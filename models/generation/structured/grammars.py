@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
@@ -18,27 +19,42 @@ _KEPT = 32
 _THREADS = 4
 # With forcing, llguidance spells out all the text that must come next, and a{1000000000} takes
 # all memory.
-_HEAD = '%llguidance {"no_forcing": true}\nstart: '
+_HEAD = '%llguidance {"no_forcing": true}\n'
 
 
-def schema_grammar(schema: dict[str, object]) -> str:
+class Rule(NamedTuple):
+    """A part of a grammar, in llguidance's syntax. If it is a schema, its size and its regexes."""
+
+    text: str
+    size: int = 0
+    patterns: frozenset[str] = frozenset()
+
+
+def schema_rule(schema: dict[str, object]) -> Rule:
     try:
         text = codec.encode(schema | {"x-guidance": {"whitespace_flexible": False}}, "json")
     except codec.CodecError as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
     _check_size("json_schema", len(text), "bytes", _MAX_BYTES)
     check_schema(schema)
-    length = sum(map(len, set(_patterns(schema))))
-    _check_size("json_schema", length, "characters of patterns", _MAX_PATTERN_CHARACTERS)
-    return f"{_HEAD}%json {text.decode()}"
+    return Rule(f"%json {text.decode()}", len(text), frozenset(_patterns(schema)))
 
 
-def regex_grammar(regex: str) -> str:
+def regex_rule(regex: str) -> Rule:
     _check_size("regex", len(regex), "characters", _MAX_PATTERN_CHARACTERS)
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it.
         raise ValueError("the regex ends in a backslash that escapes nothing; double it")
     # As in a schema's pattern, \d and \w stand for ASCII characters.
-    return f"{_HEAD}/{regex_to_lark(regex, 'dw')}/"
+    return Rule(f"/{regex_to_lark(regex, 'dw')}/")
+
+
+def grammar_of(name: str, start: Rule, rules: dict[str, Rule] | None = None) -> str:
+    """A grammar whose `start` may use other `rules`. An error calls it by `name`."""
+    rules = {"start": start, **(rules or {})}
+    _check_size(name, sum(rule.size for rule in rules.values()), "bytes", _MAX_BYTES)
+    length = sum(map(len, {pattern for rule in rules.values() for pattern in rule.patterns}))
+    _check_size(name, length, "characters of patterns", _MAX_PATTERN_CHARACTERS)
+    return _HEAD + "\n".join(f"{key}: {rule.text}" for key, rule in rules.items())
 
 
 def _patterns(value: object) -> Iterator[str]:
@@ -80,8 +96,8 @@ class Grammars:
     def _compile(self, grammar: str) -> LLMatcher:
         if not compiles_quickly(grammar):
             raise ValueError(
-                f"the json_schema or regex takes more than {CPU_SECONDS} s to compile; "
-                "make it smaller, with fewer optional parts and no large multipleOf"
+                f"the json_schema, regex or schema of the tools takes more than {CPU_SECONDS} s to "
+                "compile; make it smaller, with fewer optional parts and no large multipleOf"
             )
         matcher = build_matcher(self._tokenizer, grammar)
         check(matcher)

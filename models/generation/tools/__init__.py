@@ -1,0 +1,1 @@
+"""Tool calls: offering functions to a model, and enforcing or reading its calls of them."""
