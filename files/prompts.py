@@ -6,10 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-
 from ..base import codec
-from ..base.errors import JitneyError
+from ..base.answers import BadAnswer, json_value
 from ..base.json_lines import to_json
 from .places import explaining
 from .rows import BadFile, BadRow
@@ -17,14 +15,6 @@ from .rows import BadFile, BadRow
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}\"\n]*\}|[{}])")
 _MAX_EXAMPLE_DEPTH = 8
 _EXAMPLES = {"string": "", "number": 0.5, "integer": 0, "boolean": False}
-
-
-class BadAnswer(JitneyError):
-    """A model's answer is not a value of the schema."""
-
-    def __init__(self, message: str, code: str = "bad_answer") -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Template:
@@ -81,7 +71,7 @@ class Schema:
         from referencing import Registry
 
         self.schema = schema
-        self._limit = {"max_tokens": max_tokens} if max_tokens else {}
+        self._options = {"require_json": True} | ({"max_tokens": max_tokens} if max_tokens else {})
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         if fault := jsonschema.exceptions.best_match(kind(kind.META_SCHEMA).iter_errors(schema)):
             raise BadFile(f"the schema is not valid at {fault.json_path}: {fault.message:.400}")
@@ -102,26 +92,14 @@ class Schema:
         if not isinstance(text, str):
             return BadRow(f"--schema needs a text, not {type(text).__name__}; give --template")
         messages = [{"role": "user", "content": text}]
-        return {"messages": messages, "json_schema": self.schema, **self._limit}
+        return {"messages": messages, "json_schema": self.schema, **self._options}
 
     def read_answer(self, output: object) -> object:
         """The value in a task's output, or a BadAnswer. A server may have ignored the schema."""
         if not isinstance(output, dict) or not isinstance(text := output.get("text"), str):
             return BadAnswer("the output has no text; --schema is for generate and proxy")
-        is_cut = output.get("finish_reason") == "length"
-        try:
-            value = msgspec.json.decode(text)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            if not is_cut:
-                return BadAnswer(f"the answer is not JSON: {text!r:.200}")
-        else:
-            if not (is_cut and type(value) in (int, float)):  # More digits may have followed.
-                return self._misfit(value) or value
-        return BadAnswer(
-            f"the answer was cut off before its JSON ended, at {text[-60:]!r}; raise --max-tokens, "
-            "or bound the schema with maxLength and maxItems",
-            "cut_off",
-        )
+        value = json_value(text, output.get("finish_reason"))
+        return value if isinstance(value, BadAnswer) else self._misfit(value) or value
 
     def example(self) -> object:
         """A value with each field to which the schema gives one type, for Parquet's columns."""

@@ -12,6 +12,7 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from ...base import codec
+from ...base.answers import json_failure
 from ...base.engine import Chunk, EngineTask
 from ...base.records import Failure
 from .chat.reasoning import Reasoning
@@ -169,6 +170,8 @@ class Completion:
             self.finish_reason = (
                 "tool_calls" if self._calls and self._calls.reader.calls else "stop"
             )
+        if self.request.require_json:
+            self.failure = json_failure(self.text, self.finish_reason)
 
     def take_chunk(self) -> Chunk | None:
         """What has settled since the last chunk, if anything."""

@@ -27,7 +27,7 @@ _MAX_BIASES = 1024
 _KEYS = (
     *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"),
-    *("json_schema", "regex", "cache_salt", "min_p"),
+    *("json_schema", "regex", "require_json", "cache_salt", "min_p"),
     *("chat_template_kwargs", "reasoning_effort", "stream_reasoning"),
     *("tools", "tool_choice", "parallel_tool_calls"),
 )
@@ -58,6 +58,7 @@ class Request:
     """How many of the likeliest tokens to report beside each one. None reports nothing at all."""
     grammar: str | None = None
     """What the text must match, in llguidance's syntax."""
+    require_json: bool = False
     chat: bool = False
     """Whether the prompt was made from messages."""
     marks: Marks | None = None
@@ -132,9 +133,6 @@ class RequestReader:
         salt = fields.get("cache_salt", "")
         if not isinstance(salt, str):
             raise _wrong("cache_salt", "a string", salt)
-        stream_reasoning = fields.get("stream_reasoning", False)
-        if not isinstance(stream_reasoning, bool):
-            raise _wrong("stream_reasoning", "true or false", stream_reasoning)
         stop = _stops(fields.get("stop", [])) + defaults.stop
         biases = _biases(fields.get("logit_bias", {}), self._vocabulary)
         prompt = self._prompt(chat.text if chat else fields["prompt"], chat)
@@ -161,7 +159,8 @@ class RequestReader:
             # Under a grammar, looking for reasoning also means allowing it.
             marks=chat.marks if chat and (chat.reasons or not grammar) else None,
             opened=chat is not None and chat.opened,
-            stream_reasoning=stream_reasoning,
+            stream_reasoning=_switch("stream_reasoning", fields),
+            require_json=_switch("require_json", fields),
             new_call_reader=new_call_reader,
             open_ended=open_ended,
             is_sampled=temperature > 0 and "seed" not in fields,
@@ -296,6 +295,12 @@ def _stops(value: object) -> tuple[str, ...]:
             f"each of 1 to {_MAX_STOP_LENGTH} characters"
         )
     return tuple(stops)
+
+
+def _switch(name: str, fields: dict[str, Any]) -> bool:
+    if not isinstance(value := fields.get(name, False), bool):
+        raise _wrong(name, "true or false", value)
+    return value
 
 
 def _wrong(name: str, wanted: str, value: object) -> ValueError:

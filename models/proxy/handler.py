@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from ...base.answers import json_failure
 from ...base.engine import SAMPLED, Failing, Metered, Remote, current_task, wants_chunks
 from ...base.errors import StartError
 from ...config import QueueSettings
@@ -84,7 +85,10 @@ class Proxy(Remote, Metered):
                     yield 0, text
         self._canary.succeeded(request)
         self.usage = [answers.usage_of(answer) | ({SAMPLED: 1} if request.is_sampled else {})]
-        yield [answer if request.is_whole else answers.as_generated(answer)]
+        output = answer if request.is_whole else answers.as_generated(answer)
+        # This is no fault of the server's, and its tokens count, so it is not raised.
+        failure = request.require_json and json_failure(output["text"], output["finish_reason"])
+        yield [Failing(failure) if failure else output]
 
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
         """A tenant's request goes with its salt, unless the server refuses that field."""

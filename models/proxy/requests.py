@@ -21,7 +21,7 @@ _DEFAULTS = {"max_tokens": 256, "temperature": 0}
 _GENERATE_KEYS = (
     *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("json_schema", "cache_salt", "chat_template_kwargs", "reasoning_effort"),
+    *("json_schema", "require_json", "cache_salt", "chat_template_kwargs", "reasoning_effort"),
 )
 _NO_COMMON_SHAPE = ("regex", "logprobs")
 _OPERATORS_FIELDS = (
@@ -45,6 +45,7 @@ class Request(NamedTuple):
     """The one that `body` names, if it names any."""
     is_sampled: bool = False
     """Whether the server may draw its answer at random, with a seed of its own."""
+    require_json: bool = False
 
     def canary(self) -> "Request":
         """A trivial request for the same path and model, which holds nothing of the task's."""
@@ -85,7 +86,8 @@ class RequestReader(NamedTuple):
             body = _without(_without(body, "cache_salt"), "cache_prompt")
         encoded, model = codec.encode(body, "json"), body.get("model")
         streams = bool(body.get("stream"))
-        return Request(path, encoded, streams, is_whole, salt, model, _is_sampled(path, body))
+        is_sampled, require_json = _is_sampled(path, body), bool(fields.get("require_json"))
+        return Request(path, encoded, streams, is_whole, salt, model, is_sampled, require_json)
 
     def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:
         for key, value in body.items():
@@ -130,6 +132,8 @@ def _as_for_generate(fields: dict[Any, Any], streams: bool) -> tuple[str, dict[A
     fields = {key: one for key, one in fields.items() if key not in _NO_COMMON_SHAPE}
     _refuse_unknown_keys(fields, _GENERATE_KEYS)
     body: dict[str, Any] = _DEFAULTS | {key: one for key, one in fields.items() if one is not None}
+    if not isinstance(body.pop("require_json", False), bool):
+        raise ValueError("require_json must be true or false")
     if ("prompt" in body) == ("messages" in body):
         raise ValueError("the input must have either prompt or messages")
     if not isinstance(body.get("prompt", ""), str):

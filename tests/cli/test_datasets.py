@@ -23,7 +23,7 @@ def extract(requests):
     """Takes and gives what generate does. A token is a character."""
     return [answer(**request) for request in requests]
 
-def answer(messages, json_schema, max_tokens=256):
+def answer(messages, json_schema, require_json, max_tokens=256):
     said = messages[0]["content"]
     while said.endswith("wait") and not os.path.exists("go"):
         open("waiting", "w").close()

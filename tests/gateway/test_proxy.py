@@ -361,3 +361,17 @@ def test_the_gateway_follows_a_queue_that_changes_its_handler(shared, server, we
     worker.stop()
     shared.worker("swap=proxy", option=f"url={server.url}")
     until(lambda: status() == 200)
+
+
+def test_require_json_fails_an_answer_that_is_cut_off(queue):
+    cut, ended = queue.submit_many({"prompt": one, "require_json": True} for one in ("[1", "[1]"))
+    assert (failure(cut).code, cut.details["usage"]["output_tokens"]) == ("cut_off", 2)
+    assert ended.result(timeout=60)["text"] == "[1]"
+
+
+def test_a_job_under_a_schema_counts_answers_that_are_cut_off_as_failed(shared, queue):
+    (shared.folder / "schema.json").write_text('{"type": "object"}')
+    rows = "\n".join(f"row {at}" for at in range(12))
+    job = shared.cli("job", "submit", "q", "--schema", "schema.json", stdin=rows).stdout.strip()
+    status = queue.job(job).wait(timeout=60)
+    assert (status["ok"], status["failed"]) == (0, 12)

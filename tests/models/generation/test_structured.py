@@ -195,3 +195,11 @@ def test_a_tokeniser_that_llguidance_cannot_read_still_serves_free_text(tiny, se
     assert held == scored
     assert "the bytes of each token" in held.error
     assert free["text"]
+
+
+def test_require_json_fails_an_answer_that_is_not_whole_json(driver):
+    asked = FREE | {"json_schema": record(name={"const": "long enough"}), "require_json": True}
+    no_json = FREE | {"regex": "yes", "require_json": True}
+    whole, cut, other = driver.run([asked, asked | {"max_tokens": 2}, no_json])
+    assert whole["text"] == '{"name":"long enough"}'
+    assert (cut.code, other.code) == ("cut_off", "bad_answer")
