@@ -18,18 +18,23 @@ from .readers.formats import Format, binary_format, is_media, is_table
 from .readers.reader import Reader
 from .readers.tables.records import Quoting
 from .readers.unpacking import suffix_of
-from .rows import BadFile, BadRow, Row
+from .rows import BadFile, BadRow, Row, new_row
 
 __all__ = ["Extent", "Format", "InputFile", "Quoting"]
 
 _HEAD_FILES = 10
+_REMOTE_FILES_CHECKED = 16
+_DELTA_LOG = "_delta_log/"
 _TEXT = "text"
 """What a template calls a line of text, or a file's whole text."""
 _NOT_SHARDS = re.compile(
-    r"(^|/)(_(?![^/]*=)|(readme|license)(\.md|\.txt)?$|(dataset_(infos?|dict)|state)\.json$)",
+    r"(^|/)(_(?![^/]*=)|(readme|license)(\.md|\.txt)?$|dataset_(infos?|dict)\.json$"
+    r"|cache-[0-9a-f]{16}\w*\.arrow$)",
     re.IGNORECASE,
 )
 """What Spark and Hugging Face put beside a table's shards, such as _SUCCESS."""
+_SPARKS_OWN = re.compile(r"(^|/)(_SUCCESS$|_temporary/)")
+"""These are passed over even where a glob, perhaps the shell's, has named them."""
 
 
 class Extent(NamedTuple):
@@ -126,6 +131,8 @@ class InputFile:
             self._files_in(place, are_shards) if is_folder else [place]
             for place, is_folder in self._named
         )
+        if are_shards:
+            files = map(_unless_of_delta, files)
         if not self.include:
             return files
         files = places.included(files, self.include)
@@ -137,19 +144,16 @@ class InputFile:
         within = folder.name.rstrip("/") + "/" if len(self._named) > 1 else ""
         for file in folder.files(within):
             name = file.name.removeprefix(within)
-            if are_shards and "_delta_log/" in name:
-                raise BadFile(
-                    f"{folder.name} holds a Delta table, whose files also have the rows that were "
-                    "deleted or replaced; export it to Parquet"
-                )
-            if not (are_shards and _NOT_SHARDS.search(name)):
+            if not (are_shards and _NOT_SHARDS.search(name)) or _DELTA_LOG in name:
                 yield file
 
     @cached_property
     def _tables(self) -> list[Place]:
         files = list({one.key: one for one in self._files(True)}.values())
-        if len(files) > 1:  # A glob may match these too.
-            files = [one for one in files if not one.name.endswith("/_SUCCESS")]
+        files = [one for one in files if not _SPARKS_OWN.search(one.name)] or files
+        # Hugging Face saves a state.json beside its Arrow files. Elsewhere that is a table's name.
+        if any(suffix_of(one.name) == ".arrow" for one in files):
+            files = [one for one in files if os.path.basename(one.name) != "state.json"]
         table = next((one for one in files if is_table(one.name)), None)
         other = next((one for one in files if not is_table(one.name)), None)
         if table and other and not (self.include or self.format):
@@ -172,7 +176,9 @@ class InputFile:
                 yield rows
         else:
             with closing(self._rows_of_shards()) as shards:
-                yield chain([*islice(shards, 1)], shards)  # A wrong option shows at once.
+                first = [*islice(shards, 1)]  # A wrong option shows at once.
+                self._check_later_shards()
+                yield chain(first, shards)
 
     def _whole_files(self) -> Iterator[Row]:
         columns = self._reader.columns
@@ -192,14 +198,26 @@ class InputFile:
 
     def _rows_of_shards(self) -> Generator[Row, None, None]:
         reader = self._reader
-        # Once the names are known to be right, a shard may lack a key, as Spark leaves nulls out.
-        trusting = reader._replace(columns=reader.columns._replace(required=()))
         for file in self._tables:
             name = file.name
             with self._naming(file), reader.rows(file) as rows:
                 for line, value, keep, is_short, _ in rows:
-                    reader = trusting
-                    yield Row(line, value, keep, is_short, name)
+                    reader = self._later_reader
+                    yield new_row((line, value, keep, is_short, name))
+
+    @cached_property
+    def _later_reader(self) -> Reader:
+        """Once the names are known to be right, JSON may lack a key, as Spark leaves nulls out."""
+        return self._reader._replace(columns=self._reader.columns._replace(required=()))
+
+    def _check_later_shards(self) -> None:
+        """Open each, to check its columns. A pipe opens only once, and a remote file slowly."""
+        later = self._tables[1:]
+        remote = [file for file in later if not file.is_local]
+        local = [file for file in later if file.is_local and os.path.isfile(file.path)]
+        for file in local + remote[:: -(len(remote) // _REMOTE_FILES_CHECKED + 1)]:
+            with self._naming(file), self._later_reader.rows(file):
+                pass
 
     @contextmanager
     def _naming(self, file: Place) -> Iterator[None]:
@@ -221,3 +239,12 @@ class InputFile:
         if self.schema and not isinstance(value, BadRow):
             value = self.schema.ask(value)
         return row._replace(value=value)
+
+
+def _unless_of_delta(file: Place) -> Place:
+    if _DELTA_LOG in file.name:
+        raise BadFile(
+            "the input holds a Delta table, whose files also have the rows that were deleted or "
+            "replaced; export it to Parquet"
+        )
+    return file

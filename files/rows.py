@@ -1,7 +1,9 @@
 """Rows, which every input format is read into and every output format is written from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import count, repeat
 from typing import NamedTuple
 
 from ..base.errors import JitneyError
@@ -35,6 +37,15 @@ class Row(NamedTuple):
     """It lacks a table's last cells. The resume files of version 0.2 count it as a bad row."""
     file: str | None = None
     """The name of the file that it is in, if the input has several."""
+
+
+new_row: Callable[[tuple[int, object, Kept, bool, str | None]], Row] = partial(tuple.__new__, Row)
+"""A row from all its fields. It takes half the time of `Row(...)`, which runs Python code."""
+
+
+def numbered(values: Iterable[object], first: int = 1) -> Iterator[Row]:
+    """Rows with no kept cells, numbered by their place."""
+    return map(new_row, zip(count(first), values, repeat(None), repeat(False), repeat(None)))
 
 
 def describe_place(row: Row) -> str:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 from jitney.files.inputs import Format, InputFile
 from jitney.files.outputs import check_output, open_output
+from jitney.files.prompts import Template
 from jitney.files.rows import BadFile, BadRow
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -56,8 +58,47 @@ def test_shards_are_not_sent_whole_for_lack_of_a_column():
 
 
 def test_what_hugging_face_puts_beside_the_shards_is_passed_over():
-    lay_out({"d/README.md": "# Card", "d/state.json": "{}", "d/data/train-0.parquet": ["a"]})
+    lay_out({"d/README.md": "# Card", "d/dataset_infos.json": "{}", "d/data/0.parquet": ["a"]})
     assert table_of("d") == [(None, 1, "a")]
+
+
+def test_a_saved_dataset_is_read_without_the_cache_that_a_map_has_left_in_it():
+    import datasets
+
+    datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk("d")
+    datasets.load_from_disk("d").map(lambda row: {"text": "changed"})
+    assert [*Path("d").glob("cache-*")]
+    assert table_of("d") == [(None, 1, "a")]
+
+
+def test_a_table_may_be_called_state():
+    lay_out({"in/city.json": ["a", "b"], "in/state.json": ["c", "d"]})
+    assert [value for *_, value in table_of("in")] == ["a", "b", "c", "d"]
+
+
+@pytest.mark.parametrize("pattern", ["t/*", "t/**", "t/**/*.parquet"])
+def test_a_glob_does_not_double_the_rows_that_spark_has_not_committed(pattern):
+    lay_out({"t/p-0.parquet": ["a"], "t/_SUCCESS": "", "t/_temporary/0/p-0.parquet": ["a"]})
+    assert table_of(pattern) == [(None, 1, "a")]
+
+
+@pytest.mark.parametrize("pattern", ["t/*", "t/**"])
+def test_a_glob_of_a_delta_table_is_refused(pattern):
+    lay_out({"t/p-0.parquet": ["a"], "t/_delta_log/0.json": "{}"})
+    with pytest.raises(BadFile, match="a Delta table"):
+        table_of(pattern)
+
+
+@pytest.mark.parametrize(("location", "odd"), [("in", 20), ("zip://::in.zip", 39)])
+def test_a_later_shard_without_a_templates_column_stops_the_run_before_any_row(location, odd):
+    lay_out({f"in/{at:02}.parquet": ["a"] for at in range(40)})
+    pq.write_table(pa.table({"body": ["a"]}), f"in/{odd}.parquet")
+    shutil.make_archive("in", "zip", "in")
+    with (
+        pytest.raises(BadFile, match=f"{odd}.parquet: the file has no columns named 'text'"),
+        InputFile(location, template=Template("{text}")).rows(),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(
