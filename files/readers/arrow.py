@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count, repeat
+from itertools import repeat
+from types import NoneType
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..rows import BadFile, BadRow, Row
+from ..rows import BadFile, BadRow, Row, numbered
 from .arrow_cells import cells_of
 from .columns import Columns, cells_at, find_path, locate
 
@@ -117,11 +118,15 @@ def _path(schema: pa.Schema, wanted: str) -> _Path:
 
 
 def _rows(batches: _Batches, paths: list[_Path], columns: Columns) -> Iterator[Row]:
-    numbers, split = count(1), len(columns.inputs)
+    first, split = 1, len(columns.inputs)
     for batch, in_ms in batches:
         by_column = [_cells(path, batch, in_ms, at < split) for at, path in enumerate(paths)]
-        for cells in zip(*by_column, strict=True):
-            yield _row(next(numbers), cells[:split], cells[split:], columns, paths[0].column)
+        if len(paths) == 1 and {NoneType, BadRow}.isdisjoint(map(type, by_column[0])):
+            yield from numbered(by_column[0], first)  # What `_row` would come to, but sooner.
+        else:
+            for number, cells in enumerate(zip(*by_column, strict=True), first):
+                yield _row(number, cells[:split], cells[split:], columns, paths[0].column)
+        first += len(batch)
 
 
 def _cells(

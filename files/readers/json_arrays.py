@@ -7,11 +7,10 @@ cannot tell of a repeated key. Here each of those is read, or spoils only its ow
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
 
 import msgspec
 
-from ..rows import BadFile, BadRow, Row
+from ..rows import BadFile, BadRow, Row, numbered
 from .columns import Columns
 from .json_values import has_all_keys, repeated_key
 from .text import checked_text
@@ -26,7 +25,7 @@ _RUN_CHARACTERS = 2**15
 def array_items(pieces: Iterator[str], columns: Columns) -> Iterator[Row]:
     """Each item's whole value, numbered by its place. Broken JSON raises BadFile when reached."""
     scanner = Scanner(pieces)
-    yield from map(Row, count(1), scanner.items(columns))
+    yield from numbered(scanner.items(columns))
     scanner.end()
 
 

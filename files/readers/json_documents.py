@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, count
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from ..places import explaining
-from ..rows import BadFile, BadRow, Row
+from ..rows import BadFile, BadRow, Row, numbered
 from .columns import Columns, cells_at, find_path, refuse_joined_names
 from .json_arrays import Scanner
 
@@ -79,7 +79,7 @@ def document_rows(
     document = _Document(copy)
     readings = dict(_readings(document, columns, may_be_a_line))
     if len(readings) == 1:
-        return map(Row, count(1), readings.popitem()[1]())
+        return numbered(readings.popitem()[1]())
     key, names = _likely_rows(document.members)
     seen = f"{f'those under {key!r:.100} have' if key else 'it has'} {names[:20]!r:.400}"
     if readings:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 import msgspec
 
 from ...base import codec
-from ..rows import BadFile, BadRow, Line, Row
+from ..rows import BadFile, BadRow, Line, Row, new_row
 from .columns import Columns, cells_at, find_name, find_path, refuse_joined_names
 from .text import checked_text
 
@@ -26,7 +26,7 @@ def json_lines(lines: Iterator[Line], columns: Columns) -> Iterator[Row]:
             value = parse_line(text)
         if type(value) is not dict or text.count(":") != len(value):  # Else it has every key.
             value = repeated_key(text, value, columns) or value
-        yield Row(number, value)
+        yield new_row((number, value, None, False, None))
 
 
 def parse_line(text: str) -> object:
@@ -109,7 +109,7 @@ def _selected(values: Iterator[Row], columns: Columns) -> Iterator[Row]:
     for row in values:
         value = row.value
         if type(value) is dict and key in value and not columns.kept:
-            yield Row(row.line, value[key])
+            yield new_row((row.line, value[key], None, False, None))
         else:
             yield _select(row, columns)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ...rows import BadFile, BadRow, Line, Row
+from ...rows import BadFile, BadRow, Line, Row, new_row
 from ..columns import Columns, is_same_name, refuse_joined_names
 from ..text import checked_text
 from .quoting import csv_records, tsv_records
@@ -99,7 +99,8 @@ def _rows(
             yield Row(line, cells)
         elif only is not None and len(cells) == width and _is_plain(cells[only]) and cells != names:
             short_rows.is_after_piece = False
-            yield Row(line, cells[only])  # What the branches below would come to, but sooner.
+            # What the branches below would come to, but sooner.
+            yield new_row((line, cells[only], None, False, None))
         elif _is_blank(cells) or (cells == names and narrowest > 1):
             continue  # Joined files repeat their header.
         elif len(cells) < narrowest:
