@@ -130,7 +130,9 @@ class Maps:
 
 
 def _letters(admin):
-    return [msgspec.msgpack.decode(letter.input) for letter in admin.dead_letters()]
+    """Jobs share the queue, and their rows are judged by their results."""
+    letters = (letter for letter in admin.dead_letters() if not letter.source.job)
+    return [msgspec.msgpack.decode(letter.input) for letter in letters]
 
 
 def comparable(output):
