@@ -30,12 +30,17 @@ local function read(q, name, level)
   return account and account[PRIORITIES[level]]
 end
 
+-- No worker needs waking for it, since only one that is awake opens an account.
+local function set_timer(q, name, at)
+  redis.call('ZADD', q.prefix .. 'timers', queue.integer(at), 'account ' .. name)
+end
+
 -- The account and its part for one priority, for the caller to change.
 local function open(q, name, level)
   local account = tenants.account(q, name)
   if not account then
     account = { at = q.now, seconds = 0, failures = 0, strikes = 0 }
-    queue.schedule(q, q.prefix .. 'timers', { 'account ' .. name }, q.now + KEPT_MS)
+    set_timer(q, name, q.now + KEPT_MS)
   end
   local factor, priority = fading(q, account), PRIORITIES[level]
   account.seconds, account.failures, account.strikes = account.seconds * factor, account.failures * factor, account.strikes * factor
@@ -112,7 +117,7 @@ function accounts.expire(q, name)
   local account = tenants.account(q, name)
   local ends = account and (tenants.total(q, name, 'unstarted') > 0 and q.now or account.at) + KEPT_MS
   if ends and ends > q.now then
-    redis.call('ZADD', q.prefix .. 'timers', queue.integer(ends), 'account ' .. name)
+    set_timer(q, name, ends)
     return false
   end
   tenants.set_account(q, name, nil)

@@ -76,8 +76,11 @@ function lanes.range_of(q, member)
   return lanes.range_ending_at(q, name, last)
 end
 
+-- A priority's clock as it was when the script began.
 function lanes.clock(q, level)
-  return tonumber(call('HGET', q.state, 'clock:' .. level)) or 0
+  q.clocks = q.clocks or {}
+  q.clocks[level] = q.clocks[level] or tonumber(call('HGET', q.state, 'clock:' .. level)) or 0
+  return q.clocks[level]
 end
 
 -- A tenant joins a little before the clock, so that idle time earns it no more than that, unless it has

@@ -25,9 +25,8 @@ end
 
 -- With `before`, only the members that come before that one. Also returns the first scope that has any.
 function samples.backlog(q, scopes, level, tenant, before, max_members)
-  q.clocks = q.clocks or { [0] = lanes.clock(q, 0), lanes.clock(q, 1), lanes.clock(q, 2) }
   local backlog = { level = level, size = 0, tasks = 0, weight = tenants.weight(q, tenant), cost = (accounts.cost(q, tenant, level)) }
-  local clock, tag, first_scope = q.clocks[level], nil, nil
+  local clock, tag, first_scope = lanes.clock(q, level), nil, nil
   for _, scope in ipairs(scopes) do
     local key = lanes.key(q, scope, level, tenant)
     local count = call('ZLEXCOUNT', key, '-', before and '(' .. before or '+')
