@@ -18,6 +18,7 @@ from ..client.blocking import map_in_runs
 from ..client.diagnosis import log
 from ..config import ConfigError, QueueSettings, load_worker
 from ..files.outputs import Output, check_output, open_output
+from ..files.retry import Retried, check_retry, open_for_retry
 from ..files.rows import Row, describe_failure
 from .arguments import QueueName, RedisUrl, Then
 from .flags import adding, as_arguments, flags_of, given
@@ -43,6 +44,9 @@ def map_file(
     output: OutputPath = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Run only the rows that --output has errors for.")
+    ] = False,
     window: Annotated[
         int, typer.Option(min=1, help="The most rows in flight; fewer if they are large.")
     ] = 1024,
@@ -68,30 +72,39 @@ def map_file(
     if handler and redis_url:
         raise ConfigError("--handler starts a Redis of its own, so it takes no --redis-url")
 
+    if retry_failed:
+        check_retry(output, resume, overwrite)
+
     console = stderr_console()
+    going_on = "--retry-failed" if retry_failed else "--resume"
     origin = _origin(queue, handler, given(settings))
     origin = ", then ".join([origin, *(then or ())])
     shown = can_show_bar(console, output)
     with (
-        interruptible("--resume goes on from here" if output else None),
+        interruptible(f"{going_on} goes on from here" if output else None),
         explaining_write_errors(output),
         source.rows() as rows,
     ):
-        check_output(output, source.locations, resume, overwrite, bool(source.keep))
+        check_output(output, source.locations, resume, overwrite or retry_failed, bool(source.keep))
         with (
             _own_queue(queue, handler, flags, console)
             if handler
             else _shared_queue(queue, redis_url, console) as client,
-            open_output(output, origin, rows if resume else None, source.schema) as written,
+            open_for_retry(output, rows, source.schema)
+            if retry_failed and output
+            else open_output(output, origin, rows if resume else None, source.schema) as written,
             ProgressBar(console, source, written, shown) as bar,
         ):
             options = BulkOptions(priority=priority, tenant=tenant, then=then)
             try:
-                _run_rows(client, rows, written, bar, window, options)
+                to_run = written.failed_rows if isinstance(written, Retried) else rows
+                _run_rows(client, to_run, written, bar, window, options)
             except ModelVersionChanged as error:
                 raise JitneyError(f"{error}. {_advice(written, output)}") from None
             rate = bar.rate
-    if not written.rows:
+    if retry_failed:
+        console.print(f"{written.rows:,} rows ran again, and {written.failed:,} failed.")
+    elif not written.rows:
         console.print("The input has no rows.")
     elif shown or written.failed:
         console.print(f"{written.rows:,} rows, {written.failed:,} failed, {rate:,.1f} a second.")
@@ -135,6 +148,8 @@ def _run_rows(
 
 def _advice(written: Output, path: str | None) -> str:
     """What to do after the model's version has changed."""
+    if isinstance(written, Retried):
+        return "Serve the old version and retry again, or give --overwrite to run every row"
     stopped = f"The output stops after {written.rows:,} rows"
     if not path:
         return f"{stopped}; run them all again"

@@ -115,7 +115,7 @@ class Output:
             # Without a saved point, only the records' own line numbers can be checked.
             checksum = (earlier if is_older else self._point).checksum
             changed = saved and saved.rows == self.rows and saved.checksum != checksum
-            if not row or changed or not _is_record_of(row, line, file):
+            if not row or changed or not is_record_of(row, line, file):
                 raise BadFile(
                     f"the input, up to {describe_place(self.last_row)}, is not what the output was "
                     f"made from, or is read with other options; {_AFRESH}"
@@ -236,7 +236,7 @@ def _open_file(
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BadFile(f"another jitney map is writing {path}") from None
-        writer = StagedWriter(file, path, staged) if staged else _writer_for(path, file)
+        writer = StagedWriter(file, path, staged) if staged else writer_for(path, file)
         output = Output(writer, origin, path, schema)
         if resumed:
             output.skip_written(resumed)
@@ -247,7 +247,7 @@ def _open_file(
         yield output
 
 
-def _writer_for(path: Path, file: BinaryIO) -> Writer:
+def writer_for(path: Path, file: BinaryIO) -> Writer:
     if not is_npy(path):
         return JsonLinesWriter(file)
     from .writers.vectors import VectorWriter  # It needs NumPy, which is slow to import.
@@ -271,7 +271,7 @@ def _how_to_rename(path: Path) -> str:
     )
 
 
-def _is_record_of(row: Row, line: int | None, file: str | None) -> bool:
+def is_record_of(row: Row, line: int | None, file: str | None) -> bool:
     """A .npy file stores no place, and a table may have put an apostrophe before a file's name."""
     return line is None or (
         line == row.line and (not row.file or file in (row.file, f"'{row.file}"))

@@ -48,15 +48,15 @@ def uploading(output: Place, resume: bool) -> Iterator[None]:
     is_a_copy = resume and not is_begun and bool(output.kind())
     if is_a_copy:
         _download(output, path)
-    size = path.stat().st_size if is_a_copy else None
+    copy = _identity(path) if is_a_copy else None
     try:
         yield
     except BaseException:
-        is_unchanged = path.exists() and path.stat().st_size == size
+        is_unchanged = path.exists() and _identity(path) == copy
         if is_unchanged and not ResumeFile(path).path.exists():
             shutil.rmtree(path.parent)  # Nothing was added, and the copy could go stale.
         raise
-    if path.stat().st_size != size:
+    if _identity(path) != copy:
         with explaining(
             f"the output is in {path}, and --resume uploads it, but this upload failed"
         ):
@@ -66,6 +66,12 @@ def uploading(output: Place, resume: bool) -> Iterator[None]:
                 output.system.rm_file(output.path + _VERSIONS)
             output.system.put_file(str(path), output.path)
     shutil.rmtree(path.parent)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """A run adds to the file, and a retry replaces it."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size
 
 
 def _download(output: Place, path: Path) -> None:

@@ -31,7 +31,7 @@ def is_npy(path: Path) -> bool:
 
 def unwritten_ending(path: Path) -> str | None:
     """The end of the name, if it promises a format that jitney does not write."""
-    suffix = _format_suffix(path)
+    suffix = format_suffix(path)
     if is_gzip(path):
         return f"{suffix}.gz" if suffix in {*_UNWRITTEN, ".parquet", ".npy", ".gz"} else None
     return suffix if suffix in _UNWRITTEN else None
@@ -42,7 +42,7 @@ def staged_format(path: Path, example: object = None) -> StagedFormat | None:
 
     `example` is a value like the outputs, if their types are known beforehand.
     """
-    suffix = _format_suffix(path)
+    suffix = format_suffix(path)
     if is_gzip(path):
         return gzipped(_TEXT_FORMATS.get(suffix, JSON_LINES))
     if suffix != ".parquet":
@@ -52,5 +52,5 @@ def staged_format(path: Path, example: object = None) -> StagedFormat | None:
     return parquet_format(example)
 
 
-def _format_suffix(path: Path) -> str:
+def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix

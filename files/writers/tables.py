@@ -59,7 +59,7 @@ def _convert(delimiter: str, lines: BinaryIO, file: BinaryIO) -> None:
     )
     columns = _OUTCOME_COLUMNS + [_VERSION] * has_versions
     place = ["line", "file"] if has_files else ["line"]
-    table.writerow([*place, *map(_inert, _headings(kept, place)), *columns])
+    table.writerow([*place, *map(_inert, headings(kept, place)), *columns])
     for record in map(decode, lines):
         cells = [_cell(record.keep[name]) if name in record.keep else "" for name in kept]
         outcome = _cell(record.output), _inert(record.error), _inert(record.code)
@@ -68,7 +68,7 @@ def _convert(delimiter: str, lines: BinaryIO, file: BinaryIO) -> None:
         table.writerow([record.line, *name, *cells, *outcome, *version])
 
 
-def _headings(kept: list[str], place: list[str]) -> Iterator[str]:
+def headings(kept: list[str], place: list[str]) -> Iterator[str]:
     """A kept column has its own name, or keep.NAME if one of the record's columns has that."""
     own = {*place, *_OUTCOME_COLUMNS, _VERSION}
     for name in kept:

@@ -270,6 +270,9 @@ def test_the_page_on_files(shared, gateway):
         records = map(json.loads, Path("vectors.jsonl").read_text().splitlines())
         np.testing.assert_allclose([one["output"] for one in records], expected[2:], atol=1e-5)
 
+        page.sh("--retry-failed")
+        assert pq.read_table("vectors.parquet").flatten().to_pydict() == table
+
         page.sh("--template")
         moods = pq.read_table("moods.parquet").flatten()
         assert (moods["output.happy"].type, moods["output.happy"].null_count) == ("bool", 0)
