@@ -117,11 +117,12 @@ def test_a_burst_is_reported_in_small_pages(rig):
 
 
 def test_they_take_at_most_a_quarter_of_maxmemory(rig):
-    rig.redis.config_set("maxmemory", 200 * LARGE)
-    hand = Hand(rig.url)
-    for _ in range(30):  # More than Redis could hold.
-        fail(rig, hand, large(*"0123456789"))
-    assert 45 * LARGE < rig.figures().dead_letters.bytes <= 50 * LARGE
+    rig.redis.config_set("maxmemory", 400 * LARGE)
+    hand, queue = Hand(rig.url), rig.queue()  # Each further client would take a buffer in Redis.
+    for _ in range(60):  # More than Redis could hold.
+        queue.submit_many(large(*"0123456789"))
+        hand.end([(task, WRONG) for task in hand.pull()])
+    assert 95 * LARGE < rig.figures().dead_letters.bytes <= 100 * LARGE
 
 
 def test_on_a_full_redis_they_stop_growing_and_can_be_listed_and_purged(rig):
