@@ -8,7 +8,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self, cast
 
@@ -22,6 +22,7 @@ from .rows import BadFile
 _URL = re.compile(r"(\w+::)*[a-z][\w+.-]+://")
 _SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|\?[^\s'\"=/]+=[^\s'\"]*")
 """A URL's user and password, or its query, which may hold a signature."""
+_WILD_PART = re.compile(r"[^/]*[*?[].*")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _REQUEST_BYTES = 2**20
 _SMALL_BYTES = 2**21
@@ -113,11 +114,10 @@ class Place(NamedTuple):
 
     def matches(self) -> Iterator[tuple["Place", bool]]:
         """What this glob matches, less hidden files, and whether each is a folder."""
-        pattern = os.path.abspath(self.path) if self.is_local else self.path
+        (fixed, rest), typed = self._split_glob(os.path.abspath), _WILD_PART.sub("", self.name)
         with explaining(f"cannot read {self.name}"):
-            found = self.system.glob(pattern, detail=True)
+            found = self.system.glob(glob.escape(fixed) + rest, detail=True)
             self.system.invalidate_cache()
-        fixed, typed = (re.sub(r"[^/]*[*?[].*", "", one) for one in (pattern, self.name))
         for path, details in found.items():
             name, is_folder = path.removeprefix(fixed), details["type"] == "directory"
             # After **, a folder's files are matches themselves.
@@ -136,8 +136,17 @@ class Place(NamedTuple):
             return False
         if theirs == ours or theirs.startswith(ours.rstrip("/") + "/"):
             return True
-        patterns = (ours, f"{ours}/**") if glob.has_magic(ours) and not self.kind() else ()
-        return any(re.match(_translate(pattern), theirs) for pattern in patterns)
+        if not glob.has_magic(self.path) or self.kind():
+            return False
+        fixed, rest = self._split_glob(os.path.realpath)
+        pattern = glob.escape(fixed) + rest
+        return any(re.match(_translate(one), theirs) for one in (pattern, f"{pattern}/**"))
+
+    def _split_glob(self, resolve: Callable[[str], str]) -> tuple[str, str]:
+        """The folder before the first wildcard, and the rest. Its full path may have brackets."""
+        fixed = _WILD_PART.sub("", self.path)
+        rest = self.path.removeprefix(fixed)
+        return os.path.join(resolve(fixed), "") if self.is_local else fixed, rest
 
 
 STANDARD_INPUT = Place(_LOCAL, "", "standard input")

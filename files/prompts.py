@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
@@ -141,7 +142,7 @@ def _as_text(cell: object) -> str:
         return ""
     if isinstance(cell, list | dict | bool):
         return to_json(cell).decode()
-    return str(cell)
+    return f"{cell:f}" if isinstance(cell, Decimal) else str(cell)
 
 
 def _read(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
@@ -152,3 +153,8 @@ def test_parquet_has_the_schemas_types_whatever_the_answers_show_of_them():
     stops = pa.list_(pa.struct({"late": pa.bool_()}))
     kind = pa.struct({"city": pa.string(), "price": pa.float64(), "stops": stops})
     assert pq.read_table("out.parquet")["output"].type == kind
+
+
+def test_a_decimal_has_no_exponent_in_a_prompt():
+    pq.write_table(pa.table({"a": [Decimal(0), Decimal("0.00000010")]}), "a.parquet")
+    assert texts_of("a.parquet", "{a}") == ["0.00000000", "0.00000010"]

@@ -240,3 +240,11 @@ def test_a_shard_that_comes_before_those_done_stops_a_resume(name, stop_after):
 def test_an_output_that_a_resume_would_read_as_input_is_refused(source):
     with pytest.raises(BadFile, match="is the input"):
         check_output("out.jsonl", ["other.csv", source], resume=False, overwrite=False)
+
+
+def test_brackets_in_the_current_folders_name_are_no_part_of_a_glob(monkeypatch):
+    lay_out({"data [old]/a.jsonl": ["a"], "data [old]/b.jsonl": ["b"]})
+    monkeypatch.chdir("data [old]")
+    assert table_of("*.jsonl") == [("a.jsonl", 1, "a"), ("b.jsonl", 1, "b")]
+    with pytest.raises(BadFile, match="is the input"):
+        check_output("out.jsonl", ["*.jsonl"], resume=False, overwrite=False)
