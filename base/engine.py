@@ -77,6 +77,15 @@ class Report(Struct, array_like=True, tag=True):
     """The handler is done with the batch. Tasks that are left of it are in `postprocess`."""
     costs: dict[int, float] = {}
     """Where tasks join and leave at every step: the part of `run_s` that each has caused."""
+    paused: bool = False
+    """The batch is not done, and other batches may start between its steps."""
+    paused_s: float = 0.0
+    """How long the instance has worked on other batches since this one began."""
+
+    @property
+    def device_s(self) -> float:
+        """How long the batch has had the instance."""
+        return self.ended_at - self.began_at - self.paused_s
 
     def add(self, key: int, outcome: bytes | Failure) -> None:
         if isinstance(outcome, Failure):
@@ -160,6 +169,14 @@ class Stepping(ABC):
                 next(steps)
             except StopIteration as stop:
                 return stop.value
+
+
+class Pausing(Stepping):
+    """A handler whose calls keep nothing in it between two steps, so that they can take turns."""
+
+    @abstractmethod
+    def length_class(self, input: Any) -> int:
+        """A guess at how long it takes. Each class gets a call of its own, the lowest first."""
 
 
 class Prepared(list[EngineTask]):

@@ -7,7 +7,7 @@ import zlib
 import msgspec
 
 from ..config import QueueSettings
-from ..config.built_ins import BUILT_INS
+from ..config.built_ins import BUILT_INS, traits_of
 
 TENANT_TABLES = {
     "tenant_rate_limits": "rate",
@@ -36,6 +36,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     celery: bool = False
     built_in: str = ""
     """Empty for a user's own handler."""
+    oversize_advice: str = ""
     weighted: bool = False
     rate_limit: float | bool = False
     """False if there is none."""
@@ -70,6 +71,7 @@ def limits_of(settings: QueueSettings, celery: bool = False, provisional: bool =
         budget_period=settings.budget_period if has_budgets else None,
         celery=celery,
         built_in=settings.handler if settings.handler in BUILT_INS else "",
+        oversize_advice=traits_of(settings.handler).oversize_advice,
         weighted=bool(settings.tenant_weights),
         rate_limit=settings.rate_limit or False,
         tenant_rates=bool(settings.tenant_rate_limits),

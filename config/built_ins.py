@@ -15,6 +15,8 @@ class BuiltIn(NamedTuple):
     """Whether its tasks join and leave the batch at every step."""
     unbatched: bool = False
     """Whether it is async and gets each task alone, with `max_batch_size` calls at once."""
+    pauses: bool = False
+    """Whether other batches may run between the steps of a long one."""
     remote: bool = False
     """Whether a server does its work. It then needs no device, and is built with the settings."""
     extra: str = "models"
@@ -29,11 +31,17 @@ class BuiltIn(NamedTuple):
     """Whether each task must run though an equal one has, so that the cache does not apply."""
     gpu_batch_size: int | None = None
     """The default of `max_batch_size` if no instance is on a CPU."""
+    oversize_advice: str = ""
+    """What is added to the refusal of an input that is over `max_input_bytes`."""
     max_attempts: int = 3
     """What holds unless the queue sets its own."""
     max_backoff_s: float = 300
     """The longest wait between two attempts."""
 
+
+HOW_TO_COMPRESS = (
+    "; an hour of sound takes 11 MB after `ffmpeg -i talk.wav -ac 1 -b:a 24k talk.opus`"
+)
 
 BUILT_INS = {
     "embed": BuiltIn(
@@ -50,7 +58,12 @@ BUILT_INS = {
         outputs_mix=False,
         gpu_batch_size=64,
     ),
-    "pipeline": BuiltIn("jitney.models.pipeline:Pipeline", output_options=None),
+    "pipeline": BuiltIn(
+        "jitney.models.pipeline:Pipeline",
+        pauses=True,
+        output_options=None,
+        oversize_advice=HOW_TO_COMPRESS,
+    ),
     "generate": BuiltIn(
         "jitney.models.generation:load_engine",
         generates=True,

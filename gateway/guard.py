@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..config import GatewaySettings
 from . import limits
 from .access.record import current_request
+from ..config.built_ins import HOW_TO_COMPRESS
 from .batches.form import file_too_large
 from .callers import Caller, current_caller
 from .connections import OVER_LIMIT
@@ -43,13 +44,13 @@ class Guard:
         if scope["path"] == "/v1/files":
             max_bytes = limits.MAX_FILE_BYTES + limits.SMALL_BODY_BYTES
         if scope["path"] in _OPEN_PATHS:
-            return await self._app(scope, self._limited(receive, max_bytes), send)
+            return await self._app(scope, self._limited(scope, receive, max_bytes), send)
         try:
             calling = current_caller.set(await self._admit(scope, max_bytes))
         except Exception as error:
             return await answer_error(error, scope, receive, send)
         try:
-            return await self._app(scope, self._limited(receive, max_bytes), send)
+            return await self._app(scope, self._limited(scope, receive, max_bytes), send)
         finally:
             current_caller.reset(calling)
 
@@ -66,10 +67,10 @@ class Guard:
             _refuse_forwarded(scope)
             _refuse_web_pages(scope)
         if int(header(scope, b"content-length") or 0) > max_bytes:
-            raise self._too_large(max_bytes)
+            raise self._too_large(scope, max_bytes)
         return caller
 
-    def _limited(self, receive: Receive, max_bytes: int) -> Receive:
+    def _limited(self, scope: Scope, receive: Receive, max_bytes: int) -> Receive:
         """A chunked body declares no length, so it is counted as it comes."""
         count = 0
 
@@ -78,15 +79,17 @@ class Guard:
             message = await receive()
             count += len(message.get("body", b""))
             if count > max_bytes:
-                raise self._too_large(max_bytes)
+                raise self._too_large(scope, max_bytes)
             return message
 
         return limited
 
-    def _too_large(self, max_bytes: int) -> ApiError:
+    def _too_large(self, scope: Scope, max_bytes: int) -> ApiError:
         if max_bytes != self._max_bytes:
             return file_too_large()
         message = f"the body is over max_body_bytes, which is {self._max_bytes}"
+        if scope["path"] == "/v1/audio/transcriptions":
+            message += HOW_TO_COMPRESS
         return ApiError(413, "body_too_large", message)
 
 

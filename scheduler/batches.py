@@ -117,10 +117,12 @@ class BatchScheduler(Scheduler):
             known.released -= 1
         return tasks
 
-    def release(self, instance: str, number: int, now: float) -> None:
+    def release(self, instance: str, number: int, now: float, paused: bool = False) -> None:
         known = self._instances[instance]
-        batch = known.batches.get(number)
-        if batch is None or batch.released:
+        if (batch := known.batches.get(number)) is None:
+            return
+        batch.paused = paused
+        if batch.released:
             return
         assert batch.started_at is not None
         batch.released = True
@@ -129,6 +131,9 @@ class BatchScheduler(Scheduler):
         self._pull_ahead.record_batch(known.last_run_s)
         if known.staged:
             self._start(known, known.staged, now)
+
+    def paused(self, instance: str) -> list[int]:
+        return [one.number for one in self._instances[instance].batches.values() if one.paused]
 
     def withdraw(self, unwanted: Callable[[HeldTask], bool], now: float) -> list[HeldTask]:
         for instance in self._newest_staged_first():
@@ -213,9 +218,12 @@ class BatchScheduler(Scheduler):
 
         # Instances with tasks of their own choose last, so that they stay free for those.
         free = self._free()
-        free.sort(key=lambda one: (self._waiting.total(one.id) > 0, -one.consumers))
+        free.sort(key=lambda one: (self._waiting.total(one.id) > 0, -one.consumers, one.released))
         while free:
             free = [one for one in free if self._serve(one, plan, now) and one.consumers > 0]
+        for instance in self._open():
+            if instance.only_above is not None:
+                self._serve(instance, plan, now)
         if self._waiting and not self._acquire:
             running = [instance for instance in self._open() if instance.can_stage]
             for instance in sorted(running, key=lambda busy: busy.began_at + busy.last_run_s):
@@ -228,12 +236,14 @@ class BatchScheduler(Scheduler):
     def _serve(self, instance: InstanceBatches, plan: BatchPlan, now: float) -> bool:
         """Give a free slot the first batch that is due. Returns whether there was one."""
         # Staged tasks are older than those in the local queue, so they go first.
-        for other in reversed(self._newest_staged_first()):
+        for other in reversed(self._newest_staged_first()) if instance.consumers > 0 else ():
             if self._has_shared(other.staged) and self._unstage(other, now):
                 break
         instance.blocked = False
         pending = []
         usable = self._waiting.usable_by(SHARED, instance.id)
+        if (level := instance.only_above) is not None:
+            usable = [task for task in usable if task.priority < level]
         for candidate in self._chooser.candidates(usable, now):
             if candidate.due:
                 break

@@ -22,8 +22,8 @@ class BatchPolicy:
     preferred: Sequence[int] = ()
     concurrency: int = 1
     """The batches that an instance's handler runs at once."""
-    has_hooks: bool = False
-    """The user's code also runs on the batches before and after those."""
+    overlaps: bool = False
+    """Other batches are worked on beside those: by hooks, or between the steps of a long one."""
     unbatched: bool = False
     """Each task is a batch of its own, whatever its size."""
     latency_target_s: float | None = None

@@ -43,7 +43,7 @@ def needs_whole_instance(task: HeldTask, policy: BatchPolicy) -> bool:
     Concurrent batches are spared after one crash, as sequences are: one by one, they would take
     `concurrency` times as long.
     """
-    return task.on_trial if policy.concurrency > 1 else task.alone and policy.has_hooks
+    return task.on_trial if policy.concurrency > 1 else task.alone and policy.overlaps
 
 
 class Trials:

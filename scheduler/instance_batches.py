@@ -15,7 +15,8 @@ class InstanceBatches:
     """An instance has `concurrency` slots. A batch keeps one until the handler is done with it.
 
     Its tasks may then still be in `postprocess`. Those batches are limited too, so that a slow
-    hook holds the device back and outputs do not pile up.
+    hook holds the device back and outputs do not pile up. A batch that has paused gives up its
+    slot as well, and the same limit bounds the memory that such batches hold.
     """
 
     id: str
@@ -44,6 +45,14 @@ class InstanceBatches:
     @property
     def can_stage(self) -> bool:
         return self.consumers == 0 and self._takes_more()
+
+    @property
+    def only_above(self) -> int | None:
+        """If paused batches have taken all its room: their top priority. A higher one may pass."""
+        batches = self.batches.values()
+        if self._takes_more() or self.exclusive or not all(one.paused for one in batches):
+            return None
+        return min(one.priority for one in batches)
 
     @property
     def overruns_at(self) -> float:

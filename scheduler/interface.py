@@ -50,7 +50,8 @@ class Batch:
     started_at: float | None = None
     """None while it is staged behind another, and can still be revoked."""
     released: bool = False
-    """The handler is done with it, and its tasks are in `postprocess`."""
+    """It has given up its slot: its tasks are in `postprocess`, or it has paused."""
+    paused: bool = False
     priority: int = 1
     parts: dict[bytes, Part] = field(default_factory=dict)
     """By tenant, all that it began with. Sequences that have joined together have none."""
@@ -158,9 +159,13 @@ class Scheduler(ABC):
     def could_start_alone(self) -> bool:
         """Whether one more task would start at once, on an instance that runs nothing else."""
 
-    def release(self, instance: str, number: int, now: float) -> None:
-        """The handler is done with this batch, so the next may start before its tasks end."""
+    def release(self, instance: str, number: int, now: float, paused: bool = False) -> None:
+        """The handler has finished or paused a batch, so the next may start before it ends."""
         return
+
+    def paused(self, instance: str) -> list[int]:
+        """The numbers of the batches that take their steps between the instance's others."""
+        return []
 
     def batch(self, instance: str, step: int) -> Batch | None:
         """The batch that a report with this `batch` is of. Sequences have none."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import structlog
 
-from ...base.engine import SAMPLED, Failing, Metered, Stepping
+from ...base.engine import SAMPLED, Failing, Metered, Pausing
 from ..lengths import LongText
 from ..options import check_count
 from ..precision import Overflow, check_dtype
@@ -18,15 +18,20 @@ from .items import MAX_DECODED, Item, Limits, read_item, sample_input
 from .loading import ignores_padding, load, read_architectures
 from .options import check_long_media, check_long_text, prepare
 from .outputs import is_finite, overflow, require_finite_logits, with_images_as_png
-from .requests import Request
-from .speech import Steps, transcribe
+from .requests import Request, read_media
+from .sounds import guess_seconds
+from .speech import WINDOW_S, Steps, transcribe
 from .tasks import GENERATION, SPEECH, TASKS, choose_task
 from .texts import full_length_text
 
 log = structlog.get_logger()
 
+_Usage = list[dict[str, int]]
+_LONG_TO_DECODE_S = 120
+"""Decoding a longer sound is a step of its own."""
 
-class Pipeline(Metered, Stepping):
+
+class Pipeline(Metered, Pausing):
     """Serves `transformers.pipeline(task, model)`. Other options are parameters of every call."""
 
     def __init__(
@@ -77,13 +82,34 @@ class Pipeline(Metered, Stepping):
         return outputs
 
     def steps(self, inputs: list[Request]) -> Steps[list[Any]]:
-        with quiet_libraries():
-            return (yield from self._read_and_run(inputs))
+        steps = self._read_and_run(inputs)
+        while True:
+            with quiet_libraries():
+                try:
+                    next(steps)
+                except StopIteration as stop:
+                    outputs, self.usage = stop.value
+                    return list(outputs)
+            yield
 
-    def _read_and_run(self, requests: list[Request]) -> Steps[list[Any]]:
+    def length_class(self, input: Request) -> int:
+        """Sounds of one window are a class, and each further class is twice as long."""
+        if self._name != SPEECH:
+            return 0
+        try:
+            seconds = guess_seconds(read_media(input.inputs), self._rate)
+        except ValueError:
+            return 0  # It fails as soon as it is read.
+        return int(seconds / WINDOW_S).bit_length()
+
+    @property
+    def _rate(self) -> int:
+        return int(self._pipe.feature_extractor.sampling_rate)
+
+    def _read_and_run(self, requests: list[Request]) -> Steps[tuple[list[Any], _Usage]]:
         outputs: dict[int, Any] = {}
         items: dict[int, Item] = {}
-        self.usage = [{} for _ in requests]
+        usage: _Usage = [{} for _ in requests]
         for place, request in enumerate(requests):
             try:
                 item = read_item(self._pipe, self._name, self._defaults, self._limits, request)
@@ -91,11 +117,13 @@ class Pipeline(Metered, Stepping):
                 outputs[place] = Failing.for_input(error)
                 continue
             sampled = {SAMPLED: 1} if self._samples(item.parameters) else {}
-            items[place], self.usage[place] = item, item.usage | sampled
+            items[place], usage[place] = item, item.usage | sampled
+            if self._name == SPEECH and item.size > _LONG_TO_DECODE_S * self._rate:
+                yield
             if sum(one.size for one in items.values()) >= MAX_DECODED:
                 outputs, items = outputs | (yield from self._run_all(items)), {}
         outputs |= yield from self._run_all(items)
-        return [outputs[place] for place in range(len(requests))]
+        return [outputs[place] for place in range(len(requests))], usage
 
     def _samples(self, parameters: dict[str, Any]) -> bool:
         """Whether the output is drawn at random. A pipeline takes no seed."""

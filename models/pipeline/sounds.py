@@ -18,6 +18,8 @@ Sound = NDArray[np.float32]
 
 _CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,amr,ogg,mov,matroska,asf,avi,mpeg"
 _MAX_RATE = 768_000
+_USUAL_BYTES_PER_S = 16_000
+"""Browsers record at about this rate, and their files state no length."""
 _MAX_SAMPLE = 16
 """Floats may overshoot 1 a little. Far past it, they are whole numbers that were never scaled."""
 _GAPS_S = (0.02, 60)
@@ -48,6 +50,17 @@ def read_sound(value: object, rate: int, max_seconds: int) -> Recording:
         ) from None
 
 
+def guess_seconds(value: object, rate: int) -> float:
+    """The length that a sound claims to have, or else that its size suggests. It decodes nothing."""
+    if not isinstance(value, bytes):
+        frame = _frame_of(value, rate)
+        return frame.samples / frame.sample_rate
+    with suppress(av.FFmpegError), _open(value) as file:
+        if file.duration:
+            return file.duration / av.time_base
+    return len(value) / _USUAL_BYTES_PER_S
+
+
 def _frame_of(value: Any, rate: int) -> av.AudioFrame:
     """From the forms that transformers takes: samples, or an object with them and their rate."""
     if isinstance(value, dict):
@@ -70,13 +83,17 @@ def _frame_of(value: Any, rate: int) -> av.AudioFrame:
     return frame
 
 
-def _decode(data: bytes) -> Iterator[av.AudioFrame]:
+def _open(data: bytes) -> InputContainer:
     # A video's first frames are decoded as it is opened, unless they are over max_pixels.
     options = {"format_whitelist": _CONTAINERS, "max_pixels": "1"}
+    return av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+
+
+def _decode(data: bytes) -> Iterator[av.AudioFrame]:
     size = len(data.rstrip(b"\0"))  # Recorders and downloads leave zeros after the end.
     if data.startswith(b"OggS"):  # Its length is read from its last page, which must be near.
         data = data[: size + 2**12]
-    with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as file:
+    with _open(data) as file:
         if not file.streams.audio:
             raise ValueError("the file has no sound track")
         yield from _intact_frames(file, size)

@@ -10,9 +10,9 @@ from .whisper import Transcription, language_code
 
 _Result = TypeVar("_Result")
 Steps = Generator[None, None, _Result]
-"""Work that yields between two windows of a sound, where it can be cancelled."""
+"""Work that yields between two windows of a sound, where it can be paused or cancelled."""
 
-_WINDOW_S = 30
+WINDOW_S = 30
 _HINTS = ("language", "prompt", "temperature")
 
 
@@ -79,7 +79,7 @@ def _read_in_pieces(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> Step
 
     Attention over a long sound in one piece would take all memory.
     """
-    before, during, after = pipe._sanitize_parameters(**{"chunk_length_s": _WINDOW_S} | parameters)
+    before, during, after = pipe._sanitize_parameters(**{"chunk_length_s": WINDOW_S} | parameters)
     pieces: list[Any] = []
     for piece in pipe.preprocess(sound, **pipe._preprocess_params | before):
         if pieces:
@@ -91,7 +91,7 @@ def _read_in_pieces(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> Step
 def _read_in_windows(pipe: Any, sound: Sound, parameters: dict[str, Any]) -> Steps[Any]:
     """A model that generates its transcript would stop at its limit in tokens."""
     texts: list[str] = []
-    for window in split_at_pauses(sound, pipe.feature_extractor.sampling_rate, _WINDOW_S):
+    for window in split_at_pauses(sound, pipe.feature_extractor.sampling_rate, WINDOW_S):
         if texts:
             yield
         texts.append(pipe(sound[window], **parameters)["text"].strip())

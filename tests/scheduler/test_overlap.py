@@ -51,7 +51,7 @@ def test_a_task_on_trial_waits_for_the_whole_instance_and_keeps_it():
 
 
 def test_a_batch_in_postprocess_frees_its_slot_until_three_have_piled_up():
-    clock = Clockwork(1, has_hooks=True)
+    clock = Clockwork(1, overlaps=True)
     clock.arrive(*map(clock.task, "abcde"))
     for name in "abc":
         clock.release(name)
@@ -60,8 +60,28 @@ def test_a_batch_in_postprocess_frees_its_slot_until_three_have_piled_up():
     assert started(clock)[3:] == ["d"]
 
 
+def test_only_a_higher_priority_passes_three_paused_batches():
+    clock = Clockwork(1, overlaps=True)
+    clock.arrive(*(clock.task(name, priority=2) for name in "abcd"))
+    for name in "abc":
+        clock.release(name, paused=True)
+    clock.arrive(clock.task("U"), clock.task("V"))
+    clock.end("U")
+    clock.release("V", paused=True)
+    clock.arrive(clock.task("W"))
+    assert started(clock) == list("abcUV")
+
+
+def test_an_idle_instance_goes_before_one_with_a_paused_batch():
+    clock = Clockwork(1, instances="01", overlaps=True)
+    clock.arrive(clock.task("a"))
+    clock.release("a", paused=True)
+    clock.arrive(clock.task("b"))
+    assert clock.names() == [("0", "a"), ("1", "b")]
+
+
 def test_with_hooks_a_suspect_is_neither_staged_nor_followed_by_a_staged_batch():
-    clock = Clockwork(1, has_hooks=True)
+    clock = Clockwork(1, overlaps=True)
     clock.arrive(clock.task("a"), clock.task("S", alone=True), clock.task("b"))
     for name in "aS":
         clock.release(name)
@@ -77,7 +97,7 @@ def test_with_hooks_a_suspect_is_neither_staged_nor_followed_by_a_staged_batch()
     st.sampled_from(["0", "01"]),
 )
 def test_slots_are_never_overfilled_and_every_task_runs_once(events, concurrency, ids):
-    clock, sent = Clockwork(2, instances=ids, concurrency=concurrency, has_hooks=True), []
+    clock, sent = Clockwork(2, instances=ids, concurrency=concurrency, overlaps=True), []
 
     def begun():
         return [batch for batch in clock.scheduler.batches() if batch.started_at is not None]

@@ -58,9 +58,9 @@ class Clockwork:
         self.scheduler.finish(batch.instance, list(batch.tasks), self.now)
         self.plan()
 
-    def release(self, name):
+    def release(self, name, paused=False):
         batch = self.batch_of(name)
-        self.scheduler.release(batch.instance, batch.number, self.now)
+        self.scheduler.release(batch.instance, batch.number, self.now, paused)
         self.plan()
 
     def run_until(self, time):

@@ -9,6 +9,7 @@ from ...base.engine import Report
 from ...base.records import EXPIRED, Demand, Ending, Failure, HeldTask, InstanceCount, LatencyReport
 from ...broker.consumer import Pulled
 from ...config import QueueSettings, WorkerConfig
+from ...config.built_ins import traits_of
 from ...scheduler import Batch, BatchPolicy, BatchScheduler, Scheduler, SequenceScheduler
 from ...scheduler.crash_policy import Trials
 from ...scheduler.remote import RequestScheduler, Throttle
@@ -183,12 +184,14 @@ class Dispatcher:
             return
         batch = scheduler.batch(instance.id, report.batch)
         if batch and report.released:
-            scheduler.record_run(batch, report.ended_at - report.began_at, now)
+            scheduler.record_run(batch, report.device_s, now)
         scheduler.record_costs(instance.id, report.costs)
         tasks = scheduler.finish(instance.id, report.outputs | report.failures, now)
         endings = self._outcomes.end(instance, report, tasks, now)
-        if report.released:
-            scheduler.release(instance.id, report.batch, now)
+        if report.released or report.paused:
+            scheduler.release(instance.id, report.batch, now, report.paused)
+        for paused in scheduler.paused(instance.id):  # This step was none of theirs.
+            instance.process.time_step(paused, running=True)
         instance.process.time_step(report.batch, scheduler.is_stepping(instance.id, report.batch))
         self.advance()
         self._stop_if_done(instance)
@@ -291,7 +294,7 @@ def _scheduler_for(
         wait_s=queue.batch_wait_timeout_ms / 1000,
         preferred=queue.preferred_batch_sizes,
         concurrency=queue.batches_at_once,
-        has_hooks=queue.has_hooks,
+        overlaps=queue.has_hooks or traits_of(queue.handler).pauses,
         unbatched=queue.unbatched,
         latency_target_s=queue.latency_target_ms and queue.latency_target_ms / 1000,
     )

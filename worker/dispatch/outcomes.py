@@ -79,7 +79,7 @@ class Outcomes:
             for ending in endings:
                 ledger.ran(ending.task, ending.task.device_s)
         elif report.released:
-            ledger.batch_ran(batch, report.ended_at - report.began_at, now)
+            ledger.batch_ran(batch, report.device_s, now)
 
     def announce(self, instance: Instance, report: Report, endings: list[Ending]) -> None:
         """Tell the log and the observers. This can wait until the next batch has been sent."""

@@ -178,7 +178,7 @@ local function admit_range(q, entry, sent, rules, outcome, first, count)
         resend(q, entry, offset, task, outcome)
       else
         local message = 'the input is ' .. bytes .. ' bytes; max_input_bytes is ' .. integer(max_bytes)
-        refuse(outcome, offset, 1, 'invalid_task', message)
+        refuse(outcome, offset, 1, 'invalid_task', message .. (q.limits.oversize_advice or ''))
       end
     end
   end

@@ -76,6 +76,7 @@ def test_a_step_reads_one_window_of_an_hour(greedy):
     steps, encoded = greedy.steps([Request(inputs=sound)]), []
     encoder = greedy._pipe.model.get_encoder()
     with encoder.conv1.register_forward_hook(lambda _, inputs, __: encoded.append(len(inputs[0]))):
+        next(steps)  # It decodes.
         next(steps)
     steps.close()
     assert (encoded[0], len(encoded) < 4) == (1, True)  # Whisper may go on from a window's middle.

@@ -137,6 +137,12 @@ class BatchCalls:
         report.failures |= self._dropped
         self._running, self._dropped, self._chunk_limit = _NONE, {}, None
 
+    def _run_apart(self, groups: list[list[EngineTask]]) -> None:
+        """Replace the call that was about to begin with one for each group, in this order."""
+        for tasks in reversed(groups):
+            self._run_next(tasks)
+        self._running = _NONE
+
     def _survivors(self) -> list[EngineTask]:
         return [task for task in self._running.tasks if task.key not in self._dropped]
 
