@@ -132,6 +132,9 @@ wants_chunks = ContextVar("wants_chunks", default=False)
 current_task: ContextVar[EngineTask] = ContextVar("current_task")
 """In a call of a `Remote` handler, its one task."""
 
+usage_so_far: ContextVar[Callable[[], dict[str, int]]] = ContextVar("usage_so_far")
+"""A `Remote` handler may set this in a call, to tell what its task has used if it is cut short."""
+
 
 class Preparing(ABC):
     """A built-in list-to-list handler that can do part of a call ahead, as `LooksAhead` does."""

@@ -59,6 +59,8 @@ class HeldTask(Struct, eq=False, gc=False):
     entry: str = ""
     """The name of the entry that stores it."""
     standing: Standing = Standing()
+    pulled_ms: int = 0
+    """On Redis's clock."""
     offset: int = 0
     attempts: int = 0
     """Attempts spent before this one."""

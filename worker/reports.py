@@ -19,7 +19,7 @@ from ..scheduler.charges import Ledger
 class Reports:
     """Buffers starts, chunks, results and returned tasks until a round trip to Redis has succeeded.
 
-    It ignores the tasks that are lost, which this worker may no longer publish.
+    Of the tasks that are lost, which this worker may no longer publish, it tells only the tokens.
     """
 
     def __init__(self, consumer: Consumer, settings: QueueSettings) -> None:
@@ -74,8 +74,8 @@ class Reports:
         for ending in endings:
             outcome, task = ending.outcome, ending.task
             if task.lost:
-                continue
-            if isinstance(outcome, Failure) and (crashed or outcome.retry):
+                self._returns += [steps.spent(ending)] if ending.usage else []
+            elif isinstance(outcome, Failure) and (crashed or outcome.retry):
                 self._retry(ending, None if crashed else self._delay_s(task, outcome), spends=True)
             else:
                 self._endings.append(ending)

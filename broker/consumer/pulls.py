@@ -73,11 +73,11 @@ class PullReader:
             self.clock_offset = offset
         tasks: list[HeldTask] = []
         for pulled in ranges:
-            tasks += self._tasks_of(_PulledRange(*pulled), offset)
+            tasks += self._tasks_of(_PulledRange(*pulled), offset, redis_us // 1000)
         left = first_left if first_left >= 0 else None
         return Pulled(tasks, bool(idle_elsewhere), stopped.decode(), bool(is_rated), left)
 
-    def _tasks_of(self, pulled: _PulledRange, clock_offset: float) -> list[HeldTask]:
+    def _tasks_of(self, pulled: _PulledRange, clock_offset: float, now_ms: int) -> list[HeldTask]:
         options, inputs = decode_options(pulled.options), Payloads(*pulled[-2:]).items()
         shared = (
             pulled.since_ms / 1000 + clock_offset,
@@ -92,6 +92,7 @@ class PullReader:
             options,
             pulled.entry.decode(),
             Standing(pulled.cost_ns / 1e9, bool(pulled.is_measured), bool(pulled.is_failing)),
+            now_ms,
         )
         ids = ids_of(pulled.entry, pulled.first, len(inputs), pulled.ids)
         own = self._task_keys, count(pulled.ticket), ids, inputs

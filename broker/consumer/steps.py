@@ -68,7 +68,16 @@ def finish(endings: Iterable[Ending]) -> Iterator[Step]:
         if isinstance(first.outcome, Failure) and status == "error":
             args["is_kept"] = first.outcome.code != "invalid_input"
             weight += sum(_FAILURE_BYTES + len(fields) + len(one.task.input) for one in run)
+        if first.usage:
+            blobs.append(first.task.tenant)
+            args |= {"pulled_ms": first.task.pulled_ms, "blobs": len(blobs)}
         yield Step(args, blobs, weight, run)
+
+
+def spent(ending: Ending) -> Step:
+    """The tokens of a task that is lost, which count if that is because it was cancelled."""
+    args = _args("spent", ending.task, 1, pulled_ms=ending.task.pulled_ms, blobs=2)
+    return Step(args, [encode_fields(ending), ending.task.tenant])
 
 
 def retry(ending: Ending, delay_s: float | None, attempts: int, is_last: bool) -> Step:

@@ -60,7 +60,8 @@ class GenerationEngine(Resumes):
         self._compiling: dict[int, tuple[EngineTask, Request, Future[LLMatcher]]] = {}
         """Tasks that sit out the steps until their grammars are ready."""
         self._live: dict[int, Completion] = {}
-        self._aborted: list[int] = []
+        self._aborted: dict[int, dict[str, int]] = {}
+        """With what each has used."""
 
     @property
     def busy(self) -> bool:
@@ -79,15 +80,15 @@ class GenerationEngine(Resumes):
         self._arrived |= {task.key: (task, requests.get(task.key)) for task in tasks}
 
     def abort(self, key: int) -> None:
-        if key in self._live:
-            self.runner.remove(self._live.pop(key))
-        elif not (self._arrived.pop(key, None) or self._compiling.pop(key, None)):
-            return
-        self._aborted.append(key)
+        if completion := self._live.pop(key, None):
+            self._aborted[key] = completion.usage if completion.output else {}
+            self.runner.remove(completion)
+        elif self._arrived.pop(key, None) or self._compiling.pop(key, None):
+            self._aborted[key] = {}
 
     def step(self) -> Report:
-        report = Report(failures=dict.fromkeys(self._aborted, ABORTED))
-        arrived, self._arrived, self._aborted = self._arrived, {}, []
+        report = Report(failures=dict.fromkeys(self._aborted, ABORTED), usage=self._aborted)
+        arrived, self._arrived, self._aborted = self._arrived, {}, {}
         for task, request in arrived.values():
             with _charged_to(task, report):
                 self._admit(task, request, report)

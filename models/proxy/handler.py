@@ -7,12 +7,20 @@ from typing import Any
 
 import structlog
 
-from ...base.engine import SAMPLED, Failing, Metered, Remote, current_task, wants_chunks
+from ...base.engine import (
+    SAMPLED,
+    Failing,
+    Metered,
+    Remote,
+    current_task,
+    usage_so_far,
+    wants_chunks,
+)
 from ...base.errors import StartError
 from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused
-from . import answers
+from . import answers, counting
 from .canary import Canary, names_salt
 from .endpoint import Endpoint
 from .requests import Request, RequestReader
@@ -49,8 +57,11 @@ class Proxy(Remote, Metered):
         return self._server.connect(tell)
 
     async def __call__(self, inputs: list[Any]) -> AsyncGenerator[object]:
+        tenant, estimate = current_task.get().tenant, counting.Estimate(inputs[0])
+        value = counting.asking_for_counts(inputs[0]) if tenant else inputs[0]
+        usage_so_far.set(estimate.usage)
         try:
-            request = self._reader.read(inputs[0], current_task.get().tenant, wants_chunks.get())
+            request = self._reader.read(value, tenant, wants_chunks.get())
         except ValueError as error:
             raise Failing.for_input(error) from None
         try:
@@ -61,6 +72,10 @@ class Proxy(Remote, Metered):
                         step = await anext(steps, None)
                     if step is None:
                         return
+                    if isinstance(step, tuple):
+                        if value is not inputs[0] and counting.has_only_counts(step[1]):
+                            continue  # The caller has not asked for this event.
+                        estimate.add(step[1])
                     yield step
         except TimeoutError:
             reason = f"timed out: the server sent no answer for {self._timeout_s:g} s"

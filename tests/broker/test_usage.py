@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jitney.base.records import Charge, Ending, Failure
+from jitney.base.records import ABORTED, Charge, Ending, Failure
 from jitney.broker.consumer import steps
 from jitney.broker.usage import MAX_TENANTS, Usage
 from support.hand import Hand
@@ -57,6 +57,45 @@ def test_tasks_that_are_cancelled_expired_or_refused_do_not_count(rig, producer,
     hand.admit_inbox()
     hand.upkeep()
     assert (rig.counts().waiting, usage_of(rig.url)) == (0, {})
+
+
+def spends(tasks):
+    return [steps.spent(Ending(task, ABORTED, None, TOKENS)) for task in tasks]
+
+
+@pytest.mark.parametrize("tell", [ends, spends])
+@pytest.mark.parametrize("is_job", [False, True])
+def test_the_tokens_of_cancelled_tasks_count_once(rig, producer, tell, is_job):
+    hand = Hand(rig.url)
+    sent = (rig.queue().submit_job if is_job else producer.send)(range(2), tenant="a")
+    tasks = hand.pull()
+    sent.cancel() if is_job else producer.cancel(sent)
+    round_trip = [*hand.consumer.report(tell(tasks), round_trip=1)]
+    for _ in range(2):
+        hand.run(round_trip)
+    assert usage_of(rig.url) == {"a": Usage(prompt_tokens=14, output_tokens=6)}
+
+
+def test_a_cancelled_task_and_its_finished_neighbour_each_add_their_tokens(rig, producer):
+    hand = Hand(rig.url)
+    sent = producer.send(range(2))
+    tasks = hand.pull()
+    producer.cancel(sent[:1])
+    hand.report(ends(tasks))
+    assert usage_of(rig.url) == {"": Usage(tasks=1, prompt_tokens=14, output_tokens=6)}
+
+
+@pytest.mark.parametrize("tell", [ends, spends])
+def test_a_worker_that_is_back_from_the_dead_adds_no_tokens_of_old_tasks(rig, inside, tell):
+    stalled, other = Hand(rig.url), Hand(rig.url, "other")
+    rig.queue().submit_job(["a"])
+    tasks = stalled.pull()
+    inside.pass_outage(stalled)
+    other.upkeep()
+    other.report(ends(other.pull()))
+    stalled.beat(tasks)
+    stalled.report(tell(tasks))
+    assert usage_of(rig.url) == {"": Usage(tasks=1, prompt_tokens=7, output_tokens=3)}
 
 
 def test_an_error_that_quotes_token_counts_adds_none(rig, producer):

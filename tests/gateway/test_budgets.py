@@ -10,22 +10,53 @@ import pytest
 
 from support.openai_server import USAGE, OpenAIServer
 from support.usage import usage_of
+from support.waiting import until
 
 CHAT = {"messages": [{"role": "user", "content": "hello"}]}
 
 
 @pytest.fixture(scope="module")
-def spent(shared, gateway):
-    """The tenant acme, once its one answer has taken all of its tokens on the queue far."""
+def server(shared):
+    """It does the work of the queue far, where each tenant has a budget of one token."""
     with closing(OpenAIServer(shared, "requests")) as server:
         server.start()
         options = "--option", f"url={server.url}"
         settings = {"model": "theirs", "tenant_token_budgets": "*=1", "wait": False}
         shared.worker("far=proxy", *options, **settings).await_serving()
         shared.await_heartbeat("far")
-        acme = gateway.client("key-of-acme")
-        assert acme.post("/v1/chat/completions", json={"model": "far", **CHAT}).status_code == 200
-        yield acme
+        yield server
+
+
+@pytest.fixture(scope="module")
+def spent(server, gateway):
+    """The tenant acme, once its one answer has taken all of its tokens."""
+    acme = gateway.client("key-of-acme")
+    assert acme.post("/v1/chat/completions", json={"model": "far", **CHAT}).status_code == 200
+    return acme
+
+
+def client_of(shared, gateway, tenant):
+    return gateway.client(json.loads(shared.cli("key", "create", tenant).stdout)["key"])
+
+
+def test_a_stream_that_its_caller_leaves_uses_up_the_budget(shared, gateway, server):
+    web = client_of(shared, gateway, "leaver")
+    body = {"model": "far", "prompt": "gate never-opened", "stream": True}
+    with web.stream("POST", "/v1/completions", json=body) as response:
+        assert next(response.iter_lines()).startswith("data: ")
+    used = until(lambda: usage_of(shared.url, "far").get("leaver"))
+    assert (used.tasks, used.prompt_tokens, used.output_tokens) == (0, 4, 1)
+    assert web.post("/v1/completions", json=body).status_code == 429
+
+
+@pytest.mark.parametrize("asks", [None, False, True])
+def test_a_stream_is_counted_whether_or_not_its_caller_asks(shared, gateway, server, asks):
+    body = {"model": "far", "stream": True, **CHAT}
+    body |= {} if asks is None else {"stream_options": {"include_usage": asks}}
+    answer = client_of(shared, gateway, f"asks-{asks}").post("/v1/chat/completions", json=body)
+    assert server.requests()[-1]["body"]["stream_options"] == {"include_usage": True}
+    assert ('"usage"' in answer.text) == bool(asks)
+    assert usage_of(shared.url, "far")[f"asks-{asks}"].output_tokens == USAGE["completion_tokens"]
 
 
 def test_the_tokens_that_a_server_states_are_counted(shared, spent):

@@ -33,6 +33,17 @@ local function additions(q, tenant)
   return q.usage[tenant]
 end
 
+-- Add the tokens of `count` tasks, whose result's fields are `json`.
+function usage.count_tokens(q, tenant, count, json)
+  -- Inside a value, such as an error's message, these quotes would be escaped.
+  local at = string.find(json, '"usage","{', 1, true)
+  if at then
+    local added, counts = additions(q, tenant), string.match(json, '[^}]*', at)
+    added[PROMPT_TOKENS] = added[PROMPT_TOKENS] + count * (string.match(counts, '"prompt_tokens\\":(%d+)') or 0)
+    added[OUTPUT_TOKENS] = added[OUTPUT_TOKENS] + count * (string.match(counts, '"output_tokens\\":(%d+)') or 0)
+  end
+end
+
 -- Count tasks that have ended in this queue, if they have got an output or an error. No device has read
 -- or written the tokens of a result that is from the cache.
 function usage.count(q, tenant, count, result)
@@ -43,12 +54,8 @@ function usage.count(q, tenant, count, result)
   added[TASKS] = added[TASKS] + count
   added[FAILED] = added[FAILED] + (result.status == 'error' and count or 0)
   added[CACHED] = added[CACHED] + (result.is_cached and count or 0)
-  -- Inside a value, such as an error's message, these quotes would be escaped.
-  local at = not result.is_cached and string.find(result.json, '"usage","{', 1, true)
-  if at then
-    local counts = string.match(result.json, '[^}]*', at)
-    added[PROMPT_TOKENS] = added[PROMPT_TOKENS] + count * (string.match(counts, '"prompt_tokens\\":(%d+)') or 0)
-    added[OUTPUT_TOKENS] = added[OUTPUT_TOKENS] + count * (string.match(counts, '"output_tokens\\":(%d+)') or 0)
+  if not result.is_cached then
+    usage.count_tokens(q, tenant, count, result.json)
   end
 end
 

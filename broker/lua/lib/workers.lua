@@ -19,7 +19,14 @@ function workers.short_name(worker)
 end
 
 function workers.renew(q, worker, lease_ms)
-  call('ZADD', q.prefix .. 'leases', queue.integer(q.now + lease_ms), worker)
+  if call('ZADD', q.prefix .. 'leases', queue.integer(q.now + lease_ms), worker) == 1 then
+    call('HSET', workers.key(q, worker), 'leased_at', queue.integer(q.now))
+  end
+end
+
+-- Whether the worker has not been taken for dead since that time.
+function workers.has_lease_since(q, worker, ms)
+  return (tonumber(call('HGET', workers.key(q, worker), 'leased_at')) or math.huge) <= ms
 end
 
 function workers.is_live(q, worker)

@@ -99,6 +99,20 @@ local function charge(q, worker, step)
   end
 end
 
+-- A cancel ends a task before its worker can tell what it has used. So a finish whose results have `usage`
+-- also says when they were pulled, and has their tenant as its last blob. A step of the kind 'spent' has only
+-- that and the fields. If the worker was taken for dead meanwhile, another has run them and is counted.
+local function count_cancelled(q, worker, step, entry)
+  local count = 0
+  for offset = step.first, step.first + step.count - 1 do
+    local range = entry and entries.range_at(entry, offset)
+    count = count + ((not range or range.state == 'freed' or range.status == 'cancelled') and 1 or 0)
+  end
+  if count > 0 and workers.has_lease_since(q, worker, step.pulled_ms) then
+    require('lib/usage').count_tokens(q, step[step.blobs], count, step[1])
+  end
+end
+
 local function report(q, args, blobs)
   local is_held, ended = workers.fence(args.worker), {}
   for index, step in ipairs(args.steps) do
@@ -109,7 +123,10 @@ local function report(q, args, blobs)
       charge(q, args.worker, step)
     end
     local entry = step.entry and entries.load(q, step.entry)
-    for _, range in ipairs(entry and entries.select(q, entry, step.first, step.count, is_held) or {}) do
+    if step.pulled_ms then
+      count_cancelled(q, args.worker, step, entry)
+    end
+    for _, range in ipairs(entry and steps[step.kind] and entries.select(q, entry, step.first, step.count, is_held) or {}) do
       if steps[step.kind](q, step, entry, range) then
         ended[#ended + 1] = { index - 1, range.first, range.count }
       end

@@ -171,6 +171,17 @@ def test_abort(driver):
     assert not driver.engine.busy
 
 
+def test_an_aborted_task_reports_the_tokens_that_it_has_had(driver):
+    running = driver.add(SEEDED)
+    driver.step()
+    new = driver.add(SEEDED)
+    for key in (running, new):
+        driver.engine.abort(key)
+    usage = driver.step().usage
+    assert usage[running]["prompt_tokens"] > 0 < usage[running]["output_tokens"]
+    assert not usage[new]
+
+
 def test_abort_frees_blocks_for_the_next_step(tiny, serve):
     driver = serve(tiny("llama"), max_cache_tokens=80)
     first, second = driver.add(SEEDED), driver.add(SHORT | {"max_tokens": 1})

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from ....base import devices
-from ....base.engine import EngineTask, Report, current_task, wants_chunks
+from ....base.engine import EngineTask, Report, current_task, usage_so_far, wants_chunks
 from .async_invocation import AsyncInvocation
 from .batch_calls import BatchCalls, Stages
 from .batch_part import BatchPart
@@ -48,6 +48,7 @@ class AsyncBatch(BatchCalls):
                 return report
             wants_chunks.set(bool(self._running.streaming))
             current_task.set(self._running.tasks[0])
+            usage_so_far.set(dict)
             self._invocation = AsyncInvocation(self._stages.handler, inputs)
 
         invocation, raised = self._invocation, False
@@ -66,6 +67,8 @@ class AsyncBatch(BatchCalls):
             self._timeouts.returned()
         elif invocation.has_hung:
             self._isolate_hang(report)
+        elif not self._is_wanted() and (usage := usage_so_far.get()()):
+            report.usage[self._running.keys[0]] = usage
         self._invocation = None
         self._end_call(invocation, report)
         await invocation.close()

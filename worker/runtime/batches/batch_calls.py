@@ -130,6 +130,7 @@ class BatchCalls:
             usage = dict(zip(part.keys, call.usage, strict=True)) if call.usage else {}
             if stages.postprocessor:
                 self._returned = Returned.of(part, call, self._dropped, usage)
+                report.usage = {key: usage.pop(key) for key in usage.keys() & self._dropped}
             else:
                 report.usage = usage
                 stages.outputs.encode_all(part, call.outputs, self._dropped, report)
