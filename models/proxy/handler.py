@@ -7,12 +7,21 @@ from typing import Any
 
 import structlog
 
-from ...base.engine import SAMPLED, Failing, Metered, Remote, current_task, wants_chunks
+from ...base.answers import json_failure
+from ...base.engine import (
+    SAMPLED,
+    Failing,
+    Metered,
+    Remote,
+    current_task,
+    usage_so_far,
+    wants_chunks,
+)
 from ...base.errors import StartError
 from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused
-from . import answers
+from . import answers, counting
 from .canary import Canary, names_salt
 from .endpoint import Endpoint
 from .requests import Request, RequestReader
@@ -49,8 +58,11 @@ class Proxy(Remote, Metered):
         return self._server.connect(tell)
 
     async def __call__(self, inputs: list[Any]) -> AsyncGenerator[object]:
+        tenant, estimate = current_task.get().tenant, counting.Estimate(inputs[0])
+        value = counting.asking_for_counts(inputs[0]) if tenant else inputs[0]
+        usage_so_far.set(estimate.usage)
         try:
-            request = self._reader.read(inputs[0], current_task.get().tenant, wants_chunks.get())
+            request = self._reader.read(value, tenant, wants_chunks.get())
         except ValueError as error:
             raise Failing.for_input(error) from None
         try:
@@ -61,6 +73,10 @@ class Proxy(Remote, Metered):
                         step = await anext(steps, None)
                     if step is None:
                         return
+                    if isinstance(step, tuple):
+                        if value is not inputs[0] and counting.has_only_counts(step[1]):
+                            continue  # The caller has not asked for this event.
+                        estimate.add(step[1])
                     yield step
         except TimeoutError:
             reason = f"timed out: the server sent no answer for {self._timeout_s:g} s"
@@ -84,7 +100,10 @@ class Proxy(Remote, Metered):
                     yield 0, text
         self._canary.succeeded(request)
         self.usage = [answers.usage_of(answer) | ({SAMPLED: 1} if request.is_sampled else {})]
-        yield [answer if request.is_whole else answers.as_generated(answer)]
+        output = answer if request.is_whole else answers.as_generated(answer)
+        # This is no fault of the server's, and its tokens count, so it is not raised.
+        failure = request.require_json and json_failure(output["text"], output["finish_reason"])
+        yield [Failing(failure) if failure else output]
 
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
         """A tenant's request goes with its salt, unless the server refuses that field."""
