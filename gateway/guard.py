@@ -7,9 +7,9 @@ from functools import lru_cache
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..config import GatewaySettings
+from ..config.built_ins import HOW_TO_COMPRESS
 from . import limits
 from .access.record import current_request
-from ..config.built_ins import HOW_TO_COMPRESS
 from .batches.form import file_too_large
 from .callers import Caller, current_caller
 from .connections import OVER_LIMIT

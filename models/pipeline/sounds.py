@@ -51,7 +51,7 @@ def read_sound(value: object, rate: int, max_seconds: int) -> Recording:
 
 
 def guess_seconds(value: object, rate: int) -> float:
-    """The length that a sound claims to have, or else that its size suggests. It decodes nothing."""
+    """The length that a sound states, or else that its size suggests. It decodes nothing."""
     if not isinstance(value, bytes):
         frame = _frame_of(value, rate)
         return frame.samples / frame.sample_rate
