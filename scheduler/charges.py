@@ -84,7 +84,10 @@ class Ledger:
         self.refund(tasks)
         alone = [
             Batch(
-                0, instance, {task.key: task}, "full", None, True, task.priority, parts_of([task])
+                *(0, instance, {task.key: task}, "full"),
+                released=True,
+                priority=task.priority,
+                parts=parts_of([task]),
             )
             for task in tasks
         ]
