@@ -36,10 +36,13 @@ class Turns:
         """A step has taken so long, and the instance has sequences of the `present` priorities."""
         self._shortest_s = min(self._shortest_s, seconds or math.inf)
         credit_s = self._credit_s
+        active = present | {use.priority for use in uses}
         # One that is absent earns for a single step, since its next sequence may be on its way.
-        for level in set(LEVELS) - present - {use.priority for use in uses}:
+        for level in set(LEVELS) - active:
             credit_s[level] = min(credit_s[level], 0)
         for level in LEVELS:
-            credit_s[level] += LOWER_SHARE * seconds
+            # Nothing passes the highest, so it pays off a debt, but saves no turns for later.
+            most_s = max(credit_s[level], 0) if level == min(active, default=0) else math.inf
+            credit_s[level] = min(credit_s[level] + LOWER_SHARE * seconds, most_s)
         for level, used_s, is_owed in uses:
             credit_s[level] -= used_s if is_owed else min(used_s, max(credit_s[level], 0))

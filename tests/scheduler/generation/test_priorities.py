@@ -124,6 +124,16 @@ def test_a_lower_priority_that_runs_beside_a_higher_one_never_stalls_it():
     assert all(device.step() == both for _ in range(500))
 
 
+def test_a_priority_saves_no_turns_while_nothing_passes_it():
+    device = Device(blocks=5000, slots=64)
+    device.add(NORMAL, 1, 600)
+    for _ in range(62):
+        device.add(LOW, 1, 600)
+    for _ in range(500):
+        device.step()
+    assert device.add(HIGH, 5, 5) in device.step()
+
+
 def test_a_long_prompt_of_a_lower_priority_does_not_slip_in_between_two_of_a_higher():
     device = Device(slots=2)
     device.add(HIGH, 1, 1)
