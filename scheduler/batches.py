@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
 from operator import attrgetter
 
 from ..base.records import Demand, HeldTask, LatencyReport
@@ -87,13 +86,15 @@ class BatchScheduler(Scheduler):
         return self._instances[instance].batches.get(step)
 
     def record_run(self, batch: Batch, seconds: float, now: float) -> None:
-        staged = (one.staged for one in self._instances.values() if one.staged)
-        firsts = [
-            *self._waiting.firsts(),
-            *(task for one in staged for task in islice(one.tasks.values(), 1)),
-        ]
-        size = self._policy.usual_size
-        waiting = {one.priority: max(size, one.size) * one.standing.cost_s for one in firsts}
+        passed = self._waiting.below(batch.priority)
+        for instance in self._instances.values():
+            if instance.staged and instance.staged.priority > batch.priority:
+                passed += instance.staged.tasks.values()
+        # The most that a batch of each priority can take, since its savings must reach that.
+        size, waiting = self._policy.usual_size, dict[int, float]()
+        for task in passed:
+            batch_s = max(size, task.size) * task.standing.cost_s
+            waiting[task.priority] = max(batch_s, waiting.get(task.priority, 0))
         self._chooser.record(batch, seconds, now, waiting)
 
     def note_left(self, priority: int | None) -> None:

@@ -6,7 +6,7 @@ failing. All other tenants share batches.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
@@ -26,6 +26,8 @@ _MAX_FILLING = 2
 
 _Group = tuple[bytes, bytes | None]
 """A batch key, and the tenant whose own batch it is, or None for a shared one."""
+_Limits = Mapping[bytes, int]
+"""The size to which a latency target keeps each tenant's batches. It is empty if none does."""
 
 
 class BatchChooser:
@@ -52,9 +54,11 @@ class BatchChooser:
         found = {priority: list(self._of_level(tasks, now)) for priority, tasks in levels.items()}
         own = found.pop(top, [])
         lower = [one for priority in sorted(found, reverse=True) for one in found[priority]]
-        for one in lower:
-            seconds = sum(task.size * self._cost_s(task) for task in one.due)
-            one.is_owed = self.shares.is_owed(one.tasks[0].priority, seconds)
+        for priority, of_level in found.items():
+            # Cheaper ones behind the first would spend the savings before they covered it.
+            if first := next((one for one in of_level if one.due), None):
+                seconds = sum(task.size * self._cost_s(task) for task in first.due)
+                first.is_owed = self.shares.is_owed(priority, seconds)
         if own and not any(one.due for one in own) and any(one.due for one in lower):
             # Waiting for more would let a lower priority's batch start, and cost all of its time.
             own[0].due = own[0].tasks
@@ -92,31 +96,30 @@ class BatchChooser:
         return standing.cost_s if standing.is_measured else min(standing.cost_s, self._unit_s)
 
     def _of_level(self, tasks: list[HeldTask], now: float) -> Iterator[Candidate]:
-        policy = self._policy_for(tasks, now)
-        groups = _groups(tasks, policy.usual_size)
+        target = None if self._policy.unbatched else self.latency
+        limits = target.size_limits(tasks, now) if target else {}
+        groups = _groups(tasks, lambda task: self._policy_for([task], limits).usual_size)
         for (key, tenant), members in groups.items():
-            candidate = candidate_of(members, policy, now)
+            candidate = candidate_of(members, self._policy_for(members, limits), now)
             if tenant is None:
                 others = (own for (other, _), own in groups.items() if other == key)
                 fillers = (
                     [own for own in others if own is not members] if not candidate.full else []
                 )
-                candidate = self._filled(members, fillers, policy, now) or candidate
+                candidate = self._filled(members, fillers, limits, now) or candidate
                 candidate.is_shared = True
             yield candidate
 
-    def _policy_for(self, tasks: list[HeldTask], now: float) -> BatchPolicy:
+    def _policy_for(self, tasks: list[HeldTask], limits: _Limits) -> BatchPolicy:
         policy = self._policy
-        if not self.latency or policy.unbatched:
-            return policy
-        limit = self.latency.size_limit(tasks, tasks[0].priority, now)
+        limit = min(limits[task.tenant] for task in tasks) if limits else policy.max_size
         if limit >= policy.max_size:
             return policy
         preferred = [size for size in policy.preferred if size <= limit]
-        return replace(policy, max_size=int(limit), preferred=preferred)
+        return replace(policy, max_size=limit, preferred=preferred)
 
     def _filled(
-        self, shared: list[HeldTask], fillers: list[list[HeldTask]], policy: BatchPolicy, now: float
+        self, shared: list[HeldTask], fillers: list[list[HeldTask]], limits: _Limits, now: float
     ) -> Candidate | None:
         """Fill up a shared batch from a tenant's own, if that slows it little.
 
@@ -125,7 +128,7 @@ class BatchChooser:
         for own in fillers if self._filled_in_a_row < _MAX_FILLED_IN_A_ROW else ():
             standing = own[-1].standing
             if standing.is_measured and not standing.is_failing:
-                candidate = candidate_of(shared + own, policy, now)
+                candidate = candidate_of(shared + own, self._policy_for(shared + own, limits), now)
                 size = sum(map(_SIZE, candidate.due[len(shared) :]))
                 if size and size * standing.cost_s <= _MAX_FILLING * self._shared_s:
                     candidate.filler = own[0].tenant
@@ -133,14 +136,16 @@ class BatchChooser:
         return None
 
 
-def _groups(tasks: list[HeldTask], full_size: int) -> dict[_Group, list[HeldTask]]:
+def _groups(
+    tasks: list[HeldTask], full_size_for: Callable[[HeldTask], int]
+) -> dict[_Group, list[HeldTask]]:
     """The tasks that may share a batch, in the order of each group's first."""
     runs = [(group, list(run)) for group, run in groupby(tasks, _KEY_AND_TENANT)]
-    sizes: dict[_Group, int] = {}
+    missing: dict[_Group, int] = {}
     for group, run in runs:
-        size = full_size if run[-1].standing.is_failing else sum(map(_SIZE, run))
-        sizes[group] = sizes.get(group, 0) + size
+        size = missing[group] if group in missing else full_size_for(run[0])
+        missing[group] = 0 if run[-1].standing.is_failing else size - sum(map(_SIZE, run))
     groups: dict[_Group, list[HeldTask]] = {}
     for group, run in runs:
-        groups.setdefault(group if sizes[group] >= full_size else (group[0], None), []).extend(run)
+        groups.setdefault(group if missing[group] <= 0 else (group[0], None), []).extend(run)
     return groups

@@ -7,7 +7,7 @@ may take what the target leaves after these.
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Sequence
 from statistics import median
 
 from ..base.records import HeldTask, LatencyReport
@@ -44,20 +44,23 @@ class LatencyTarget:
         """This worker or another has had a task of that priority."""
         self._seen_at[priority] = max(self._seen_at[priority], at)
 
-    def size_limit(self, tasks: Collection[HeldTask], priority: int, now: float) -> float:
-        """The largest size that a batch of some of these tasks may have."""
+    def size_limits(self, tasks: Sequence[HeldTask], now: float) -> dict[bytes, int]:
+        """For tasks of one priority: the largest size of each tenant's batches, if any."""
         urgent = self._urgent(now)
-        if urgent is None or priority <= urgent:
-            return math.inf
-        costs = [self._cost_s(task) for task in {task.tenant: task for task in tasks}.values()]
+        if urgent is None or tasks[0].priority <= urgent:
+            return {}
         budget_s, single_s = self._budget_s(urgent, now), self._single_s(now)
         if single_s > max(budget_s, self._target_s - self._run_times[urgent].quantile(0.5, now)):
             # Smaller batches would not meet the target either, and might lose most of the device.
-            size = 2 * single_s / max(costs) + 0.5
+            seconds, rounding = 2 * single_s, 0.5
         else:
-            size = budget_s / max(costs) / max(1, self._overruns.quantile(0.9, now))
-        self._size = max(1, int(size))
-        return self._size
+            seconds, rounding = budget_s / max(1, self._overruns.quantile(0.9, now)), 0
+        limits = {
+            tenant: max(1, int(seconds / self._cost_s(task) + rounding))
+            for tenant, task in {task.tenant: task for task in tasks}.items()
+        }
+        self._size = min(limits.values())
+        return limits
 
     def record(self, batch: Batch, seconds: float, now: float) -> None:
         """The handler is done with a batch."""

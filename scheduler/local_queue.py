@@ -41,11 +41,9 @@ class LocalQueue:
         """The highest of the tasks that these may use. It is infinite if there are none."""
         return next((task.priority for task in self._tasks if task.instance in instances), math.inf)
 
-    def firsts(self) -> Iterator[HeldTask]:
-        """The first task of each priority."""
-        for priority, room in enumerate(self.by_priority):
-            if room:
-                yield self._tasks[bisect_left(self._tasks, priority, key=_PRIORITY)]
+    def below(self, priority: int) -> list[HeldTask]:
+        """The tasks of lower priorities than this."""
+        return self._tasks[bisect_left(self._tasks, priority + 1, key=_PRIORITY) :]
 
     def usable_by(self, *instances: str) -> list[HeldTask]:
         return [task for task in self._tasks if task.instance in instances]

@@ -78,3 +78,49 @@ def test_a_target_that_the_urgent_batches_break_by_themselves_is_reported():
     report = clock.scheduler.latency(0.2)
     assert (report.priority, report.p95_ms) == (0, 200)
     assert report.obstacle == "a batch of this priority takes 200 ms by itself"
+
+
+SAVING_AND_STAGED = 16 + 1
+"""Sixteen batches of 1 s save up a second, and the next has been staged by then."""
+
+
+def steps_until_it_runs(clock, name, refill=lambda: []):
+    """Keep a backlog of high tasks of 1 s each, and whatever `refill` gives, for 400 batches."""
+    for step in range(400):
+        if any(name in names for names in batches(clock)):
+            return step
+        batch = next(clock.scheduler.batches())
+        seconds = batch.estimate_s if batch.priority else 1
+        clock.now += seconds
+        clock.scheduler.record_run(batch, seconds, clock.now)
+        high = [] if batch.priority else tasks_of(clock, "hhhh", priority=0)
+        clock.finish("0", then=[*high, *(refill() if batch.priority else [])])
+    return None
+
+
+def test_cheap_batches_do_not_spend_what_the_first_of_their_priority_saves_up():
+    clock = Clockwork(4)
+
+    def cheap():
+        return tasks_of(clock, "c", priority=2, standing=Standing(0.1, True))
+
+    first = tasks_of(clock, "x", priority=2, batch_key=b"x", standing=Standing(1, True))
+    clock.arrive(*tasks_of(clock, "h" * 12, priority=0), *first, *cheap())
+    assert steps_until_it_runs(clock, "x", cheap) == SAVING_AND_STAGED
+
+
+def test_a_lower_priority_saves_up_for_a_batch_whose_first_task_is_its_cheapest():
+    clock = Clockwork(4)
+    cheap = tasks_of(clock, "c", priority=2, standing=Standing(0.001, True))
+    dear = tasks_of(clock, "x", priority=2, standing=Standing(1, True))
+    clock.arrive(*tasks_of(clock, "h" * 12, priority=0), *cheap, *dear)
+    assert steps_until_it_runs(clock, "x") == SAVING_AND_STAGED
+
+
+def test_a_latency_target_shortens_each_tenants_batches_by_its_own_cost():
+    clock = Clockwork(4, instant=True, latency_target_s=0.15)
+    clock.scheduler.note_priorities([0])
+    cheap = tasks_of(clock, "cccc", priority=2, standing=Standing(0.001, True))
+    dear = tasks_of(clock, "xx", priority=2, standing=Standing(0.1, True))
+    clock.arrive(*cheap, *dear)
+    assert batches(clock) == ["cccc", "x", "x"]
