@@ -78,15 +78,22 @@ end
 
 -- A priority's clock as it was when the script began.
 function lanes.clock(q, level)
-  q.clocks = q.clocks or {}
-  q.clocks[level] = q.clocks[level] or tonumber(call('HGET', q.state, 'clock:' .. level)) or 0
-  return q.clocks[level]
+  return tonumber(q.stored_clocks[level + 1]) or 0
+end
+
+-- A task that finds the queue empty needs no look at the lanes or the turns.
+local function has_any_lane(q)
+  return q.last_lane or q.totals.waiting + q.totals.deferred > 0
+end
+
+local function length(q, key)
+  return has_any_lane(q) and call('ZCARD', key) or 0
 end
 
 -- A tenant joins a little before the clock, so that idle time earns it no more than that, unless it has
 -- yet to pay for what it took before. Among equals, arrival decides, and not the name.
 local function first_tag(q, turns, level, tenant, size)
-  local lateness = math.min(call('ZCARD', turns) * 1e-5, 0.4)
+  local lateness = math.min(length(q, turns) * 1e-5, 0.4)
   return math.max(accounts.due(q, tenant, level), lanes.clock(q, level) - accounts.lead(q, size) * (1 - lateness))
 end
 
@@ -104,7 +111,11 @@ end
 -- Correct a tenant's turn by what its tasks have really cost. No refund puts it before a newcomer.
 function lanes.charge(q, tenant, charge)
   local level, clock = charge.level, lanes.clock(q, charge.level)
-  local tag = math.max(accounts.charge(q, tenant, charge, clock), clock - accounts.lead(q) / 2)
+  local due = accounts.charge(q, tenant, charge, clock)
+  if not has_any_lane(q) then
+    return
+  end
+  local tag = math.max(due, clock - accounts.lead(q) / 2)
   call('ZADD', lanes.turns_key(q, '', level), 'XX', tag, tenant)
   for scope in pairs(q.scopes) do
     call('ZADD', lanes.turns_key(q, scope, level), 'XX', tag, tenant)
@@ -116,16 +127,16 @@ end
 function lanes.add(q, entry, range)
   local options, scope = entry.options, lanes.scope_of(entry)
   local level, tenant, key = options.level, options.tenant, lanes.key(q, scope, options.level, options.tenant)
-  local members = 1 + (key == q.last_lane and q.last_members or call('ZCARD', key))
+  local members = 1 + (key == q.last_lane and q.last_members or length(q, key))
   local size = members * range.count * options.size
   call('ZADD', key, '0', lanes.member(entry, range))
-  q.last_lane, q.last_members = key, members
   if members == 1 or range.state == 'deferred' then
     lanes.join_turns(q, scope, level, tenant, size)
   elseif GROWN[members] and size > q.limits.max_batch_size / 8 then
     local turns = lanes.turns_key(q, scope, level)
     call('ZADD', turns, 'XX', 'GT', first_tag(q, turns, level, tenant, size), tenant)
   end
+  q.last_lane, q.last_members = key, members
 end
 
 function lanes.remove(q, entry, range)

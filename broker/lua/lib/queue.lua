@@ -33,14 +33,17 @@ end
 
 -- Returns the queue, or nil and an error if it has another layout or is being migrated.
 function queue.open(state_key, is_migration)
-  local stored = call('HMGET', state_key, 'layout', 'migrating', 'limits', 'paused', 'ticket', 'scopes', 'cost', unpack(TOTALS))
+  local stored = call(
+    'HMGET', state_key, 'layout', 'migrating', 'limits', 'paused', 'ticket', 'scopes', 'cost',
+    'clock:0', 'clock:1', 'clock:2', unpack(TOTALS)
+  )
   local layout = stored[2] or stored[1]
   if layout and layout ~= constants.LAYOUT and not is_migration then
     return nil, 'LAYOUT ' .. layout
   end
   local totals, time = {}, call('TIME')
   for index = 1, #TOTALS do
-    totals[TOTALS[index]] = tonumber(stored[7 + index]) or 0
+    totals[TOTALS[index]] = tonumber(stored[10 + index]) or 0
   end
   local now_us = time[1] * 1e6 + time[2]
   return {
@@ -51,6 +54,7 @@ function queue.open(state_key, is_migration)
     last_ticket = math.max(tonumber(stored[5]) or 0, now_us),
     scopes = stored[6] and cmsgpack.unpack(stored[6]) or {}, -- Those that have lanes, but for the empty one.
     cost = tonumber(stored[7]), -- Of a unit of size, for a tenant whose own is not known yet.
+    stored_clocks = { stored[8], stored[9], stored[10] },
     totals = totals, -- As they were when the script began.
     bytes_read = 0, entries_read = 0,
     total_changes = {}, state_changes = {}, signals = {},
