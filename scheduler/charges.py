@@ -17,8 +17,9 @@ _UNEXPLAINED_KEPT_S = 600.0
 class Ledger:
     """The charges that a worker has yet to report for one queue.
 
-    When a crash has several suspects, nobody pays at first for the time that it cost, for the
-    reload, or for running each of them alone. The task that then crashes alone pays for all that.
+    When a crash has suspects of several tenants, nobody pays at first for the time that it cost,
+    for the reload, or for running each of them alone. The task that then crashes alone pays for all
+    that. A tenant whose tasks ran by themselves pays at once, since none may ever crash alone.
     """
 
     def __init__(self) -> None:
@@ -64,8 +65,9 @@ class Ledger:
             self.failed(tasks[0], *batches)
             self._of(tasks[0].tenant, tasks[0].priority).seconds += self._take_unexplained(now)
         payers = []
+        is_one_tenant = len({name for batch in batches for name in batch.parts}) == 1
         for batch in batches:
-            names = [name for name, part in batch.parts.items() if part.is_failing]
+            names = [name for name, part in batch.parts.items() if part.is_failing or is_one_tenant]
             payers += [(name, batch.priority) for name in names]
             if not batch.released:
                 began = now if batch.started_at is None else batch.started_at

@@ -85,3 +85,12 @@ def test_a_task_that_has_not_run_is_refunded():
     ledger = Ledger()
     ledger.refund([task("a", 2, size=3)])
     assert [(one.seconds, one.estimate, one.size) for one in ledger.take()] == [(0, 6, 0)]
+
+
+def test_a_tenant_pays_for_the_crash_of_its_own_batch_though_no_task_crashes_alone():
+    ledger = Ledger()
+    ledger.crashed("0", [batch_of(task("slow"), task("slow"))], 300)
+    ledger.reloaded("0", 310)
+    assert paid(ledger) == {"slow": 310}
+    ledger.crashed("0", [batch_of(task("other"))], 1)
+    assert paid(ledger) == {"other": 1}

@@ -211,6 +211,8 @@ class Dispatcher:
             self.hand_back_unstarted()  # They are newer, so they must not start first.
         if instance.closing:
             del self._instances[instance.id]
+            # Nothing replaces it, and one that gets its id later is no reload.
+            self._reports.ledger.reloaded(instance.id, time.monotonic())
         else:
             for observer in self._observers:
                 observer.instance_lost(self._queue, instance.id)
