@@ -232,6 +232,15 @@ class QueueSettings(_Group):
         return self
 
     @model_validator(mode="after")
+    def _target_outlasts_the_wait(self) -> Self:
+        if self.latency_target_ms and self.batch_wait_timeout_ms >= self.latency_target_ms:
+            raise ValueError(
+                "batch_wait_timeout_ms must be below latency_target_ms, "
+                "since an urgent task may wait that long for its batch to fill"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _batches_can_overlap(self) -> Self:
         if self.generates and (self.has_hooks or self.concurrency > 1):
             raise ValueError(

@@ -109,3 +109,8 @@ def test_a_function_leaves_a_flag_to_a_class_but_refuses_a_reload_with_a_model(r
 
     reload = rig.cli("reload", "a", "--model", "new")
     assert (reload.returncode, "cannot take model;" in reload.stdout + reload.stderr) == (1, True)
+
+
+def test_a_latency_target_that_the_wait_timeout_would_break_is_refused():
+    with pytest.raises(ConfigError, match="batch_wait_timeout_ms must be below latency_target_ms"):
+        load_worker(["m:own"], {"latency_target_ms": "50", "batch_wait_timeout_ms": "50"})
