@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jitney.base import codec
-from jitney.base.engine import EngineTask
+from jitney.base.engine import EngineTask, Metered
 from jitney.base.records import Failure
 from jitney.worker.messages import Load
 from jitney.worker.runtime.assembly import Loaded, assemble
@@ -220,6 +220,22 @@ def test_aborting_the_rest_of_a_split_batch_leaves_nothing_to_report():
     engine.abort(1)
     assert engine.step().failures.keys() == {0, 1}
     assert not engine.busy
+
+
+@pytest.mark.parametrize("postprocess", [None, str])
+def test_a_task_that_is_aborted_during_its_call_reports_its_usage(postprocess):
+    class Counting(Metered):
+        def __call__(self, inputs):
+            yield 0, "chunk"
+            self.usage = [{"prompt_tokens": count} for count in inputs]
+            return inputs
+
+    load = Load("handler", "cpu", {}, 32, 1000, "", "", "")
+    engine = assemble(Loaded(Counting(), postprocess=postprocess), load, pytest.fail)
+    engine.add([EngineTask(key, codec.encode(7 + key)) for key in range(2)])
+    engine.step()
+    engine.abort(0)
+    assert engine.step().usage[0] == {"prompt_tokens": 7}
 
 
 def test_a_mate_is_not_blamed_for_an_aborted_tasks_error():

@@ -3,10 +3,11 @@ import re
 
 import pytest
 
-from jitney import TaskCancelled, TaskFailed
+from jitney import TaskCancelled, TaskFailed, TaskRejected
 from support.rig import Counts
 from support.scraping import metric
 from support.servers import free_port
+from support.usage import usage_of
 from support.waiting import until
 
 MODEL = "distilbert/distilgpt2"
@@ -117,6 +118,21 @@ def test_sequences_join_leave_stream_and_fail_one_by_one(rig):
     until(lambda: rig.consumers() == {"w0/0": 2})
     until(lambda: metric(port, "cache_blocks_used") == 0, what="cancelling to free the blocks")
     rig.assert_drained()
+
+
+def test_a_stream_that_is_cancelled_has_used_its_tokens(rig):
+    model = save_language_model(
+        rig.folder / "model", "llama", max_position_embeddings=CONTEXT, eos_token_id=[]
+    )
+    serve(rig, model=model, max_cache_tokens=CONTEXT, tenant_token_budgets="a=2")
+    queue = rig.queue()
+    endless = {"prompt": STORY, "max_tokens": CONTEXT, "temperature": 1, "seed": 1}
+    task = queue.submit(endless, stream=True, tenant="a")
+    next(task.stream())
+    assert task.cancel()
+    until(lambda: (used := usage_of(rig.url).get("a")) and used.output_tokens)
+    with pytest.raises(TaskRejected, match="budget of 2 tokens"):
+        queue.submit("Once", tenant="a").result(60)
 
 
 def test_the_cache_reuses_only_what_is_greedy_or_has_a_seed(rig):
