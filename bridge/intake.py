@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from ..base.errors import QueueFull
 from ..broker.celery import tasks as celery_tasks
-from ..broker.celery.lists import WAIT_S, Lists, Taken
+from ..broker.celery.lists import WAIT_S, Lists, Taken, has_room
 from ..broker.keys import Keys
 from ..broker.redis.calls import MAX_BYTES
 from ..config import WorkerConfig
@@ -25,6 +25,9 @@ from .watch import Sleeper, Watch
 _MAX_LEASE_S = 2.0
 """Taking over from a mover that is only slow does no harm, so it need not wait a whole lease."""
 _BUSY_S, _FULL_S = 0.02, 0.05
+_GATHER_S = 0.003
+"""A page costs as much as many of its messages. So while they come faster than they can be moved
+singly, the next page is given this long to fill. A lone message never waits, nor does a backlog."""
 _FIX = "name the tasks that the handler stands for in celery_tasks; others need a Celery worker"
 
 
@@ -74,6 +77,8 @@ class Intake(Loop):
         elif taken:
             self._move(taken)
             self._sleeper.worked_at = time.monotonic()
+            if len(taken) > 1 and not self._shared and has_room(taken, most):
+                self._stopping.wait(_GATHER_S)
         elif self._shared and self._shared.has_more:
             pass
         elif self._shared and self._shared.holds_others:  # They would end a wait in Redis at once.

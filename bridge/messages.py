@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from json import JSONDecodeError
+from json import JSONDecodeError, JSONDecoder
 from typing import Any, NamedTuple
 
 import msgspec
@@ -38,6 +38,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-bz2": bz2.BZ2Decompressor,
     "application/x-lzma": lzma.LZMADecompressor,
 }
+_DECODER = JSONDecoder(object_hook=json.object_hook)
+"""It reads as kombu's `loads` does, which makes a new decoder at each call."""
 
 Signature = dict[str, Any]
 _Body = tuple[list[Any] | None, dict[str, Any] | None, dict[str, Any] | None]
@@ -171,7 +173,7 @@ def read_message(taken: Taken, rules: Rules) -> Message:
 
 
 def read_request(encoded: bytes) -> Request:
-    return Request(**json.loads(encoded or b"{}"))
+    return Request(**_DECODER.decode(encoded.decode() or "{}"))
 
 
 def stamp_digests(stamps: Mapping[str, Any]) -> list[str]:
@@ -220,7 +222,7 @@ def _has_time_limit(headers: dict[str, Any]) -> bool:
 
 def _loads(text: bytes) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text.decode())
     except (JSONDecodeError, UnicodeDecodeError, RecursionError):
         raise
     except Exception:  # Its message would quote the value.

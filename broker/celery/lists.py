@@ -108,5 +108,11 @@ class Lists:
         return script(name, self._keys, args | common, blobs, parse)
 
 
+def has_room(page: Sequence[Taken], most: int) -> bool:
+    """Whether a `take` of `most` messages would have brought more, had there been any."""
+    weight = sum([len(one.message) for one in page])
+    return len(page) < min(most, _MAX_MESSAGES) and weight < _MAX_PAGE_BYTES
+
+
 def _taken(items: list[bytes] | None) -> list[Taken] | None:
     return None if items is None else [Taken(int(item[:1]), item[1:]) for item in items]

@@ -13,7 +13,7 @@ end
 local taken, from_nearer_end = {}, 2 * args.skipped < redis.call('LLEN', args.list) and -1 or 1
 for message in blobs do
   if redis.call('LREM', args.list, from_nearer_end, message) == 1 then
-    taken[#taken + 1] = movers.set_aside(args, args.step, message)
+    movers.set_aside(args, args.step, { message }, taken)
   end
 end
 return movers.lease(args, taken)

@@ -12,13 +12,17 @@ end
 
 local taken, bytes = redis.call('LRANGE', args.moving, 0, -1), 0
 for index, list in ipairs(taken[1] and {} or args.lists) do
-  while #taken < args.count and bytes < args.max_bytes do
-    local message = redis.call('LINDEX', list, -1)
+  local found = {}
+  while #taken + #found < args.count and bytes < args.max_bytes do
+    local message = redis.call('LINDEX', list, -1 - #found)
     if not message then
       break
     end
-    taken[#taken + 1], bytes = movers.set_aside(args, index - 1, message), bytes + #message
-    redis.call('LTRIM', list, 0, -2)
+    found[#found + 1], bytes = message, bytes + #message
+  end
+  if found[1] then
+    movers.set_aside(args, index - 1, found, taken)
+    redis.call('LTRIM', list, 0, -1 - #found)
   end
 end
 return movers.lease(args, taken)

@@ -17,9 +17,13 @@ function movers.current(args)
   return lease[1] and tonumber(lease[2]) > now() and lease[1] or nil
 end
 
-function movers.set_aside(args, step, message)
-  call('RPUSH', args.moving, step .. message)
-  return step .. message
+-- They are also added to `taken`, as they were set aside.
+function movers.set_aside(args, step, messages, taken)
+  local first = #taken + 1
+  for _, message in ipairs(messages) do
+    taken[#taken + 1] = step .. message
+  end
+  call('RPUSH', args.moving, unpack(taken, first))
 end
 
 -- Put the caller in charge for `args.lease_ms` if it has taken any messages, and return those.
