@@ -106,7 +106,7 @@ class Outlet(io.RawIOBase):
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._pending)
-                text = self._pending[0]
+                text = self._join_first()
             if self._send(text) and len(self._pending) == 1 and self.dropped > self._told:
                 if not text.endswith(b"\n"):
                     self._send(b"\n")  # The rest of that line may have been dropped.
@@ -116,6 +116,15 @@ class Outlet(io.RawIOBase):
             with self._changed:
                 self._size -= len(self._pending.popleft())
                 self._changed.notify_all()
+
+    def _join_first(self) -> bytes:
+        """Make one text of the first that fit one write, since each write gives up the GIL."""
+        texts = [self._pending.popleft()]
+        room = select.PIPE_BUF - len(texts[0])
+        while self._pending and (room := room - len(self._pending[0])) >= 0:
+            texts.append(self._pending.popleft())
+        self._pending.appendleft(b"".join(texts))
+        return self._pending[0]
 
     def _send(self, text: bytes) -> bool:
         try:

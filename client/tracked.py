@@ -43,6 +43,11 @@ class TrackedTask:
         assert self.result
         return output_of(*self.result, convert)
 
+    def usage(self) -> dict[str, Any]:
+        """That of `details`, at less cost."""
+        text = self.result and self.result[0].get("usage")
+        return json.loads(text) if text else {}
+
     def details(self) -> dict[str, Any]:
         fields = self.result[0] if self.result else {}
         details = {name: read(fields[name]) for name, read in _DETAILS.items() if name in fields}

@@ -67,5 +67,6 @@ async def _serve(route: UploadRoute, upload: Upload, send: Send) -> None:
         await response(upload.scope, upload.receive, send)
     finally:
         upload.release()
-        if upload.on_end:
-            await upload.on_end()
+        on_end, upload.on_end = upload.on_end, None  # It would be in a cycle with the upload.
+        if on_end:
+            await on_end()

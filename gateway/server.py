@@ -1,6 +1,7 @@
 """The gateway from start to exit. With no key, it never listens beyond loopback."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -43,6 +44,8 @@ class _Server(uvicorn.Server):
 
 def run_gateway(settings: GatewaySettings, host: str, port: int) -> None:
     keep_freed_memory(2**20, 2**21)  # Left to itself, glibc keeps up to 64 MiB for each thread.
+    # Requests in flight hold thousands of objects, which would keep setting off collections.
+    gc.set_threshold(10_000, 2, 2)
     diagnosis.log.disabled = True  # Why a queue is slow is for its callers and `jitney status`.
     tracing = start_tracing("jitney-gateway")
     recorder = create_app(settings, tracing)

@@ -166,7 +166,7 @@ def _usage(tasks: Sequence[AsyncTask], n: int) -> Json:
 
 
 def usage_total(tasks: Sequence[AsyncTask], name: str) -> int:
-    return sum(task.details.get("usage", {}).get(name, 0) for task in tasks)
+    return sum(task.tracked.usage().get(name, 0) for task in tasks)
 
 
 def wrong_kind(model: str, wanted: str) -> ApiError:

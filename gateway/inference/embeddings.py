@@ -56,8 +56,8 @@ class EmbeddingRequest(Strict):
         return self
 
     def inputs(self) -> Sequence[object]:
-        fields = {"dimensions", "prompt", "prompt_name", "long_text"}
-        shared = self.model_dump(include=fields, exclude_none=True)
+        fields = "dimensions", "prompt", "prompt_name", "long_text"
+        shared = {name: value for name in fields if (value := getattr(self, name)) is not None}
         if not self._is_for_embed and (name := min(shared.keys() - {"dimensions"}, default="")):
             message = f"{name} needs a queue that the built-in embed serves; leave it out"
             raise ApiError(400, "unsupported_parameter", message, name)
