@@ -100,7 +100,7 @@ class Proxy(Remote, Metered):
                     yield 0, text
         self._canary.succeeded(request)
         self.usage = [answers.usage_of(answer) | ({SAMPLED: 1} if request.is_sampled else {})]
-        output = answer if request.is_whole else answers.as_generated(answer)
+        output: Any = answer if request.is_whole else answers.as_generated(answer)
         # This is no fault of the server's, and its tokens count, so it is not raised.
         failure = request.require_json and json_failure(output["text"], output["finish_reason"])
         yield [Failing(failure) if failure else output]
