@@ -123,6 +123,11 @@ CHAT = Route(
     lambda text: {"model": SHAPED, "messages": [{"role": "user", "content": text}]},
     lambda answer: answer["choices"][0]["message"]["content"],
 )
+RESPONSES = Route(
+    "/v1/responses",
+    lambda text: {"model": SHAPED, "input": text},
+    lambda answer: answer["output"][0]["content"][0]["text"],
+)
 RERANK = Route(
     "/v2/rerank",
     lambda text: {"model": SHAPED, "query": "which", "documents": [text]},
@@ -134,4 +139,4 @@ TRANSCRIPTIONS = Route(
     lambda answer: answer["text"],
     FORM,
 )
-INFERENCE = (EMBEDDINGS, COMPLETIONS, CHAT, RERANK, TRANSCRIPTIONS)
+INFERENCE = (EMBEDDINGS, COMPLETIONS, CHAT, RESPONSES, RERANK, TRANSCRIPTIONS)

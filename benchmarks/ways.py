@@ -29,7 +29,7 @@ from .peers.clients import AsyncClient, BlockingClient
 from .peers.figures import ratios, spread
 
 _CONNECTIONS, _A_REQUEST, _WINDOW = 64, 64, 1024
-_LARGE_BYTES, _LARGE_COUNT = 100_000, 512
+_LARGE_BYTES, _LARGE_COUNT = 100_000, 256
 _serial = itertools.count()
 
 
