@@ -10,10 +10,10 @@ from ..config import GatewaySettings
 from ..config.built_ins import HOW_TO_COMPRESS
 from . import limits
 from .access.record import current_request
-from .batches.form import file_too_large
 from .callers import Caller, current_caller
 from .connections import OVER_LIMIT
 from .errors import RETRY_LATER, ApiError, answer_error, shorten
+from .form import file_too_large
 from .headers import header
 from .keyring import Keyring
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from .errors import ApiError, answer_error
-from .uploads import RAW_TYPES, Upload
+from .uploads import FORM_TYPE, RAW_TYPES, Upload
 
 
 def takes(shape: type[BaseModel]) -> Sequence[Any]:
@@ -29,10 +29,12 @@ class UploadRoute(APIRoute):
     """If it is for POST, its function gets an Upload and nothing else, and returns a response."""
 
     def check_type(self, upload: Upload) -> None:
-        # A browser sends forms and plain text to any site without asking it first.
+        if upload.media_type == "application/json":
+            return
+        # A web page can post a form to any site without asking, but the guard refuses its origin.
         takes_files = self.name == "submit"
-        if not (upload.media_type == "application/json" or (takes_files and upload.is_raw)):
-            others = f", or a file as {', '.join(RAW_TYPES)}" if takes_files else ""
+        if not (takes_files and (upload.is_raw or upload.media_type == FORM_TYPE)):
+            others = f", or a file as {', '.join(RAW_TYPES)} or {FORM_TYPE}" if takes_files else ""
             message = f"send the body with Content-Type: application/json{others}"
             raise ApiError(415, "not_json", message)
 

@@ -36,7 +36,7 @@ from .responses import (
 )
 from .routing import UploadRoute, takes
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
-from .uploads import RAW_TYPES, Upload
+from .uploads import FORM_TYPE, RAW_TYPES, Upload
 
 router = APIRouter(prefix="/queues/{queue}", tags=["tasks"], route_class=UploadRoute)
 
@@ -52,7 +52,10 @@ _MANY: dict[int | str, dict[str, Any]] = {
     207: {"model": TaskStates, "description": "Some inputs were refused, and the others admitted."},
 }
 _FILE = {"schema": {"type": "string", "format": "binary"}}
-_RAW_BODIES = {"requestBody": {"content": dict.fromkeys(RAW_TYPES, _FILE)}}
+_FORM = {
+    "schema": {"type": "object", "properties": {"file": _FILE["schema"]}, "required": ["file"]}
+}
+_RAW_BODIES = {"requestBody": {"content": {**dict.fromkeys(RAW_TYPES, _FILE), FORM_TYPE: _FORM}}}
 _EVENTS: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}, "description": "Each event's data is JSON."},
     204: {"description": "The caller has had the last event."},
@@ -106,12 +109,18 @@ def _refuse_query(request: Request, *applied: str) -> None:
     "/tasks", responses=_ONE, openapi_extra=_RAW_BODIES, dependencies=[*takes(NewTask), _PARAMETERS]
 )
 async def submit(request: Upload) -> Response:
-    """Submit one task. A file may be the whole body, with the task's fields in the query."""
+    """Submit one task. A file may be the body or a form's, with the task's fields in the query."""
     (query, wait), caller = _read_query(request.scope["query_string"]), caller_of(request)
     client = await queues_of(request).get_for(caller, unquote(request.path_params["queue"]))
     if request.is_raw:
         body = NewTask.of_query(query)
         body.input = await request.raw()
+    elif request.media_type == FORM_TYPE:
+        file, fields = await request.form()
+        if "wait" in fields:
+            raise ApiError(400, "unsupported_parameter", "put wait in the query", "wait")
+        body = NewTask.of_query([*query, *fields.items()])
+        body.input = file
     else:
         body = NewTask.read(await request.fields("input"))
         _refuse_query(request, "wait")

@@ -13,6 +13,7 @@ from ..base.codec import MAX_DEPTH
 from . import limits
 from .connections import HAS_ARRIVED
 from .errors import RETRY_LATER, ApiError, shorten
+from .form import FileForm
 from .headers import header
 from .parsing import parse
 from .priority import tier_priority
@@ -20,6 +21,7 @@ from .responses import CutShort
 
 RAW_TYPES = ("application/octet-stream", "application/pdf", "image/*", "audio/*", "video/*")
 """A body of such a type is itself a task's input."""
+FORM_TYPE = "multipart/form-data"
 BULKY = (
     *("input", "inputs", "prompt", "messages"),
     *("stop", "cache_salt", "logit_bias", "regex", "response_format", "chat_template_kwargs"),
@@ -137,6 +139,16 @@ class Upload(Request):
             await self._take_turn()
         self._held.append(self._text.clear)
         return self._text
+
+    async def form(self) -> tuple[bytearray, dict[str, str]]:
+        """A form's file, which is emptied on release, and its other fields."""
+        form, body = FileForm(self.headers["content-type"]), await self.raw()
+        self._held.append(form.unsent.clear)
+        for start in range(0, len(body), limits.SMALL_BODY_BYTES):
+            form.write(bytes(body[start : start + limits.SMALL_BODY_BYTES]))
+            await asyncio.sleep(0)  # Other requests go on meanwhile.
+        body.clear()
+        return form.unsent, form.fields()
 
     async def _take_turn(self) -> None:
         await self._allowance.turns.acquire()

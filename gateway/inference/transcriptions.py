@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import zlib
 from collections.abc import AsyncGenerator
 from typing import Literal
 
@@ -77,7 +78,7 @@ _FORM = {"multipart/form-data": {"schema": TranscriptionRequest.model_json_schem
 async def transcriptions(request: Upload) -> Response:
     """Write down the speech in a sound file."""
     form = TranscriptionRequest.read(await _read_form(request), from_text=True)
-    body, kind = form.passed(), form.response_format
+    body, kind, temperature = form.passed(), form.response_format, form.temperature
     del form  # The file must not stay in memory while its task waits.
     submission = Submission(request)
     await submission.submit(body)
@@ -92,6 +93,7 @@ async def transcriptions(request: Upload) -> Response:
     answer: Json = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if kind == "verbose_json":
         language = next(filter(None, (chunk.language for chunk in chunks)), "")
+        segments = [one | _scores(one["text"], temperature) for one in segments]
         answer |= {"language": language, "duration": seconds, "segments": segments}
     return json_response(answer)
 
@@ -152,6 +154,16 @@ def _segment(number: int, chunk: _Chunk, seconds: float) -> Json:
     text = " ".join(chunk.text.split())  # An empty line would end a subtitle.
     end = seconds if end is None else end
     return {"id": number, "start": start or 0.0, "end": end, "text": text}
+
+
+def _scores(text: str, temperature: float) -> Json:
+    """The other fields that OpenAI's type requires of a segment.
+
+    A handler reports no tokens or probabilities, so those have values that no filter drops.
+    """
+    data = text.encode(errors="replace")
+    known = {"temperature": temperature, "compression_ratio": len(data) / len(zlib.compress(data))}
+    return known | {"seek": 0, "tokens": [], "avg_logprob": 0.0, "no_speech_prob": 0.0}
 
 
 def _subtitles(segments: list[Json], kind: str) -> str:

@@ -10,6 +10,24 @@ _REPEATED = ("id", "type", "role", "name", "finish_reason", "stop_reason")
 """Texts in a choice that an event gives whole. All others come piece by piece."""
 _BROKEN_OFF = ("error", "abort")
 """The finish reasons with which a server ends an answer that it could not complete."""
+_COUNTS = {
+    "prompt_tokens": ("prompt_tokens", "input_tokens"),
+    "cached_tokens": (
+        "prompt_tokens_details.cached_tokens",
+        "input_tokens_details.cached_tokens",
+        "cache_read_input_tokens",
+    ),
+    "output_tokens": ("completion_tokens", "output_tokens"),
+}
+"""Where a chat, the Responses API and Anthropic's have each count."""
+_APART = ("cache_read_input_tokens", "cache_creation_input_tokens")
+"""The tokens of a prompt that Anthropic leaves out of its `input_tokens`."""
+_STATUSES = {
+    **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded"), 400),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+    "overloaded_error": 529,
+}
+"""What the Responses API and Anthropic's mean by the type or the code of an error in a stream."""
 
 
 class Choices:
@@ -76,13 +94,15 @@ def text_of(part: object) -> str:
 
 def usage_of(answer: object) -> dict[str, int]:
     """The counts that the server has given, under the names that `generate` has for them."""
-    usage = _at(answer, "usage")
-    counts = {
-        "prompt_tokens": _at(usage, "prompt_tokens"),
-        "cached_tokens": _at(usage, "prompt_tokens_details", "cached_tokens"),
-        "output_tokens": _at(usage, "completion_tokens"),
-    }
-    return {name: n for name, n in counts.items() if type(n) is int and 0 <= n < 2**53}
+    usage, counts = _at(answer, "usage"), dict[str, int]()
+    for name, places in _COUNTS.items():
+        given = [_at(usage, *place.split(".")) for place in places]
+        if found := [n for n in given if type(n) is int and 0 <= n < 2**51]:
+            counts[name] = found[0]
+    for name in _APART if "prompt_tokens" in counts and _at(usage, "prompt_tokens") is None else ():
+        if type(n := _at(usage, name)) is int and 0 <= n < 2**51:
+            counts["prompt_tokens"] += n
+    return counts
 
 
 def as_generated(answer: object) -> dict[str, object]:
@@ -97,11 +117,15 @@ def as_generated(answer: object) -> dict[str, object]:
 
 def error_status(part: object, is_error: bool) -> int:
     """The status of the error that an answer or an event reports, or 0 if it reports none."""
-    error = _at(part, "error")
+    error = _at(part, "error") or _at(part, "response", "error")
+    is_error = is_error or _at(part, "type") in ("error", "response.failed")
     is_broken_off = any(choice.get("finish_reason") in _BROKEN_OFF for choice in _choices(part))
     if not (is_error or error or is_broken_off or _at(part, "object") == "error"):
         return 0
     code = _at(error or part, "code")
+    if _at(part, "type"):
+        names = (name for name in (code, _at(error, "type")) if isinstance(name, str))
+        code = next((_STATUSES[name] for name in names if name in _STATUSES), code)
     return code if type(code) is int and 400 <= code < 600 else 500
 
 

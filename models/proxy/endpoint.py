@@ -20,6 +20,9 @@ class Endpoint:
         option = "proxy's option api_key_env"
         self._key = key = "" if api_key_env is None else read_secret(api_key_env, option, "key")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.anthropic_headers = {"anthropic-version": "2023-06-01"} | (
+            {"x-api-key": key} if key else {}
+        )
         in_json = json.dumps(key)[1:-1]
         spellings = (in_json.replace("/", "\\/"), in_json, key) if key else ()
         self._spellings = [spelling.encode() for spelling in dict.fromkeys(spellings)]
@@ -40,6 +43,6 @@ def _read_url(text: object) -> URL:
     url = read_url(text, needed)
     if url.user or url.password:
         raise StartError("proxy's url may not hold a password; use the option api_key_env")
-    if url.path.rstrip("/").endswith(("/completions", "/embeddings")):
+    if url.path.rstrip("/").endswith(("/completions", "/embeddings", "/responses", "/messages")):
         raise StartError("proxy's url names one route; give the base URL, which often ends in /v1")
     return url

@@ -24,11 +24,14 @@ from ..remote.refusals import refused
 from . import answers, counting
 from .canary import Canary, names_salt
 from .endpoint import Endpoint
+from .llama_cpp import for_llama_cpp
 from .requests import Request, RequestReader
 from .server import Server
+from .typed_events import add_message_event, add_response_event
 
 log = structlog.get_logger()
 
+_JOINERS = {"/responses": add_response_event, "/messages": add_message_event}
 _CANARY_SHARE = 0.1
 """A canary may take this share of a request's time, so that both fit in batch_timeout_s."""
 
@@ -88,10 +91,11 @@ class Proxy(Remote, Metered):
     async def _steps(self, request: Request) -> AsyncGenerator[object]:
         """Each chunk with its index, and last the list with the one output."""
         answer: Any = {}
+        add_event = _JOINERS.get(request.path, answers.add_event)
         async with aclosing(self._post(request)) as parts:
             async for is_event, part in parts:
                 if is_event:
-                    answers.add_event(answer, part)
+                    add_event(answer, part)
                 else:
                     answer = part
                 if request.is_whole and is_event:
@@ -107,8 +111,10 @@ class Proxy(Remote, Metered):
 
     async def _post(self, request: Request) -> AsyncGenerator[tuple[bool, dict[str, Any]]]:
         """A tenant's request goes with its salt, unless the server refuses that field."""
+        if self._server.is_llama_cpp:
+            request = for_llama_cpp(request)
         if request.salt and request.path not in self._saltless_paths:
-            salted = request.salted(reuses_prompts=not self._server.ignores_salts)
+            salted = request.salted(reuses_prompts=not self._server.is_llama_cpp)
             try:
                 async with aclosing(self._server.post(salted)) as parts:
                     async for part in parts:

@@ -23,7 +23,7 @@ _STORED = re.compile(r"file_ids?|uuid")
 """These name what the server has stored or cached, which may be another caller's."""
 _NEVER_FETCHED = {
     *("tools", "functions", "tool_calls", "function_call", "annotations", "metadata"),
-    *("response_format", "json_schema", "guided_json", "structured_outputs"),
+    *("response_format", "json_schema", "guided_json", "structured_outputs", "schema"),
 }
 """A user's own names are found under these, such as a tool's parameter `url`."""
 
@@ -35,7 +35,8 @@ def refuse_media_urls(value: Any, field: str = "") -> None:
             name = str(key).casefold()
             if name in _INSIDE_MEDIA and _MEDIA.fullmatch(field):
                 name = field
-            if name not in _NEVER_FETCHED:
+            is_call = name == "input" and value.get("type") == "tool_use"  # Anthropic's arguments.
+            if name not in _NEVER_FETCHED and not is_call:
                 refuse_media_urls(inner, name)
     elif isinstance(value, list):
         for inner in value:

@@ -1,19 +1,22 @@
 """From a task's input to a request for the server. Anything else is a ValueError."""
 
 import hashlib
+import re
 from typing import Any, NamedTuple, Self
 
 from ...base import codec
 from ...config.built_ins import NO_TOKEN_LIMIT
 from .media import refuse_media_urls
+from .stored import refuse_stored_state
 
+_SAY_OK = [{"role": "user", "content": "Say OK."}]
 _CANARIES: dict[str, dict[str, object]] = {
-    "/chat/completions": {
-        "messages": [{"role": "user", "content": "Say OK."}],
-        "max_completion_tokens": 16,
-    },
+    "/chat/completions": {"messages": _SAY_OK, "max_completion_tokens": 16},
     "/completions": {"prompt": "OK", "max_tokens": 1},
     "/embeddings": {"input": "OK"},
+    "/responses": {"input": "Say OK.", "max_output_tokens": 16, "store": False},
+    "/messages": {"messages": _SAY_OK, "max_tokens": 16},
+    "/messages/count_tokens": {"messages": _SAY_OK},
 }
 """Each path that a task may ask for, with the least request that any working server takes there."""
 _DEFAULTS = {"max_tokens": 256, "temperature": 0}
@@ -29,6 +32,9 @@ _OPERATORS_FIELDS = (
     *("kv_transfer_params", "id_slot"),
 )
 """With these, some servers let a request choose another model or host, or another's cache."""
+_HEADERS = ("anthropic-version", "anthropic-beta")
+_HEADER_VALUE = re.compile(r"[ -~]{1,2048}")
+_NOT_SAMPLED = ("/embeddings", "/messages/count_tokens")
 
 
 class Request(NamedTuple):
@@ -46,6 +52,12 @@ class Request(NamedTuple):
     is_sampled: bool = False
     """Whether the server may draw its answer at random, with a seed of its own."""
     require_json: bool = False
+    headers: tuple[tuple[str, str], ...] = ()
+    """The task's own."""
+
+    @property
+    def is_anthropics(self) -> bool:
+        return self.path.startswith("/messages")
 
     def canary(self) -> "Request":
         """A trivial request for the same path and model, which holds nothing of the task's."""
@@ -75,6 +87,7 @@ class RequestReader(NamedTuple):
             )
         is_whole = "path" in fields or "body" in fields
         path, body = _whole(fields) if is_whole else _as_for_generate(fields, streams)
+        refuse_stored_state(path, body)
         if not self.allow_media_urls:
             refuse_media_urls(body)
         if self.model is not None:
@@ -87,7 +100,8 @@ class RequestReader(NamedTuple):
         encoded, model = codec.encode(body, "json"), body.get("model")
         streams = bool(body.get("stream"))
         is_sampled, require_json = _is_sampled(path, body), bool(fields.get("require_json"))
-        return Request(path, encoded, streams, is_whole, salt, model, is_sampled, require_json)
+        request = Request(path, encoded, streams, is_whole, salt, model, is_sampled, require_json)
+        return request._replace(headers=_headers(fields.get("headers")))
 
     def _refuse_operators_choices(self, body: dict[Any, Any]) -> None:
         for key, value in body.items():
@@ -104,7 +118,7 @@ class RequestReader(NamedTuple):
 def _is_sampled(path: str, body: dict[Any, Any]) -> bool:
     """Servers sample unless they are told not to, and some take a negative seed for none."""
     has_seed = type(seed := body.get("seed")) is int and seed >= 0
-    return not (path == "/embeddings" or body.get("temperature") == 0 or has_seed)
+    return not (path in _NOT_SAMPLED or body.get("temperature") == 0 or has_seed)
 
 
 def _without(body: dict[Any, Any], name: str) -> dict[Any, Any]:
@@ -118,8 +132,20 @@ def _whole(fields: dict[Any, Any]) -> tuple[str, dict[Any, Any]]:
         raise ValueError(f"path must be exactly one of {', '.join(_CANARIES)}")
     if not isinstance(body, dict):
         raise ValueError(f"body must be an object, not {type(body).__name__}")
-    _refuse_unknown_keys(fields, ("path", "body"))
+    headers = ("headers",) if path.startswith("/messages") else ()
+    _refuse_unknown_keys(fields, ("path", "body", *headers))
     return path, body
+
+
+def _headers(given: object) -> tuple[tuple[str, str], ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, dict) or not all(name in _HEADERS for name in given):
+        raise ValueError(f"headers must be an object with only {' and '.join(_HEADERS)}")
+    for name, value in given.items():
+        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value)):
+            raise ValueError(f"the header {name} must be 1 to 2048 printable ASCII characters")
+    return tuple(given.items())
 
 
 def _as_for_generate(fields: dict[Any, Any], streams: bool) -> tuple[str, dict[Any, Any]]:

@@ -25,6 +25,7 @@ from .answers import Choices, bad_answer, error_status
 from .endpoint import Endpoint
 from .events import EventReader
 from .requests import Request
+from .typed_events import LAST_TYPES, ResponsePlaces
 from .watch import ServerWatch
 
 _MAX_ERROR_BYTES = 2**16
@@ -42,7 +43,7 @@ class Server:
     def __init__(self, endpoint: Endpoint, max_bytes: int) -> None:
         self._endpoint = endpoint
         self._max_bytes = max_bytes
-        self.ignores_salts = False
+        self.is_llama_cpp = False
         """Whether it has said that it is llama.cpp. It is asked before it gets any task."""
 
     @asynccontextmanager
@@ -62,9 +63,12 @@ class Server:
         """Each event with True, or else the whole answer with False. It raises only Failing."""
         session = self._unpooled if request.streams else self._pooled
         url = self._endpoint.url(request.path)
+        headers = task_headers()
+        if request.is_anthropics:
+            headers |= self._endpoint.anthropic_headers | dict(request.headers)
         try:
             async with session.post(
-                url, data=request.body, headers=task_headers(), allow_redirects=False
+                url, data=request.body, headers=headers, allow_redirects=False
             ) as response:
                 self._watch.record("")
                 if not 200 <= response.status < 300:
@@ -98,15 +102,20 @@ class Server:
         return False
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any]]:
-        reader, size, choices = EventReader(), 0, Choices()
+        reader, size, choices, places = EventReader(), 0, Choices(), ResponsePlaces()
         while piece := await response.content.readany():
             self._check_size(size := size + len(piece))
             for data, is_error in reader.feed(piece):
                 if data == b"[DONE]":
                     return
                 event = self._parse(data, is_error)
+                if event.get("type") == "ping":  # Anthropic's keep-alive.
+                    continue
                 choices.follow(event)
+                places.complete(event)
                 yield event
+                if event.get("type") in LAST_TYPES:
+                    return
         if not choices.have_ended:
             raise aiohttp.ServerDisconnectedError
 
@@ -151,7 +160,7 @@ class Server:
         url, limit = self._endpoint.url("/models"), aiohttp.ClientTimeout(total=CONNECT_S)
         try:
             async with self._unpooled.get(url, allow_redirects=False, timeout=limit) as response:
-                self.ignores_salts |= response.headers.get("Server") == "llama.cpp"
+                self.is_llama_cpp |= response.headers.get("Server") == "llama.cpp"
                 return ""
         except Exception as error:  # Whatever it is, the watch must go on.
             return _why_down(error)

@@ -3,14 +3,20 @@
 import json
 import signal
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from typing import Literal
 
+import anthropic
+import openai
+import pydantic
 import pytest
 
 from support.programs import needs
 from support.rig import ROOT
 from support.servers import free_port
 from support.waiting import until
+
+from ..gateway.conftest import Gateway
 
 pytestmark = needs("llama-server")
 
@@ -83,3 +89,65 @@ def test_a_schema_gives_the_fields_of_a_whole_answer(rig, start_server, max_toke
     flags = "--template", "Happy? {review}", "--schema", "schema.json", "--max-tokens", max_tokens
     record = json.loads(rig.cli("map", "q", *flags, stdin="review\nQuick and cheap.").stdout)
     assert (record.get("code"), list(record.get("output", ()))) == (code, [] if code else ["happy"])
+
+
+HI = [{"role": "user", "content": "Say hello."}]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "limit"),
+    [("/responses", "input", "max_output_tokens"), ("/messages", "messages", "max_tokens")],
+)
+def test_nor_does_it_in_the_other_apis(rig, start_server, path, field, limit):
+    def cached_tokens_after(secret):
+        """What globex is told of a guess, once acme has sent its secret."""
+        for tenant, code in (("acme", secret), ("globex", "one two three")):
+            said = [{"role": "user", "content": f"The code is {code}"}]
+            task = rig.queue().submit(
+                {"path": path, "body": {field: said, limit: 1}}, tenant=tenant
+            )
+            task.result(200)
+        return task.details["usage"]["cached_tokens"]
+
+    server = start_server()
+    after_right_guess = cached_tokens_after("one two three")
+    server.kill()
+    server.wait()
+    start_server()
+    assert after_right_guess == cached_tokens_after("nine")
+
+
+@pytest.fixture
+def gateway_url(rig, start_server):
+    start_server()
+    rig.queue().submit({"prompt": "a", "max_tokens": 1}).result(200)
+    gateway = Gateway(rig, api_key="key-of-operator", tenant_keys="acme=key-of-acme")
+    with closing(gateway):
+        yield gateway.url
+
+
+class Colour(pydantic.BaseModel):
+    colour: Literal["red", "blue"]
+
+
+def test_openais_responses_work(gateway_url):
+    request = {"model": "q", "input": "Say OK.", "max_output_tokens": 16, "temperature": 0}
+    with openai.OpenAI(base_url=f"{gateway_url}/v1", api_key="key-of-acme") as client:
+        text = client.responses.create(**request).output_text
+        with client.responses.stream(**request) as stream:
+            deltas = [one.delta for one in stream if one.type == "response.output_text.delta"]
+            assert "".join(deltas) == stream.get_final_response().output_text == text != ""
+        assert isinstance(
+            client.responses.parse(**request, text_format=Colour).output_parsed, Colour
+        )
+
+
+def test_anthropics_client_works(gateway_url):
+    request = {"model": "q", "messages": HI}
+    greedy = {"max_tokens": 6, "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=gateway_url, api_key="key-of-acme") as client:
+        whole = client.messages.create(**request, **greedy)
+        with client.messages.stream(**request, **greedy) as stream:
+            assert "".join(stream.text_stream) == whole.content[0].text != ""
+        counted = client.messages.count_tokens(**request).input_tokens
+    assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens

@@ -102,8 +102,35 @@ def test_a_request_samples_with_the_checkpoints_settings(shared, stock, sent, me
     assert choice.text == shared.queue("thinker").submit(request | meant).result(60)["text"]
 
 
+def test_each_of_n_choices_is_what_its_own_seed_gives(ask):
+    fields = {"max_tokens": 8, "reasoning_effort": "none", "extra_body": {"top_k": 0}}
+    both, alone = ask(n=2, seed=1, **fields), [ask(seed=seed, **fields) for seed in (1, 2)]
+    said = [(one.index, one.message.role, one.message.content) for one in both.choices]
+    assert said == [(n, "assistant", one.choices[0].message.content) for n, one in enumerate(alone)]
+    assert both.usage.prompt_tokens == alone[0].usage.prompt_tokens
+    assert both.usage.completion_tokens == sum(one.usage.completion_tokens for one in alone)
+
+
+def test_n_choices_without_a_seed_differ_and_follow_their_prompts(stock):
+    request = {"model": "thinker", "prompt": ["a@", "b@"], "extra_body": {"top_k": 0}}
+    choices = stock.completions.create(**request, n=3).choices
+    assert [one.index for one in choices] == list(range(6))
+    assert len({one.text for one in choices}) > 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "n"),
+    [(["a"] * 17, 128), ("a" * 50_000, 128), ("a", 129)],
+    ids=["tasks", "bytes", "n"],
+)
+def test_too_many_choices_are_refused(stock, prompt, n):
+    with pytest.raises(openai.BadRequestError) as refused:
+        stock.completions.create(model="thinker", prompt=prompt, n=n)
+    assert refused.value.param == "n"
+
+
 def test_a_batch_samples_with_the_checkpoints_settings_too(stock):
-    url, body = "/v1/chat/completions", CHAT | {"seed": 1, "max_tokens": 8, "top_k": 0}
+    url, body = "/v1/chat/completions", CHAT | {"seed": 1, "max_tokens": 8, "top_k": 0, "n": 2}
     line = json.dumps({"custom_id": "a", "method": "POST", "url": url, "body": body})
     file = stock.files.create(file=line.encode(), purpose="batch")
     made = stock.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from openai.types.audio import TranscriptionVerbose
 
 from jitney.gateway.inference.shapes import ChatRequest
 from support.waiting import until
@@ -209,3 +210,10 @@ def test_a_bad_form_or_a_queue_of_another_kind_is_refused(web):
     assert refusal(data={"model": "ears"}, files={"file": b"odd"}) == (400, "wrong_model")
     ranking = {"model": "a/b", "query": "x", "documents": ["y"]}
     assert refusal("/v2/rerank", json=ranking) == (400, "wrong_model")
+
+
+def test_verbose_json_validates_as_the_stock_type(stock):
+    request = {"model": "ears", "file": b"x", "response_format": "verbose_json", "temperature": 0.5}
+    answer = stock.audio.transcriptions.create(**request).to_dict()
+    [segment] = TranscriptionVerbose.model_validate(answer).segments
+    assert (segment.temperature, segment.compression_ratio) == (0.5, 7 / 15)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -47,6 +48,28 @@ def test_a_file_as_the_body_is_the_input(web, kind):
     assert answer.json()["output"] == DIGEST
 
 
+def test_the_file_of_a_form_is_the_input(web, tmp_path):
+    (tmp_path / "cat.jpg").write_bytes(FILE)
+    url = str(web.base_url.join(f"{TASKS}?wait=60"))
+    command = ["curl", "-sS", "--noproxy", "*", "-F", "file=@cat.jpg", "-F", "id=cat", url]
+    answer = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert (answer["id"], answer["output"]) == ("cat", DIGEST)
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"files": {"image": b"x"}}, "`file` is missing"),
+        ({"files": [("file", b"x"), ("file", b"y")]}, "two files"),
+        ({"files": {"file": b"x"}, "data": {"colour": "red"}}, "colour is not supported"),
+        ({"files": {"file": b"x"}, "data": {"wait": "1"}}, "wait in the query"),
+        ({"files": {"file": b"x"}, "headers": {"Origin": "http://other.test"}}, "web pages"),
+    ],
+)
+def test_a_form_that_cannot_be_used_is_refused(web, parts, cause):
+    assert cause in web.post(TASKS, **parts).json()["error"]["message"]
+
+
 def test_a_files_options_are_in_the_query(web):
     query = {"id": "a/b c", "delay": "600.5", "size": "2", "stream": "true", "priority": "low"}
     answer = web.post(TASKS, params=query, content=iter([b"{", b"}"]), headers=PNG)
@@ -79,7 +102,7 @@ def test_a_file_that_is_too_large_packed_or_on_another_route_is_refused(web):
     assert fault(packed) == (415, "unsupported_encoding")
     for path in ("/queues/files/batches", "/v1/embeddings"):
         assert fault(web.post(path, content=b"x", headers=PNG)) == (415, "not_json")
-    assert "image/*" in web.post(TASKS, files={"file": b"x"}).json()["error"]["message"]
+    assert "image/*" in web.post(TASKS, data={"file": "x"}).json()["error"]["message"]
 
 
 def test_base64_in_json_reaches_the_handler_as_bytes_over_http_and_on_the_wire(shared, web):

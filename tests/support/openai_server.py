@@ -1,7 +1,8 @@
 """A small OpenAI-compatible server, in a process of its own. A request's `prompt` is its script.
 
-Each request is noted in the file `NAME` as it arrives, and one that is closed early in
-`NAME-closed`. The file `NAME-state` tells how the whole server behaves.
+Or its `answer` and `status`, or its `events`, are what it gets. Each request is noted in the file
+`NAME` as it arrives, and one that is closed early in `NAME-closed`. The file `NAME-state` tells
+how the whole server behaves.
 """
 
 import asyncio
@@ -111,10 +112,19 @@ async def _answer(request):
     _note("", noted | dict(request.headers))
     _seen[prompt := str(body.get("prompt"))] += 1
     try:
+        if "events" in body:
+            return _typed_stream(body["events"])
+        if "answer" in body:
+            return web.json_response(body["answer"], status=body.get("status", 200))
         return await _act(request, body, refusal or prompt.split(), _seen[prompt] == 1)
     except asyncio.CancelledError:
         _note("-closed", prompt)
         raise
+
+
+def _typed_stream(events):
+    text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    return web.Response(text=text, content_type="text/event-stream")
 
 
 async def _list_models(request):

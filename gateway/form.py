@@ -7,8 +7,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from .. import limits
-from ..errors import ApiError, shorten
+from . import limits
+from .errors import ApiError, shorten
 
 _MAX_FILENAME_CHARACTERS = 512
 
@@ -19,7 +19,7 @@ class FileForm:
     def __init__(self, content_type: str) -> None:
         kind, options = parse_options_header(content_type)
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
-            message = "send the file as multipart/form-data, with the fields file and purpose"
+            message = "send the file as multipart/form-data, in the part `file`"
             raise ApiError(415, "not_a_form", message)
         self.unsent = bytearray()
         self.filename: str | None = None

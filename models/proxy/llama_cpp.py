@@ -1,0 +1,37 @@
+"""What llama.cpp's server needs in a request, where it ignores a field without saying so."""
+
+from typing import Any
+
+from ...base import codec
+from .requests import Request
+
+_SALT_DIGITS = 16
+
+
+def for_llama_cpp(request: Request) -> Request:
+    if request.path == "/responses":
+        change = _with_chats_format
+    elif request.is_anthropics and request.salt:
+        change = _with_salted_prompt
+    else:
+        return request
+    body = codec.decode(request.body, "json")
+    return request._replace(body=codec.encode(body | change(body, request.salt), "json"))
+
+
+def _with_chats_format(body: dict[str, Any], salt: str) -> dict[str, Any]:
+    """It takes no notice of `text.format`, but enforces a chat's `response_format`."""
+    match body.get("text"):
+        case {"format": {"type": "json_schema", **described}}:
+            return {"response_format": {"type": "json_schema", "json_schema": described}}
+        case {"format": {"type": "json_object"} as plain}:
+            return {"response_format": plain}
+    return {}
+
+
+def _with_salted_prompt(body: dict[str, Any], salt: str) -> dict[str, Any]:
+    """On Anthropic's routes nothing turns its cache off, so tenants' prompts must begin apart."""
+    line, system = f"[{salt[:_SALT_DIGITS]}]\n", body.get("system")
+    if isinstance(system, list):
+        return {"system": [{"type": "text", "text": line}, *system]}
+    return {"system": line + (system if isinstance(system, str) else "")}
