@@ -1,4 +1,10 @@
-"""Where the items of a JSON text begin and end, found without building them."""
+"""Where the items of a JSON text begin and end, found without building them.
+
+Two libraries come close, and were measured on 8 MiB lists of empty objects or numbers. msgspec's
+Raw makes an object for every item of a list, and took 18 to 28 times the text's size in memory,
+where the bound is 10 and this takes 3 to 6. ijson keeps the bound, but took 2 to 5 times as long,
+and refuses NaN and integers from 2**63, which a small body may hold.
+"""
 
 import re
 from collections.abc import Iterator

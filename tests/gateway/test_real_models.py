@@ -247,11 +247,11 @@ def test_the_page_on_the_gateway(shared, gateway):
         printed = page.run("node --input-type=module", stdin=page.text("await fetch"))
         assert printed == generate(shared, prompt="Once upon a time", max_tokens=8)["text"]
 
-        phrases = "stream=True", "X-Jitney-Priority", "client.batches", "cohere"
+        phrases = "stream=True", "client.responses", "X-Jitney-Priority", "client.batches", "cohere"
         then = "bulk.embeddings.create(model='embed', input='late')"
         printed = page.python(*phrases, given="texts = ['At noon.']", then=then)
         reply = generate(shared, messages=CHAT, max_tokens=8)["text"]
-        assert printed == f"384\n{reply}bus\ntram\n"
+        assert printed == f"384\n{reply}{reply}\nbus\ntram\n"
 
         lines = map(json.loads, page.logs[0].read_text().split("\n")[:-1])
         logged = next(line for line in lines if line["event"] == "request")
