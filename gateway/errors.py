@@ -98,7 +98,7 @@ class ServerRefusal(ApiError):
         """What the server has said of the error, as far as it has the usual shape."""
         match json.loads(self._line):
             case {"error": {"message": str()} as said} | ({"message": str()} as said):
-                return super().fault() | said
+                return {**super().fault(), **said}
         return super().fault() | {"message": self._said}
 
     def body(self) -> bytes:

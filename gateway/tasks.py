@@ -116,7 +116,7 @@ async def submit(request: Upload) -> Response:
         body = NewTask.of_query(query)
         body.input = await request.raw()
     elif request.media_type == FORM_TYPE:
-        file, fields = await request.form()
+        file, fields = await request.file_and_fields()
         if "wait" in fields:
             raise ApiError(400, "unsupported_parameter", "put wait in the query", "wait")
         body = NewTask.of_query([*query, *fields.items()])

@@ -140,7 +140,7 @@ class Upload(Request):
         self._held.append(self._text.clear)
         return self._text
 
-    async def form(self) -> tuple[bytearray, dict[str, str]]:
+    async def file_and_fields(self) -> tuple[bytearray, dict[str, str]]:
         """A form's file, which is emptied on release, and its other fields."""
         form, body = FileForm(self.headers["content-type"]), await self.raw()
         self._held.append(form.unsent.clear)

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 from ...base.errors import ModelVersionChanged
 from ...base.versions import OneVersion
 from ...client.streaming import START
+from ..errors import ApiError
 from ..outputs import chunks_of, drop_output, result_fields
 from ..queues import Known
 from ..responses import json_response
@@ -90,6 +91,14 @@ async def responses(request: Upload) -> Response:
         if stream := await submission.stream(events, ResponseEvents()):
             return stream
     return await submission.answer(lambda *results: answer.whole(completion.whole(*results)))
+
+
+@router.api_route(
+    "/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
+)
+async def stored_response() -> Response:
+    message = "no response is stored, so the only route under /v1/responses is POST /v1/responses"
+    raise ApiError(404, "not_found", message)
 
 
 def _model(name: str) -> Json:

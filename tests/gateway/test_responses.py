@@ -198,6 +198,12 @@ def test_what_cannot_be_done_is_refused_by_name(ask, fields, cause):
         ask(**fields)
 
 
+def test_an_answer_cannot_be_fetched_again(stock):
+    answer = stock.responses.create(model="agent", input="Hi", store=True)
+    with pytest.raises(openai.NotFoundError, match="no response is stored"):
+        stock.responses.retrieve(answer.id)
+
+
 def test_a_failure_in_a_stream_is_raised(stock):
     with pytest.raises(openai.APIError, match="broken"):
         list(stock.responses.create(model="agent", input="break", stream=True))
