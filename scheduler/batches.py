@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
 from operator import attrgetter
 
 from ..base.records import Demand, HeldTask, LatencyReport
@@ -87,13 +86,15 @@ class BatchScheduler(Scheduler):
         return self._instances[instance].batches.get(step)
 
     def record_run(self, batch: Batch, seconds: float, now: float) -> None:
-        staged = (one.staged for one in self._instances.values() if one.staged)
-        firsts = [
-            *self._waiting.firsts(),
-            *(task for one in staged for task in islice(one.tasks.values(), 1)),
-        ]
-        size = self._policy.usual_size
-        waiting = {one.priority: max(size, one.size) * one.standing.cost_s for one in firsts}
+        passed = self._waiting.below(batch.priority)
+        for instance in self._instances.values():
+            if instance.staged and instance.staged.priority > batch.priority:
+                passed += instance.staged.tasks.values()
+        # The most that a batch of each priority can take, since its savings must reach that.
+        size, waiting = self._policy.usual_size, dict[int, float]()
+        for task in passed:
+            batch_s = max(size, task.size) * task.standing.cost_s
+            waiting[task.priority] = max(batch_s, waiting.get(task.priority, 0))
         self._chooser.record(batch, seconds, now, waiting)
 
     def note_left(self, priority: int | None) -> None:
@@ -117,10 +118,12 @@ class BatchScheduler(Scheduler):
             known.released -= 1
         return tasks
 
-    def release(self, instance: str, number: int, now: float) -> None:
+    def release(self, instance: str, number: int, now: float, paused: bool = False) -> None:
         known = self._instances[instance]
-        batch = known.batches.get(number)
-        if batch is None or batch.released:
+        if (batch := known.batches.get(number)) is None:
+            return
+        batch.paused = paused
+        if batch.released:
             return
         assert batch.started_at is not None
         batch.released = True
@@ -129,6 +132,9 @@ class BatchScheduler(Scheduler):
         self._pull_ahead.record_batch(known.last_run_s)
         if known.staged:
             self._start(known, known.staged, now)
+
+    def paused(self, instance: str) -> list[int]:
+        return [one.number for one in self._instances[instance].batches.values() if one.paused]
 
     def withdraw(self, unwanted: Callable[[HeldTask], bool], now: float) -> list[HeldTask]:
         for instance in self._newest_staged_first():
@@ -213,9 +219,12 @@ class BatchScheduler(Scheduler):
 
         # Instances with tasks of their own choose last, so that they stay free for those.
         free = self._free()
-        free.sort(key=lambda one: (self._waiting.total(one.id) > 0, -one.consumers))
+        free.sort(key=lambda one: (self._waiting.total(one.id) > 0, -one.consumers, one.released))
         while free:
             free = [one for one in free if self._serve(one, plan, now) and one.consumers > 0]
+        for instance in self._open():
+            if instance.only_above is not None:
+                self._serve(instance, plan, now)
         if self._waiting and not self._acquire:
             running = [instance for instance in self._open() if instance.can_stage]
             for instance in sorted(running, key=lambda busy: busy.began_at + busy.last_run_s):
@@ -228,12 +237,14 @@ class BatchScheduler(Scheduler):
     def _serve(self, instance: InstanceBatches, plan: BatchPlan, now: float) -> bool:
         """Give a free slot the first batch that is due. Returns whether there was one."""
         # Staged tasks are older than those in the local queue, so they go first.
-        for other in reversed(self._newest_staged_first()):
+        for other in reversed(self._newest_staged_first()) if instance.consumers > 0 else ():
             if self._has_shared(other.staged) and self._unstage(other, now):
                 break
         instance.blocked = False
         pending = []
         usable = self._waiting.usable_by(SHARED, instance.id)
+        if (level := instance.only_above) is not None:
+            usable = [task for task in usable if task.priority < level]
         for candidate in self._chooser.candidates(usable, now):
             if candidate.due:
                 break

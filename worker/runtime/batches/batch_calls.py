@@ -130,12 +130,19 @@ class BatchCalls:
             usage = dict(zip(part.keys, call.usage, strict=True)) if call.usage else {}
             if stages.postprocessor:
                 self._returned = Returned.of(part, call, self._dropped, usage)
+                report.usage = {key: usage.pop(key) for key in usage.keys() & self._dropped}
             else:
                 report.usage = usage
                 stages.outputs.encode_all(part, call.outputs, self._dropped, report)
         report.batch_size, report.run_s = part.size, call.run_s
         report.failures |= self._dropped
         self._running, self._dropped, self._chunk_limit = _NONE, {}, None
+
+    def _run_apart(self, groups: list[list[EngineTask]]) -> None:
+        """Replace the call that was about to begin with one for each group, in this order."""
+        for tasks in reversed(groups):
+            self._run_next(tasks)
+        self._running = _NONE
 
     def _survivors(self) -> list[EngineTask]:
         return [task for task in self._running.tasks if task.key not in self._dropped]
