@@ -112,6 +112,9 @@ def as_generated(answer: object) -> dict[str, object]:
     message = choice.get("message")
     if reasoning := _at(message, "reasoning") or _at(message, "reasoning_content"):
         ending["reasoning"] = reasoning
+    if isinstance(calls := _at(message, "tool_calls"), list) and calls:
+        keys = "id", "type", "function"
+        ending["tool_calls"] = [{key: _at(call, key) for key in keys} for call in calls]
     return ending | {"prompt_tokens": 0, "cached_tokens": 0, "output_tokens": 0} | usage_of(answer)
 
 

@@ -25,6 +25,7 @@ _GENERATE_KEYS = (
     *("prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("json_schema", "require_json", "cache_salt", "chat_template_kwargs", "reasoning_effort"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
 )
 _NO_COMMON_SHAPE = ("regex", "logprobs")
 _OPERATORS_FIELDS = (
@@ -173,9 +174,26 @@ def _as_for_generate(fields: dict[Any, Any], streams: bool) -> tuple[str, dict[A
     if "json_schema" in body:
         described = {"name": "output", "schema": body.pop("json_schema")}
         body["response_format"] = {"type": "json_schema", "json_schema": described}
+    if isinstance(body.get("tool_choice"), dict):
+        body |= _only_the_named_tool(body.get("tools"), body["tool_choice"])
     if streams:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return "/completions" if "prompt" in body else "/chat/completions", body
+
+
+def _only_the_named_tool(tools: object, choice: object) -> dict[str, object]:
+    """llama.cpp takes a choice that names a tool for "auto", but it enforces "required"."""
+
+    def name_of(tool: object) -> object:
+        match tool:
+            case {"function": {"name": name}}:
+                return name
+        return None
+
+    listed = tools if isinstance(tools, list) else []
+    if not (named := [tool for tool in listed if name_of(tool) == name_of(choice)]):
+        raise ValueError("tool_choice names no function that is among the tools")
+    return {"tools": named, "tool_choice": "required", "parallel_tool_calls": False}
 
 
 def _refuse_unknown_keys(fields: dict[Any, Any], known: tuple[str, ...]) -> None:

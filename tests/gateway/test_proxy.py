@@ -166,7 +166,9 @@ def test_it_takes_and_returns_what_generate_does(server, queue):
     chat = {"messages": HELLO, "max_tokens": 2**31, "seed": None, "json_schema": {"type": "null"}}
     task = queue.submit(chat, stream=True)
     assert list(task.stream()) == ["é\u2028", "b"]
-    assert task.result() == {"text": "é\u2028b", "finish_reason": "tool_calls", **usage}
+    call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
+    ending = {"tool_calls": [call], "finish_reason": "tool_calls"}
+    assert task.result() == {"text": "é\u2028b", **ending, **usage}
     sent = server.requests()[-1]
     assert sent["path"].startswith("/v1/chat/completions")
     assert sent["Connection"] == "close"

@@ -225,7 +225,9 @@ def test_the_page_on_embeddings(shared, gateway):
 def test_the_page_on_generation(shared, gateway):
     with follow("generation.md", shared) as page:
         printed = page.python("capital of France", "json_schema")
+        call, answer = page.python("tool_choice").split("\n", 1)
     assert "Paris" in printed
+    assert (call, "21" in answer) == ("get_weather {'city': 'Paris'}", True)
     assert ast.literal_eval(printed.splitlines()[-1]).keys() == {"city", "is_capital"}
 
 

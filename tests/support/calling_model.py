@@ -94,6 +94,8 @@ def _write_script(model, token):
     for word, following in _FIRST_CHOICES:
         embeddings[token(word)] = torch.eye(_HIDDEN)[places[word]]
         head[token(following), places[word]] = 50
+    # Under tool_choice "required", llama.cpp allows a text before the call, but no end.
+    head[token("<tool_call>"), places[" warm."]] = 30
     slowest = _HEAD // 2 - 1  # Positions hardly turn this dimension of a head.
     for word, following in _SECOND_CHOICES:
         head[token(following), [places[word], _KNOWS]] = torch.tensor([40.0, 20.0])

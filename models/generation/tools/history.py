@@ -48,11 +48,7 @@ def _call(call: object, index: int) -> Message:
         case dict(), {"name": str(name), **rest} if isinstance(call.get("id", ""), str):
             arguments = rest.get("arguments") or {}
             if isinstance(arguments, str):
-                # A call that was cut short stays as it was written.
-                with suppress(ValueError, RecursionError):
-                    arguments = (
-                        read if isinstance(read := json.loads(arguments), dict) else arguments
-                    )
+                arguments = _object_in(arguments)
             if isinstance(arguments, dict | str):
                 known = {"id": call["id"]} if "id" in call else {}
                 function = {"name": name, "arguments": arguments}
@@ -61,6 +57,14 @@ def _call(call: object, index: int) -> Message:
         f"each of the tool_calls of message {index} must be "
         '{"id", "type": "function", "function": {"name", "arguments"}}'
     )
+
+
+def _object_in(text: str) -> Message | str:
+    """Arguments that are no JSON object, as those of a call that was cut short, stay as text."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text), dict) and as_json(arguments):
+            return arguments
+    return text
 
 
 def with_json_arguments(message: Message) -> Message:

@@ -94,7 +94,7 @@ def _with_any_arguments(function: Function) -> Function:
 
 def _arguments_schema(function: Function) -> dict[str, Any]:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
-    schema = {"type": "object"} | function.described()["parameters"]
+    schema: dict[str, Any] = {"type": "object"} | function.described()["parameters"]
     listed, required = schema.get("properties"), schema.get("required", [])
     is_whole = isinstance(listed, dict) and isinstance(required, list)
     if is_whole and schema.keys().isdisjoint(_OPENS_UP) and set(map(str, required)) <= set(listed):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 from transformers.utils.chat_parsing import ResponseParser
 
 from ..text import TextDecoder
@@ -167,8 +167,7 @@ class ParsedCalls(CallReader):
                 arguments = json.loads(given) if isinstance(given, str) else given
                 is_offered = any(one.name == name for one in self._offer.functions)
                 if is_offered and isinstance(arguments, dict):
-                    # Half a surrogate pair, which JSON can spell, could not be stored.
-                    return Call(name, as_json(arguments).encode().decode())
+                    return Call(name, as_json(arguments))
         raise ValueError("not a call of an offered function")
 
 

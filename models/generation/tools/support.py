@@ -80,7 +80,7 @@ class ToolSupport:
             return word in self._render([_ASKED, *turns], tools)
 
         as_text = history.with_json_arguments(_CALLED)
-        if shows(_ARGUMENTS["place"], _CALLED):
+        if shows(_ARGUMENTS["place"], _CALLED) and not shows(repr(_ARGUMENTS), _CALLED):
             return _Places("object", shows(_RESULT["content"], _CALLED, _RESULT))
         if shows(_ARGUMENTS["place"], as_text):
             return _Places("text", shows(_RESULT["content"], as_text, _RESULT))

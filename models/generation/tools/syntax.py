@@ -33,7 +33,11 @@ class Syntax(NamedTuple):
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    """Half a surrogate pair is refused too, since it could be neither tokenised nor stored."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"a tool or the arguments of a call are not JSON: {error}") from None
 
 
 def _calls(function: object, **field: object) -> Fields:

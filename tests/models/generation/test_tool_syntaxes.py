@@ -6,10 +6,12 @@ The templates here are short ones that write calls as those of the named models 
 import json
 
 import pytest
+from llguidance.hf import from_tokenizer
 from tokenizers import AddedToken
 
 from jitney.models.generation.chat.template import ChatTemplate
 from jitney.models.generation.structured.grammars import regex_rule
+from jitney.models.generation.structured.trial import build_matcher
 from jitney.models.generation.tools.offer import read_offer
 from jitney.models.generation.tools.planning import Planner
 from jitney.models.generation.tools.reading import ParsedCalls
@@ -111,6 +113,21 @@ def test_the_calls_that_a_template_writes_are_read_back(family, step):
 
 
 @pytest.mark.parametrize("family", CALLS)
+def test_a_required_call_opens_as_the_models_own_and_is_read_back(family):
+    model = Model(template_with(CALLS[family]))
+    token_bytes, syntax = from_tokenizer(model.tokenizer), model.template.tools.syntax
+    offer = read_offer({"tools": TOOLS, "tool_choice": "required"})
+    grammar, new_reader = Planner(model.tokenizer, token_bytes, syntax).plan(offer, None)
+    call = f'{syntax.frame.before}g{syntax.frame.between}{{"times":2}}'
+    matcher, reader = build_matcher(token_bytes, grammar), new_reader(())
+    assert matcher.consume_tokens(model.tokenizer.encode(call)), matcher.get_error()
+    for end in range(len(call)):
+        reader.read(call[: end + 1])
+    assert (matcher.is_stopped(), reader.calls) == (True, [("g", '{"times":2}')])
+    assert call[:10] == model.writing("g")[:10]
+
+
+@pytest.mark.parametrize("family", CALLS)
 @pytest.mark.parametrize("reply", ["1 <tool 2 [T\n", '{"name": "Ann", "age": 3}'])
 def test_a_reply_without_a_call_is_text(family, reply):
     assert Model(template_with(CALLS[family])).read(reply) == (reply, [])
@@ -173,8 +190,9 @@ def test_results_are_shown_in_the_order_of_their_calls(hermes):
     assert prompt.endswith("tool: F<end>tool: G<end>assistant: ")
 
 
-def test_a_template_that_takes_arguments_as_text_gets_them_so():
-    model = Model(template_with("{{ f.name + ' ' + f.arguments }}"))
+@pytest.mark.parametrize("joined", ["+", "~"])
+def test_a_template_that_takes_arguments_as_text_gets_them_so(joined):
+    model = Model(template_with("{{ f.name + ' ' " + joined + " f.arguments }}"))
     assert 'f {"times": 2}' in model.prompt([USER, asking("f", arguments={"times": 2})], None)
 
 

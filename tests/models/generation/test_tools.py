@@ -144,6 +144,19 @@ def test_a_model_reasons_before_a_required_call(tmp_path, serve):
     assert (output["reasoning"], calls(output)) == ("hm.", [("t", {})])
 
 
+def test_reasoning_stays_apart_in_a_chat_with_tools(tmp_path, serve):
+    [output] = serve(save_reasoning_model(tmp_path, NAMES + "<tool_call>" + SWITCHED)).run([CHAT])
+    assert (output["reasoning"], output["text"], calls(output)) == ("hm.", "OK!", [])
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Par', '{"city": "\\ud800"}', "[" * 1500])
+def test_an_earlier_call_with_broken_arguments_does_not_fail_the_chat(served, arguments):
+    broken = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Try again."}
+    messages = [USER, {"role": "assistant", "tool_calls": [broken]}, result]
+    assert calls(*served().run([CHAT | {"messages": messages}])) == [PARIS]
+
+
 def test_only_auto_refuses_a_model_whose_template_has_no_tools(served):
     required = {"tools": [tool(city={"const": "Paris"})], "tool_choice": "required"}
     refused, output = served(TURNS).run([CHAT, CHAT | required])
