@@ -34,5 +34,7 @@ def json_value(text: str, finish_reason: object) -> object:
 
 def json_failure(text: str, finish_reason: object) -> Failure | None:
     """How a task with `require_json` fails on this answer, if it does."""
+    if finish_reason == "tool_calls":  # The answer comes once the calls have their results.
+        return None
     value = json_value(text, finish_reason)
     return Failure("error", value.code, str(value)) if isinstance(value, BadAnswer) else None

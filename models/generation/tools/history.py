@@ -1,6 +1,7 @@
 """Earlier calls and their results in a chat. Anything wrong with them is a ValueError."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
@@ -89,22 +90,39 @@ def with_calls_as_text(message: Message, frame: Frame) -> Message:
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def with_results_as_text(messages: list[Message]) -> list[Message]:
-    """For a template that has no place for results. They share one turn with the user's words."""
+def with_exchanges_as_text(messages: list[Message]) -> list[Message]:
+    """For a template that has no place for results. Calls and results join the user's turn.
+
+    Its model knows no tools, and would repeat a call that stood in a turn of its own.
+    """
     turns = []
-    for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
+    for _, group in groupby(_told(messages), lambda message: message["role"] in ("tool", "user")):
         run = list(group)
         if any(message["role"] == "tool" for message in run):
-            run = [{"role": "user", "content": "\n\n".join(map(_spoken, run))}]
+            texts = (": ".join(filter(None, [one.get("name"), one["content"]])) for one in run)
+            run = [{"role": "user", "content": "\n\n".join(texts)}]
         turns += run
     return turns
 
 
-def _spoken(message: Message) -> str:
-    name, content = message.get("name"), str(message["content"])
-    if message["role"] == "tool":
-        return f"{name or 'The function'} returned: {content}"
-    return f"{name}: {content}" if name else content
+def _told(messages: list[Message]) -> Iterator[Message]:
+    """The messages, with each call and its result in one sentence that has the role tool."""
+    answered = {message.get("tool_call_id") for message in messages} - {None}
+    written: dict[str | None, str] = {}
+    for message in messages:
+        rest = dict(message)
+        calls = rest.pop("tool_calls", ())
+        if message["role"] == "tool":
+            call = written.get(message.get("tool_call_id")) or message.get("name") or "The function"
+            yield {"role": "tool", "content": f"{call} returned: {message['content']}"}
+        elif message["content"] or not calls:
+            yield rest
+        for call in calls:
+            text = Frame("", "(", ")").around(**call["function"])
+            if call.get("id") in answered:
+                written[call["id"]] = text
+            else:
+                yield {"role": "tool", "content": f"{text} was called."}
 
 
 def with_tools_as_text(messages: list[Message], offer: Offer, frame: Frame) -> list[Message]:

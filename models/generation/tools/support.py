@@ -53,12 +53,12 @@ class ToolSupport:
             self._check_choosing()
         is_offered = offer is not None and self._offers
         places, messages = self._places[is_offered], history.checked_history(messages)
-        if places.arguments == "text":
+        if not places.results:
+            messages = history.with_exchanges_as_text(messages)
+        elif places.arguments == "text":
             messages = [*map(history.with_json_arguments, messages)]
         elif places.arguments is None:
             messages = [history.with_calls_as_text(one, self.syntax.frame) for one in messages]
-        if not places.results:
-            messages = history.with_results_as_text(messages)
         if offer and not is_offered:
             messages = history.with_tools_as_text(messages, offer, self.syntax.frame)
         return messages, {"tools": offer.tools()} if offer and is_offered else {}

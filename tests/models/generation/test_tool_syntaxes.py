@@ -197,7 +197,9 @@ def test_a_template_that_takes_arguments_as_text_gets_them_so(joined):
 
 
 def test_a_template_that_only_describes_calls_gets_earlier_ones_as_it_describes_them():
-    model = Model("{{ tools | tojson }} Use <tool_call> tags. " + TURNS)
+    model = Model(
+        "{{ tools | tojson }} Use <tool_call> tags. " + TURNS.replace("'user'", "'user', 'tool'")
+    )
     written = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
     assert f"assistant: {written};" in model.prompt([USER, asking("f", arguments={})])
     assert model.read(written) == ("", [("f", {})])
@@ -205,10 +207,10 @@ def test_a_template_that_only_describes_calls_gets_earlier_ones_as_it_describes_
 
 def test_a_template_without_tools_is_told_of_tools_calls_and_results_in_words():
     offer = read_offer({"tools": TOOLS[:1], "tool_choice": "required"})
-    prompt = Model(TURNS).prompt([USER, asking("f", arguments={}), result("f"), USER], offer)
-    told, rest = prompt.split("\n\nHi;", 1)
+    prompt = Model(TURNS).prompt([USER, asking("f", "g", arguments={}), result("f"), USER], offer)
+    told, *rest = prompt.split("\n\n")
     assert json.dumps(SCHEMA) in told
-    assert rest == 'assistant: {"name": "f", "arguments": {}};user: f returned: F\n\nHi;'
+    assert rest == ["Hi", "g({}) was called.", "f({}) returned: F", "Hi;"]
 
 
 def test_a_chat_whose_tools_the_template_would_drop_is_refused():

@@ -121,6 +121,12 @@ def test_a_stream_of_calls_resumes_from_any_chunk(served, way):
     assert not any(report.restarts for report in driver.reports)
 
 
+def test_a_call_does_not_fail_a_task_that_requires_json(served):
+    assert calls(*served().run([CHAT | WAYS["beside_a_schema"] | {"require_json": True}])) == [
+        PARIS
+    ]
+
+
 def test_equal_requests_get_different_ids(served):
     one, other = (output["tool_calls"][0]["id"] for output in served().run([CHAT, CHAT]))
     assert one != other
