@@ -49,9 +49,9 @@ def _add_delta(block: dict[str, Any], delta: dict[str, Any]) -> None:
 
 
 class ResponsePlaces:
-    """Fills in the indexes that a server has left out of a response's events, as llama.cpp does.
+    """Fills in the indexes and ids that a server leaves out of its events, as llama.cpp does.
 
-    OpenAI's client cannot follow a stream without them.
+    Without them, OpenAI's client cannot follow a stream, and pydantic-ai loses a call's arguments.
     """
 
     def __init__(self) -> None:
@@ -65,8 +65,11 @@ class ResponsePlaces:
         event.setdefault("sequence_number", self._events)
         self._events += 1
         if isinstance(response := event.get("response"), dict):
-            response.setdefault("output", [])
+            output = response.setdefault("output", [])
+            for one in output if isinstance(output, list) else ():
+                _give_id(one)
             return
+        _give_id(item)
         given = [item.get("id"), item.get("call_id")] if isinstance(item, dict) else []
         names = [name for name in (*given, event.get("item_id")) if isinstance(name, str)]
         if kind == "response.output_item.added":
@@ -76,3 +79,9 @@ class ResponsePlaces:
             event.setdefault("output_index", places[0])
         if kind.startswith(_IN_CONTENT):
             event.setdefault("content_index", 0)
+
+
+def _give_id(item: object) -> None:
+    """The events with a call's arguments name it by its `call_id`, if it has no `id`."""
+    if isinstance(item, dict) and "call_id" in item:
+        item.setdefault("id", item["call_id"])
