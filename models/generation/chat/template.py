@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..tools.offer import Offer
-from ..tools.support import ToolSupport
 from .reasoning import Marks, find_marks, start_of_reply
+from .tool_support import ToolSupport
 
 Message = dict[str, Any]
 

@@ -96,7 +96,7 @@ def _arguments_schema(function: Function) -> dict[str, Any]:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
     schema: dict[str, Any] = {"type": "object"} | function.described()["parameters"]
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_whole = isinstance(listed, dict) and isinstance(required, list)
-    if is_whole and schema.keys().isdisjoint(_OPENS_UP) and set(map(str, required)) <= set(listed):
-        return schema | {"additionalProperties": False}
-    return schema
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        return schema
+    is_closed = schema.keys().isdisjoint(_OPENS_UP) and set(map(str, required)) <= listed.keys()
+    return schema | {"additionalProperties": False} if is_closed else schema

@@ -5,12 +5,12 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from ..chat.reasoning import Marks
-from . import history
-from .history import Message
-from .offer import Function, Offer
-from .reading import Call, ParsedCalls
-from .syntax import KNOWN_FIELDS, TAGGED, Fields, Frame, Syntax, as_json, declared_fields
+from ..tools import history
+from ..tools.history import Message
+from ..tools.offer import Function, Offer
+from ..tools.reading import Call, ParsedCalls
+from ..tools.syntax import KNOWN_FIELDS, TAGGED, Fields, Frame, Syntax, as_json, declared_fields
+from .reasoning import Marks
 
 _NAME, _ID, _ARGUMENTS = "jitney_probe", "jitneyid0", {"place": "jitneyplace"}
 _SCHEMA = {
