@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from jitney import Queue
 
-from . import routes
 from .harness import Row, compare, spread, worker
-from .peers import workloads
+from .peers import routes, workloads
 from .peers.figures import AGAINST_MOSEC, ratios
 from .peers.job import Job
 from .peers.judges import echoed

@@ -23,8 +23,8 @@ from msgspec.json import decode, encode
 
 from jitney import AsyncQueue, Queue
 
-from . import routes
 from .harness import Row, check, until, worker
+from .peers import routes
 from .peers.clients import AsyncClient, BlockingClient
 from .peers.figures import ratios, spread
 

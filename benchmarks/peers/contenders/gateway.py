@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...routes import gateway, task_route
 from ..clients import Client
 from ..job import Job
+from ..routes import gateway, task_route
 from .jitney import QUEUE, serving
 
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy
 
-from .peers.clients import Client
-from .peers.http_client import http_client
+from .clients import Client
+from .http_client import http_client
 
 TAIL = 32
 SHAPED = "shaped"
