@@ -39,7 +39,7 @@ def http(url: str, rounds: int = 5) -> Iterator[Row]:
     with (
         field(plan, Job("noop", connections=_CONNECTIONS), ["mosec"]) as (mosec,),
         worker(url, "noop", "benchmarks.handlers:noop", *flags),
-        worker(url, routes.SHAPED, "benchmarks.routes:shaped", *flags),
+        worker(url, routes.SHAPED, "benchmarks.peers.routes:shaped", *flags),
         routes.gateway(url) as port,
         routes.task_route("noop").client(port, _CONNECTIONS) as tasks,
         routes.EMBEDDINGS.client(port, _CONNECTIONS) as embeddings,

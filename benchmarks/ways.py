@@ -75,9 +75,9 @@ def texts(count: int, size: int = routes.TAIL) -> list[str]:
 def all_ways(url: str) -> Iterator[dict[str, Way]]:
     with ExitStack() as stack:
         enter, flags = stack.enter_context, ("--max-batch-size", "64")
-        enter(worker(url, "plain", "benchmarks.routes:tails", *flags))
-        enter(worker(url, "bridged", "benchmarks.routes:tails", *flags, "--celery"))
-        enter(worker(url, routes.SHAPED, "benchmarks.routes:shaped", *flags))
+        enter(worker(url, "plain", "benchmarks.peers.routes:tails", *flags))
+        enter(worker(url, "bridged", "benchmarks.peers.routes:tails", *flags, "--celery"))
+        enter(worker(url, routes.SHAPED, "benchmarks.peers.routes:shaped", *flags))
         server, folder = enter(redis.Redis.from_url(url)), enter(tempfile.TemporaryDirectory())
         yield {
             **enter(_python(url)),
