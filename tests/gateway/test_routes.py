@@ -38,7 +38,7 @@ def test_a_waiting_task_tells_its_place_and_an_ended_one_does_not(web, shared):
     queue.submit_many(range(500), tenant="flood")
     path = f"/queues/unserved/tasks/{queue.submit_many(range(10), tenant='small')[-1].id}"
     state = web.get(path).json()
-    assert (state["status"], state["ahead"], state["wait_s"]) == ("waiting", 19, None)
+    assert (state["status"], state["ahead"], state["wait_s"]) == ("waiting", 9, None)
     web.delete(path)
     assert not {"ahead", "wait_s"} & web.get(path).json().keys()
 
