@@ -18,7 +18,7 @@ class BuiltIn(NamedTuple):
     pauses: bool = False
     """Whether other batches may run between the steps of a long one."""
     remote: bool = False
-    """Whether a server does its work. It then needs no device, and is built with the settings."""
+    """Whether a server does its work. It then uses no device itself, and gets the settings."""
     extra: str = "models"
     """The extra that installs what it imports."""
     default_model: str = ""

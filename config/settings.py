@@ -295,6 +295,14 @@ class QueueSettings(_Group):
         return traits_of(self.handler).remote
 
     @property
+    def starts_server(self) -> bool:
+        return self.is_remote and "command" in self.options
+
+    @property
+    def needs_device(self) -> bool:
+        return self.starts_server or not self.is_remote
+
+    @property
     def batches_at_once(self) -> int:
         return self.max_batch_size if self.unbatched else self.concurrency
 

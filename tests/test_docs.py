@@ -349,10 +349,15 @@ def test_pipeline(rig):
 def test_proxy(rig, receiver):
     choice = {"text": ", a bus", "message": {"content": "Paris"}, "finish_reason": "stop"}
     receiver.answer = json.dumps({"choices": [choice]}).encode()
-    with follow("proxy.md", rig, {"http://127.0.0.1:8080": receiver.url}) as page:
+    tiny = f"python -P {TESTS}/support/tiny_server.py {{port}}"
+    swaps = {"http://127.0.0.1:8080": receiver.url, "llama-server": tiny}
+    with follow("proxy.md", rig, swaps) as page:
         [output] = page.sh("chat=proxy")
         assert json.loads(output)["text"] == ", a bus"
         assert page.python("chat.completions") == "Paris\n"
+        page.save("jitney.toml", "max_loaded")
+        [output] = page.sh("worker small large")
+        assert "large.gguf" in json.loads(output)["text"]
     bodies = [json.loads(receiver.posts.get_nowait()[1]) for _ in range(2)]
     assert [body["model"] for body in bodies] == ["my-model"] * 2
 

@@ -140,7 +140,7 @@ async def _serve(
 def _first_devices(queue: str, config: WorkerConfig) -> Sequence[str]:
     if named := config.queues[queue].instances:
         return named
-    if config.queues[queue].is_remote:
+    if not config.queues[queue].needs_device:
         return ["cpu"]
     devices, reason = nvidia.default_devices(config.settings.require_gpu)
     if reason:

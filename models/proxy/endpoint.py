@@ -36,7 +36,10 @@ class Endpoint:
 
 
 def _read_url(text: object) -> URL:
-    needed = "proxy needs the server's base URL, as in --option url=http://127.0.0.1:8080/v1"
+    needed = (
+        "proxy needs the server's base URL, as in --option url=http://127.0.0.1:8080/v1, "
+        "or the option command, which starts a server"
+    )
     url = read_url(text, needed)
     if url.user or url.password:
         raise StartError("proxy's url may not hold a password; use the option api_key_env")

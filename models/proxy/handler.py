@@ -1,8 +1,8 @@
 """The handler: one task is one request to the server."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
 import structlog
@@ -24,6 +24,7 @@ from ..remote.refusals import refused
 from . import answers, counting
 from .canary import Canary, names_salt
 from .endpoint import Endpoint
+from .own_server import OwnServer
 from .requests import Request, RequestReader
 from .server import Server
 
@@ -44,18 +45,31 @@ class Proxy(Remote, Metered):
         model: str | None = None,
         api_key_env: object = None,
         allow_media_urls: object = False,
+        command: object = None,
+        device: str = "cpu",
     ) -> None:
         if not isinstance(allow_media_urls, bool):
             raise StartError("proxy's option allow_media_urls must be true or false")
+        if command is not None and url is not None:
+            raise StartError("proxy takes the option url or the option command, not both")
+        self._own = None if command is None else OwnServer(command, device, settings, bool(queue))
+        url = self._own.url if self._own else url
         self._reader = RequestReader(queue, model, allow_media_urls)
         self._server = Server(Endpoint(url, api_key_env), settings.max_output_bytes)
         self._timeout_s = TIMEOUT_SHARE * settings.batch_timeout_s
         self._canary = Canary(self._server, _CANARY_SHARE * self._timeout_s)
         self._saltless_paths: set[str] = set()
         """Where the server has shown that it does not know `cache_salt`, as OpenAI's does not."""
+        if self._own:
+            self._own.start()
 
-    def connect(self, tell: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
-        return self._server.connect(tell)
+    @asynccontextmanager
+    async def connect(self, tell: Callable[[str], None]) -> AsyncIterator[None]:
+        async with (
+            self._own.serving() if self._own else nullcontext(),
+            self._server.connect(self._own.noting(tell) if self._own else tell),
+        ):
+            yield
 
     async def __call__(self, inputs: list[Any]) -> AsyncGenerator[object]:
         tenant, estimate = current_task.get().tenant, counting.Estimate(inputs[0])

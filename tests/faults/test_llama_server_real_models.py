@@ -5,10 +5,11 @@ import signal
 import subprocess
 from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from support.programs import needs
-from support.rig import ROOT
+from support.rig import ROOT, is_gone
 from support.servers import free_port
 from support.waiting import until
 
@@ -83,3 +84,57 @@ def test_a_schema_gives_the_fields_of_a_whole_answer(rig, start_server, max_toke
     flags = "--template", "Happy? {review}", "--schema", "schema.json", "--max-tokens", max_tokens
     record = json.loads(rig.cli("map", "q", *flags, stdin="review\nQuick and cheap.").stdout)
     assert (record.get("code"), list(record.get("output", ()))) == (code, [] if code else ["happy"])
+
+
+def test_two_commands_share_one_place_through_the_kill_of_a_server_and_of_the_worker(
+    rig, model_file
+):
+    command = f"llama-server --model {model_file} --host 127.0.0.1 --port {{port}} -t 1 -c 1024"
+    table = '[queues.{0}]\nhandler = "proxy"\noptions.command = "{1} --alias {0}"\n'
+    (rig.folder / "jitney.toml").write_text("".join(table.format(one, command) for one in "ab"))
+    bodies = [{"prompt": f"{number}, {number + 1},", "max_tokens": 2} for number in range(60)]
+    rows = [{"path": "/completions", "body": body} for body in bodies]
+    processes, loaded_at_once = set(), set()
+
+    def start():
+        return rig.worker("a", "b", max_loaded=1, max_swap_wait_s=1, max_batch_size=2)
+
+    def servers():
+        found = []
+        for process in worker.children():
+            processes.add(process.pid)
+            with suppress(psutil.NoSuchProcess):
+                found += [process] if process.name() == "llama-server" else []
+        found = [process for process in found if not is_gone(process.pid)]
+        loaded_at_once.add(len(found))
+        return found
+
+    def done():
+        servers()
+        return sum(job.status()["ok"] for job in jobs.values())
+
+    def await_progress():
+        before = done()
+        until(lambda: done() > before, 200)
+        assert done() < 2 * len(rows)
+
+    worker = start()
+    jobs = {name: rig.queue(name).submit_job(rows) for name in "ab"}
+    while not worker.events("server_lost"):  # A kill may hit one that is being swapped anyway.
+        await_progress()
+        with suppress(psutil.NoSuchProcess):
+            [server] = until(servers)
+            instance = server.ppid()
+            server.kill()
+            until(lambda instance=instance: is_gone(instance))
+    await_progress()
+    until(servers)
+    worker.kill()
+    until(lambda: all(map(is_gone, processes)))
+    worker = start()
+    until(lambda: done() == 2 * len(rows), 300)
+    for name, job in jobs.items():
+        assert [answer["model"] for answer in job.results()] == [name] * len(rows)
+        assert rig.figures(name).dead == 0
+    assert (worker.stop(), max(loaded_at_once)) == (0, 1)
+    until(lambda: all(map(is_gone, processes)))

@@ -82,6 +82,8 @@ def settings_of(command, environment, monkeypatch):
     flags = {
         flag[2:].replace("-", "_"): value for flag, value in zip(rest[::2], rest[1::2], strict=True)
     }
+    if "option" in flags:
+        flags["options"] = [flags.pop("option")]
     return load_worker(handlers, flags)
 
 
@@ -102,6 +104,16 @@ def test_the_gpu_compose_file_requires_every_gpu_but_no_dtype(variables, dtypes,
     assert {name: queue.dtype for name, queue in config.queues.items()} == dtypes
     assert not any(queue.instances or queue.options for queue in config.queues.values())
     assert workers["environment"]["HF_TOKEN"] == "secret"
+
+
+@needs("docker-compose")
+def test_the_vllm_compose_file_starts_its_model_on_loopback_on_every_gpu(monkeypatch):
+    files = "deploy/compose.gpu.yml", "deploy/compose.vllm.yml"
+    workers = compose(*files, JITNEY_MODEL="own/model")["workers"]
+    config = settings_of(workers["command"], workers["environment"], monkeypatch)
+    chat = config.queues["chat"]
+    assert chat.options == {"command": "vllm serve own/model --host 127.0.0.1 --port {port}"}
+    assert (chat.model, chat.needs_device, config.settings.require_gpu) == ("own/model", True, True)
 
 
 def manifest():

@@ -51,6 +51,7 @@ EXCUSED = {
     "map.md": {"--handler embed": _ANOTHER_MODEL},
     "models.md": {"kubectl ": _KUBERNETES},
     "pipeline.md": {"=pipeline --model": _ANOTHER_MODEL},
+    "proxy.md": {"docker compose": _DOCKER},
 }
 """For each page, a pattern for the examples that no test runs, and why."""
 

@@ -66,9 +66,13 @@ class Replacement:
             raise StartError(new.error.reason)
 
     def _fills(self, device: str) -> bool:
-        """With no cap, the old model's cache has taken the memory that the new one's would need."""
+        """The old model's cache has taken the memory that the new one's would need.
+
+        So it is with `generate` that has no cap, and with most servers, such as vLLM.
+        """
         settings = self._model.settings
-        return settings.generates and not settings.max_cache_tokens and device != "cpu"
+        has_no_cap = settings.generates and not settings.max_cache_tokens
+        return (has_no_cap or settings.starts_server) and device != "cpu"
 
     async def _try(self, new: Placement) -> None:
         new.must_load, new.backs_off, new.error = True, False, None

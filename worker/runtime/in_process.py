@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ...base import devices, nvidia
+from ...base import nvidia
 from ...base.engine import EngineTask, Report
 from ...base.records import Failure
 from ...config import QueueSettings
@@ -15,7 +15,7 @@ from ..messages import Abort, Add, Load
 from .assembly import is_async
 from .async_serving import serve_async
 from .batches.async_engine import AsyncEngine
-from .loading import find_handler, load_engine
+from .loading import find_handler, load_engine, select_device
 from .serving import serve
 
 
@@ -30,10 +30,12 @@ def run_in_process(
     The handler and its hooks run on the caller's thread, except for an async handler whose
     caller is inside an event loop. `given` is as for `load_engine`.
     """
-    device = "cpu" if queue.is_remote else (queue.instances or nvidia.default_devices(False)[0])[0]
+    device = "cpu"
+    if queue.needs_device:
+        device = (queue.instances or nvidia.default_devices(False)[0])[0]
     load = Load.of(queue.model_copy(update={"instances": (device,)}), device, "", "")
     load.hook_threads = 0
-    devices.select(device)
+    select_device(load)
     given = dict(given or {})
     if "handler" not in given:
         given["handler"] = find_handler(load)

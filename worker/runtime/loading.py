@@ -31,7 +31,7 @@ def load_engine(
     fatal: tuple[type[Exception], ...] = (),
 ) -> Engine | AsyncEngine:
     """`given` has the handler or hooks that need no import, by setting. `fatal` errors escape."""
-    devices.select(load.device)
+    select_device(load)
     given, arguments = given or {}, load.arguments
     handler = given["handler"] if "handler" in given else find_handler(load)
     if is_built_in := _is_built_in(load):
@@ -65,6 +65,12 @@ def load_engine(
             hooks[setting] = _method(handler, name, setting, load)
     loaded = Loaded(handler, **hooks, is_built_in=is_built_in, runner=runner)
     return assemble(loaded, load, warn, fatal)
+
+
+def select_device(load: Load) -> None:
+    """A server that the handler starts has the device to itself, and needs no torch here."""
+    if not (_is_built_in(load) and _built_ins()[load.handler].remote):
+        devices.select(load.device)
 
 
 def find_handler(load: Load) -> Any:
