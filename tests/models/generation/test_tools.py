@@ -121,6 +121,12 @@ def test_a_stream_of_calls_resumes_from_any_chunk(served, way):
     assert not any(report.restarts for report in driver.reports)
 
 
+def test_a_call_does_not_fail_a_task_that_requires_json(served):
+    assert calls(*served().run([CHAT | WAYS["beside_a_schema"] | {"require_json": True}])) == [
+        PARIS
+    ]
+
+
 def test_equal_requests_get_different_ids(served):
     one, other = (output["tool_calls"][0]["id"] for output in served().run([CHAT, CHAT]))
     assert one != other
@@ -142,6 +148,19 @@ def test_a_model_reasons_before_a_required_call(tmp_path, serve):
     driver = serve(save_reasoning_model(tmp_path, NAMES + SWITCHED))
     [output] = driver.run([CHAT | {"tools": [named("t")], "tool_choice": "required"}])
     assert (output["reasoning"], calls(output)) == ("hm.", [("t", {})])
+
+
+def test_reasoning_stays_apart_in_a_chat_with_tools(tmp_path, serve):
+    [output] = serve(save_reasoning_model(tmp_path, NAMES + "<tool_call>" + SWITCHED)).run([CHAT])
+    assert (output["reasoning"], output["text"], calls(output)) == ("hm.", "OK!", [])
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Par', '{"city": "\\ud800"}', "[" * 1500])
+def test_an_earlier_call_with_broken_arguments_does_not_fail_the_chat(served, arguments):
+    broken = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Try again."}
+    messages = [USER, {"role": "assistant", "tool_calls": [broken]}, result]
+    assert calls(*served().run([CHAT | {"messages": messages}])) == [PARIS]
 
 
 def test_only_auto_refuses_a_model_whose_template_has_no_tools(served):
