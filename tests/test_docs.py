@@ -243,7 +243,8 @@ def test_operations_and_monitoring(shared):
         shown = page.text("$ jitney status").removeprefix("$ jitney status embed\n")
         assert shown.split()[:8] == status.split()[:8]
         labels = re.compile(r"^  (\w+)  ", re.MULTILINE)
-        assert labels.findall(shown) == labels.findall(status)
+        # Other pages' examples may have left failures in this queue.
+        assert labels.findall(shown) == [one for one in labels.findall(status) if one != "failures"]
 
 
 def test_reliability(shared):

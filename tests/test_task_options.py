@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
-from typing import get_type_hints
+from typing import Literal, get_type_hints
 
 import pytest
 import typer.main
@@ -26,9 +25,9 @@ from support.manual import PAGES
 
 SPELLINGS = GIVEN_TYPES | {alias: GIVEN_TYPES[name] for alias, name in ALIASES.items()}
 KEYWORDS = {
-    name: Sequence[str] | None if given == list[str] | None else given
+    name: list[str] | tuple[str, ...] | None if given == list[str] | None else given
     for name, given in SPELLINGS.items()
-}
+} | {"priority": Literal[RULES["priority"].choices] | None}
 OF_JOBS = {name for name, rule in RULES.items() if rule.in_jobs}
 
 

@@ -22,7 +22,7 @@ from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused
 from . import answers, counting
-from .canary import Canary, names_salt
+from .canary import Canary, is_foreign, names_salt
 from .endpoint import Endpoint
 from .llama_cpp import for_llama_cpp
 from .own_server import OwnServer
@@ -82,25 +82,32 @@ class Proxy(Remote, Metered):
             request = self._reader.read(value, tenant, wants_chunks.get())
         except ValueError as error:
             raise Failing.for_input(error) from None
-        try:
-            async with aclosing(self._steps(request)) as steps:
-                while True:
-                    # Keep-alives and empty events are no step, so they do not extend the wait.
-                    async with asyncio.timeout(self._timeout_s):
-                        step = await anext(steps, None)
-                    if step is None:
-                        return
-                    if isinstance(step, tuple):
-                        if value is not inputs[0] and counting.has_only_counts(step[1]):
-                            continue  # The caller has not asked for this event.
-                        estimate.add(step[1])
-                    yield step
-        except TimeoutError:
-            reason = f"timed out: the server sent no answer for {self._timeout_s:g} s"
-            failure = refused("failed", reason)
-        except Failing as error:
-            failure = error.failure
-        raise Failing(await self._canary.check(failure, request, current_task.get()))
+        may_repeat = True
+        while True:
+            try:
+                async with aclosing(self._steps(request)) as steps:
+                    while True:
+                        # Keep-alives and empty events are no step, so they do not extend the wait.
+                        async with asyncio.timeout(self._timeout_s):
+                            step = await anext(steps, None)
+                        if step is None:
+                            return
+                        if isinstance(step, tuple):
+                            if value is not inputs[0] and counting.has_only_counts(step[1]):
+                                continue  # The caller has not asked for this event.
+                            estimate.add(step[1])
+                        may_repeat = False
+                        yield step
+            except TimeoutError:
+                reason = f"timed out: the server sent no answer for {self._timeout_s:g} s"
+                failure = refused("failed", reason)
+            except Failing as error:
+                failure = error.failure
+            failure = await self._canary.check(failure, request, current_task.get())
+            # An ingress may have given that answer just before its service came back.
+            if not (may_repeat and is_foreign(failure)):
+                raise Failing(failure)
+            may_repeat = False
 
     async def _steps(self, request: Request) -> AsyncGenerator[object]:
         """Each chunk with its index, and last the list with the one output."""

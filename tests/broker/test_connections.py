@@ -151,7 +151,7 @@ def test_a_worker_that_was_stopped_in_mid_round_trip_reports_no_outage(rig):
 
 
 def test_an_option_that_only_the_blocking_client_has_is_named():
-    with pytest.raises(ConfigError, match=r"a worker cannot use.*ssl_validate_ocsp"):
+    with pytest.raises(ConfigError, match=r"redis.asyncio does not take.*ssl_validate_ocsp"):
         AsyncConnections("rediss://localhost?ssl_validate_ocsp=1")
 
 

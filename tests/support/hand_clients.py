@@ -145,7 +145,8 @@ class HandForwarder(Forwarder):
         """Deliver what the queues have, even if it was held up, until nothing moves."""
         for queue in queues:
             self._rig.inside(queue).make_deliveries_due()
-            self.deliver(queue)
+            while not self.deliver(queue):  # It gives other queues a turn after a while.
+                pass
         assert not self.trouble
 
     def collect_and_die(self, queue):
