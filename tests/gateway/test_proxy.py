@@ -329,6 +329,11 @@ def test_no_redirect_is_followed_and_a_strange_answer_is_named(server, queue):
     assert "max_output_bytes" in failure(queue.submit(whole("large"))).message
 
 
+@pytest.mark.parametrize("answer", ["status 302", "html 404", "html 200"])
+def test_the_last_answer_of_an_ingress_before_its_service_returns_fails_no_task(queue, answer):
+    assert queue.submit(f"once {answer}").result(60)["text"]
+
+
 def test_a_task_chooses_no_path_and_no_media_url(server, queue, web):
     before = len(server.requests())
     assert failure(queue.submit({"path": "/../admin", "body": {}})).code == "invalid_input"
