@@ -279,7 +279,7 @@ def test_results_are_read_whole_and_their_ids_stay_taken(rig, stored):
     upgrade(rig, results=SCRIPTED, values=ECHO)
     queue = rig.queue("results")
     ok = queue.task("ok")
-    assert (ok.result(0), dict(ok.details)) == ("A", stored.ids["results"])
+    assert (ok.result(0), dict(ok.details)) == ("A", stored.ids["results"] | {"cached": False})
     assert queue.task("large").result(0) == "x" * 100_000
     numpy.testing.assert_equal(rig.queue("values").task("values").result(0), VALUES)
     assert [queue.task(one).status() for one in ("expired", "cancelled")] == [
