@@ -24,7 +24,9 @@ class BoundedProtocol(HttpToolsProtocol):
         if len(self.connections) >= max_connections:
             self.app_state = self.app_state | {OVER_LIMIT: True}
         self._awaits_headers = True
-        self._requests = self._header_bytes = 0
+        self._header_bytes = 0
+        self._has_moved_on = False
+        """Whether the bytes that are being read have got further than headers."""
         self._header_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -36,21 +38,33 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
-        awaited, requests = self._awaits_headers, self._requests
+        self._has_moved_on = False
         super().data_received(data)
-        if awaited and requests == self._requests and not self.transport.is_closing():
-            self._header_bytes += len(data)
+        if self.transport.is_closing():
+            return
+        # The trailers of a chunked body are headers too.
+        self._header_bytes = 0 if self._has_moved_on else self._header_bytes + len(data)
+        is_answered = self.cycle and self.cycle.response_complete  # The rest is not wanted.
+        if is_answered or (self._awaits_headers and not self._has_moved_on):
             self._time_headers()
-            if self._header_bytes > limits.MAX_HEADER_BYTES:
-                self.send_400_response(f"The headers are over {limits.MAX_HEADER_BYTES} bytes.")
+        if self._header_bytes <= limits.MAX_HEADER_BYTES:
+            return
+        if self._awaits_headers:
+            self.send_400_response(f"The headers are over {limits.MAX_HEADER_BYTES} bytes.")
+        else:
+            self.transport.close()
+
+    def on_body(self, body: bytes) -> None:
+        self._has_moved_on = True
+        super().on_body(body)
 
     def on_headers_complete(self) -> None:
-        self._awaits_headers, self._header_bytes = False, 0
-        self._requests += 1
+        self._awaits_headers, self._has_moved_on = False, True
         self._stop_timer()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        self._has_moved_on = True
         self._awaits_headers = self.scope["state"][HAS_ARRIVED] = True
         super().on_message_complete()
 

@@ -97,7 +97,8 @@ class ResponseAnswer:
         if reasoning := delta.get("reasoning"):
             yield from self._write("reasoning", reasoning)
         logprobs = choice["logprobs"]["content"] if choice["logprobs"] else []
-        if delta.get("content") or logprobs:
+        is_in_call = delta.get("tool_calls") or (self._item and self._item.call)
+        if delta.get("content") or (logprobs and not is_in_call):
             yield from self._write("message", delta.get("content") or "", logprobs)
         for call in delta.get("tool_calls") or ():
             if call.get("id"):  # Only the first piece of a call has one.

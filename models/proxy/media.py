@@ -35,7 +35,8 @@ def refuse_media_urls(value: Any, field: str = "") -> None:
             name = str(key).casefold()
             if name in _INSIDE_MEDIA and _MEDIA.fullmatch(field):
                 name = field
-            is_call = name == "input" and value.get("type") == "tool_use"  # Anthropic's arguments.
+            # These are the arguments of a call in Anthropic's API.
+            is_call = (field, name, value.get("type")) == ("content", "input", "tool_use")
             if name not in _NEVER_FETCHED and not is_call:
                 refuse_media_urls(inner, name)
     elif isinstance(value, list):

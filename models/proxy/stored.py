@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_STORED_FIELDS = {
+_STORED_FIELDS: dict[str, tuple[str, ...]] = {
+    "/chat/completions": (),
     "/responses": (
         *("previous_response_id", "conversation", "prompt", "background", "background_options"),
         *("prompt_cache_options.comparison_response_id", "request_id"),
@@ -31,9 +32,11 @@ _NO_STATE = "which may not be the caller's; send the whole conversation in the r
 
 
 def refuse_stored_state(path: str, body: dict[Any, Any]) -> None:
-    """Raises ValueError. Only the Responses API and Anthropic's have such state."""
-    if not (fields := _STORED_FIELDS.get(path.removesuffix("/count_tokens"))):
+    """Raises ValueError. A chat has hosted tools, but no such state."""
+    if (fields := _STORED_FIELDS.get(path.removesuffix("/count_tokens"))) is None:
         return
+    if any(True for _ in _at(body, "web_search_options")):
+        raise ValueError("web_search_options asks for a hosted tool; offer a function of your own")
     for name in fields:
         if any(value not in (False, {"type": "disabled"}) for value in _at(body, name)):
             raise ValueError(f"{name} uses state that the server stores, {_NO_STATE}")

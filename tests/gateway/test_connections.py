@@ -97,6 +97,27 @@ def test_so_are_those_of_a_later_request(impatient):
         assert answer.read().endswith(b'{"status":"ok"}')
 
 
+@contextmanager
+def refused_before_its_body(gateway, framing):
+    with connected(gateway) as connection:
+        connection.sendall(b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\n%s\r\n\r\n" % framing)
+        assert connection.recv(12) == b"HTTP/1.1 404"
+        yield connection
+
+
+def test_a_body_that_never_ends_after_its_answer_is_closed(impatient):
+    with refused_before_its_body(impatient, b"Content-Length: 10") as connection:
+        connection.sendall(b"x")
+        assert connection.makefile("rb").read().endswith(b"}")
+
+
+def test_trailers_are_bounded_as_headers_are(start_gateway):
+    with refused_before_its_body(start_gateway(), b"Transfer-Encoding: chunked") as connection:
+        connection.sendall(b"0\r\n")
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"x: %s\r\n" % (b"a" * 1000) * 50_000)
+
+
 def test_a_request_may_wait_for_longer_than_its_headers_may_take(worker, impatient):
     task = {"input": "x", "delay": 1}
     assert impatient.client().post("/queues/q/tasks?wait=60", json=task).json()["output"] == "X"

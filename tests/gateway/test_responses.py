@@ -1,5 +1,6 @@
 """OpenAI's Responses API, as the stock openai package sees it."""
 
+import asyncio
 import json
 from typing import Literal
 
@@ -8,6 +9,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from jitney.gateway.inference.responses_answer import ResponseAnswer
+from jitney.gateway.inference.responses_request import ResponseRequest
 from support.waiting import until
 
 AGENT = """
@@ -144,6 +147,22 @@ def test_calls_are_items_of_their_own(ask):
         ("c1", "add", '{"a": 1}'),
         ("c2", "add", '{"a": 2}'),
     ]
+
+
+def test_logprobs_do_not_cut_a_streamed_call_into_pieces():
+    first = {"id": "c1", "function": {"name": "add", "arguments": '{"a"'}}
+    deltas = [{"tool_calls": [first]}, {}, {"tool_calls": [{"function": {"arguments": ": 1}"}}]}]
+    scored = {"finish_reason": None, "logprobs": {"content": [{"token": "a"}]}}
+
+    async def pieces():
+        for delta in deltas:
+            yield {"choices": [scored | {"delta": delta}], "usage": None}
+
+    async def begun():
+        events = ResponseAnswer(ResponseRequest(model="q", input="hi")).events(pieces())
+        return [one["item"]["type"] async for one in events if "item" in one]
+
+    assert asyncio.run(begun()) == ["function_call"]
 
 
 def test_tools_and_their_history_reach_the_task_as_a_chats_do(stock, ask):
