@@ -86,7 +86,9 @@ def test_only_the_input_that_crashes_spends_attempts(rig):
 
 
 def test_a_hung_call_times_out_alone_and_its_instance_lives_on(rig):
-    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=1, max_attempts=2)
+    worker = rig.worker(
+        SCRIPTED, concurrency=2, max_batch_size=1, batch_timeout_s=1, max_attempts=2
+    )
     queue = rig.queue()
     (hung,) = start(rig, queue, "wait:never")
     until(lambda: queue.submit("busy").result(30) and hung.status() == "error")

@@ -69,6 +69,7 @@ def rows_handed_back(version):
     """The worker stops in the middle of a pack. Returns the rows that it has not run."""
     rows = [*numbered("early", 6), "gate:stop", *numbered("late", 60)]
     serve_once("rows_back", "--max-batch-size", "32")
+    Path("gate-stop").unlink()  # Stopping that worker has opened it.
     abandon_map("rows_back", rows)
     with stopped_worker(f"rows_back={SCRIPTED}", "--max-batch-size", "4"):
         await_seen("gate:stop")
