@@ -17,6 +17,7 @@ from jitney.broker.admin import QueueAdmin
 from jitney.cli.sample import sentences
 
 from .harness import Row, check, worker
+from .operations import estimate_row
 from .throughput import EMBEDDING_MODEL
 
 Input = tuple[float, str]
@@ -25,7 +26,7 @@ Input = tuple[float, str]
 _BATCH, _OVERHEAD_MS, _TASK_MS = 16, 8, 0.5
 _DEVICE = ("benchmarks.neighbours:device", "--max-batch-size", str(_BATCH))
 _TASKS_PER_S = 1000 * _BATCH / (_OVERHEAD_MS + _BATCH * _TASK_MS)
-_WARM_S, _MEASURED_S, _MAX_ERROR = 1.5, 10, 0.3
+_WARM_S, _MEASURED_S = 1.5, 10
 _TARGET_MS, _JOB_BATCH, _FULL_BATCH_MS = 150, 32, 800
 _FLEETS = {1: "one worker", 3: "three workers"}
 
@@ -63,7 +64,7 @@ def bad_neighbours(url: str, workers: int) -> Iterator[Row]:
         if number:
             figures = f"{rate:,.0f} tasks/s", f"{usual:,.0f} tasks/s", f"{rate / usual:.2f}"
             yield Row(f"a tenant's throughput {what}", *figures, "0.80", rate >= 0.8 * usual)
-        yield _estimate_row(what, *estimated)
+        yield estimate_row(what, *estimated)
 
 
 def weights(url: str, workers: int) -> Iterator[Row]:
@@ -86,7 +87,7 @@ def weights(url: str, workers: int) -> Iterator[Row]:
         what = f"by weights of 3 and 1, inputs of {three_ms} and {one_ms} ms, {_FLEETS[workers]}"
         figures = f"{three_s:.1f} s", f"{one_s:.1f} s", f"{three_s / one_s:.2f}"
         yield Row(f"device time {what}", *figures, "2.7 to 3.3", 2.7 <= three_s / one_s <= 3.3)
-        yield _estimate_row(what, *estimated)
+        yield estimate_row(what, *estimated)
 
 
 def latency_target(url: str) -> Iterator[Row]:
@@ -147,7 +148,7 @@ def _beside_a_job(
     )
     figures = f"{rate:,.0f} rows/s", f"{usual:,.0f} rows/s alone", f"{share:.2f} of the device"
     yield Row(f"what that job keeps, {what}", *figures, "0.85", share >= 0.85)
-    yield _estimate_row(f"in that job, {what}", *estimated)
+    yield estimate_row(f"in that job, {what}", *estimated)
 
 
 def _latencies_ms(queue: Queue, query: object, workers: int, seconds: float) -> list[float]:
@@ -209,15 +210,3 @@ def _expected_and_waited(tasks: list[Task], per_s: float) -> tuple[list[float], 
         task.result()
         waited.append(time.monotonic() - asked_at - task.details["run_ms"] / 1000)
     return [(estimate and estimate["wait_s"]) or 0 for estimate in estimates], waited
-
-
-def _estimate_row(what: str, expected: list[float], waited: list[float]) -> Row:
-    ratios = [guess / real for guess, real in zip(expected, waited, strict=True)]
-    return Row(
-        f"the expected wait against the real one, {what}",
-        ", ".join(f"{seconds:.1f} s" for seconds in expected),
-        ", ".join(f"{seconds:.1f} s" for seconds in waited),
-        ", ".join(f"{ratio:.2f}" for ratio in ratios),
-        target=f"{1 - _MAX_ERROR:.1f} to {1 + _MAX_ERROR:.1f}",
-        met=all(abs(ratio - 1) <= _MAX_ERROR for ratio in ratios),
-    )

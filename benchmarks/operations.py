@@ -104,15 +104,7 @@ def estimates(url: str) -> Iterator[Row]:
                 waited.append(time.monotonic() - asked_at - task.details["run_ms"] / 1000)
                 expected.append((estimate and estimate["wait_s"]) or 0)
             stop.set()
-        ratios = [guess / real for guess, real in zip(expected, waited, strict=True)]
-        yield Row(
-            f"the expected wait against the real one, {what}",
-            ", ".join(f"{seconds:.1f} s" for seconds in expected),
-            ", ".join(f"{seconds:.1f} s" for seconds in waited),
-            ", ".join(f"{ratio:.2f}" for ratio in ratios),
-            target=f"{1 - _MAX_ERROR:.1f} to {1 + _MAX_ERROR:.1f}",
-            met=all(abs(ratio - 1) <= _MAX_ERROR for ratio in ratios),
-        )
+        yield estimate_row(what, expected, waited)
 
 
 def _behind_flood(queue: Queue, _: threading.Event) -> list[Task]:
@@ -139,3 +131,15 @@ def _with_arrivals(queue: Queue, stop: threading.Event) -> list[Task]:
     own = queue.submit_many(range(3000), tenant="own")
     threading.Thread(target=arrive).start()
     return own
+
+
+def estimate_row(what: str, expected: list[float], waited: list[float]) -> Row:
+    ratios = [guess / real for guess, real in zip(expected, waited, strict=True)]
+    return Row(
+        f"the expected wait against the real one, {what}",
+        ", ".join(f"{seconds:.1f} s" for seconds in expected),
+        ", ".join(f"{seconds:.1f} s" for seconds in waited),
+        ", ".join(f"{ratio:.2f}" for ratio in ratios),
+        target=f"{1 - _MAX_ERROR:.1f} to {1 + _MAX_ERROR:.1f}",
+        met=all(abs(ratio - 1) <= _MAX_ERROR for ratio in ratios),
+    )
