@@ -89,6 +89,14 @@ def test_a_glob_of_a_delta_table_is_refused(pattern):
         table_of(pattern)
 
 
+@pytest.mark.parametrize(("log", "kind"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
+@pytest.mark.parametrize("location", ["t", "t/day=1", "t/*/*.parquet"])
+def test_a_table_with_stale_rows_is_refused_though_its_log_is_not_named(log, kind, location):
+    lay_out({"t/day=1/p-0.parquet": ["a"], "t/day=1/p-1.parquet": ["b"], f"t/{log}/0.json": "{}"})
+    with pytest.raises(BadFile, match=f"a {kind} table"):
+        table_of(location)
+
+
 @pytest.mark.parametrize(("location", "odd"), [("in", 20), ("zip://::in.zip", 39)])
 def test_a_later_shard_without_a_templates_column_stops_the_run_before_any_row(location, odd):
     lay_out({f"in/{at:02}.parquet": ["a"] for at in range(40)})
