@@ -123,7 +123,7 @@ class Failing(Exception):
 
 
 class Remote(ABC):
-    """A built-in async handler whose work is done by a server, which may be away."""
+    """A built-in async handler whose work is done by a server, which may be down."""
 
     @abstractmethod
     def connect(self, tell: Callable[[str], None]) -> AbstractAsyncContextManager[None]:

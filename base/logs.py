@@ -10,19 +10,19 @@ from functools import partial
 
 import structlog
 
-from .outlet import Outlet
+from .log_stream import LogStream
 
-outlets: dict[str, Outlet] = {}
+log_streams: dict[str, LogStream] = {}
 """This process's "stdout" and "stderr", once it has started its logs."""
 
 
 def start_logs(level: str, style: str) -> None:
     """For a server: from here on, a reader of standard error that stops cannot block it."""
     for name in ("stderr", "stdout"):
-        if (stream := getattr(sys, name)) and name not in outlets:
-            outlets[name] = Outlet(stream.fileno(), partial(_tell_of_dropped, name))
-            atexit.register(outlets[name].finish)
-    raw: io.RawIOBase = outlets["stderr"]
+        if (stream := getattr(sys, name)) and name not in log_streams:
+            log_streams[name] = LogStream(stream.fileno(), partial(_tell_of_dropped, name))
+            atexit.register(log_streams[name].finish)
+    raw: io.RawIOBase = log_streams["stderr"]
     sys.stderr = io.TextIOWrapper(raw, sys.stderr.encoding, "backslashreplace", line_buffering=True)
     configure_logs(level, style)
 

@@ -41,7 +41,7 @@ class HeldTask(Struct, eq=False, gc=False):
     key: int
     """Unique in this worker, even if it pulls the same ticket twice."""
     ticket: int
-    """Its place in line."""
+    """Its place in the queue."""
     id: bytes = b""
     input: bytes = b""
     admitted_at: float = 0.0
@@ -151,7 +151,7 @@ class Refusal(Struct, frozen=True, array_like=True):
     |---|---|---|
     | failed | answered with a plain error, hung up, or took too long | either |
     | cut_off | died while it had the request | the server, unless the task has killed it |
-    | unavailable | is loading, overloaded or away | the server |
+    | unavailable | is loading, overloaded or down | the server |
     | limited | wants fewer requests | the server |
     | denied | refuses the operator's credentials or account | the server |
     """

@@ -54,9 +54,9 @@ def _move_about(url: str, payload: bytes, count: int) -> None:
             unwanted.close()
         tasks = queue.submit_many([payload] * (count - 1), delay=0.1)
         for ends in ("terminate", "kill"):
-            with worker(url, "q", *holds) as holder:
+            with worker(url, "q", *holds) as holding_worker:
                 until(lambda: admin.figures().deferred == count - 1, every_s=0.2)
-                getattr(holder, ends)()
+                getattr(holding_worker, ends)()
         with worker(url, "q", "benchmarks.handlers:noop", *flags):
             check(all(task.result() == payload for task in tasks), "large tasks")
         with Queue("q", url) as other:

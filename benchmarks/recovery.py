@@ -46,8 +46,8 @@ def after_kill(url: str) -> Iterator[Row]:
         queue.submit(0).result()
         with worker(url, "q", *_SLEEPER), closing(QueueAdmin(url, "q")) as admin:
             ids = [one.instances[0].id for one in admin.figures().workers.values()]
-            (aim,) = [id_ for id_ in ids if id_.endswith(f"-{victim.pid}/0")]
-            task = queue.submit(0.5, instance=aim)
+            (instance,) = [id_ for id_ in ids if id_.endswith(f"-{victim.pid}/0")]
+            task = queue.submit(0.5, instance=instance)
             until(lambda: task.status() == "running")
             victim.kill()
             killed_at = time.perf_counter()

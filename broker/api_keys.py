@@ -17,12 +17,12 @@ from .redis.calls import Call, T, command, scan_all
 from .redis.connection import Connection
 from .redis.scripts import script
 
-HOME = "/v1/keys"
+NAMESPACE = "/v1/keys"
 """A key belongs to no queue, so all lie where the keys of a queue with this name would."""
 PREFIX = "jitney_"
 """Every stored key begins with it, so a scanner can find one that has leaked."""
 
-_KEYS = Keys(HOME)
+_KEYS = Keys(NAMESPACE)
 _RECORDS, _CHANGES = _KEYS.prefix + "records", _KEYS.prefix + "changes"
 _ID_DIGITS = 16
 
@@ -71,7 +71,7 @@ class StoredKeys:
     """A copy of all the records. `update` blocks, and other threads may read meanwhile."""
 
     def __init__(self, url: str, retry_s: float) -> None:
-        self._connection = Connection(url, HOME)
+        self._connection = Connection(url, NAMESPACE)
         self._retry_s = retry_s
         self.by_id: dict[str, ApiKey] = {}
         self._last_change: bytes | None = None

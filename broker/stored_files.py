@@ -8,10 +8,10 @@ from .producer import Refusals, read_refusal
 from .redis.calls import Call, command
 from .redis.scripts import script
 
-HOME = "/v1/files"
+NAMESPACE = "/v1/files"
 """A file belongs to no queue, so all lie where the keys of a queue with this name would."""
 HEAD = "head"
-_KEYS = Keys(HOME)
+_KEYS = Keys(NAMESPACE)
 
 
 def write(

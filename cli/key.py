@@ -39,7 +39,7 @@ def create(
         raise ConfigError(f"the name of a key's tenant must be {KEY_TENANT_RULE}")
     reached = tuple(dict.fromkeys(map(queue_name, queues))) if queues else None
     key, record = api_keys.new_key(tenant, reached, max_priority)
-    with closing(Session(api_keys.HOME, redis_url)) as session:
+    with closing(Session(api_keys.NAMESPACE, redis_url)) as session:
         block(session.admit([api_keys.store(record)]))
     typer.echo(json_line({"id": record.id, "key": key}), nl=False)
 
@@ -69,7 +69,7 @@ def revoke(
 
 @contextmanager
 def _stored(redis_url: str | None) -> Iterator[tuple[Session, dict[str, ApiKey]]]:
-    with closing(Session(api_keys.HOME, redis_url)) as session:
+    with closing(Session(api_keys.NAMESPACE, redis_url)) as session:
         settings = session.settings
         with closing(StoredKeys(settings.redis_url, settings.redis_retry_s)) as stored:
             stored.update()

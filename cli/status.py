@@ -217,7 +217,7 @@ def _text(tenant: bytes) -> str:
 
 
 def _watch(settings: ClientSettings, named: list[str]) -> Iterator[Seen | str]:
-    """The states with their rates, again and again; or the reason, while Redis is away."""
+    """The states with their rates, again and again; or the reason, while Redis is down."""
     url, queues, scanned_at = settings.redis_url, named, time.monotonic()
     with suppress(RedisNotReady):
         queues = named or find_queues(url)

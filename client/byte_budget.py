@@ -51,7 +51,7 @@ class ByteBudget:
         """Learn how many inputs the workers need, if that matters now."""
         if self._is_light or time.monotonic() < self._ask_at:
             return
-        # The last answer stands if Redis is away. Sending reports that, and any bad name in `then`.
+        # The last answer stands if Redis is down. Sending reports that, and any bad name in `then`.
         with suppress(JitneyError, ValueError, TypeError):
             self._min_rows = _MIN_BATCHES * sum(
                 [await self._rows_at_once(one) for one in self._queues]

@@ -265,7 +265,7 @@ class InvalidName(TaskRejected, ValueError):
 
 async def _discard_all(keys: Keys, lists: Sequence[Sequence[TrackedTask]], driver: Driver) -> None:
     runs = list(entries.neighbours([task.id for tasks in lists for task in tasks]))
-    # If Redis is away, only a saving is lost: results expire by themselves.
+    # If Redis is down, only a saving is lost: results expire by themselves.
     with suppress(BrokerUnavailable):
         await driver.call_for_each(runs, partial(producer.forget, keys, cancel=True), 0)
 

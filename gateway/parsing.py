@@ -31,7 +31,7 @@ _HEADS = {
 """msgpack's first byte for a short value, the length at which that ends, and those for longer."""
 
 
-class Packed:
+class EncodedInput:
     """An input as msgpack. It can be encoded only once, since it then lets go of its bytes."""
 
     __slots__ = ("_data",)
@@ -49,20 +49,20 @@ class Packed:
 def parse(text: bytearray, free_form: str | None) -> Any:
     """Parse a body, and overwrite it. `free_form` is `input` or `inputs`, if it has such a field.
 
-    Each input comes as a Packed, or as a TaskRejected if it cannot be sent.
+    Each input comes as an EncodedInput, or as a TaskRejected if it cannot be sent.
     """
     if (encoding := json.detect_encoding(text)) != "utf-8":
         text[:] = text.decode(encoding).encode()
-    packed = _Packer(text).take_out(free_form)
+    encoded = _Transcoder(text).take_out(free_form)
     fields = _decode(text, slice(0, len(text)))
-    return fields | packed if packed else fields
+    return fields | encoded if encoded else fields
 
 
-def packed_text(utf8: bytes) -> msgspec.Raw:
+def encoded_text(utf8: bytes) -> msgspec.Raw:
     return msgspec.Raw(_head(_TEXT, len(utf8)) + utf8)
 
 
-class _Packer:
+class _Transcoder:
     """Turns the inputs in one body into the bytes that encoding their parsed values would give."""
 
     def __init__(self, text: bytearray) -> None:
@@ -70,7 +70,7 @@ class _Packer:
         self._outline = Outline(text)
 
     def take_out(self, name: str | None) -> dict[str, object]:
-        """Check the number of other values, pack the field, and leave a 0 in its place."""
+        """Check the number of other values, encode the field, and leave a 0 in its place."""
         span = self._find(name) if name else None
         before, after = (span.start, span.stop) if span else (0, 0)
         others = map(self._outline.count, (slice(0, before), slice(after, len(self._text))))
@@ -82,9 +82,9 @@ class _Packer:
             raise ApiError(400, "invalid_request", message)
         if not (name and span):
             return {}
-        packed = self._input(span, 1) if name == "input" else self._inputs(span)
+        encoded = self._input(span, 1) if name == "input" else self._inputs(span)
         self._text[span] = b"0".ljust(after - before)
-        return {name: packed}
+        return {name: encoded}
 
     def _find(self, name: str) -> slice | None:
         inside = self._outline.inside(slice(0, len(self._text)), _OBJECT) or slice(0, 0)
@@ -104,33 +104,33 @@ class _Packer:
             raise ApiError(400, "invalid_request", message, "inputs")
         return [self._input(item, 2) for item in items]
 
-    def _input(self, span: slice, depth: int) -> Packed | TaskRejected:
+    def _input(self, span: slice, depth: int) -> EncodedInput | TaskRejected:
         out, reason = bytearray(), f"it is nested deeper than {codec.MAX_DEPTH} levels"
         if not self._outline.reaches(span, depth + codec.MAX_DEPTH + 1):
             try:
-                self._pack(span, depth, out)
-                return Packed(out)
+                self._encode(span, depth, out)
+                return EncodedInput(out)
             except codec.CodecError as error:
                 reason = str(error)
         return TaskRejected(f"the input cannot be sent: {reason}")
 
-    def _pack(self, span: slice, depth: int, out: bytearray) -> None:
+    def _encode(self, span: slice, depth: int, out: bytearray) -> None:
         """Append one value, which lies inside `depth` lists and objects."""
         if not _is_small(span):
             for brackets in (_LIST, _OBJECT):
                 if inside := self._outline.inside(span, brackets):
-                    return self._pack_items(inside, brackets, depth + 1, out)
+                    return self._encode_items(inside, brackets, depth + 1, out)
             if self._outline.inside(span, _TEXT) or self._outline.count(span) == 0:
                 return out.extend(codec.encode(_decode(self._text, span)))
             raise _not_json("a bracket or a quote has no partner", span.start)
         return out.extend(codec.encode(self._load(span)))
 
-    def _pack_items(self, inside: slice, brackets: bytes, depth: int, out: bytearray) -> None:
+    def _encode_items(self, inside: slice, brackets: bytes, depth: int, out: bytearray) -> None:
         start, count = len(out), 0
         for span in self._outline.items(inside, depth, _PIECE_BYTES):
             if not _is_small(span):
                 for part in self._key_and_value(span) if brackets == _OBJECT else [span]:
-                    self._pack(part, depth, out)
+                    self._encode(part, depth, out)
                 count += 1
             elif run := self._load(span, brackets):
                 out += codec.encode(run)[len(_head(brackets, len(run))) :]

@@ -65,8 +65,8 @@ class Webhook(Remote):
                 status, wait_s = response.status, retry_after_s(response.headers)
         except connections.LOST as error:  # Its own text may quote the URL.
             reason = f"the receiver did not answer: {type(error).__name__}"
-            is_away = isinstance(error, connections.NOT_SENT)
-            raise Failing(refused("unavailable" if is_away else "failed", reason)) from None
+            is_unreachable = isinstance(error, connections.NOT_SENT)
+            raise Failing(refused("unavailable" if is_unreachable else "failed", reason)) from None
         if not 200 <= status < 300:
             # Whatever a receiver answers, it may be mended and then want the notice.
             kind, reason = kind_of(status) or "failed", f"the receiver answered {status}"

@@ -12,7 +12,7 @@ from itertools import accumulate
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ..base.logs import outlets
+from ..base.logs import log_streams
 
 _SECONDS = (
     0.001,
@@ -117,8 +117,8 @@ def tally_metrics(queues: Mapping[str, Tallies]) -> Iterator[Metric]:
 
     meaning = "Lines of the worker and its instances that nobody read in time."
     dropped = CounterMetricFamily("jitney_log_lines_dropped", meaning, labels=["stream"])
-    for stream, outlet in outlets.items():
-        dropped.add_metric([stream], outlet.dropped)
+    for name, stream in log_streams.items():
+        dropped.add_metric([name], stream.dropped)
     yield dropped
 
     for name, meaning in _HISTOGRAMS.items():

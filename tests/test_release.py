@@ -222,8 +222,8 @@ def test_waiting_tasks_run_once_in_their_order_under_their_ids(rig, stored):
     assert answers(rig, "waiting", 1) == ["chosen"]
 
     seen, of_acme = rig.seen(), numbered("acme", 3)
-    in_line = ["first", *numbered("many", 40), *numbered("row", 70), "last"]
-    assert [text for text in seen if text not in of_acme] == ["urgent", *in_line]
+    in_order = ["first", *numbered("many", 40), *numbered("row", 70), "last"]
+    assert [text for text in seen if text not in of_acme] == ["urgent", *in_order]
     assert ["last"] in rig.journal()  # It has a batch key of its own.
     assert [text for text in seen[: seen.index("row0")] if text in of_acme] == of_acme
 

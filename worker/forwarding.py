@@ -19,7 +19,7 @@ class Forwarders:
     """Makes each queue's forwarder, and has the threads and connections that they share.
 
     A thread is started only if all others are busy, and each queue can have one. So a long
-    delivery, or one to a server that is away, holds up no other queue.
+    delivery, or one to a server that is down, holds up no other queue.
     """
 
     def __init__(self, settings: Settings, queues: int) -> None:

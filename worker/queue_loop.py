@@ -113,7 +113,7 @@ class QueueLoop:
         self._worker.changed.set()
 
     def stop_waiting_for_redis(self) -> None:
-        """When leaving, do not wait for a Redis that is away."""
+        """When leaving, do not wait for a Redis that is down."""
         self._give_up_at = -math.inf
 
     def _signalled(self, kinds: set[str]) -> None:
@@ -150,7 +150,7 @@ class QueueLoop:
             apply(answer)
         if plan.pull:
             self._on_pull([pulled for pulled in pulls if pulled])
-            self._dispatcher.record_trip(time.monotonic() - now)
+            self._dispatcher.record_round_trip(time.monotonic() - now)
 
     def _parts(
         self, plan: RoundTripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]

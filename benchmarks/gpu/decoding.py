@@ -23,7 +23,7 @@ _ROUNDS = 3
 
 
 def measure(queue: Queue, plain: Baselines, size: Sizes, dtype: str) -> Iterator[Finding]:
-    """The time is a caller's, so it includes the trip through Redis and the worker."""
+    """The time is a caller's, so it includes the way through Redis and the worker."""
     model, count, steps = plain.model, size.requests_at_once, size.decode_steps
     bandwidth = _copy_bandwidth(model.device)
     yield Finding("memory bandwidth", f"{bandwidth / 1e9:,.0f} GB/s, read and written in a copy")

@@ -16,7 +16,7 @@ from celery import Celery, states
 from msgspec.structs import asdict, replace
 
 from ...base.errors import JitneyError, StartError
-from ...base.logs import outlets
+from ...base.logs import log_streams
 from ...base.orphans import kill_group_when_orphaned
 from ...config import WorkerConfig
 from ..app_profile import AppProfile
@@ -51,7 +51,7 @@ class AppProcess:
         """Start a process, and wait for its import. Raises StartError."""
         own, queues = self._config.settings, self._config.queues.values()
         self._connection, theirs = Pipe()
-        streams: dict[str, Any] = {name: one.for_children() for name, one in outlets.items()}
+        streams: dict[str, Any] = {name: one.for_children() for name, one in log_streams.items()}
         with theirs:
             # -P keeps the user's modules from shadowing ours while the process starts.
             self._process = subprocess.Popen(

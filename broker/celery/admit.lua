@@ -64,7 +64,7 @@ local function messages_of(q, entry)
 end
 
 -- Deal with a message that is not to be admitted, and return its verdict. Returns nil for any other.
-local function turn_away(q, entry, sent, offset, message, cancels)
+local function refuse_or_skip(q, entry, sent, offset, message, cancels)
   local refusal = { first = offset, count = 1, code = 'invalid_task', message = sent.faults[offset + 1] }
   if message.is_known then
     return 'known'
@@ -85,7 +85,7 @@ local function admit(q, sent, cancels, verdicts)
   local entry = admission.open(q, sent)
   local messages = messages_of(q, entry)
   for index, message in ipairs(messages) do
-    message.verdict = turn_away(q, entry, sent, index - 1, message, cancels)
+    message.verdict = refuse_or_skip(q, entry, sent, index - 1, message, cancels)
     for _, range in ipairs(message.verdict and entries.select(q, entry, index - 1, 1, { absent = true }) or {}) do
       range.state = 'freed'
     end

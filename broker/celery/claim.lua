@@ -19,11 +19,11 @@ local function claim(q, source, args)
     return nil
   end
   while tasks < MAX_TASKS and not queue.page_is_full(q) do
-    local packed = queue.counted(q, redis.call('LMOVE', from, to, 'LEFT', 'RIGHT'))
-    if not packed then
+    local encoded = queue.counted(q, redis.call('LMOVE', from, to, 'LEFT', 'RIGHT'))
+    if not encoded then
       break
     end
-    local header, data = cmsgpack.unpack(packed), queue.counted(q, redis.call('LMOVE', from, to, 'LEFT', 'RIGHT'))
+    local header, data = cmsgpack.unpack(encoded), queue.counted(q, redis.call('LMOVE', from, to, 'LEFT', 'RIGHT'))
     messages[#messages + 1], tasks = outboxes.reply_for(header, data), tasks + header.count
   end
   outboxes.release(q, source, 0, 0)

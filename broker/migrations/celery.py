@@ -51,8 +51,8 @@ def _was_taken_in(steps: Steps, message: bytes) -> bool:
     task_id = b""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         task_id = json.loads(message)["headers"]["id"].encode()
-    packed = steps.read("GET", steps.key(b"task:" + task_id))
-    return bool(packed) and layout_1.read_record(packed).replies.celery
+    encoded = steps.read("GET", steps.key(b"task:" + task_id))
+    return bool(encoded) and layout_1.read_record(encoded).replies.celery
 
 
 def _add_results(

@@ -26,8 +26,8 @@ def move_jobs(steps: Steps) -> None:
     for members in steps.fields("ZSCAN", b"jobs"):
         for member in members:
             name = b"job:" + member.partition(b" ")[0]
-            packed = steps.read("HGET", steps.key(name), "head")
-            head = msgspec.msgpack.decode(packed) if packed else {}
+            encoded = steps.read("HGET", steps.key(name), "head")
+            head = msgspec.msgpack.decode(encoded) if encoded else {}
             if "terms" in head:
                 _move_pages(steps, name, head)
                 _move_results(steps, name, head)

@@ -118,8 +118,8 @@ def read_replies(joined: bytes) -> Replies:
     return Replies(b" ".join(public), _CELERY_REPLY in names, JOBS_REPLY in names)
 
 
-def read_record(packed: bytes) -> Record:
-    padded: list[Any] = [*read_values(packed), None]
+def read_record(encoded: bytes) -> Record:
+    padded: list[Any] = [*read_values(encoded), None]
     hex_digest, names, ticket, fields, last = padded[:5]
     digest, replies = bytes.fromhex(hex_digest.decode()) or bytes(8), read_replies(names)
     if ticket:
@@ -127,8 +127,8 @@ def read_record(packed: bytes) -> Record:
     return Record(digest, replies, 0, None, *present_result(fields, last or b""))
 
 
-def read_chain(packed: bytes) -> Chain:
-    stored = msgspec.msgpack.decode(packed, type=dict[str, msgspec.Raw])
+def read_chain(encoded: bytes) -> Chain:
+    stored = msgspec.msgpack.decode(encoded, type=dict[str, msgspec.Raw])
     values = {name: next(read_values(bytes(raw))) for name, raw in stored.items()}
     texts = {name: as_text(value) for name, value in values.items() if isinstance(value, bytes)}
     options = Options(
@@ -142,26 +142,26 @@ def read_chain(packed: bytes) -> Chain:
     return Chain(options, serial, stage, texts.get("home", ""))
 
 
-def read_values(packed: bytes) -> Iterator[Any]:
+def read_values(encoded: bytes) -> Iterator[Any]:
     """Lua's msgpack values in a row. Its strings may be any bytes, which msgspec does not read.
 
     Only the last value may be other than a string or false.
     """
     at = 0
-    while at < len(packed):
-        kind = packed[at]
+    while at < len(encoded):
+        kind = encoded[at]
         if 0xA0 <= kind < 0xC0:
             start, length = at + 1, kind - 0xA0
         elif kind in _STRING_HEADS:
             start = at + _STRING_HEADS[kind]
-            length = int.from_bytes(packed[at + 1 : start])
+            length = int.from_bytes(encoded[at + 1 : start])
         elif kind == _FALSE:
             start, length = at + 1, 0
         else:
-            yield msgspec.msgpack.decode(packed[at:])
+            yield msgspec.msgpack.decode(encoded[at:])
             return
         at = start + length
-        yield kind != _FALSE and packed[start:at]
+        yield kind != _FALSE and encoded[start:at]
 
 
 def split_joined(lengths: bytes, joined: bytes) -> list[bytes]:

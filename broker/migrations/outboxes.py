@@ -58,9 +58,9 @@ def move_chains(steps: Steps) -> None:
         records = steps.read_each("GET", [steps.key(b"task:" + task_id) for task_id in ids])
         requests = steps.read("HMGET", steps.key(b"celery:requests"), *ids)
         found = zip(ids, records, requests, read_logs(steps, ids), strict=True)
-        for task_id, packed, request, log in found:
+        for task_id, encoded, request, log in found:
             chain = layout_1.read_chain(page[task_id])
-            record = layout_1.read_record(packed) if packed else Record()
+            record = layout_1.read_record(encoded) if encoded else Record()
             if record.ticket and chain.stage and not chain.origin:
                 _move_forwarded(steps, task_id, chain, record, request, log)
             else:

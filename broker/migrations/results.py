@@ -49,8 +49,10 @@ def move_records(steps: Steps, ids: Sequence[bytes]) -> None:
         own = [keys[task_id] for task_id in page]
         found = steps.read("MGET", *own), steps.read_each("PEXPIRETIME", own)
         alike: dict[Any, list[tuple[bytes, Record, int]]] = defaultdict(list)
-        for task_id, packed, expires, log in zip(page, *found, read_logs(steps, page), strict=True):
-            record = packed and layout_1.read_record(packed)
+        for task_id, encoded, expires, log in zip(
+            page, *found, read_logs(steps, page), strict=True
+        ):
+            record = encoded and layout_1.read_record(encoded)
             if record and record.fields and expires > 0 and not _is_jobs(task_id, record):
                 alike[record.replies, log].append((task_id, record, expires))
             else:

@@ -78,8 +78,8 @@ def _read(steps: Steps, page: Sequence[tuple[bytes, list[bytes]]]) -> Iterator[_
     tasks = [layout_1.read_task(flat[1]) for _, flat in page]
     ids, prefix = [task.id for task in tasks], steps.key(b"task:")
     records = [
-        layout_1.read_record(packed) if packed else Record(ticket=ticket)
-        for ticket, packed in zip(
+        layout_1.read_record(encoded) if encoded else Record(ticket=ticket)
+        for ticket, encoded in zip(
             tickets, steps.read("MGET", *map(prefix.__add__, ids)), strict=True
         )
     ]
@@ -90,7 +90,7 @@ def _read(steps: Steps, page: Sequence[tuple[bytes, list[bytes]]]) -> Iterator[_
         tasks,
         records,
         steps.read("HMGET", steps.key(b"marks"), *tickets),
-        [packed and layout_1.read_chain(packed) for packed in chains],
+        [encoded and layout_1.read_chain(encoded) for encoded in chains],
         steps.read("HMGET", steps.key(b"celery:requests"), *ids),
     )
 

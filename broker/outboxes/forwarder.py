@@ -26,7 +26,7 @@ _MIN_PAGES, _MIN_S = 100, 5.0
 class Forwarder:
     """Delivers what any queue has for other queues. Any number may work on one queue at once.
 
-    A destination that is full or away holds up only its own outboxes, which are tried again later.
+    A destination that is full or down holds up only its own outboxes, which are tried again later.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from ...base.timeouts import ReusedTimeout
 from ...config import ConfigError
 from .calls import Call, Command
 from .errors import FAULTS
-from .round_trip import RoundTrip, pack
+from .round_trip import RoundTrip, encode_commands
 from .topology import Primary
 
 MAX_CONNECTIONS = 16
@@ -152,7 +152,7 @@ class _Connection:
         await self._socket.disconnect(nowait=True)
 
     async def _exchange(self, commands: list[Command], timeout_s: float) -> list[Any]:
-        for piece in pack(commands):
+        for piece in encode_commands(commands):
             with self._timeout.at(time.monotonic() + timeout_s):
                 await self._socket.send_packed_command([piece], check_health=False)
         replies: list[Any] = []

@@ -10,7 +10,7 @@ import redis
 
 from .calls import Call, Command, T
 from .errors import FAULTS, explain
-from .round_trip import RoundTrip, pack
+from .round_trip import RoundTrip, encode_commands
 from .topology import Primary
 from .url import Address, RedisUrl
 
@@ -88,7 +88,7 @@ class Connection:
         try:
             connection = pool.get_connection()
             try:
-                connection.send_packed_command(pack(map(_without_numbers, commands)))
+                connection.send_packed_command(encode_commands(map(_without_numbers, commands)))
                 return [_read(connection, longer) for _ in commands]
             except BaseException:
                 connection.disconnect()  # Unread replies would answer the next round trip.

@@ -117,7 +117,7 @@ class RoundTrip:
         return ours
 
 
-def pack(commands: Iterable[Command]) -> Iterator[memoryview]:
+def encode_commands(commands: Iterable[Command]) -> Iterator[memoryview]:
     """The commands' bytes, in pieces, so that the socket's timeout applies to each and not to all.
 
     redis-py's own packer passes each argument through Python, which costs a tenth of a no-op task.

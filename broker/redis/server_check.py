@@ -20,28 +20,28 @@ class _Risk(NamedTuple):
     is_refused: bool
 
 
-def check_server(link: Connection, allow_volatile: bool) -> dict[str, str]:
+def check_server(connection: Connection, allow_volatile: bool) -> dict[str, str]:
     """Refuse a server that is unreachable, too old or, unless that is allowed, can lose tasks.
 
     Returns the fields of a warning to log, if there is one. Raises RedisNotReady while the server
     cannot serve yet; ask again then, since one that is loading reports no append-only file.
     """
-    link.call(command("PING"))
+    connection.call(command("PING"))
     try:
-        lines = link.call(command("INFO")).decode(errors="replace").splitlines()
+        lines = connection.call(command("INFO")).decode(errors="replace").splitlines()
     except RedisNotReady:
         raise
     except JitneyError as error:  # An old server then fails at the first script.
         return _unchecked(str(error))
     info = dict(line.split(":", 1) for line in lines if ":" in line)
-    _check_kind(link, info)
+    _check_kind(connection, info)
     if info.get("loading") == "1":
-        raise RedisNotReady(f"Redis at {link.topology.shown} cannot serve now: LOADING")
+        raise RedisNotReady(f"Redis at {connection.topology.shown} cannot serve now: LOADING")
 
-    risks = list(_risks(info, has_failover=bool(link.topology.kind)))
+    risks = list(_risks(info, has_failover=bool(connection.topology.kind)))
     if not allow_volatile and (refused := [risk for risk in risks if risk.is_refused]):
         raise RedisRefuses(
-            f"Redis at {link.topology.shown} can lose the tasks that it accepts: "
+            f"Redis at {connection.topology.shown} can lose the tasks that it accepts: "
             f"{_causes(refused)}; {_advice(refused)}, or accept that with --allow-volatile-redis"
         )
     if risks:
@@ -51,16 +51,16 @@ def check_server(link: Connection, allow_volatile: bool) -> dict[str, str]:
     return {}
 
 
-def _check_kind(link: Connection, info: Mapping[str, str]) -> None:
+def _check_kind(connection: Connection, info: Mapping[str, str]) -> None:
     version = info.get("redis_version", "7.0")
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
         raise RedisRefuses(
-            f"Redis at {link.topology.shown} is version {version}, too old; "
+            f"Redis at {connection.topology.shown} is version {version}, too old; "
             "jitney needs Redis 7.0 or later, or Valkey"
         )
-    if info.get("cluster_enabled") == "1" and link.topology.kind != "cluster":
+    if info.get("cluster_enabled") == "1" and connection.topology.kind != "cluster":
         raise RedisRefuses(
-            f"Redis at {link.topology.shown} is part of a Cluster; write redis+cluster://"
+            f"Redis at {connection.topology.shown} is part of a Cluster; write redis+cluster://"
         )
 
 

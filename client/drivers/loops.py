@@ -71,7 +71,7 @@ class LoopDriver(Driver):
             one.closing.set()
 
     async def wait_closed(self) -> None:
-        """If Redis is away, this gives up after a moment, and the closing goes on by itself."""
+        """If Redis is down, this gives up after a moment, and the closing goes on by itself."""
         if here := self._loops.get(asyncio.get_running_loop()):
             await asyncio.wait([here.keeper], timeout=_CLOSE_WAIT_S)
 

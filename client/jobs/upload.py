@@ -86,7 +86,7 @@ class Upload:
         return self.id
 
     async def discard(self) -> None:
-        """Free what was sent. If Redis is away, that expires by itself."""
+        """Free what was sent. If Redis is down, that expires by itself."""
         with suppress(BrokerUnavailable):
             await Jobs(self._session).delete(self.id)
 

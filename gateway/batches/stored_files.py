@@ -35,7 +35,7 @@ class StoredFiles:
     """All tenants' files. Every call blocks."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self._session = Session(stored_files.HOME, settings)
+        self._session = Session(stored_files.NAMESPACE, settings)
         self._settings = settings
 
     def begin(self, caller: Caller) -> "FileUpload":

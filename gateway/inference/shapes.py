@@ -10,7 +10,7 @@ from ...base.errors import TaskRejected
 from ...config.built_ins import NO_TOKEN_LIMIT
 from ..errors import ApiError
 from ..limits import MAX_CHOICES, MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS
-from ..parsing import packed_text
+from ..parsing import encoded_text
 from ..shapes import Shape
 from .formats import ResponseFormat
 from .tools import Tool, ToolCall, ToolChoice, offer
@@ -304,7 +304,7 @@ class Message(Strict):
             joined = b"\n".join(part.text.encode() for part in self.content)
         except UnicodeError as error:
             raise TaskRejected(f"the input cannot be sent: {error}") from None
-        return speaker | {"content": packed_text(joined)}
+        return speaker | {"content": encoded_text(joined)}
 
 
 class ChatRequest(Sampling):

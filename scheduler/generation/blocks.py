@@ -22,7 +22,7 @@ class BlockCache:
         # A stack, so that memory that was touched before is taken before memory that was not.
         self._free = list(reversed(range(blocks)))
         self._unused: OrderedDict[int, None] = OrderedDict()
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -41,7 +41,7 @@ class BlockCache:
     def look_up(self, sequence: Sequence) -> tuple[int, int]:
         """How many blocks `attach` would find, and how many of those are held. Changes nothing."""
         found = self.prefix(sequence)
-        return len(found), sum(block in self._holders for block in found)
+        return len(found), sum(block in self._ref_counts for block in found)
 
     def attach(self, sequence: Sequence) -> None:
         """Start a sequence after the longest prefix of it that is cached."""
@@ -92,13 +92,13 @@ class BlockCache:
 
     def _hold(self, block: int) -> None:
         self._unused.pop(block, None)
-        self._holders[block] = self._holders.get(block, 0) + 1
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def _drop(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
             return
-        del self._holders[block]
+        del self._ref_counts[block]
         if block in self._digest_of:
             self._unused[block] = None
         else:

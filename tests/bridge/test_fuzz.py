@@ -13,7 +13,7 @@ from jitney.bridge.messages import Rules, read_message, read_request
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.celery.lists import Taken
 from jitney.broker.keys import Keys
-from jitney.broker.redis.round_trip import pack
+from jitney.broker.redis.round_trip import encode_commands
 from support.celery_rig import await_listening, message, send
 from support.waiting import until
 
@@ -113,7 +113,7 @@ def test_any_message_gives_a_task_or_a_brief_fault_that_quotes_no_input(raw):
     assert SECRET not in task.fault
 
     def call(admit):
-        assert list(pack([admit.command]))
+        assert list(encode_commands([admit.command]))
         return 0, [b"taken"]
 
     celery_tasks.admit(Keys("q"), [task], call)

@@ -9,7 +9,7 @@ ECHO = "q=support.handlers:echo"
 rig = own_rig
 
 
-def test_results_outlast_their_ttl_in_sight_while_the_backend_is_away(rig):
+def test_results_outlast_their_ttl_in_sight_while_the_backend_is_down(rig):
     backend = rig.server()
     rig.bridged(ECHO, celery_result_backend=backend.url)
     until(lambda: rig.workers[0].events("celery_ready"))

@@ -143,8 +143,8 @@ def test_a_long_backlog_of_other_tasks_keeps_its_order_and_holds_up_nothing(rig)
 
 
 def test_no_message_is_passed_over_when_celerys_workers_shorten_the_list(rig):
-    with closing(Connection(rig.url)) as link:
-        shared = SharedLists(Lists("q"), link, lambda taken: taken.message == b"ours")
+    with closing(Connection(rig.url)) as connection:
+        shared = SharedLists(Lists("q"), connection, lambda taken: taken.message == b"ours")
         rig.redis.lpush("q", "a", "b", "c")
         assert shared.take("mover", 60, 10) == []
         rig.redis.rpop("q", 2)

@@ -127,7 +127,7 @@ def test_what_a_dead_bridge_has_not_acknowledged_goes_to_another(hand, inside):
     assert hand.acknowledge(lost := hand.claim(), 0)
     inside.abandon_claims()
     assert ids(taken_over := hand.claim()) == ["b", "c"]
-    assert not hand.acknowledge(lost, 1)  # So its first holder stops, if that was only slow.
+    assert not hand.acknowledge(lost, 1)  # So its first worker stops, if that was only slow.
     assert hand.acknowledge(taken_over, 0)
 
 

@@ -16,7 +16,7 @@ from jitney.broker.keys import Keys
 from jitney.broker.redis.async_connection import MAX_CONNECTIONS, AsyncConnections
 from jitney.broker.redis.calls import command, pages
 from jitney.broker.redis.connection import Connection
-from jitney.broker.redis.round_trip import pack
+from jitney.broker.redis.round_trip import encode_commands
 from jitney.broker.redis.topology import Topology
 from jitney.config import ConfigError
 from support.hand import Hand
@@ -78,7 +78,7 @@ def test_a_large_payload_is_sent_from_where_it_lies():
     payload = bytes(3 * PAGE_BYTES)
     ((entry, _),) = entries.group([NewTask(Options(), payload, b"id")], entries.new_names())
     admit = producer_calls.admit(Keys("q"), [entry], b"", 20)
-    pieces = list(pack([("PING",), admit.command]))
+    pieces = list(encode_commands([("PING",), admit.command]))
     assert sum(len(piece) for piece in pieces if piece.obj is payload) == len(payload)
 
 

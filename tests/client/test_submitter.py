@@ -27,7 +27,7 @@ def gathered(url, *submits):
     return asyncio.run(main())
 
 
-def test_threads_that_submit_during_a_trip_share_the_next(rig, monkeypatch):
+def test_threads_that_submit_during_a_round_trip_share_the_next(rig, monkeypatch):
     hand, queue = Hand(rig.url), rig.queue()
     queue.submit("first")
     before = scripts_run(rig)
@@ -47,7 +47,7 @@ def test_threads_that_submit_during_a_trip_share_the_next(rig, monkeypatch):
     assert sorted(served[1:]) == [future.result().result(30) for future in sent] == list(range(50))
 
 
-def test_coroutines_share_trips_and_keep_their_order(rig):
+def test_coroutines_share_round_trips_and_keep_their_order(rig):
     hand = Hand(rig.url)
     before = scripts_run(rig)
     gathered(rig.url, *((number, {}) for number in range(1000)))
@@ -55,7 +55,7 @@ def test_coroutines_share_trips_and_keep_their_order(rig):
     assert [number for _ in range(5) for number in hand.serve(200)] == list(range(1000))
 
 
-def test_each_task_of_a_shared_trip_has_its_own_options_and_its_own_fate(rig):
+def test_each_task_of_a_shared_round_trip_has_its_own_options_and_its_own_fate(rig):
     hand = Hand(rig.url, max_queue_size=3)
     outcomes = gathered(
         rig.url,
@@ -72,7 +72,7 @@ def test_each_task_of_a_shared_trip_has_its_own_options_and_its_own_fate(rig):
     assert hand.serve() == ["d", "a", "e"]
 
 
-def test_when_redis_fills_in_mid_trip_only_the_later_tasks_are_refused(rig):
+def test_when_redis_fills_in_mid_round_trip_only_the_later_tasks_are_refused(rig):
     hand = Hand(rig.url)
     rig.redis.config_set("maxmemory", rig.redis.info("memory")["used_memory"] + 2 * 2**20)
     outcomes = gathered(rig.url, *((bytes(40_000), {"tenant": str(n)}) for n in range(100)))

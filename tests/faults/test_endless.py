@@ -50,7 +50,7 @@ def await_held(rig, worker):
     return task
 
 
-def test_a_generator_waits_while_redis_is_away_and_then_goes_on(rig):
+def test_a_generator_waits_while_redis_is_down_and_then_goes_on(rig):
     rig.main = rig.server("appendonly yes", "appendfsync always")
     worker = rig.worker("q=support.handlers:spell")
     task = await_held(rig, worker)

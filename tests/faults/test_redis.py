@@ -42,7 +42,7 @@ def test_after_a_loss_of_data_callers_get_an_error_and_new_tasks_are_served(rig,
     assert rig.seen() == ["gate:a", *["new"] * 7]
 
 
-def test_a_redis_that_stays_away_is_an_error_not_a_hang(rig, monkeypatch):
+def test_a_redis_that_stays_down_is_an_error_not_a_hang(rig, monkeypatch):
     monkeypatch.setenv("JITNEY_REDIS_RETRY_S", "0.3")
     monkeypatch.setenv("JITNEY_REDIS_OUTAGE_S", "0.5")
     worker, queue = rig.worker(), rig.queue()

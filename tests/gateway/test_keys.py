@@ -153,7 +153,7 @@ def test_a_key_is_revoked_while_redis_is_full(rig):
     assert rig.cli("key", "list").stdout == ""
 
 
-def test_a_stored_key_is_not_trusted_while_redis_is_away(rig, start_gateway):
+def test_a_stored_key_is_not_trusted_while_redis_is_down(rig, start_gateway):
     rig.main = rig.server()
     gateway, made = start_gateway(rig, api_key="op", redis_url=rig.url), create(rig, "acme")
     own = gateway.client(made["key"])

@@ -54,7 +54,7 @@ def test_lengths_are_spelt_as_the_codec_spells_them(length):
     value = [[0] * length, dict.fromkeys(map(str, range(length)))]
     text = json.dumps({"input": value}, indent=40).encode()
     assert codec.encode(parsing.parse(bytearray(text), "input")["input"]) == codec.encode(value)
-    assert codec.encode(parsing.packed_text(b"a" * length)) == codec.encode("a" * length)
+    assert codec.encode(parsing.encoded_text(b"a" * length)) == codec.encode("a" * length)
 
 
 def test_an_input_that_cannot_be_sent_is_refused_alone():

@@ -31,7 +31,7 @@ def test_the_oldest_task_that_can_use_the_instance_goes_first():
     assert clock.names() == [("0", "A"), ("0", "C"), ("1", "B")]
 
 
-def test_a_task_aimed_elsewhere_stays_first_in_line():
+def test_a_task_pinned_elsewhere_stays_first_in_the_queue():
     clock = all_busy("01")
     clock.arrive(clock.task("X", instance="1"), clock.task("Y"))
     clock.finish("0", then=[clock.task("Z")])
@@ -78,7 +78,7 @@ def test_the_counts_decide_how_much_is_pulled():
     assert rooms == [16, 12, 8, 5, 4, 0]
 
 
-def test_work_aimed_at_a_busy_instance_takes_no_room_from_an_idle_one():
+def test_work_pinned_to_a_busy_instance_takes_no_room_from_an_idle_one():
     clock = Clockwork(1, instances="AB")
     clock.arrive(*(clock.task(instance="A") for _ in range(5)))
     demand = clock.scheduler.demand()
@@ -134,8 +134,8 @@ def test_withdrawing_one_staged_task_keeps_its_mates_at_the_front():
 
 def test_closing_an_instance_shares_its_line_by_ticket_and_lets_its_batch_finish():
     clock = all_busy("01")
-    aims = {"a": "1", "b": "", "c": "1"}
-    clock.arrive(*(clock.task(name, instance=aim) for name, aim in aims.items()))
+    pins = {"a": "1", "b": "", "c": "1"}
+    clock.arrive(*(clock.task(name, instance=pin) for name, pin in pins.items()))
     clock.scheduler.close("1", clock.now)
     for instance in "1000":
         clock.finish(instance)

@@ -204,17 +204,17 @@ def test_an_idle_worker_starts_delayed_tasks_in_order_and_none_early(rig):
     assert int(first_result.split(b"-")[0]) >= sent_ms + 1000
 
 
-def test_aimed_work_waits_for_its_instance_and_does_not_hide_an_idle_one(rig):
+def test_pinned_work_waits_for_its_instance_and_does_not_hide_an_idle_one(rig):
     rig.worker(instances="cpu,cpu", max_batch_size=1)
     queue = rig.queue()
     rig.block(queue, instance="w0/0")
-    aimed = queue.submit_many(list("abcde"), instance="w0/0")
+    pinned = queue.submit_many(list("abcde"), instance="w0/0")
     until(lambda: rig.consumers() == {"w0/0": -1, "w0/1": 1})
     assert queue.submit("shared").result(30) == "SHARED"
     with pytest.raises(TaskRejected, match="'w0/2' does not serve"):
         queue.submit("lost", instance="w0/2")
     rig.open()
-    assert [(task.result(30), task.details["instance"]) for task in aimed] == [
+    assert [(task.result(30), task.details["instance"]) for task in pinned] == [
         (t, "w0/0") for t in "ABCDE"
     ]
 

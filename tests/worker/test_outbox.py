@@ -8,7 +8,7 @@ from support.hand import Hand
 
 
 @pytest.mark.parametrize(("streams", "running"), [(False, [0, 1]), (True, [2, 2])])
-def test_a_start_goes_with_the_second_trip_or_with_the_first_chunk(rig, streams, running):
+def test_a_start_goes_with_the_second_round_trip_or_with_the_first_chunk(rig, streams, running):
     hand = Hand(rig.url)
     rig.queue().submit_many(list("ab"), stream=True)
     first, brief = tasks = hand.pull()

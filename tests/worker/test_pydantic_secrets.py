@@ -28,10 +28,10 @@ class Login(BaseModel):
 @pytest.mark.parametrize("strict", [False, True], ids=["lax", "strict"])
 @pytest.mark.parametrize(("kind", "value"), SECRETS.values(), ids=SECRETS)
 def test_a_handler_gets_the_secret_of_an_input(kind, value, strict):
-    holder = pydantic.create_model("Consumer", value=kind, __config__={"strict": strict})
-    sent = holder.model_validate({"value": value}, strict=False)
+    outer = pydantic.create_model("Outer", value=kind, __config__={"strict": strict})
+    sent = outer.model_validate({"value": value}, strict=False)
 
-    def handler(models: list[holder]):
+    def handler(models: list[outer]):
         return [model == sent for model in models]
 
     assert testing.run(handler, [sent]) == [True]

@@ -172,14 +172,14 @@ VALUES = {
 @pytest.mark.parametrize("name", VALUES)
 def test_a_model_makes_the_round_trip(name, strict, route):
     kind, value = VALUES[name]
-    holder = pydantic.create_model("Consumer", value=kind, __config__={"strict": strict})
-    model = holder.model_validate({"value": value}, strict=False)
+    outer = pydantic.create_model("Outer", value=kind, __config__={"strict": strict})
+    model = outer.model_validate({"value": value}, strict=False)
     assert round_trip(model, route) == model
 
 
 def test_a_time_in_an_input_keeps_its_offset():
     kind, value = VALUES["aware"]
-    model = pydantic.create_model("Consumer", at=kind)(at=value)
+    model = pydantic.create_model("Outer", at=kind)(at=value)
     assert round_trip(model).at.isoformat() == "2024-05-01T00:30:00+09:00"
 
 

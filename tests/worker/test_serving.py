@@ -150,7 +150,7 @@ def test_batches_are_full_under_a_backlog_on_two_queues_and_both_doors(rig):
     assert statistics.harmonic_mean(int(result["batch_size"]) for result in results) >= 60
 
 
-def test_large_arrays_fill_a_batch_across_several_trips(rig):
+def test_large_arrays_fill_a_batch_across_several_round_trips(rig):
     arrays = [np.full((1024, 1024), number, dtype="f4") for number in range(8)]
     tasks = rig.queue().submit_many(arrays)
     rig.worker("q=support.handlers:echo", max_batch_size=4)

@@ -23,7 +23,7 @@ from .rate_usage import RateUsage
 from .turns import DeviceTurns
 
 _BRIEF_BATCH_S = 0.1
-"""A younger batch's start is left out of the counts, since each change in them costs a trip."""
+"""A younger batch's start is left out of the counts, since each change costs a round trip."""
 
 
 class Dispatcher:
@@ -68,7 +68,7 @@ class Dispatcher:
         """Start what can start."""
         if self._backpressure.size:
             self._backpressure.apply(not self._reports, self._reports.connected)
-        # After a capped pull, the rest of an idle instance's batch comes with the next trip.
+        # After a capped pull, the next round trip brings the rest of an idle instance's batch.
         is_filling = self._pull_stopped == "capped" and self._reports.connected
         if not (is_filling and self._scheduler.demand().idle_room):
             self._carry_out_plan()
@@ -114,8 +114,8 @@ class Dispatcher:
         self._scheduler.note_priorities(now - seconds for seconds in pulled_s_ago)
         self.latency = self._scheduler.latency(now)
 
-    def record_trip(self, seconds: float) -> None:
-        """A trip has taken so long, which tells how far to pull ahead."""
+    def record_round_trip(self, seconds: float) -> None:
+        """Note how long a round trip to Redis took, which decides how far ahead to pull."""
         self._reports.hand_back(self._scheduler.record_round_trip(seconds, time.monotonic()))
 
     def receive(self, pulled: Pulled, may_start: bool) -> None:

@@ -23,16 +23,16 @@ class HoldReport:
         self._instances = instances
         self._log = structlog.get_logger().bind(queue=queue)
         self._logged = ""
-        self._away: Hold | None = None
+        self._outage: Hold | None = None
         self._pace, self._pace_at = 0.0, -math.inf
 
     def update(self) -> None:
         now = time.monotonic()
         if not (self._instances and all(one.unavailable for one in self._instances)):
-            self._away = None
-        elif not self._away:
+            self._outage = None
+        elif not self._outage:
             reason = next(one.unavailable for one in self._instances)
-            self._away = Hold("unavailable", reason, since=now, refused_at=now, next_try_at=None)
+            self._outage = Hold("unavailable", reason, since=now, refused_at=now, next_try_at=None)
 
         hold = self._throttle.hold(now)
         if hold and hold.reason != self._logged:
@@ -51,7 +51,7 @@ class HoldReport:
     def add_to(self, counts: WorkerCounts, clock_offset: float) -> WorkerCounts:
         """`clock_offset` is the monotonic clock less Redis's."""
         now = time.monotonic()
-        hold, tasks = self._away or self._throttle.hold(now), self._throttle.task_holds(now)
+        hold, tasks = self._outage or self._throttle.hold(now), self._throttle.task_holds(now)
         return replace(
             counts,
             hold=hold and hold.shifted(-clock_offset),

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ...base.engine import EngineTask
-from ...base.logs import outlets
+from ...base.logs import log_streams
 from ...base.orphans import kill_group_when_orphaned
 from ...base.records import HeldTask
 from ...config.built_ins import traits_of
@@ -190,7 +190,7 @@ class InstanceProcess(asyncio.Protocol):
 
 
 def _relay(stream: str) -> int | None:
-    return outlets[stream].for_children() if stream in outlets else None
+    return log_streams[stream].for_children() if stream in log_streams else None
 
 
 def _for_engine(held: HeldTask) -> EngineTask:

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 _MAX_BYTES = 2**20
-_THREAD = "jitney-outlet"
+_THREAD = "jitney-log-stream"
 _STALL_S = 2.0
 """A reader that takes nothing for this long has stopped."""
 
 
-class Outlet(io.RawIOBase):
+class LogStream(io.RawIOBase):
     """A file descriptor that a thread writes to, behind a bounded buffer. `write` never waits.
 
     Lines that do not fit are dropped and counted. Once the reader has caught up, `on_dropped` is
@@ -80,7 +80,7 @@ class Outlet(io.RawIOBase):
         self._wait_for(size=0)
 
     def _is_notice(self) -> bool:
-        """Whether another outlet is telling of its dropped lines, for which there is extra room."""
+        """Whether this write is another stream's notice of dropped lines. Those get extra room."""
         return threading.current_thread().name == _THREAD and self._size < 2 * _MAX_BYTES
 
     def _copy(self, source: int) -> None:
