@@ -7,10 +7,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from . import places
+from . import places, versioned_tables
 from .places import Place
 from .prompts import Schema, Template
 from .readers import folders
@@ -25,8 +24,6 @@ __all__ = ["Extent", "Format", "InputFile", "Quoting"]
 
 _HEAD_FILES = 10
 _REMOTE_FILES_CHECKED = 16
-_DELTA_LOG = "_delta_log/"
-_TABLE_LOGS = {_DELTA_LOG: "Delta", ".hoodie": "Hudi"}
 _TEXT = "text"
 """What a template calls a line of text, or a file's whole text."""
 _NOT_SHARDS = re.compile(
@@ -133,8 +130,6 @@ class InputFile:
             self._files_in(place, are_shards) if is_folder else [place]
             for place, is_folder in self._named
         )
-        if are_shards:
-            files = map(_unless_of_delta, files)
         if not self.include:
             return files
         files = places.included(files, self.include)
@@ -146,7 +141,7 @@ class InputFile:
         within = folder.name.rstrip("/") + "/" if len(self._named) > 1 else ""
         for file in folder.files(within):
             name = file.name.removeprefix(within)
-            if not (are_shards and _NOT_SHARDS.search(name)) or _DELTA_LOG in name:
+            if not (are_shards and _NOT_SHARDS.search(name)):
                 yield file
 
     @cached_property
@@ -156,8 +151,8 @@ class InputFile:
         # Hugging Face saves a state.json beside its Arrow files. Elsewhere that is a table's name.
         if any(suffix_of(one.name) == ".arrow" for one in files):
             files = [one for one in files if os.path.basename(one.name) != "state.json"]
-        if len(files) > 1:
-            _refuse_versioned_table(files)
+        if len(files) > 1 or any(is_folder for _, is_folder in self._named):
+            versioned_tables.refuse(files)
         table = next((one for one in files if is_table(one.name)), None)
         other = next((one for one in files if not is_table(one.name)), None)
         if table and other and not (self.include or self.format):
@@ -243,25 +238,3 @@ class InputFile:
         if self.schema and not isinstance(value, BadRow):
             value = self.schema.ask(value)
         return row._replace(value=value)
-
-
-def _unless_of_delta(file: Place) -> Place:
-    if _DELTA_LOG in file.name:
-        raise _has_stale_rows("Delta")
-    return file
-
-
-def _refuse_versioned_table(files: list[Place]) -> None:
-    """A glob may leave out such a table's log, and a folder's listing leaves out a hidden one."""
-    own = {os.path.dirname(file.path) for file in files if file.is_local}
-    for folder in {above for one in own for above in (Path(one), *Path(one).absolute().parents)}:
-        for log, kind in _TABLE_LOGS.items():
-            if os.path.isdir(folder / log):
-                raise _has_stale_rows(kind)
-
-
-def _has_stale_rows(kind: str) -> BadFile:
-    return BadFile(
-        f"the input holds a {kind} table, whose files also have the rows that were deleted or "
-        "replaced; export it to Parquet"
-    )

@@ -62,6 +62,22 @@ def test_a_prefix_or_a_glob_is_one_table(bucket, location, within):
     ]
 
 
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/a", "Hudi"),
+        ("metadata/1.metadata.json", "Iceberg"),
+    ],
+)
+def test_a_glob_within_a_remote_table_with_stale_rows_is_refused(bucket, log, kind):
+    for name in (log, "data/p-0.parquet", "data/p-1.parquet"):
+        (bucket / "t" / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"text": ["a"]}), bucket / "t" / name)
+    with pytest.raises(BadFile, match=f"in the {kind} format"):
+        rows_of("s3://data/t/data/*.parquet", column="text")
+
+
 def test_a_compressed_file_is_read_over_many_requests(bucket):
     lines = [np.random.default_rng(at).bytes(500).hex() for at in range(9000)]
     (bucket / "a.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode(), 1))

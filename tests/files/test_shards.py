@@ -82,19 +82,32 @@ def test_a_glob_does_not_double_the_rows_that_spark_has_not_committed(pattern):
     assert table_of(pattern) == [(None, 1, "a")]
 
 
-@pytest.mark.parametrize("pattern", ["t/*", "t/**"])
-def test_a_glob_of_a_delta_table_is_refused(pattern):
+LOGS = {
+    "Delta": "_delta_log/0.json",
+    "Hudi": ".hoodie/hoodie.properties",
+    "Iceberg": "metadata/00001-a.metadata.json",
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize("where", ["{}", "zip://{}::all.zip"])
+@pytest.mark.parametrize("location", ["t", "t/**", "t/data/day=1", "t/data/*/*.parquet"])
+def test_a_table_with_stale_rows_is_refused_however_it_is_named(kind, where, location):
+    shards = {f"t/data/day=1/p-{at}.parquet": ["a"] for at in range(2)}
+    lay_out({**shards, f"t/{LOGS[kind]}": "{}"})
+    shutil.make_archive("all", "zip", base_dir="t")
+    with pytest.raises(BadFile, match=f"in the {kind} format"):
+        table_of(where.format(location))
+
+
+def test_one_file_of_a_delta_table_is_read_if_it_is_named_alone():
     lay_out({"t/p-0.parquet": ["a"], "t/_delta_log/0.json": "{}"})
-    with pytest.raises(BadFile, match="a Delta table"):
-        table_of(pattern)
+    assert table_of("t/p-0.parquet") == [(None, 1, "a")]
 
 
-@pytest.mark.parametrize(("log", "kind"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
-@pytest.mark.parametrize("location", ["t", "t/day=1", "t/*/*.parquet"])
-def test_a_table_with_stale_rows_is_refused_though_its_log_is_not_named(log, kind, location):
-    lay_out({"t/day=1/p-0.parquet": ["a"], "t/day=1/p-1.parquet": ["b"], f"t/{log}/0.json": "{}"})
-    with pytest.raises(BadFile, match=f"a {kind} table"):
-        table_of(location)
+def test_a_folder_called_metadata_does_not_make_an_iceberg_table():
+    lay_out({"t/data/p-0.parquet": ["a"], "t/metadata/columns.json": "{}"})
+    assert table_of("t/data") == [(None, 1, "a")]
 
 
 @pytest.mark.parametrize(("location", "odd"), [("in", 20), ("zip://::in.zip", 39)])
@@ -151,7 +164,7 @@ def test_an_archive_can_be_read_as_a_folder():
     [
         ({"in/a.jsonl": ["a"], "in/b.png": PNG}, {}, "--include '*.jsonl'"),
         ({"in/a.jsonl": ["a"]}, {"include": ["*.csv"]}, "no file of the input matches"),
-        ({"in/a.parquet": ["a"], "in/_delta_log/0.json": "{}"}, {}, "a Delta table"),
+        ({"in/a.parquet": ["a"], "in/_delta_log/0.json": "{}"}, {}, "the Delta format"),
         ({"in/a.jsonl": "", "in/b.csv": "body\nb\n"}, {}, "b.csv: no header"),
         ({"other": ""}, {}, "cannot read in: No such file"),
     ],
