@@ -9,7 +9,7 @@ import pytest
 
 from jitney import TaskCancelled, TaskExpired, TaskRejected
 from support.openai_server import OpenAIServer
-from support.rig import SCRIPTED
+from support.rig import SCRIPTED, Counts
 from support.waiting import until
 
 
@@ -340,9 +340,12 @@ def test_on_proxy_an_urgent_task_takes_the_next_slot_and_a_task_costs_its_time_i
         prompts = ["gate a", "gate b", *["gate b"] * 10]
         bulk = queue.submit_many(prompts, priority="low", tenant="bulk")
         until(lambda: len(server.requests()) == 2 and rig.consumers() == {"w0/0": -1})
-        held, first_at = rig.counts().deferred, time.monotonic()
+        until(lambda: rig.counts() == Counts(waiting=10, running=2, deferred=1))
+        first_at = time.monotonic()
         urgent = queue.submit("fine", priority="high", tenant="urgent")
-        until(lambda: rig.counts().deferred > held and time.monotonic() > first_at + 1)
+        until(lambda: rig.counts().deferred == 2)
+        rig.await_delivery()
+        until(lambda: time.monotonic() > first_at + 1)
         rig.open("a")
         urgent.result(30)
         assert server.requests()[2]["body"]["prompt"] == "fine"
