@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 @contextmanager
 def dataset_hub(folder):
-    """Serves the folder as any dataset. Yields the variables with which a client finds it."""
+    """Serves the folder as me/reviews. Yields the variables with which a client finds it."""
 
     def described(path):
         kind = "directory" if path.is_dir() else "file"
@@ -21,6 +21,10 @@ def dataset_hub(folder):
             url = urlsplit(self.path)
             route, _, name = unquote(url.path).partition("/main")
             path = folder / name.strip("/")
+            if "/me/reviews" not in route:
+                return self.answer(b"", 404, ("X-Error-Code", "RepoNotFound"))
+            if not path.exists():
+                return self.answer(b"", 404, ("X-Error-Code", "EntryNotFound"))
             if route.endswith("/resolve") and "Range" not in self.headers:
                 return self.answer(path.read_bytes())
             if route.endswith("/resolve"):
@@ -36,8 +40,10 @@ def dataset_hub(folder):
             paths = [folder / name for name in form["paths"]]
             self.answer(json.dumps([described(path) for path in paths if path.exists()]).encode())
 
-        def answer(self, body, status=200):
+        def answer(self, body, status=200, *headers):
             self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
