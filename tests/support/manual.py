@@ -30,28 +30,20 @@ EXCUSED = {
     "architecture.md": {"stateDiagram": "a diagram"},
     "celery.md": {"pip install": _INSTALLS},
     "deployment.md": {"docker compose": _DOCKER, "kubectl ": _KUBERNETES},
-    "embed.md": {
-        "jitney worker embed --model": _ANOTHER_MODEL,
-        "jitney worker embed$": _LOADED,
-    },
+    "embed.md": {"jitney worker embed$": _LOADED},
     "gateway.md": {
         "jitney worker embed generate": _LOADED,
         "--host 0.0.0.0": "listens beyond loopback",
     },
-    "generation.md": {
-        "jitney worker generate --model": _ANOTHER_MODEL,
-        "jitney worker generate$": _LOADED,
-    },
+    "generation.md": {"jitney worker generate$": _LOADED},
     "gpu.md": {
         "make gpu-kit": "downloads wheels",
-        "make check-gpu DEVICE=cpu": "takes minutes; tests/benchmarks/test_gpu_check.py has it",
-        "make check-gpu$|-m gpu|cuda:0": "needs a GPU",
+        "make check-gpu": "needs a GPU; tests/benchmarks/test_gpu_check.py runs it on a CPU",
     },
     "handlers.md": {"class Sentiment": "an outline, with no bodies"},
     "map.md": {"--handler embed": _ANOTHER_MODEL},
     "models.md": {"kubectl ": _KUBERNETES},
     "pipeline.md": {"=pipeline --model": _ANOTHER_MODEL},
-    "proxy.md": {"docker compose": _DOCKER},
 }
 """For each page, a pattern for the examples that no test runs, and why."""
 
