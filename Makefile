@@ -11,7 +11,7 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench bench-peers bench-gpu gpu-kit check-gpu plot chaos setup
+.PHONY: demo test test-quick lint bench bench-peers bench-gpu llama-native gpu-kit check-gpu plot chaos setup
 
 demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
@@ -38,8 +38,7 @@ lint: .venv/installed
 bench: setup $(if $(filter mosec http,$(or $(ONLY),mosec)),.tools/peers/installed)
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)
 
-bench-peers: setup .tools/peers/installed
-	@command -v llama-server >/dev/null || $(MAKE) .tools/llama/bin/llama-server
+bench-peers: setup .tools/peers/installed llama-native
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.peers $(or $(ONLY),--plot docs/peers.png)
 
 bench-gpu: setup
@@ -73,8 +72,15 @@ setup: .venv/installed
 
 .tools/peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .tools/peers
+	rm -rf .tools/peers/converted
 	.tools/peers/bin/pip install --no-deps --requirement $<
 	touch $@
+
+# The benchmarks' llama.cpp, built for this CPU. The tests use the next one, which needs no build.
+llama-native: .tools/llama-native/bin/llama-server
+
+.tools/llama-native/bin/llama-server: | .venv/installed
+	sh scripts/build-llama.sh "$(BIN)/python" .tools/llama-native
 
 .tools/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/llama" \

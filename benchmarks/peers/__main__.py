@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+from ..machine import describe
 from . import tables
 from .contenders import CONTENDERS
 from .figures import Figures
@@ -47,6 +48,7 @@ def main() -> int:
     if any(CONTENDERS[name].peer for name in plan.contenders) and not plan.peers_python.exists():
         raise SystemExit(f"no {plan.peers_python}; run make bench-peers, or give --peers-python")
 
+    print(describe(), end="\n\n", flush=True)
     figures: Figures = {}
     for name in [name for name in WORKLOADS if name in names] or WORKLOADS:
         began = time.monotonic()

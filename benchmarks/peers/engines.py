@@ -18,11 +18,12 @@ from .runner import Runner
 from .turns import Plan, field, take_turns
 
 _EMBEDDERS = [
-    *("in-process", "jitney", "jitney-int8", "infinity"),
+    *("in-process", "jitney", "jitney-bfloat16", "jitney-int8", "infinity"),
+    *("openvino", "openvino-bfloat16", "openvino-int8"),
     *("onnxruntime", "onnxruntime-int8", "ctranslate2", "ctranslate2-int8"),
 ]
-_GENERATORS = ["jitney", "jitney-int8", "llama.cpp", "llama.cpp-int8"]
-_LEAST_COSINE = {"float32": 0.9999, "int8": 0.9}
+_GENERATORS = ["jitney", "jitney-bfloat16", "jitney-int8", "llama.cpp", "llama.cpp-int8"]
+_LEAST_COSINE = {"float32": 0.9999, "bfloat16": 0.99, "int8": 0.9}
 """Below this, an engine is wrong, not just less exact."""
 
 
@@ -31,6 +32,7 @@ def embeddings(plan: Plan) -> Figures:
         return {}
     texts = sentences(plan.texts)
     job = Job("embed", plan.batch, model=Plan._field_defaults["model"])
+    job = job._replace(samples=sentences(1600)[-300:])
     with field(plan, job, _EMBEDDERS, warm_up=texts[:3]) as runners:
         reference = _warm_up(runners, texts)["in-process"]
 

@@ -13,7 +13,7 @@ Figures = dict[str, dict[str, list[float]]]
 LOADS = (50, 80, 95)
 """The open loop's rates, in percent of a contender's own capacity."""
 
-_INT8_ENGINES = ("onnxruntime-int8", "ctranslate2-int8")
+_INT8_ENGINES = ("onnxruntime-int8", "ctranslate2-int8", "openvino-int8")
 
 
 class Target(NamedTuple):
@@ -29,10 +29,14 @@ class Target(NamedTuple):
         """The best rival that ran, and jitney's ratio to it in each round."""
         rounds = figures.get(self.measure, {})
         rivals = [name for name in self.rivals if name in rounds]
-        if self.ours not in rounds or not rivals:
+        types = ("jitney", "jitney-bfloat16", "jitney-int8") if self.ours == "best" else [self.ours]
+        ours = [name for name in types if name in rounds]
+        if not ours or not rivals:
             return None
-        rival = max(rivals, key=lambda name: statistics.median(rounds[name]))
-        return rival, ratios(rounds[self.ours], rounds[rival])
+        own, rival = (
+            max(names, key=lambda name: statistics.median(rounds[name])) for names in (ours, rivals)
+        )
+        return rival, ratios(rounds[own], rounds[rival])
 
     def met(self, rounds: Sequence[float]) -> bool:
         return statistics.median(rounds) >= self.bound
@@ -47,11 +51,15 @@ TARGETS = (
     Target("embeddings, against encode", "embeddings", ("in-process",), 1.25),
     Target("embeddings, against the best peer", "embeddings", PEERS, 2),
     Target("int8 embeddings, against float32", "engines", ("jitney",), 1.3, "jitney-int8"),
-    Target("int8 embeddings, against the best", "engines", _INT8_ENGINES, 0.9, "jitney-int8"),
-    Target("int8 embeddings, lowest cosine", "cosine", ("in-process",), 0.98, "jitney-int8"),
+    Target("int8 embeddings, against the best", "engines", _INT8_ENGINES, 1.2, "jitney-int8"),
+    Target("int8 embeddings, lowest cosine", "cosine", ("in-process",), 0.99, "jitney-int8"),
+    Target("bfloat16 embeddings, against float32", "engines", ("jitney",), 1.4, "jitney-bfloat16"),
+    Target("bfloat16, lowest cosine", "cosine", ("in-process",), 0.9999, "jitney-bfloat16"),
     Target("a lone generation", "alone", ("llama.cpp",), 0.9),
     Target("generation, 8 at a time", "together", ("llama.cpp",), 1.5),
     Target("a lone int8 generation, against float32", "alone", ("jitney",), 1.5, "jitney-int8"),
+    Target("a lone generation in the best type", "alone", ("llama.cpp-int8",), 0.9, "best"),
+    Target("8 at a time in the best type", "together", ("llama.cpp-int8",), 2, "best"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from .. import handlers
@@ -26,6 +26,8 @@ class Job(NamedTuple):
     """For those that speak HTTP."""
     model: str = ""
     device: str = "cpu"
+    samples: Sequence[str] = ()
+    """Texts for an engine to calibrate itself on. None of them is timed."""
     contender: str = ""
     dtype: str = "float32"
     redis_url: str = ""

@@ -14,7 +14,7 @@ COLUMNS = {
 }
 _ENGINE_COLUMNS = {
     "engines": ("embeddings, texts/s", ",.0f"),
-    "cosine": ("lowest cosine to `encode`", ".3f"),
+    "cosine": ("lowest cosine to `encode`", ".5f"),
     "alone": ("generation one at a time, tokens/s", ",.0f"),
     "together": ("8 at a time, tokens/s", ",.0f"),
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..harness import ROOT
+from ..machine import has_bfloat16
 from .contenders import CONTENDERS
 from .figures import Figures
 from .job import Job
@@ -38,6 +39,7 @@ def field(
             )
             for name in names
             if name in plan.contenders or name == "in-process"
+            if CONTENDERS[name].dtype != "bfloat16" or has_bfloat16()
         ]
         for runner in runners:
             with runner.turn():

@@ -1,25 +1,29 @@
 """CTranslate2 in-process, on the model as its own converter writes it."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import ctranslate2
 import numpy
 
 from ..clients import Client
+from ..converted import converted
 from ..encoders import EncoderClient
 from ..job import THREADS, Job
 
 
 @contextmanager
 def start(job: Job) -> Iterator[Client]:
-    with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(job.model).convert(folder, force=True)
-        encoder = ctranslate2.Encoder(folder, compute_type=job.dtype, intra_threads=THREADS)
+    folder = str(converted(job, _write))
+    encoder = ctranslate2.Encoder(folder, compute_type=job.dtype, intra_threads=THREADS)
 
     def forward(ids: numpy.ndarray, mask: numpy.ndarray) -> numpy.ndarray:
         rows = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
         return numpy.array(encoder.forward_batch(rows).last_hidden_state)
 
     yield EncoderClient(job, forward)
+
+
+def _write(job: Job, folder: Path) -> None:
+    ctranslate2.converters.TransformersConverter(job.model).convert(str(folder), force=True)
