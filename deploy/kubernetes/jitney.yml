@@ -33,7 +33,7 @@ spec:
             items: [{key: redis-url, path: jitney_redis_url}]
       containers:
         - name: worker
-          image: jitney:0.2.0
+          image: jitney:0.3.0
           command: [jitney, worker, embed, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
           volumeMounts:
             - {name: secrets, mountPath: /etc/jitney/secrets, readOnly: true}
@@ -78,7 +78,7 @@ spec:
             items: [{key: redis-url, path: jitney_redis_url}]
       containers:
         - name: exporter
-          image: jitney:0.2.0
+          image: jitney:0.3.0
           command: [jitney, exporter, embed, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
           volumeMounts:
             - {name: secrets, mountPath: /etc/jitney/secrets, readOnly: true}
