@@ -50,8 +50,8 @@ def test_the_wire_protocol_has_a_row_for_each_option():
 
 
 def test_the_page_on_jobs_names_the_options_of_a_job():
-    (row,) = re.findall(r"^\| `queue\.submit_job.*", PAGES["jobs.md"].read_text(), re.M)
-    assert set(re.findall(r"`(\w+)`", row)) & RULES.keys() == OF_JOBS
+    (sentence,) = re.findall(r"A job takes the options [^.]*", PAGES["jobs.md"].read_text())
+    assert set(re.findall(r"`(\w+)`", sentence)) == OF_JOBS
 
 
 @pytest.mark.parametrize(("shape", "own"), [(NewTask, {"input", "id"}), (NewTasks, {"inputs"})])
