@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from .base import codec
 from .base.errors import TaskFailed
 from .base.records import Failure
+from .base.values import codec
 from .cli.private import private_worker, spare_metrics_port
 from .client import Queue
 from .client.encoding import check_inputs, encode_input

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import redis
 
 from jitney import Queue
-from jitney.base import codec
+from jitney.base.values import codec
 
 from .harness import Row, check, compare, interleave, worker
 

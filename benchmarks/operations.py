@@ -10,8 +10,8 @@ from typing import Any
 import redis
 
 from jitney import JitneyError, Queue, Task
-from jitney.base import codec
 from jitney.base.options import Options
+from jitney.base.values import codec
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.consumer import Consumer
 from jitney.broker.keys import Keys

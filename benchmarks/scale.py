@@ -11,8 +11,8 @@ from typing import Any
 import redis
 
 from jitney import Queue
-from jitney.base import codec
 from jitney.base.options import Options
+from jitney.base.values import codec
 from jitney.broker import entries, producer
 from jitney.broker.admin import QueueAdmin
 from jitney.broker.keys import Keys

@@ -16,10 +16,10 @@ import msgspec
 from kombu.utils import json
 from msgspec.structs import replace
 
-from ..base import codec
 from ..base.errors import TaskRejected
 from ..base.options import Options, read_options
 from ..base.tracing.context import read_traceparent
+from ..base.values import codec
 from ..broker.celery.lists import Taken
 from ..broker.celery.tasks import CeleryTask
 from ..broker.entries import Times, digests_of

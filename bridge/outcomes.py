@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from celery import states
 from kombu.utils import json
 
-from ..base import codec
+from ..base.values import codec
 from .messages import Request
 
 _REVOKED = {"cancelled": "revoked", "expired": "expired"}

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from ..base import codec
+from ..base.values import codec
 
 MAX_CHARACTERS = 200
 _MAX_DECODED_BYTES = 64 * 1024

@@ -6,9 +6,9 @@ are not among them, so the results of a range share one list.
 
 import msgspec
 
-from ..base import codec
 from ..base.errors import QueueFull, TaskRejected
 from ..base.records import Ending, Run
+from ..base.values import codec
 from ..base.versions import OWN_FIELD, version_word
 
 FINAL = {"ok", "error", "rejected", "expired", "cancelled"}

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..base import codec
 from ..base.errors import JitneyError
 from ..base.options import Options, as_bytes, decode_options
+from ..base.values import codec
 from ..config import ClientSettings
 from . import inbox, producer
 from .entries import ids_of

@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..base import codec
 from ..base.errors import QueueFull, TaskNotFound, TaskRejected
-from ..base.json_lines import json_line, to_json
+from ..base.values import codec
+from ..base.values.json_lines import json_line, to_json
 from ..broker.admin import QueueAdmin
 from ..broker.dead_letters import DeadLetter, Head, Selection
 from ..config import ConfigError

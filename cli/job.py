@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import typer
 from rich.console import Console
 
-from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled
+from ..base.values import codec
 from ..broker.jobs import JobStatus
 from ..client.drivers import block
 from ..client.jobs import retrying

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import typer
 
 from ..base.errors import JitneyError
-from ..base.json_lines import json_line
 from ..base.names import KEY_TENANT, KEY_TENANT_RULE
+from ..base.values.json_lines import json_line
 from ..broker import api_keys
 from ..broker.api_keys import ApiKey, StoredKeys
 from ..client.drivers import block

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..base.errors import JitneyError, StartError
-from ..base.orphans import Child
+from ..base.host.orphans import Child
 from ..broker.admin import QueueAdmin
 from ..broker.redis.embedded import embedded_redis, free_port
 from ..client import Queue

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..base import codec
 from ..base.errors import JitneyError, TaskRejected
-from ..base.json_lines import json_line
 from ..base.options import GIVEN_TYPES, RULES
+from ..base.values import codec
+from ..base.values.json_lines import json_line
 from ..client import Queue, Task
 from ..client.diagnosis import log
 from ..files.readers.columns import Columns

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..base import codec
 from ..base.errors import JitneyError, TaskNotFound
 from ..base.options import as_bytes
+from ..base.values import codec
 from ..broker.celery.tasks import CeleryTask
 from ..broker.results import Result
 from ..broker.unended import ListedTask, shown_options

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 from pydantic import create_model
 
-from ..base import codec
 from ..base.errors import StartError, TaskRejected
-from ..base.json_lines import json_line
 from ..base.logs import configure_logs
 from ..base.records import Failure
+from ..base.values import codec
+from ..base.values.json_lines import json_line
 from ..client.encoding import encode_input
 from ..config import ConfigError, QueueSettings, load_worker
 from ..files.readers.columns import Columns

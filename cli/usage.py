@@ -9,8 +9,8 @@ import typer
 from rich.cells import cell_len
 
 from ..base.errors import JitneyError
-from ..base.json_lines import json_line
 from ..base.options import as_bytes
+from ..base.values.json_lines import json_line
 from ..broker.discovery import find_queues
 from ..broker.redis.errors import OlderLayout
 from ..broker.usage import MAX_TENANTS, Day, Usage, UsageReader

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 import pydantic
 
-from ..base import codec
 from ..base.errors import TaskRejected
 from ..base.options import DEFAULTS, Options, check_length, read_options
 from ..base.tracing.context import current_traceparent
+from ..base.values import codec
 
 _TABLE_ROWS = {
     "to_pylist": ".to_pylist()",

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from ..base import codec
 from ..base.errors import JitneyError, StreamRestarted, TaskNotFound
+from ..base.values import codec
 from ..broker.results import FINAL, Result
 from .session import Session
 from .tracked import TrackedTask

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ..base import codec
 from ..base.errors import JitneyError, TaskCancelled, TaskExpired, TaskFailed
+from ..base.values import codec
 from ..base.values.converters import Converter
 from ..broker.results import Result, rejection
 

@@ -8,8 +8,8 @@ from itertools import islice
 import msgspec
 
 from ..base.backoff import Backoff
-from ..base.codec import MAX_DEPTH
 from ..base.errors import JitneyError, ModelVersionChanged, QueueFull, TaskRejected
+from ..base.values.codec import MAX_DEPTH
 from ..base.versions import OneVersion
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from . import intake

@@ -18,8 +18,8 @@ from dotenv.parser import Binding, parse_stream
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
-from ..base import nvidia
 from ..base.errors import JitneyError
+from ..base.host import nvidia
 from ..base.names import check_name
 from .applicability import unused_settings, with_shared_arguments
 from .built_ins import traits_of

@@ -7,9 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
-from ..base import codec
-from ..base.answers import BadAnswer, json_value
-from ..base.json_lines import to_json
+from ..base.values import codec
+from ..base.values.answers import BadAnswer, json_value
+from ..base.values.json_lines import to_json
 from .places import explaining
 from .rows import BadFile, BadRow
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..base import codec
+from ..base.values import codec
 from ..base.version import VERSION
 from .rows import Row
 

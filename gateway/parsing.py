@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
-from ..base import codec
 from ..base.errors import TaskRejected
+from ..base.values import codec
 from . import limits
 from .errors import ApiError
 from .outline import Outline

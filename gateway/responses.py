@@ -10,8 +10,8 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from ..base import codec
-from ..base.json_lines import on_one_line
+from ..base.values import codec
+from ..base.values.json_lines import on_one_line
 from .access.record import current_request
 from .errors import RETRY_LATER, ApiError
 

@@ -11,9 +11,9 @@ import structlog
 import uvicorn
 from fastapi import FastAPI
 
-from ..base.allocator import keep_freed_memory
 from ..base.errors import StartError
-from ..base.open_files import raise_open_files_limit
+from ..base.host.allocator import keep_freed_memory
+from ..base.host.open_files import raise_open_files_limit
 from ..base.tracing.start import start_tracing
 from ..client import diagnosis
 from ..config import ConfigError, GatewaySettings

@@ -13,8 +13,9 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from pydantic import TypeAdapter, ValidationError
 
-from ..base import codec, errors
-from ..base.json_lines import to_json
+from ..base import errors
+from ..base.values import codec
+from ..base.values.json_lines import to_json
 from ..broker.producer import UNSTARTED
 from ..broker.results import FINAL
 from ..client import AsyncTask

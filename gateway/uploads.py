@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import BaseModel
 from starlette.types import Receive, Scope
 
-from ..base.codec import MAX_DEPTH
+from ..base.values.codec import MAX_DEPTH
 from . import limits
 from .connections import HAS_ARRIVED
 from .errors import RETRY_LATER, ApiError, shorten

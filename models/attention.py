@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from ..base.devices import raise_if_poisoned
 from ..base.errors import first_line
+from ..base.host.devices import raise_if_poisoned
 
 Checked = TypeVar("Checked")
 

@@ -13,9 +13,9 @@ import structlog
 import torch
 from torch import Tensor, nn
 
-from ..base.allocator import keep_freed_memory
-from ..base.devices import raise_if_poisoned
 from ..base.errors import first_line
+from ..base.host.allocator import keep_freed_memory
+from ..base.host.devices import raise_if_poisoned
 from .cuda import speed_ups
 from .cuda.kernels import forbid_cudnn_attention
 from .load_errors import why_not_loaded

@@ -12,10 +12,10 @@ from typing import Any
 
 import aiohttp
 
-from ..base import codec
 from ..base.engine import Failing, Remote, current_task
 from ..base.errors import StartError
 from ..base.records import Failure
+from ..base.values import codec
 from ..config import QueueSettings
 from .remote import connections
 from .remote.refusals import kind_of, refused, retry_after_s

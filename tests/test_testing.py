@@ -123,8 +123,8 @@ def test_postprocess_gets_a_copy_of_its_row_and_never_an_exception():
 
 
 def test_what_preprocess_returns_is_checked_and_tokenised_ahead_for_a_built_in():
-    from jitney.base import codec
     from jitney.base.engine import EngineTask
+    from jitney.base.values import codec
     from jitney.worker.messages import Load
     from jitney.worker.runtime.assembly import Loaded, assemble
     from jitney.worker.runtime.batches.look_ahead import look_ahead

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 
 import structlog
 
-from ..base import nvidia
 from ..base.errors import StartError
+from ..base.host import nvidia
+from ..base.host.open_files import raise_open_files_limit
 from ..base.logs import start_logs
-from ..base.open_files import raise_open_files_limit
 from ..broker.redis.embedded import embedded_redis
 from ..config import WorkerConfig
 from ..scheduler import ResourcePool

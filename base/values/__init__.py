@@ -1,1 +1,1 @@
-"""Checks a decoded value against a type, for a handler's inputs and for a caller's outputs."""
+"""Inputs and outputs as values: how they are encoded, and converted to annotated types."""

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jitney.base.orphans import Child
+from jitney.base.host.orphans import Child
 
 from ..harness import ROOT
 from .report import Finding, Outcome, render

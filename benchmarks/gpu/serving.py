@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jitney import Queue
-from jitney.base import devices
+from jitney.base.host import devices
 from jitney.cli.sample import sentences
 
 from .. import generation, throughput

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from jitney.base import devices, nvidia
-from jitney.base.cpus import usable_cpus
 from jitney.base.errors import StartError
+from jitney.base.host import devices, nvidia
+from jitney.base.host.cpus import usable_cpus
 
 from .report import Finding
 

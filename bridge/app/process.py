@@ -16,8 +16,8 @@ from celery import Celery, states
 from msgspec.structs import asdict, replace
 
 from ...base.errors import JitneyError, StartError
+from ...base.host.orphans import kill_group_when_orphaned
 from ...base.logs import log_streams
-from ...base.orphans import kill_group_when_orphaned
 from ...config import WorkerConfig
 from ..app_profile import AppProfile
 from ..canvas import Canvas, Origin

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...base.codec import WITH_TIMES
 from ...base.options import PRIORITIES, Options, as_bytes, as_text
+from ...base.values.codec import WITH_TIMES
 from ..entries import DEFAULT_REPLY
 
 JOBS_REPLY = b"{open}jobs"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...base import codec
 from ...base.options import as_bytes
+from ...base.values import codec
 from ...base.versions import OWN_FIELD
 from ..entries import NewEntry, Origin, Route, blobs_of
 from ..keys import Keys

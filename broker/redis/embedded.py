@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import BrokerUnavailable, StartError
-from ...base.host_memory import usable_memory
-from ...base.orphans import Child
+from ...base.host.memory import usable_memory
+from ...base.host.orphans import Child
 from .calls import command
 from .connection import Connection
 from .errors import RedisRefuses

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...base import codec
+from ...base.values import codec
 from ..rows import BadFile, Kept
 
 

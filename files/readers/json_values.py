@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 import msgspec
 
-from ...base import codec
+from ...base.values import codec
 from ..rows import BadFile, BadRow, Line, Row, new_row
 from .columns import Columns, cells_at, find_name, find_path, refuse_joined_names
 from .text import checked_text

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-from ...base import codec
+from ...base.values import codec
 from .writer import ExistingRecord, RecordWriter
 
 _HEAD = struct.Struct("<II")

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ...base.json_lines import json_lines
+from ...base.values.json_lines import json_lines
 from ..rows import BadFile
 from .staged import StagedFormat
 from .writer import ExistingRecord, RecordWriter

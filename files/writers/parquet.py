@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...base import codec
-from ...base.json_lines import to_json
+from ...base.values import codec
+from ...base.values.json_lines import to_json
 from ..rows import BadFile
 from .journal import JournalWriter, read_journal
 from .staged import StagedFormat

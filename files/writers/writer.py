@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import BinaryIO, NamedTuple, Protocol
 
-from ...base import codec
+from ...base.values import codec
 from ..rows import BadRow, Row
 
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from fastapi.exceptions import RequestValidationError
 
-from ...base import codec
 from ...base.errors import JitneyError, TaskCancelled, TaskNotFound
-from ...base.json_lines import on_one_line
+from ...base.values import codec
+from ...base.values.json_lines import on_one_line
 from ...broker.jobs import JobInfo
 from ...client import AsyncTask
 from ...client.jobs.reading import JobResults, RowResult

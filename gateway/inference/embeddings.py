@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from pydantic import Field, field_validator
 
-from ...base import codec
 from ...base.errors import TaskFailed
+from ...base.values import codec
 from ...client import AsyncTask
 from ..errors import ApiError
 from ..limits import MAX_OPTION_BYTES, MAX_REPEATED_BYTES

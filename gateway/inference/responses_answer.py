@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...base import codec
 from ...base.errors import TaskRejected
+from ...base.values import codec
 from .. import limits
 from .answers import Json
 from .responses_request import ResponseRequest

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, FailFast, Field, model_validator
 
-from ...base import codec
 from ...base.errors import TaskRejected
+from ...base.values import codec
 from ...config.built_ins import NO_TOKEN_LIMIT
 from ..errors import ApiError
 from ..limits import MAX_CHOICES, MAX_MESSAGES, MAX_REPEATED_BYTES, MAX_TEXTS

@@ -6,8 +6,8 @@ import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from ...base import codec
 from ...base.errors import JitneyError
+from ...base.values import codec
 from ..errors import AnthropicError, ApiError, explain
 from ..responses import COMMENT, event
 from .answers import Json

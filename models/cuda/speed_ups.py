@@ -8,8 +8,8 @@ from typing import Protocol
 import structlog
 import torch
 
-from ...base.devices import raise_if_poisoned
 from ...base.errors import first_line
+from ...base.host.devices import raise_if_poisoned
 from .transfer import use_pinned_memory
 
 log = structlog.get_logger()

@@ -9,8 +9,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ...base.devices import raise_if_poisoned
 from ...base.errors import first_line
+from ...base.host.devices import raise_if_poisoned
 from .. import int8, linears
 from ..attention import CannotPack, replace_attention
 from ..cuda import speed_ups

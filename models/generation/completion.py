@@ -11,10 +11,10 @@ import msgspec
 from llguidance import LLMatcher
 from torch import Tensor
 
-from ...base import codec
-from ...base.answers import json_failure
 from ...base.engine import Chunk, EngineTask
 from ...base.records import Failure
+from ...base.values import codec
+from ...base.values.answers import json_failure
 from .chat.reasoning import Reasoning
 from .checkpoint import Checkpoint
 from .logprobs import Scores, describe

@@ -12,8 +12,8 @@ from typing import Protocol
 from llguidance import LLMatcher
 
 from ...base.engine import SAMPLED, EngineTask, Prepared, Report, Resumes
-from ...base.payloads import encode_output, read_input
 from ...base.records import ABORTED, EXPIRED, Failure
+from ...base.values.payloads import encode_output, read_input
 from .checkpoint import Checkpoint
 from .completion import Completion
 from .request import Request, RequestReader, invalid_input

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.devices import failure_of
+from ...base.host.devices import failure_of
 from ...base.records import Failure
 from ...scheduler import MemoryLimit
 from ...scheduler.generation import StepPolicy, Turns, Use

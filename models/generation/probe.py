@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.devices import raise_if_poisoned
+from ...base.host.devices import raise_if_poisoned
 from ...scheduler.generation import BlockCache, Piece, Sequence, StepPolicy, StepScheduler
 from ..precision import require_close
 from .checkpoint import Checkpoint, plain_logits, probe_text

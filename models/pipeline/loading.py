@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ...base.devices import raise_if_poisoned
+from ...base.host.devices import raise_if_poisoned
 from ..loading import explaining_load_errors, load_model, require_vocabulary
 from .entities import WholeTextEntities
 from .tasks import ENTITIES, SPEECH

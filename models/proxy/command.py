@@ -5,8 +5,8 @@ import os
 import shlex
 import socket
 
-from ...base import nvidia
 from ...base.errors import StartError
+from ...base.host import nvidia
 
 HOST = "127.0.0.1"
 _ANOTHER_LOOPBACK = "127.0.0.2"

@@ -7,7 +7,6 @@ from typing import Any
 
 import structlog
 
-from ...base.answers import json_failure
 from ...base.engine import (
     SAMPLED,
     Failing,
@@ -18,6 +17,7 @@ from ...base.engine import (
     wants_chunks,
 )
 from ...base.errors import StartError
+from ...base.values.answers import json_failure
 from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused

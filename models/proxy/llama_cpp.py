@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...base import codec
+from ...base.values import codec
 from .requests import Request
 
 _SALT_DIGITS = 16

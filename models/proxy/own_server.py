@@ -17,7 +17,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, suppress
 import structlog
 
 from ...base.errors import StartError
-from ...base.orphans import kill_group_when_orphaned
+from ...base.host.orphans import kill_group_when_orphaned
 from ...config import QueueSettings
 from ..remote.connections import CONNECT_S
 from .command import HOST, device_variables, read_command, reserve_port

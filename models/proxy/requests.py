@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import Any, NamedTuple, Self
 
-from ...base import codec
+from ...base.values import codec
 from ...config.built_ins import NO_TOKEN_LIMIT
 from .media import refuse_media_urls
 from .stored import refuse_stored_state

@@ -9,9 +9,9 @@ from typing import Any
 import aiohttp
 from msgspec.structs import replace
 
-from ...base import codec
 from ...base.engine import Failing
 from ...base.records import Failure
+from ...base.values import codec
 from ..remote.connections import (
     CONNECT_S,
     KEEP_ALIVE_S,

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jitney.base.cpus import thread_variables, usable_cpus
+from jitney.base.host.cpus import thread_variables, usable_cpus
 
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from jitney.base.host_memory import usable_memory
+from jitney.base.host.memory import usable_memory
 
 HOST = psutil.virtual_memory().total
 V2 = "0::/a/b", "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"

@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 
-from jitney.base.json_lines import json_line, to_json
+from jitney.base.values.json_lines import json_line, to_json
 
 
 def test_no_character_splits_a_line():

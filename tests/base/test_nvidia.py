@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from jitney.base import nvidia
 from jitney.base.errors import StartError
-from jitney.base.nvidia import Host, TorchBuild, choose_devices, diagnose
+from jitney.base.host import nvidia
+from jitney.base.host.nvidia import Host, TorchBuild, choose_devices, diagnose
 from support.rig import Worker
 
 WORKING = Host(has_card=True, driver="580.65.06", cuda="13.0", gpus=2)

@@ -6,7 +6,7 @@ import zlib
 from functools import partial
 from types import SimpleNamespace
 
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.bridge import delivery
 from jitney.bridge.app_profile import AppProfile
 from jitney.bridge.events import Events

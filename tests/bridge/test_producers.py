@@ -16,7 +16,7 @@ from celery import chain
 from celery.exceptions import TaskRevokedError
 
 from jitney import TaskFailed, TaskRejected
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.broker import producer
 from jitney.broker.keys import Keys
 from jitney.broker.redis.connection import Connection

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from jitney import QueueFull, TaskRejected
-from jitney.base import codec
+from jitney.base.values import codec
 from support.clockwork import Clockwork, waiting_size
 from support.hand import Hand, inputs
 from support.rig import Counts

@@ -3,7 +3,7 @@
 import pytest
 
 from jitney import TaskRejected
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.broker.consumer import PlacedChunk
 from support.hand import Hand, inputs
 from support.layout import PAGE_BYTES

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from jitney.base import codec
 from jitney.base.records import Ending, Failure, ModelState, Run
+from jitney.base.values import codec
 from jitney.broker import estimates
 from jitney.broker.consumer import steps
 from jitney.broker.usage import Usage

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from jitney.base import codec
 from jitney.base.records import Ending
+from jitney.base.values import codec
 from jitney.broker.celery import results
 from jitney.broker.celery import tasks as celery_tasks
 from jitney.broker.consumer import steps

@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from jitney.base.errors import StartError
-from jitney.base.host_memory import usable_memory
+from jitney.base.host.memory import usable_memory
 from jitney.broker.redis.connection import Connection
 from jitney.broker.redis.embedded import embedded_redis
 from jitney.broker.redis.server_check import check_server

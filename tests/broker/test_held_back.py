@@ -3,7 +3,7 @@
 import pytest
 
 from jitney import QueueFull
-from jitney.base import codec
+from jitney.base.values import codec
 from support.hand import Hand, inputs
 
 MAXMEMORY = 32 * 2**20

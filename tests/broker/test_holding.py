@@ -1,7 +1,7 @@
 import pytest
 
 from jitney import BrokerUnavailable, TaskCancelled, TaskFailed, TaskNotFound
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.broker.consumer import PlacedChunk
 from support.hand import Hand, inputs
 from support.layout import CURRENT_LAYOUT

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from jitney import QueueFull, TaskCancelled, TaskNotFound, TaskRejected
-from jitney.base import codec
 from jitney.base.options import Options
+from jitney.base.values import codec
 from jitney.broker import jobs
 from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs

@@ -7,8 +7,8 @@ import math
 import pytest
 
 from jitney import QueueFull, TaskCancelled, TaskRejected
-from jitney.base import codec
 from jitney.base.records import Failure
+from jitney.base.values import codec
 from support.collector import TRACEPARENT
 from support.hand import Hand, inputs
 

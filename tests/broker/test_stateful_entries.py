@@ -11,8 +11,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from jitney.base import codec
 from jitney.base.records import Failure
+from jitney.base.values import codec
 from support.hand import Hand, inputs
 from support.hand_clients import HandProducer
 from support.waiting import until

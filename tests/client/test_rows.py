@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from jitney import AsyncQueue, BrokerUnavailable, Queue, TaskExpired, TaskFailed
-from jitney.base import codec
+from jitney.base.values import codec
 from support.waiting import until
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jitney.base import nvidia
+from jitney.base.host import nvidia
 from jitney.config.sources import load_worker
 
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from jitney import TaskFailed
-from jitney.base import nvidia
 from jitney.base.errors import StartError
+from jitney.base.host import nvidia
 from jitney.config import QueueSettings
 from jitney.models.proxy import Proxy
 from jitney.models.proxy.command import device_variables, read_command

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from jitney.base.open_files import raise_open_files_limit
+from jitney.base.host.open_files import raise_open_files_limit
 from support.waiting import until
 
 

@@ -7,8 +7,8 @@ from itertools import count
 import openai
 import pytest
 
-from jitney.base import codec
 from jitney.base.records import Ending, Run
+from jitney.base.values import codec
 from jitney.broker.consumer import steps
 from jitney.gateway.inference.reruns import MAX_KEPT_BYTES, MAX_RERUNS, KeptInputs
 from support.hand import Hand, inputs

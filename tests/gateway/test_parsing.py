@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitney import TaskRejected
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.gateway import outline, parsing
 from jitney.gateway.errors import ApiError
 

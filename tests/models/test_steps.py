@@ -3,9 +3,9 @@
 import pytest
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from jitney.base import codec
 from jitney.base.engine import EngineTask
 from jitney.base.records import ABORTED
+from jitney.base.values import codec
 from jitney.models.embed import Embed
 from jitney.models.rerank import Rerank
 from jitney.worker.messages import Load

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from jitney.base import codec
 from jitney.base.records import HeldTask
+from jitney.base.values import codec
 from jitney.scheduler import BatchPolicy, SequenceScheduler
 from jitney.scheduler.charges import Ledger
 

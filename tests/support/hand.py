@@ -1,7 +1,7 @@
 """A worker's Redis side, driven by hand, one transition at a time."""
 
-from jitney.base import codec
 from jitney.base.records import Demand, Ending, Failure, WorkerCounts
+from jitney.base.values import codec
 from jitney.base.version import VERSION
 from jitney.broker import inbox
 from jitney.broker.consumer import Consumer, TenantSizes, steps

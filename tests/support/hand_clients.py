@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.broker import entries, estimates, producer
 from jitney.broker.entries import NewEntry, NewTask
 from jitney.broker.keys import Keys

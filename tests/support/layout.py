@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from jitney.base import codec
 from jitney.base.options import as_bytes, as_text
+from jitney.base.values import codec
 from jitney.broker import entries
 from jitney.broker.keys import LAYOUT
 from jitney.broker.payloads import Payloads

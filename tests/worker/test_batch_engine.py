@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitney.base import codec
 from jitney.base.engine import EngineTask, Metered
 from jitney.base.records import Failure
+from jitney.base.values import codec
 from jitney.worker.messages import Load
 from jitney.worker.runtime.assembly import Loaded, assemble
 from jitney.worker.runtime.batches.look_ahead import look_ahead

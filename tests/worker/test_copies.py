@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from jitney.base import codec
 from jitney.base.engine import Chunk, Report
+from jitney.base.values import codec
 from jitney.worker import messages
 
 SIZE = 8 * 2**20

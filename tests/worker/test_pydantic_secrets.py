@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from jitney import TaskFailed, testing
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.bridge.previews import preview
 from jitney.client.encoding import encode_input
 

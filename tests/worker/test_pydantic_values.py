@@ -24,7 +24,7 @@ from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
 from jitney import TaskFailed, TaskRejected, testing
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.worker.runtime.values.inputs import converter_for
 
 PNG = b"\x89PNG\xff\xfe"

@@ -15,7 +15,7 @@ import pytest
 from typing_extensions import TypeAliasType
 
 from jitney import TaskFailed, testing
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.worker.runtime.values.inputs import converter_for
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Mapping
 
 from ...base.engine import EngineTask
+from ...base.host.orphans import kill_group_when_orphaned
 from ...base.logs import log_streams
-from ...base.orphans import kill_group_when_orphaned
 from ...base.records import HeldTask
 from ...config.built_ins import traits_of
 from ...scheduler import Batch

@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 
 import structlog
 
-from ...base.cpus import thread_variables
 from ...base.engine import Report
+from ...base.host.cpus import thread_variables
 from ...base.records import Failure
 from ...config import QueueSettings, Settings
 from ..messages import FromInstance, Load, LoadFailed, Poisoned, Ready, Snapshot

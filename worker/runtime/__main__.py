@@ -6,10 +6,10 @@ import sys
 import traceback
 from functools import partial
 
-from ...base import devices
 from ...base.engine import LooksAhead, Resumes
 from ...base.errors import StartError, first_line
-from ...base.orphans import signal_when_orphaned
+from ...base.host import devices
+from ...base.host.orphans import signal_when_orphaned
 from ..messages import LoadFailed, Ready
 from .async_serving import serve_async
 from .batches.async_engine import AsyncEngine

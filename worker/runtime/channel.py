@@ -12,8 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ...base import devices
 from ...base.engine import EngineTask, Report
+from ...base.host import devices
 from ...base.records import Failure
 from .. import messages
 from ..messages import CLAIM, LENGTH, Abort, Add, FromInstance, Load, Poisoned, Revoked, ToInstance

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ...base import nvidia
 from ...base.engine import EngineTask, Report
+from ...base.host import nvidia
 from ...base.records import Failure
 from ...config import QueueSettings
 from ..messages import Abort, Add, Load

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
-from ...base import devices
 from ...base.engine import Engine
 from ...base.errors import StartError, first_line
+from ...base.host import devices
 from ..messages import Load
 from .assembly import Loaded, assemble, is_async
 from .batches.async_engine import AsyncEngine

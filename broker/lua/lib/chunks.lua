@@ -18,7 +18,7 @@ local function resume_key(q, entry, offset)
   return q.prefix .. 'resume:' .. entries.address(entry, offset)
 end
 
--- As `label` in base/codec.py has it.
+-- As `label` in base/values/codec.py has it.
 function chunks.codec(entry)
   return entry.options.codec == 'json' and 'json' or 'msgpack'
 end

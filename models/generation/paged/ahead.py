@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....base.devices import raise_if_poisoned
+from ....base.host.devices import raise_if_poisoned
 from ....scheduler.generation import BlockCache, Piece, Sequence, StepPolicy
 from ..checkpoint import Checkpoint
 from ..completion import Completion

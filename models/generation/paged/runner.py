@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....base.devices import failure_of
+from ....base.host.devices import failure_of
 from ....base.records import Failure
 from ....scheduler import MemoryLimit
 from ....scheduler.generation import (

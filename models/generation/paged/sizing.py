@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ....base.host_memory import usable_memory
+from ....base.host.memory import usable_memory
 from ....config.settings import QueueSettings
 from .pool import Pool
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ....base.devices import raise_if_poisoned
+from ....base.host.devices import raise_if_poisoned
 from ....base.records import Failure
 from ...cuda.transfer import download
 from ..completion import Completion

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from ....base import codec
+from ....base.values import codec
 from .constraint import check
 from .schemas import check_schema
 from .trial import CPU_SECONDS, build_matcher, compiles_quickly

@@ -15,8 +15,8 @@ from sentence_transformers.sentence_transformer.modules import CNN, Pooling, Sta
 from structlog.testing import capture_logs
 from transformers import AutoTokenizer
 
-from jitney.base import codec
 from jitney.base.engine import EngineTask
+from jitney.base.values import codec
 from jitney.config import QueueSettings
 from jitney.models import embed as built_in
 from jitney.models.embed.layouts import Bucketed, PerSequence

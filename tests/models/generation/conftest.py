@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 import torch
 
-from jitney.base import codec
 from jitney.base.engine import EngineTask
+from jitney.base.values import codec
 from jitney.config.settings import QueueSettings
 from jitney.models.generation import load_engine
 from support import tiny_models

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 
-from jitney.base import codec
 from jitney.base.engine import EngineTask
 from jitney.base.records import ABORTED, EXPIRED
+from jitney.base.values import codec
 from jitney.models.generation.fallback import STEP_TOKENS
 from jitney.models.generation.text import TextDecoder
 from jitney.worker.runtime.batches.look_ahead import look_ahead

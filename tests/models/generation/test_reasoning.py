@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.models.generation.chat.reasoning import Reasoning, find_marks
 from jitney.models.generation.chat.template import ChatTemplate
 from jitney.models.generation.text import TextDecoder

@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from jitney.base import codec
+from jitney.base.values import codec
 from jitney.models.generation.request import Request
 from jitney.models.generation.sampling.drawing import draw
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from jitney.base import codec
+from jitney.base.values import codec
 from support.calling_model import ANSWER, TEMPLATE, WEATHER, save_calling_model
 from support.reasoning_model import SWITCHED, TURNS, save_reasoning_model
 

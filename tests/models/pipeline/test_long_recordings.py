@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jitney import TaskRejected
-from jitney.base import codec
 from jitney.base.engine import EngineTask
+from jitney.base.values import codec
 from jitney.config import QueueSettings
 from jitney.models.pipeline import Pipeline
 from jitney.worker.messages import Abort, Add, Load

@@ -3,8 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
-from ....base import devices
 from ....base.engine import EngineTask, Report, current_task, usage_so_far, wants_chunks
+from ....base.host import devices
 from .async_invocation import AsyncInvocation
 from .batch_calls import BatchCalls, Stages
 from .batch_part import BatchPart

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ....base import devices
 from ....base.engine import Chunk, EngineTask, Prepared, Report
+from ....base.host import devices
 from ....base.records import ABORTED, EXPIRED, Failure
 from ....scheduler.memory import MemoryLimit
 from ..chunk_limit import ChunkLimit

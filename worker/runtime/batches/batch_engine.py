@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ....base import devices
 from ....base.engine import EngineTask, Pausing, Report
+from ....base.host import devices
 from .batch_calls import BatchCalls, Stages
 from .batch_part import BatchPart
 from .invocation import Invocation

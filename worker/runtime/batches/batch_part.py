@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from operator import attrgetter
 from typing import Any
 
-from ....base import codec
 from ....base.engine import EngineTask
+from ....base.values import codec
 
 _KEY, _INPUT, _CODEC, _SIZE, _DEADLINE, _STREAMS = map(
     attrgetter, ("key", "input", "codec", "size", "deadline", "stream")

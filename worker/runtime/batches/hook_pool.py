@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
-from ....base import devices
+from ....base.host import devices
 
 T = TypeVar("T")
 _Job = tuple[bool, int, weakref.ref[Future[Any]], Callable[[], Any]]

@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequ
 from contextlib import suppress
 from typing import Any
 
-from ....base import codec
 from ....base.engine import Metered, Stepping
+from ....base.values import codec
 
 
 class CallResult:

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from ....base.engine import EngineTask, LooksAhead, Prepared, Preparing
-from ....base.payloads import read_input
 from ....base.records import Failure
 from ....base.values.converters import Converter
+from ....base.values.payloads import read_input
 from ..values.copies import copy_of
 from .batch_part import BatchPart
 from .hooks import Preprocessor

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ....base import codec, devices
 from ....base.engine import EngineTask, Failing, Report
 from ....base.errors import Retry
-from ....base.payloads import encode_output
+from ....base.host import devices
 from ....base.records import Failure
+from ....base.values import codec
+from ....base.values.payloads import encode_output
 from ..values.raised import with_exception
 from .batch_part import BatchPart
 

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import StartError
+from ..errors import StartError
 
 _LIBRARY = "libcuda.so.1"
 # Where GKE, NVIDIA's GPU Operator and WSL put the library, which the loader may not search.

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..engine import EngineTask
+from ..records import Failure
 from . import codec
-from .engine import EngineTask
-from .records import Failure
 
 
 def read_input(task: EngineTask) -> Any:

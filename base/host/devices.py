@@ -6,9 +6,9 @@ import re
 import sys
 from types import ModuleType
 
+from ..errors import StartError
+from ..records import Failure
 from . import nvidia
-from .errors import StartError
-from .records import Failure
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS)[\w :]* out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory"

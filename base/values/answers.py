@@ -2,8 +2,8 @@
 
 import msgspec
 
-from .errors import JitneyError
-from .records import Failure
+from ..errors import JitneyError
+from ..records import Failure
 
 
 class BadAnswer(JitneyError):
