@@ -19,11 +19,11 @@ from ..broker.keys import Keys
 from ..broker.redis.calls import Call, command
 from ..config import WorkerConfig
 from .app.process import AppCanvas, AppProcess
-from .canvas import Canvas, Origin
 from .logs import warn_once
 from .loops import Loop
 from .messages import Request, read_request
-from .outcomes import Outcome, extended, outcome_of, stored_form, unsendable
+from .results.canvas import Canvas, Origin
+from .results.outcomes import Outcome, extended, outcome_of, stored_form, unsendable
 from .servers import OUTAGES, Servers
 from .watch import Sleeper, Watch
 

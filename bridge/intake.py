@@ -13,12 +13,12 @@ from ..broker.celery.lists import WAIT_S, Lists, Taken, has_room
 from ..broker.keys import Keys
 from ..broker.redis.calls import MAX_BYTES
 from ..config import WorkerConfig
+from .lists.shared_lists import SharedLists
 from .logs import warn_once
 from .loops import Loop
 from .messages import Message, Rules, read_message
 from .previews import shorten
 from .servers import Servers
-from .shared_lists import SharedLists
 from .task_names import TaskNames
 from .watch import Sleeper, Watch
 

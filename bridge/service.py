@@ -26,18 +26,18 @@ from ..scheduler import Batch
 from ..worker.observer import Observer, RunningWorker
 from .app.process import AppProcess
 from .app_profile import AppProfile, read_profile
-from .backlog_notes import BacklogNotes
-from .commands import commands
 from .delivery import Delivery
-from .events import HEARTBEAT_S, Events
-from .inspection import Inspection, Tally
+from .flower.commands import commands
+from .flower.events import HEARTBEAT_S, Events
+from .flower.inspection import Inspection, Tally
+from .flower.mailbox import Mailbox
+from .flower.task_events import TaskEvents
 from .intake import Intake
+from .lists.backlog_notes import BacklogNotes
 from .logs import silence_celery
 from .loops import Loop, in_thread
-from .mailbox import Mailbox
 from .messages import Message
 from .servers import Server, Servers
-from .task_events import TaskEvents
 from .task_names import choose_names
 from .watch import Watch
 

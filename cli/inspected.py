@@ -15,7 +15,7 @@ from ..config import ClientSettings, load_client
 from .imports import needs_extra
 
 if TYPE_CHECKING:
-    from ..bridge.unadmitted import UnadmittedMessages
+    from ..bridge.lists.unadmitted import UnadmittedMessages
 
 Tenant = Annotated[
     str | None,
@@ -49,7 +49,7 @@ class Inspected:
         if not self.admin.count_celery_messages(limits):
             return None
         with needs_extra("celery", "reading Celery's messages"):
-            from ..bridge.unadmitted import UnadmittedMessages
+            from ..bridge.lists.unadmitted import UnadmittedMessages
 
         messages = UnadmittedMessages(self._settings, self.name, limits.max_input_bytes)
         return self._closers.enter_context(closing(messages))

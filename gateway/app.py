@@ -16,17 +16,17 @@ from ..config import GatewaySettings
 from . import errors, tasks
 from .access.metrics import Metrics
 from .access.recorder import Recorder
+from .auth.callers import Calling
+from .auth.guard import DOCS_FILES, Guard
+from .auth.keyring import Keyring
 from .batches import file_routes
 from .batches import routes as batch_routes
 from .batches.stored_files import StoredFiles
-from .callers import Calling
-from .guard import DOCS_FILES, Guard
+from .http.routing import Router
+from .http.uploads import Allowance
 from .inference import messages, rerank, transcriptions
 from .inference import routes as openai_routes
-from .keyring import Keyring
 from .queues import Queues
-from .routing import Router
-from .uploads import Allowance
 
 if TYPE_CHECKING:
     from ..base.tracing.provider import Provider

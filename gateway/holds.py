@@ -13,7 +13,7 @@ from ..broker.discovery import QueueFinder
 from ..broker.producer import UNSTARTED
 from ..client import AsyncTask
 from .errors import ApiError
-from .responses import first_to_end
+from .http.responses import first_to_end
 
 T = TypeVar("T")
 

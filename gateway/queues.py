@@ -17,7 +17,7 @@ from ..client.session import Session
 from ..config import GatewaySettings, check_name
 from ..config.built_ins import traits_of
 from .access.record import current_request
-from .callers import Caller, current_caller
+from .auth.callers import Caller, current_caller
 from .errors import ApiError, shorten
 from .holds import HoldWatch
 

@@ -19,7 +19,7 @@ from ..client import diagnosis
 from ..config import ConfigError, GatewaySettings
 from . import limits
 from .app import create_app
-from .connections import BoundedProtocol
+from .http.connections import BoundedProtocol
 
 log = structlog.get_logger()
 

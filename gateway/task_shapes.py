@@ -9,8 +9,8 @@ from pydantic import ConfigDict, Field, create_model
 from ..base.errors import TaskRejected
 from ..base.options import ALIASES, GIVEN_TYPES, RULES
 from .errors import ApiError, shorten
+from .http.shapes import Shape
 from .limits import MAX_INPUTS
-from .shapes import Shape
 
 
 def _option_fields() -> dict[str, Any]:

@@ -21,12 +21,10 @@ from ..broker.results import FINAL
 from ..client import AsyncTask
 from ..client.streaming import START, NotStreaming, Place
 from . import limits, sending
-from .callers import Caller, Calling, caller_of
+from .auth.callers import Caller, Calling, caller_of
 from .errors import RETRY_LATER, ApiError, explain, shorten
 from .holds import Held
-from .outputs import check_exists, chunks_of, output, output_bytes, statuses_of, wait_for_all
-from .queues import Known, queues_of
-from .responses import (
+from .http.responses import (
     CutShort,
     EventStream,
     build,
@@ -35,9 +33,11 @@ from .responses import (
     note_versions,
     while_connected,
 )
-from .routing import UploadRoute, takes
+from .http.routing import UploadRoute, takes
+from .http.uploads import FORM_TYPE, RAW_TYPES, Upload
+from .outputs import check_exists, chunks_of, output, output_bytes, statuses_of, wait_for_all
+from .queues import Known, queues_of
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
-from .uploads import FORM_TYPE, RAW_TYPES, Upload
 
 router = APIRouter(prefix="/queues/{queue}", tags=["tasks"], route_class=UploadRoute)
 

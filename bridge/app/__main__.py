@@ -17,10 +17,10 @@ from kombu.utils import json
 from ...base.errors import StartError, first_line
 from ...config import Settings
 from ..app_profile import AppProfile, read_profile
-from ..canvas import Canvas
 from ..logs import silence_celery
 from ..messages import Request
-from ..outcomes import Outcome
+from ..results.canvas import Canvas
+from ..results.outcomes import Outcome
 from ..servers import OUTAGES, Server, Servers
 from .messages import Answer, Conclude, Load
 

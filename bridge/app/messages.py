@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ..app_profile import AppProfile
-from ..canvas import Origin
+from ..results.canvas import Origin
 
 
 class Load(Struct):

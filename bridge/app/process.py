@@ -20,9 +20,9 @@ from ...base.host.orphans import kill_group_when_orphaned
 from ...base.logs import log_streams
 from ...config import WorkerConfig
 from ..app_profile import AppProfile
-from ..canvas import Canvas, Origin
 from ..messages import Request
-from ..outcomes import Outcome, failure, to_json
+from ..results.canvas import Canvas, Origin
+from ..results.outcomes import Outcome, failure, to_json
 from .messages import Answer, Conclude, Load
 
 _EXIT_GRACE_S = 5.0

@@ -14,7 +14,7 @@ from ...broker.jobs import JobInfo
 from ...client.jobs.control import Jobs
 from ...client.session import Session
 from .. import limits
-from ..inference.answers import Json
+from ..inference.openai.answers import Json
 from .results import ResultLine, ResultLines
 from .shapes import Endpoint, FileObject, window_seconds
 

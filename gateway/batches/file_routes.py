@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from ...base.errors import JitneyError
 from .. import limits
 from ..errors import ApiError, explain
-from ..form import FileForm
-from ..responses import CutShort, json_response, note_versions, while_connected
-from ..uploads import Allowance, timed_chunks
+from ..http.form import FileForm
+from ..http.responses import CutShort, json_response, note_versions, while_connected
+from ..http.uploads import Allowance, timed_chunks
 from .batch import Batch, result_file_id
 from .routes import list_page, wait_for
 from .service import Batches, Own

@@ -17,11 +17,11 @@ from ...base.errors import TaskRejected
 from ...files.readers.text import decoded
 from .. import limits
 from ..errors import ApiError, explain, shorten
-from ..inference.embeddings import EmbeddingRequest
-from ..inference.responses_request import ResponseRequest
-from ..inference.shapes import ChatRequest, CompletionRequest
-from ..parsing import parse
-from ..uploads import BULKY
+from ..http.parsing import parse
+from ..http.uploads import BULKY
+from ..inference.openai.embeddings import EmbeddingRequest
+from ..inference.openai.responses_request import ResponseRequest
+from ..inference.openai.shapes import ChatRequest, CompletionRequest
 from .shapes import Endpoint, RequestLine
 
 Body = EmbeddingRequest | CompletionRequest | ChatRequest | ResponseRequest

@@ -19,10 +19,10 @@ from ...client.jobs.reading import JobResults, RowResult
 from ...client.session import Session
 from ...client.tracked import TrackedTask
 from ..errors import ApiError, explain
-from ..inference.answers import Completion, Json
-from ..inference.embeddings import EmbeddingRequest, embedding_list, naming_long_input
-from ..inference.responses_answer import ResponseAnswer
-from ..inference.responses_request import ResponseRequest
+from ..inference.openai.answers import Completion, Json
+from ..inference.openai.embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from ..inference.openai.responses_answer import ResponseAnswer
+from ..inference.openai.responses_request import ResponseRequest
 from ..outputs import output
 from .inputs import Kept
 from .shapes import Endpoint

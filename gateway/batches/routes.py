@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ..access.record import current_request
 from ..errors import ApiError
-from ..responses import json_response, while_connected
-from ..routing import UploadRoute, takes
-from ..uploads import Upload
+from ..http.responses import json_response, while_connected
+from ..http.routing import UploadRoute, takes
+from ..http.uploads import Upload
 from .service import Batches, Own
 from .shapes import BatchRequest
 from .summaries import lifespan

@@ -17,7 +17,7 @@ from ...client import AsyncQueue
 from ...client.drivers import block
 from ...client.jobs.control import Jobs
 from ...client.jobs.upload import Upload
-from ..callers import caller_of
+from ..auth.callers import caller_of
 from ..errors import ApiError
 from ..queues import queues_of
 from .batch import BATCH_ID, RESULT_FILE_ID, Batch, Notes, Tally, batch_id

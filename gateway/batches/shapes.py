@@ -7,10 +7,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field, StringConstraints
 
 from ..errors import ApiError, shorten
-from ..inference.embeddings import EmbeddingRequest
-from ..inference.responses_request import ResponseRequest
-from ..inference.shapes import ChatRequest, CompletionRequest
-from ..shapes import Shape
+from ..http.shapes import Shape
+from ..inference.openai.embeddings import EmbeddingRequest
+from ..inference.openai.responses_request import ResponseRequest
+from ..inference.openai.shapes import ChatRequest, CompletionRequest
 
 Endpoint = Literal["/v1/embeddings", "/v1/completions", "/v1/chat/completions", "/v1/responses"]
 _Key = Annotated[str, StringConstraints(max_length=64)]

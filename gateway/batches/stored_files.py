@@ -17,7 +17,7 @@ from ...client.jobs.control import ids_of
 from ...client.session import Session
 from ...config import GatewaySettings
 from .. import limits
-from ..callers import Caller
+from ..auth.callers import Caller
 from .shapes import Expiry, FileObject, not_found
 
 _ID = re.compile("file-[0-9a-z]{1,64}")

@@ -8,9 +8,9 @@ from pydantic import ConfigDict
 from ..access.record import current_request
 from ..errors import ApiError
 from ..headers import header
-from ..routing import UploadRoute, takes
-from ..shapes import Shape
-from ..uploads import Upload
+from ..http.routing import UploadRoute, takes
+from ..http.shapes import Shape
+from ..http.uploads import Upload
 from .passing import pass_on
 from .streams import AnthropicEvents
 from .submission import Submission

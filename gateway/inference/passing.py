@@ -9,8 +9,8 @@ from fastapi import Response
 from ...client.streaming import START
 from ..errors import ApiError
 from ..outputs import chunks_of
-from .answers import Json
-from .shapes import PassedRequest
+from .openai.answers import Json
+from .openai.shapes import PassedRequest
 from .streams import ChatEvents
 from .submission import Submission
 

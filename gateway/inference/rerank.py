@@ -11,12 +11,12 @@ from pydantic import Field
 
 from ...client import AsyncTask
 from ..errors import ApiError, shorten
-from ..routing import UploadRoute, takes
-from ..shapes import Shape
-from ..uploads import Upload
-from .answers import Json, usage_total, wrong_kind
-from .embeddings import not_finite
-from .shapes import PassedRequest
+from ..http.routing import UploadRoute, takes
+from ..http.shapes import Shape
+from ..http.uploads import Upload
+from .openai.answers import Json, usage_total, wrong_kind
+from .openai.embeddings import not_finite
+from .openai.shapes import PassedRequest
 from .submission import Submission
 
 _MAX_RANK_FIELDS = 100

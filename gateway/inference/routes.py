@@ -12,18 +12,18 @@ from ...base.errors import ModelVersionChanged
 from ...base.versions import OneVersion
 from ...client.streaming import START
 from ..errors import ApiError
+from ..http.responses import json_response
+from ..http.routing import UploadRoute, takes
+from ..http.uploads import Upload
 from ..outputs import chunks_of, drop_output, result_fields
 from ..queues import Known
-from ..responses import json_response
-from ..routing import UploadRoute, takes
-from ..uploads import Upload
-from .answers import Completion, Json, Part, Told
-from .embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from .openai.answers import Completion, Json, Part, Told
+from .openai.embeddings import EmbeddingRequest, embedding_list, naming_long_input
+from .openai.responses_answer import ResponseAnswer
+from .openai.responses_request import ResponseRequest
+from .openai.shapes import ChatRequest, CompletionRequest
 from .passing import pass_on
 from .reruns import lifespan, send_again
-from .responses_answer import ResponseAnswer
-from .responses_request import ResponseRequest
-from .shapes import ChatRequest, CompletionRequest
 from .streams import ChatEvents, ResponseEvents
 from .submission import Submission
 

@@ -9,8 +9,8 @@ from contextlib import aclosing
 from ...base.errors import JitneyError
 from ...base.values import codec
 from ..errors import AnthropicError, ApiError, explain
-from ..responses import COMMENT, event
-from .answers import Json
+from ..http.responses import COMMENT, event
+from .openai.answers import Json
 
 _NAME = re.compile(r"[\w.]{1,100}", re.ASCII)
 

@@ -10,17 +10,17 @@ from ...base.errors import ModelVersionChanged
 from ...base.versions import OneVersion
 from ...client import AsyncQueue, AsyncTask
 from .. import limits, sending
-from ..callers import caller_of
+from ..auth.callers import caller_of
 from ..errors import ApiError
 from ..holds import HoldWatch
+from ..http.responses import EventStream, build, json_response, note_versions, while_connected
+from ..http.uploads import Upload
 from ..outputs import output, output_bytes, result_fields, wait_for_all
 from ..queues import queues_of
-from ..responses import EventStream, build, json_response, note_versions, while_connected
-from ..uploads import Upload
-from .answers import Json
-from .embeddings import EmbeddingRequest
+from .openai.answers import Json
+from .openai.embeddings import EmbeddingRequest
+from .openai.shapes import ChatRequest, CompletionRequest, PassedRequest
 from .reruns import MAX_RERUNS, KeptInputs, send_again
-from .shapes import ChatRequest, CompletionRequest, PassedRequest
 from .streams import ChatEvents
 
 T = TypeVar("T")

@@ -14,13 +14,13 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..errors import ApiError, shorten
+from ..http.responses import json_response
+from ..http.routing import UploadRoute
+from ..http.shapes import Shape
+from ..http.uploads import Upload
 from ..outputs import output
-from ..responses import json_response
-from ..routing import UploadRoute
-from ..shapes import Shape
-from ..uploads import Upload
-from .answers import Json, usage_total, wrong_kind
-from .shapes import PassedRequest
+from .openai.answers import Json, usage_total, wrong_kind
+from .openai.shapes import PassedRequest
 from .submission import Submission
 
 _MAX_FIELDS = 32

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from jitney.base.values import codec
 from jitney.bridge import delivery
 from jitney.bridge.app_profile import AppProfile
-from jitney.bridge.events import Events
+from jitney.bridge.flower.events import Events
 from jitney.bridge.messages import Rules, read_message
 from jitney.bridge.servers import Servers
 from jitney.bridge.watch import Watch

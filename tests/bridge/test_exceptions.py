@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from jitney.bridge.exceptions import rebuild
+from jitney.bridge.results.exceptions import rebuild
 
 
 @pytest.mark.parametrize(

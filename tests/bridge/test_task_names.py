@@ -8,7 +8,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from jitney import TaskRejected
-from jitney.bridge.shared_lists import SharedLists
+from jitney.bridge.lists.shared_lists import SharedLists
 from jitney.broker.celery.lists import Lists
 from jitney.broker.redis.connection import Connection
 from support.celery_rig import message, own_rig

@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 
-from jitney.gateway.inference.logprobs import Logprobs
-from jitney.gateway.inference.shapes import ChatRequest
+from jitney.gateway.inference.openai.logprobs import Logprobs
+from jitney.gateway.inference.openai.shapes import ChatRequest
 from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.

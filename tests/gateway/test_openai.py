@@ -10,7 +10,7 @@ import openai
 import pytest
 from openai.types.audio import TranscriptionVerbose
 
-from jitney.gateway.inference.shapes import ChatRequest
+from jitney.gateway.inference.openai.shapes import ChatRequest
 from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.

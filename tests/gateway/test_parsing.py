@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from jitney import TaskRejected
 from jitney.base.values import codec
-from jitney.gateway import outline, parsing
 from jitney.gateway.errors import ApiError
+from jitney.gateway.http import outline, parsing
 
 TEXTS = st.text('"\\[]{},: \n\x00aé€😀', max_size=12)
 VALUES = st.recursive(

@@ -9,8 +9,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from jitney.gateway.inference.responses_answer import ResponseAnswer
-from jitney.gateway.inference.responses_request import ResponseRequest
+from jitney.gateway.inference.openai.responses_answer import ResponseAnswer
+from jitney.gateway.inference.openai.responses_request import ResponseRequest
 from support.waiting import until
 
 AGENT = """

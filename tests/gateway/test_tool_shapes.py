@@ -1,7 +1,7 @@
 """Tools on their way from a chat request to a task, and calls on their way back."""
 
-from jitney.gateway.inference.answers import Completion, Told
-from jitney.gateway.inference.shapes import ChatRequest
+from jitney.gateway.inference.openai.answers import Completion, Told
+from jitney.gateway.inference.openai.shapes import ChatRequest
 
 USER = {"role": "user", "content": "Hi"}
 SCHEMA = {"type": "object", "properties": {"a": {"const": None}}}

@@ -1,0 +1,1 @@
+"""Celery's events and remote control, which Flower and `celery inspect` use."""

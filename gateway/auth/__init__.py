@@ -1,0 +1,1 @@
+"""Who is calling, and whether their request may go on to a route."""

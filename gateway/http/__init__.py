@@ -1,0 +1,1 @@
+"""What all routes need of HTTP: reading and parsing bodies within limits, and writing answers."""
