@@ -16,7 +16,7 @@ from .base.records import Failure
 from .base.values import codec
 from .cli.private import private_worker, spare_metrics_port
 from .client import Queue
-from .client.encoding import check_inputs, encode_input
+from .client.core.encoding import check_inputs, encode_input
 from .config import ConfigError, QueueSettings, load_worker
 from .worker.messages import Load
 from .worker.runtime.in_process import run_in_process

@@ -10,7 +10,7 @@ from typing import Any
 import redis
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from .harness import Row, check, compare, interleave, worker
 from .scale import MAX_STALL_MS, longest_script, watch_scripts

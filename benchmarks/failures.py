@@ -6,7 +6,7 @@ from contextlib import closing
 
 import redis
 
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from .harness import Row, check, until, worker
 

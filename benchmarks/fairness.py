@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import islice
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from .harness import Row, check, worker
 

@@ -12,8 +12,8 @@ from operator import sub
 from typing import Any
 
 from jitney import Queue, Task, TaskCancelled
-from jitney.broker.admin import QueueAdmin
-from jitney.broker.usage import Usage, UsageReader
+from jitney.broker.admin.queue_admin import QueueAdmin
+from jitney.broker.admin.usage import Usage, UsageReader
 from jitney.config import ClientSettings
 
 from .harness import Row, check, until, worker

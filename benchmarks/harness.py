@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 from jitney.broker.redis.embedded import embedded_redis, free_url
 
 ROOT = Path(__file__).parent.parent

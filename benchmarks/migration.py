@@ -12,7 +12,7 @@ from typing import Any
 import redis
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from .harness import Row, check, worker
 from .release import NO_RELEASE, released_source

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from jitney import Queue, Task
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 from jitney.cli.sample import sentences
 
 from .harness import Row, check, worker

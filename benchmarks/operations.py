@@ -12,11 +12,11 @@ import redis
 from jitney import JitneyError, Queue, Task
 from jitney.base.options import Options
 from jitney.base.values import codec
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
+from jitney.broker.admin.unended import UnendedTasks
 from jitney.broker.consumer import Consumer
 from jitney.broker.keys import Keys
 from jitney.broker.redis.connection import Connection
-from jitney.broker.unended import UnendedTasks
 from jitney.config import QueueSettings, Settings, load_client
 
 from .harness import Row, check, worker

@@ -8,7 +8,7 @@ from typing import Any
 import redis
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 from jitney.broker.redis.calls import MAX_BYTES
 
 from .harness import Row, check, redis_server, until, worker

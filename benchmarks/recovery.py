@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from .harness import Row, until, worker
 

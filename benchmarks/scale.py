@@ -14,7 +14,7 @@ from jitney import Queue
 from jitney.base.options import Options
 from jitney.base.values import codec
 from jitney.broker import entries, producer
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 from jitney.broker.keys import Keys
 from jitney.broker.payloads import Payloads
 from jitney.broker.redis.calls import Call

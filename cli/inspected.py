@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..base.errors import JitneyError
-from ..broker.admin import QueueAdmin
+from ..broker.admin.queue_admin import QueueAdmin
+from ..broker.admin.unended import UnendedTasks
 from ..broker.outboxes.forwarder import Forwarder
-from ..broker.unended import UnendedTasks
-from ..client.session import Session
+from ..client.core.session import Session
 from ..config import ClientSettings, load_client
 from .imports import needs_extra
 

@@ -10,11 +10,13 @@ from .imports import long_lived_imports, without_opentelemetry
 if TYPE_CHECKING:
     from typer import Typer
 
-_COMMANDS = (
-    *("worker", "try", "demo", "submit", "map", "status", "task", "queue", "scale", "reload"),
-    *("job", "dead", "usage", "key", "gateway", "exporter", "migrate"),
+_MODULES = (
+    *("servers.worker", "try", "demo", "submit", "datasets.map", "admin.status", "admin.task"),
+    *("admin.queue", "admin.scale", "admin.reload", "datasets.job", "admin.dead", "admin.usage"),
+    *("admin.key", "servers.gateway", "servers.exporter", "admin.migrate"),
 )
-"""Each is a module here, with a Typer named `app`."""
+"""In the order of the help. Each module is named for its command, and has a Typer named `app`."""
+_COMMANDS = {module.rpartition(".")[2]: module for module in _MODULES}
 
 
 def main() -> None:
@@ -47,7 +49,7 @@ def _app(command: str) -> "Typer":
         pass
 
     for name in [command] if command in _COMMANDS else _COMMANDS:
-        app.add_typer(import_module(f".{name}", __package__).app)
+        app.add_typer(import_module(f".{_COMMANDS[name]}", __package__).app)
     return app
 
 

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from ..base.errors import JitneyError, StartError
 from ..base.host.orphans import Child
-from ..broker.admin import QueueAdmin
+from ..broker.admin.queue_admin import QueueAdmin
 from ..broker.redis.embedded import embedded_redis, free_port
 from ..client import Queue
 from ..config import ClientSettings, Settings, load

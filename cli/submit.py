@@ -10,7 +10,7 @@ from ..base.options import GIVEN_TYPES, RULES
 from ..base.values import codec
 from ..base.values.json_lines import json_line
 from ..client import Queue, Task
-from ..client.diagnosis import log
+from ..client.core.diagnosis import log
 from ..files.readers.columns import Columns
 from ..files.readers.json_values import repeated_key
 from .arguments import QueueName, RedisUrl

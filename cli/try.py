@@ -14,7 +14,7 @@ from ..base.logs import configure_logs
 from ..base.records import Failure
 from ..base.values import codec
 from ..base.values.json_lines import json_line
-from ..client.encoding import encode_input
+from ..client.core.encoding import encode_input
 from ..config import ConfigError, QueueSettings, load_worker
 from ..files.readers.columns import Columns
 from ..files.readers.json_values import repeated_key

@@ -11,15 +11,15 @@ from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
 from ..config import ClientSettings
+from .core.encoding import check_inputs, encode_id, options_or_refusal
+from .core.session import Session
+from .core.tracked import TrackedTask
 from .drivers.loops import LoopDriver
-from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import In, JobHandle, Out, T, TaskHandle, all_admitted
 from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
-from .session import Session
 from .streaming import ChunkReader
-from .tracked import TrackedTask
 from .window import Window
 
 Inputs = Iterable[T] | AsyncIterable[T]

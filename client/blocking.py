@@ -10,15 +10,15 @@ from ..base.errors import JitneyError
 from ..base.options import BulkOptions, JobOptions, TaskOptions
 from ..broker.estimates import Estimate
 from ..broker.jobs import JobStatus
+from .core.encoding import check_inputs, encode_id, options_or_refusal
+from .core.session import Session
+from .core.tracked import TrackedTask
 from .drivers import block
-from .encoding import check_inputs, encode_id, options_or_refusal
 from .handles import In, JobHandle, Out, TaskHandle, all_admitted
 from .jobs import retrying
 from .jobs.reading import JobResults, outputs, wait_for_end
 from .jobs.upload import Upload
-from .session import Session
 from .streaming import ChunkReader
-from .tracked import TrackedTask
 from .window import RunsWindow, Window
 
 

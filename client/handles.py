@@ -6,9 +6,9 @@ from typing import Any
 from typing_extensions import TypeVar
 
 from ..base.errors import TaskRejected
+from .core.session import Session
+from .core.tracked import TrackedTask
 from .jobs.control import Jobs
-from .session import Session
-from .tracked import TrackedTask
 
 T = TypeVar("T")
 In = TypeVar("In", contravariant=True, default=Any)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ..base.errors import JitneyError, StreamRestarted, TaskNotFound
 from ..base.values import codec
 from ..broker.results import FINAL, Result
-from .session import Session
-from .tracked import TrackedTask
+from .core.session import Session
+from .core.tracked import TrackedTask
 from .waiting import Wait
 
 _LOOK_AGAIN_S = 2.0

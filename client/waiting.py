@@ -3,7 +3,7 @@
 import math
 import time
 
-from .session import Session
+from .core.session import Session
 
 
 class Wait:

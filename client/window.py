@@ -14,9 +14,9 @@ from ..base.versions import OneVersion
 from ..broker.redis.calls import MAX_BYTES, MAX_TASKS
 from . import intake
 from .byte_budget import ByteBudget
-from .encoding import encode_input, options_or_refusal
-from .session import Session
-from .tracked import TrackedTask
+from .core.encoding import encode_input, options_or_refusal
+from .core.session import Session
+from .core.tracked import TrackedTask
 from .waiting import Wait
 
 _NO_OUTPUT = "map has no next output"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..base.errors import JitneyError
 from ..base.records import LONG_WAIT_S, Hold, WorkerCounts
-from ..broker.discovery import QueueFinder
+from ..broker.admin.discovery import QueueFinder
 from ..broker.producer import UNSTARTED
 from ..client import AsyncTask
 from .errors import ApiError

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..broker.redis.calls import MAX_TASKS
 from ..client import AsyncTask
+from ..client.core.tracked import TrackedTask
 from ..client.streaming import ChunkReader, Place
-from ..client.tracked import TrackedTask
 
 _WEIGH_EVERY_S = 0.1
 _LOOKS = weakref.WeakValueDictionary[tuple[str, bytes], asyncio.Lock]()

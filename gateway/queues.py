@@ -10,10 +10,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from ..broker.discovery import QueueFinder
+from ..broker.admin.discovery import QueueFinder
 from ..broker.redis.errors import OlderLayout
 from ..client import AsyncQueue
-from ..client.session import Session
+from ..client.core.session import Session
 from ..config import GatewaySettings, check_name
 from ..config.built_ins import traits_of
 from .access.record import current_request

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ..base.errors import TaskRejected
 from ..broker.entries import new_names
 from ..client import AsyncQueue, AsyncTask
-from ..client.encoding import encode_id, options_or_refusal
+from ..client.core.encoding import encode_id, options_or_refusal
 
 
 async def submit(

@@ -15,7 +15,7 @@ from ..base.errors import StartError
 from ..base.host.allocator import keep_freed_memory
 from ..base.host.open_files import raise_open_files_limit
 from ..base.tracing.start import start_tracing
-from ..client import diagnosis
+from ..client.core import diagnosis
 from ..config import ConfigError, GatewaySettings
 from . import limits
 from .app import create_app

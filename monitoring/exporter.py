@@ -9,8 +9,8 @@ import structlog
 from prometheus_client import Metric
 
 from ..base.errors import JitneyError
-from ..broker.admin import QueueAdmin
-from ..broker.discovery import find_queues
+from ..broker.admin.discovery import find_queues
+from ..broker.admin.queue_admin import QueueAdmin
 from ..broker.redis.connection import Connection
 from ..broker.redis.server_check import check_server
 from ..broker.redis.url import RedisUrl

@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ..base.errors import JitneyError
 from ..base.records import WorkerCounts
-from ..broker.admin import QueueAdmin
-from ..broker.figures import Figures
+from ..broker.admin.figures import Figures
+from ..broker.admin.queue_admin import QueueAdmin
 
 
 def _longest_batch_s(figures: Figures) -> float:

@@ -10,7 +10,7 @@ from prometheus_client import Metric
 
 from ..base.engine import Report
 from ..base.records import Ending, Failure, HeldTask
-from ..broker.admin import QueueAdmin
+from ..broker.admin.queue_admin import QueueAdmin
 from ..config import WorkerConfig
 from ..scheduler import Batch
 from ..worker.observer import Observer, RunningWorker

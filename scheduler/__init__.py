@@ -1,9 +1,9 @@
 """Every decision that a worker makes. No Redis, torch, threads or clock."""
 
-from .batches import BatchScheduler
+from .batch.batches import BatchScheduler
+from .batch.memory import MemoryLimit
 from .batching import BatchPolicy
 from .interface import Batch, BatchPlan, Scheduler
-from .memory import MemoryLimit
 from .resources import ResourcePool
 from .sequences import SequenceScheduler
 

@@ -32,7 +32,7 @@ from jitney import (
     TaskNotFound,
     TaskRejected,
 )
-from jitney.broker.discovery import find_queues
+from jitney.broker.admin.discovery import find_queues
 from jitney.broker.migrations import migrate, steps
 from jitney.config import ClientSettings
 from support.celery_rig import CeleryRig, send

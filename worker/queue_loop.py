@@ -15,11 +15,11 @@ from ..base.records import Ending, ModelState, Reload, Rival
 from ..base.timeouts import ReusedTimeout
 from ..broker import inbox
 from ..broker.consumer import Heartbeat, Pulled, Upkeep
+from ..broker.consumer.signals import Signals
 from ..broker.redis.async_connection import AsyncConnections
 from ..broker.redis.calls import Call
 from ..broker.redis.errors import NewerLayout, OlderLayout, RedisRefuses, ScriptFailed
 from ..broker.redis.round_trip import RetryBudget
-from ..broker.signals import Signals
 from ..config import Settings
 from ..scheduler.sync_plan import RoundTripPlan, SyncState, WorkerState, plan_round_trip
 from .forwarding import Forwarders, Forwarding

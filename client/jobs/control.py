@@ -8,7 +8,7 @@ from ...base.errors import JitneyError, TaskNotFound
 from ...broker import jobs
 from ...broker.jobs import JobInfo, JobStatus
 from ...broker.redis.calls import Call, pages
-from ..session import Session
+from ..core.session import Session
 
 _ID = re.compile(r"[0-9a-z]{1,64}")
 

@@ -8,9 +8,9 @@ from ...base.errors import JitneyError, TaskNotFound
 from ...base.values.converters import Converter
 from ...broker import jobs
 from ...broker.jobs import JobStatus, ResultPage
+from ..core.session import Session
+from ..core.tracked import output_of
 from ..drivers import block
-from ..session import Session
-from ..tracked import output_of
 from ..waiting import Wait
 from .control import Jobs, check_complete, check_id, not_found
 

@@ -4,11 +4,11 @@ from contextlib import ExitStack, closing
 
 from ...base.errors import JitneyError, ModelVersionChanged
 from ...broker import jobs
-from ...broker.admin import QueueAdmin
-from ...broker.dead_letters import Selection
+from ...broker.admin.dead_letters import Selection
+from ...broker.admin.queue_admin import QueueAdmin
 from ...broker.jobs import JobInfo
+from ..core.session import Session
 from ..drivers import block
-from ..session import Session
 from .control import Jobs
 
 _NOT_DONE = {

@@ -9,8 +9,8 @@ from ...broker import jobs
 from ...broker.jobs import UploadPage
 from ...broker.redis.calls import MAX_BYTES
 from ...config.settings import MAX_INPUT_BYTES
-from ..encoding import check_options, encode_input, timed_id
-from ..session import Session
+from ..core.encoding import check_options, encode_input, timed_id
+from ..core.session import Session
 from .control import Jobs
 
 _PAGE_ROWS, _PAGE_BYTES = 512, 2**18

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 
-from ...broker.api_keys import PREFIX, ApiKey, StoredKeys, digest_of
+from ...broker.gateway.api_keys import PREFIX, ApiKey, StoredKeys, digest_of
 from ...config import GatewaySettings
 from ..errors import ApiError
 from .callers import Caller

@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 import msgspec
 
 from ...broker.jobs import JobInfo
+from ...client.core.session import Session
 from ...client.jobs.control import Jobs
-from ...client.session import Session
 from .. import limits
 from ..inference.openai.answers import Json
 from .results import ResultLine, ResultLines

@@ -15,9 +15,9 @@ from ...base.values import codec
 from ...base.values.json_lines import on_one_line
 from ...broker.jobs import JobInfo
 from ...client import AsyncTask
+from ...client.core.session import Session
+from ...client.core.tracked import TrackedTask
 from ...client.jobs.reading import JobResults, RowResult
-from ...client.session import Session
-from ...client.tracked import TrackedTask
 from ..errors import ApiError, explain
 from ..inference.openai.answers import Completion, Json
 from ..inference.openai.embeddings import EmbeddingRequest, embedding_list, naming_long_input

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from ...base.errors import BrokerUnavailable
-from ...broker import stored_files
+from ...broker.gateway import stored_files
+from ...client.core.encoding import timed_id
+from ...client.core.session import Session
 from ...client.drivers import block
-from ...client.encoding import timed_id
 from ...client.jobs.control import ids_of
-from ...client.session import Session
 from ...config import GatewaySettings
 from .. import limits
 from ..auth.callers import Caller

@@ -7,7 +7,7 @@ import msgspec
 from fastapi import FastAPI
 
 from ...base.errors import ModelVersionChanged
-from ...client.encoding import encode_inputs
+from ...client.core.encoding import encode_inputs
 from ..errors import RETRY_LATER, ApiError
 
 MAX_KEPT_BYTES = 32 * 2**20

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from ...base.records import Demand, HeldTask
-from ..batches import MAX_BYTES_AHEAD, BatchScheduler
+from ..batch.batches import MAX_BYTES_AHEAD, BatchScheduler
+from ..batch.instance_batches import InstanceBatches
 from ..batching import BatchPolicy, Candidate
-from ..instance_batches import InstanceBatches
 from ..interface import Batch, BatchPlan
 from .throttle import Throttle
 

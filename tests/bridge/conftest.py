@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jitney.broker.discovery import find_queues
+from jitney.broker.admin.discovery import find_queues
 from support.celery_rig import CeleryRig
 
 

@@ -9,8 +9,8 @@ import pytest
 from jitney.base.records import Ending, Failure, ModelState, Run
 from jitney.base.values import codec
 from jitney.broker import estimates
+from jitney.broker.admin.usage import Usage
 from jitney.broker.consumer import steps
-from jitney.broker.usage import Usage
 from support.hand import Hand, inputs
 from support.hand_clients import HandProducer
 from support.usage import usage_of

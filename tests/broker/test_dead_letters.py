@@ -5,8 +5,8 @@ import pytest
 from jitney import QueueFull, TaskFailed
 from jitney.base.records import Ending, Failure
 from jitney.base.values import codec
+from jitney.broker.admin.dead_letters import Selection
 from jitney.broker.consumer import steps
-from jitney.broker.dead_letters import Selection
 from support.hand import Hand
 from support.waiting import until
 

@@ -7,9 +7,9 @@ import pytest
 from jitney import AsyncQueue, JitneyError, ModelVersionChanged, QueueFull, TaskCancelled
 from jitney.base.records import Failure
 from jitney.broker import jobs
+from jitney.client.core.session import Session
 from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
-from jitney.client.session import Session
 from support.hand import Hand, inputs
 from support.versions import VersionedHand
 

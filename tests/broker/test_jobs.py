@@ -10,10 +10,10 @@ from jitney import QueueFull, TaskCancelled, TaskNotFound, TaskRejected
 from jitney.base.options import Options
 from jitney.base.values import codec
 from jitney.broker import jobs
+from jitney.client.core.session import Session
 from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.reading import JobResults
-from jitney.client.session import Session
 from support.hand import Hand, inputs
 from support.layout import MAX_JOB_ROWS_PER_READ, MAX_JOB_ROWS_UNDER_WAY
 from support.waiting import until

@@ -25,5 +25,5 @@ def test_a_reload_is_shown_for_a_day(rig, monkeypatch):
     Hand(rig.url).pull()
     reload_id = rig.admin().reload()
     assert rig.admin().reload_progress().order.id == reload_id
-    monkeypatch.setattr("jitney.broker.admin._RELOAD_SHOWN_S", -1)
+    monkeypatch.setattr("jitney.broker.admin.queue_admin._RELOAD_SHOWN_S", -1)
     assert rig.admin().reload_progress() is None

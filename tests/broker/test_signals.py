@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from jitney.broker import signals as signals_module
+from jitney.broker.consumer import signals as signals_module
+from jitney.broker.consumer.signals import Signals
 from jitney.broker.keys import Keys
 from jitney.broker.redis.async_connection import AsyncConnections
-from jitney.broker.signals import Signals
 from support.waiting import until
 
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from jitney.base.records import ABORTED, Charge, Ending, Failure
+from jitney.broker.admin.usage import MAX_TENANTS, Usage
 from jitney.broker.consumer import steps
-from jitney.broker.usage import MAX_TENANTS, Usage
 from support.hand import Hand
 from support.hand_clients import in_both_ways
 from support.usage import usage_of

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from fnmatch import fnmatch
 from importlib import metadata
 from pathlib import Path
 
@@ -125,7 +126,7 @@ def test_a_command_imports_only_what_it_needs(command, needless):
     program += "import jitney.cli.__main__"
     shown = subprocess.check_output([sys.executable, "-c", program, command, "--help"], text=True)
     imported = set(shown.splitlines()[-1].split())
-    assert f"jitney.cli.{command}" in imported
+    assert any(fnmatch(name, f"jitney.cli*.{command}") for name in imported)
     assert not imported & {"torch", "numpy", "celery", "fastapi", *needless}
 
 

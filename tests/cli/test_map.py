@@ -16,7 +16,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from jitney.cli.map import _origin
+from jitney.cli.datasets.map import _origin
 from support.rig import JITNEY, Rig, is_gone
 from support.servers import free_port
 from support.waiting import until

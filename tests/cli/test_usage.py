@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from jitney.base.records import Charge
+from jitney.broker.admin.usage import MAX_TENANTS
 from jitney.broker.consumer import steps
-from jitney.broker.usage import MAX_TENANTS
 from support.hand import Hand
 from support.waiting import until
 

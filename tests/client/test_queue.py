@@ -215,7 +215,7 @@ def test_closing_ends_waits_and_a_forgotten_client_leaves_no_thread(rig):
 
 def test_the_client_and_the_worker_import_nothing_heavy(rig):
     program = (
-        "import sys, jitney, jitney.cli.worker, jitney.worker.service\n"
+        "import sys, jitney, jitney.cli.servers.worker, jitney.worker.service\n"
         "jitney.Queue('q').submit('x'); jitney.AsyncQueue('q')\n"
         "print({'torch', 'celery', 'numpy'} & sys.modules.keys())"
     )

@@ -59,7 +59,9 @@ def test_a_chain_names_the_stage_that_has_no_worker(rig, caplog):
 
 @pytest.mark.parametrize("name", WAITS)
 def test_a_timeout_names_the_cause(rig, monkeypatch, name):
-    monkeypatch.setattr("jitney.client.diagnosis._ASK_WAIT_S", 60)  # The machine may be loaded.
+    monkeypatch.setattr(
+        "jitney.client.core.diagnosis._ASK_WAIT_S", 60
+    )  # The machine may be loaded.
     with pytest.raises(TimeoutError, match=rf"after 0\.05 s.*: {UNSERVED}"):
         WAITS[name](rig.queue(), timeout=0.05)
 

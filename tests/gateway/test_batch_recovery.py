@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from jitney.client.core.session import Session
 from jitney.client.drivers import block
 from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.upload import Upload
-from jitney.client.session import Session
 from support.waiting import until
 
 from .conftest import Gateway

@@ -10,9 +10,9 @@ import pytest
 from openai.types import Batch, Completion, CreateEmbeddingResponse, FileObject
 from openai.types.chat import ChatCompletion
 
+from jitney.client.core.session import Session
 from jitney.client.drivers import block
 from jitney.client.jobs.upload import Upload
-from jitney.client.session import Session
 from support.layout import keys_of_files_and_jobs, keys_of_single_jobs, uploaded_bytes
 from support.openai_server import REFUSAL, OpenAIServer
 from support.servers import free_port

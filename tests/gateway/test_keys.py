@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from jitney.broker import api_keys
+from jitney.broker.gateway import api_keys
 from jitney.broker.redis.connection import Connection
 from support.layout import all_stored_for_api_keys
 from support.waiting import until

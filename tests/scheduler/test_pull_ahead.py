@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from jitney.scheduler.pull_ahead import MAX_BATCHES
+from jitney.scheduler.batch.pull_ahead import MAX_BATCHES
 from support.clockwork import Clockwork
 
 SIZE = 4

@@ -9,6 +9,7 @@ import pytest
 
 from jitney.base.values import codec
 from jitney.broker import entries, estimates, producer
+from jitney.broker.admin.unended import UnendedTasks
 from jitney.broker.entries import NewEntry, NewTask
 from jitney.broker.keys import Keys
 from jitney.broker.outboxes import messages
@@ -16,8 +17,7 @@ from jitney.broker.outboxes.forwarder import Forwarder
 from jitney.broker.payloads import Payloads
 from jitney.broker.redis.calls import Call
 from jitney.broker.redis.connection import Connection
-from jitney.broker.unended import UnendedTasks
-from jitney.client.encoding import check_options
+from jitney.client.core.encoding import check_options
 from jitney.config import load_client
 
 from .layout import MAX_TASKS_PER_CALL

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from jitney import Queue
-from jitney.broker.admin import QueueAdmin
+from jitney.broker.admin.queue_admin import QueueAdmin
 
 from . import shared_servers
 from .forks import JITNEY as JITNEY

@@ -3,7 +3,7 @@
 from contextlib import closing
 from datetime import date
 
-from jitney.broker.usage import Usage, UsageReader
+from jitney.broker.admin.usage import Usage, UsageReader
 from jitney.config import load_client
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, SecretStr
 from jitney import TaskFailed, testing
 from jitney.base.values import codec
 from jitney.bridge.previews import preview
-from jitney.client.encoding import encode_input
+from jitney.client.core.encoding import encode_input
 
 SECRETS = {
     "text": (SecretStr, "hunter2"),

@@ -9,7 +9,7 @@ from support.waiting import until
 @pytest.mark.parametrize(
     "bug",
     [
-        "from jitney.broker import signals; signals.command = lambda *_, **__: 1 / 0",
+        "from jitney.broker.consumer import signals; signals.command = lambda *_, **__: 1 / 0",
         "from jitney.worker.queue_worker import QueueWorker as W; W.receive = lambda *_: 1 / 0",
     ],
     ids=["signals", "replies"],

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...base.engine import Preparing
 from ...base.errors import StartError
-from ...scheduler.memory import MemoryLimit
+from ...scheduler.batch.memory import MemoryLimit
 from ..messages import Load
 from .batches.async_engine import AsyncEngine
 from .batches.batch_calls import Stages

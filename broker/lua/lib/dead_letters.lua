@@ -154,7 +154,7 @@ local function failure_of(json, is_ordinary, expires)
   }
 end
 
--- A letter's values, as broker/dead_letters.py reads them. The first five are its head.
+-- A letter's values, as broker/admin/dead_letters.py reads them. The first five are its head.
 local function values_of(task, failure)
   return {
     task.id, task.tenant, failure.code, failure.error_type, failure.brief,

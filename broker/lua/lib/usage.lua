@@ -1,4 +1,4 @@
--- What each tenant has used of the queue, by day in UTC. broker/usage.py reads it.
+-- What each tenant has used of the queue, by day in UTC. broker/admin/usage.py reads it.
 --
 -- The hash usage:DAY, where DAY counts from 1970, has a record for each tenant under a space and its
 -- name. A record is a list of the COUNTS below, after which lib/budgets.lua may keep a sum. Once a day

@@ -14,7 +14,7 @@ from typing import Any
 from ....base.engine import Chunk, EngineTask, Prepared, Report
 from ....base.host import devices
 from ....base.records import ABORTED, EXPIRED, Failure
-from ....scheduler.memory import MemoryLimit
+from ....scheduler.batch.memory import MemoryLimit
 from ..chunk_limit import ChunkLimit
 from .batch_part import BatchPart
 from .hooks import Postprocessor, Returned, SendLater

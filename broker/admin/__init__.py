@@ -1,0 +1,1 @@
+"""What an operator asks of Redis, through the commands, the exporter or Flower."""

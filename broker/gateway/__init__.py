@@ -1,0 +1,1 @@
+"""What the gateway keeps in Redis outside any queue: API keys and uploaded files."""

@@ -1,0 +1,1 @@
+"""The commands that run a file of inputs through a queue: `map` and `job`."""

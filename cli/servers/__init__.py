@@ -1,0 +1,1 @@
+"""The commands that serve until they are stopped: `worker`, `gateway` and `exporter`."""
