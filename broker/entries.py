@@ -33,7 +33,7 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Route(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where an entry's results go, besides its reply streams. See lua/lib/routes.lua."""
+    """Where an entry's results go, besides its reply streams. See lua/lib/results/routes.lua."""
 
     origin: Origin | None = None
     stage: int = 0

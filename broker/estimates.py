@@ -1,6 +1,6 @@
 """How many tasks will start before a waiting one, and how long that will take.
 
-Redis tells what waits, and pure functions here play the order of lua/lib/fair_order.lua forward.
+Redis tells what waits, and pure functions here play the order of lua/lib/scheduling/fair_order.lua forward.
 """
 
 import math

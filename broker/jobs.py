@@ -1,4 +1,4 @@
-"""The calls on jobs. lua/lib/jobs.lua describes how they are stored."""
+"""The calls on jobs. lua/lib/jobs/jobs.lua describes how they are stored."""
 
 import secrets
 from collections.abc import Sequence

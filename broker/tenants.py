@@ -1,4 +1,4 @@
-"""What the tenants' records tell an operator. lua/lib/accounts.lua keeps the accounts in them."""
+"""What the tenants' records tell an operator. lua/lib/scheduling/accounts.lua keeps the accounts in them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The calls on uploaded files. lua/lib/files.lua describes how they are stored."""
+"""The calls on uploaded files. lua/lib/jobs/files.lua describes how they are stored."""
 
 from typing import Any
 

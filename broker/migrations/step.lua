@@ -4,14 +4,14 @@
 -- Returns 1. If the count of `steps` is not the stored one, another migration has made a step since this
 -- one was planned. Then it changes nothing, and returns 0.
 local admission = require('lib/admission')
-local dead_letters = require('lib/dead_letters')
+local dead_letters = require('lib/results/dead_letters')
 local entries = require('lib/entries')
 local ids = require('lib/ids')
-local jobs = require('lib/jobs')
-local outboxes = require('lib/outboxes')
+local jobs = require('lib/jobs/jobs')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 
 local call = redis.call

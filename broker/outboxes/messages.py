@@ -1,4 +1,4 @@
-"""The calls on a queue's outboxes, and the messages in them. See lua/lib/outboxes.lua."""
+"""The calls on a queue's outboxes, and the messages in them. See lua/lib/results/outboxes.lua."""
 
 import math
 from collections.abc import Callable, Iterator

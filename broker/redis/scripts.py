@@ -22,7 +22,11 @@ from ..limits import limits_of
 from ..tenants import FAILING_FROM, HALF_LIFE_MS
 from .calls import Argument, Call, Command, T, raw
 
-_FILES = {f"{f.parent.name}/{f.stem}": f for f in Path(__file__).parent.parent.rglob("*.lua")}
+_BROKER = Path(__file__).parent.parent
+_FILES = {
+    file.relative_to(_BROKER).with_suffix("").as_posix().removeprefix("lua/"): file
+    for file in _BROKER.rglob("*.lua")
+}
 NAMES = sorted(name for name in _FILES if not name.startswith("lib/"))
 _REQUIRE = re.compile(r"require\('([^']+)'\)")
 _COMMENT_LINE = re.compile(r"^ *--.*\n", re.MULTILINE)

@@ -319,7 +319,7 @@ def test_a_paused_job_that_is_deleted_leaves_nothing(rig, paused):
 
 
 def test_the_calendar_agrees_with_pythons(rig):
-    source = (Path(broker.__file__).parent / "lua/lib/calendar.lua").read_text()
+    source = (Path(broker.__file__).parent / "lua/lib/usage/calendar.lua").read_text()
     ask = """
     local answers = {}
     for index, day in ipairs(ARGV) do

@@ -3,9 +3,9 @@
 --
 -- Returns them as JSON, each live worker's name and counts, and the limits as they are stored.
 local constants = require('constants')
-local dead_letters = require('lib/dead_letters')
+local dead_letters = require('lib/results/dead_letters')
 local entries = require('lib/entries')
-local flow = require('lib/flow')
+local flow = require('lib/scheduling/flow')
 local indexes = require('lib/indexes')
 local queue = require('lib/queue')
 local script = require('lib/script')

@@ -2,7 +2,7 @@
 -- Delete the keys that are the blobs, if their queue has no live worker and no task.
 --
 -- Returns 'served', 'tasks' or 'outboxes' if it refuses, and else nothing.
-local flow = require('lib/flow')
+local flow = require('lib/scheduling/flow')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

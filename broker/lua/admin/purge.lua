@@ -8,7 +8,7 @@
 local entries = require('lib/entries')
 local paging = require('lib/paging')
 local queue = require('lib/queue')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 local workers = require('lib/workers')
 

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Delete the dead letters whose serials are the blobs. Returns how many there were.
-local dead_letters = require('lib/dead_letters')
+local dead_letters = require('lib/results/dead_letters')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, _, blobs)

@@ -3,7 +3,7 @@
 -- the newest that there could be now, so letters that keep coming cannot keep the caller going.
 --
 -- Returns the next call's `after` and `last`, which are equal at the end, and each serial with its head.
-local dead_letters = require('lib/dead_letters')
+local dead_letters = require('lib/results/dead_letters')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

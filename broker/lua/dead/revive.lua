@@ -3,7 +3,7 @@
 --
 -- Returns nothing if the task is admitted, or a code and a message.
 local admission = require('lib/admission')
-local dead_letters = require('lib/dead_letters')
+local dead_letters = require('lib/results/dead_letters')
 local entries = require('lib/entries')
 local script = require('lib/script')
 

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Free a file, whole or not.
-local files = require('lib/files')
+local files = require('lib/jobs/files')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

@@ -2,7 +2,7 @@
 -- Add the next page to a file, or its head. Over maxmemory, Redis refuses this script.
 --
 -- Returns nothing, or a code and a message.
-local files = require('lib/files')
+local files = require('lib/jobs/files')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

@@ -3,7 +3,7 @@
 -- too if it has ended.
 --
 -- The blobs are the metadata that it must have now, and the new. Returns 1 if the job has the new.
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)

@@ -2,8 +2,8 @@
 -- Cancel a job that has not ended, and a page of its rows that are under way. With `delete`, free it too.
 --
 -- Returns how many of its rows have got no result because of this call, and 1 if more are under way.
-local job_rows = require('lib/job_rows')
-local jobs = require('lib/jobs')
+local job_rows = require('lib/jobs/job_rows')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

@@ -4,7 +4,7 @@
 -- The blobs are its options, those of its rows, and its metadata. Returns nothing, or a code and a message.
 local admission = require('lib/admission')
 local entries = require('lib/entries')
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)
@@ -13,7 +13,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   end
   local options, row_options, metadata = blobs(), blobs(), blobs()
   local decoded = entries.decode_options(q, options)
-  local fault, over = admission.fault_of(q, decoded), q.limits.budget_period and require('lib/budgets').check(q, decoded.tenant)
+  local fault, over = admission.fault_of(q, decoded), q.limits.budget_period and require('lib/usage/budgets').check(q, decoded.tenant)
   if fault or over then
     return fault and { 'invalid_task', fault } or { 'over_budget', over.message }
   end

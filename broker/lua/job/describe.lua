@@ -4,7 +4,7 @@
 -- Returns for each nil if it is unknown, or its status as JSON, its tenant, its metadata, and the
 -- times in ms at which it was created, has ended and expires, each nil until it is known.
 -- Its options come last.
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

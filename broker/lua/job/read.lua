@@ -3,8 +3,8 @@
 -- have not ended. Those that a cancelled job has no result for are always passed over.
 --
 -- Returns nil if the job is unknown. Else it returns its status as JSON, the row at which this page
--- ends, for each run of results its first row and what lib/jobs.lua has stored, and its count of kept pages.
-local jobs = require('lib/jobs')
+-- ends, for each run of results its first row and what lib/jobs/jobs.lua has stored, and its count of kept pages.
+local jobs = require('lib/jobs/jobs')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

@@ -2,7 +2,7 @@
 -- Have a job that is done run its failed rows again. Over maxmemory, Redis refuses this script.
 --
 -- A call that is repeated has the same `token`. Returns how many rows will run, or -1 if the job is not done.
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

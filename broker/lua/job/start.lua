@@ -2,7 +2,7 @@
 -- End the upload of a job that must have `total` rows. They wait from now on.
 --
 -- Returns nothing, or a code and a message.
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

@@ -4,7 +4,7 @@
 --
 -- The blobs are the bytes to keep with the rows; the result's fields if they have failed already, or else
 -- ''; and their entries. Returns nothing, or a code and a message.
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)

@@ -6,7 +6,7 @@ local entries = require('lib/entries')
 local ids = require('lib/ids')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 
 local admission = {}
 
@@ -123,7 +123,7 @@ local function admit_neighbours(q, entry, sent, rules, outcome, first, count)
   end
   local admitted = count
   if not rules.is_unlimited then
-    local over = q.limits.budget_period and require('lib/budgets').check(q, entry.options.tenant)
+    local over = q.limits.budget_period and require('lib/usage/budgets').check(q, entry.options.tenant)
     if over then
       return refuse(outcome, first, count, 'over_budget', over.message)
     end
@@ -152,7 +152,7 @@ local function resend(q, entry, offset, task, outcome)
   if digest_of(entry, offset) ~= digest_of(task.entry, task.offset) then
     return refuse(outcome, offset, 1, 'id_conflict', 'the id ' .. quoted(id) .. ' belongs to a task with another input')
   end
-  local replies = require('lib/replies')
+  local replies = require('lib/results/replies')
   for name in string.gmatch(entry.route.replies, '[^ ]+') do
     local is_added = replies.add(q, task, name)
     if is_added == nil then
@@ -160,7 +160,7 @@ local function resend(q, entry, offset, task, outcome)
       return refuse(outcome, offset, 1, 'invalid_task', message)
     elseif is_added then
       task.range = entries.range_at(task.entry, task.offset)
-      require('lib/results').repeat_to(q, name, task, id)
+      require('lib/results/results').repeat_to(q, name, task, id)
     end
   end
   entries.select(q, entry, offset, 1, { absent = true })[1].state = 'freed'
@@ -204,7 +204,7 @@ function admission.admit(q, sent, rules)
     admit_range(q, entry, sent, rules, outcome, span[1], span[2])
   end
   if q.limits.cache_ttl_ms and not rules.bypasses_cache then
-    outcome.admitted = require('lib/cache').consult(q, entry, outcome.admitted)
+    outcome.admitted = require('lib/results/cache').consult(q, entry, outcome.admitted)
   end
   if sent.receipt_ms and entry.before then
     entry.keep_until = math.max(entry.keep_until or 0, q.now + sent.receipt_ms)
@@ -215,7 +215,7 @@ end
 -- Send a refusal where the tasks' results would have gone, for a sender that does not wait for an
 -- answer. The tasks' ids stay free. A job keeps their `inputs`.
 function admission.send_refusal(q, entry, refusal, inputs)
-  local routes = require('lib/routes')
+  local routes = require('lib/results/routes')
   local range = { first = refusal.first, count = refusal.count, state = 'absent', refused_inputs = inputs }
   queue.tally(q, refusal.count, 'rejected')
   routes.send(q, entry, range, routes.failure('rejected', refusal.code, refusal.message), refusal.code == 'id_conflict')

@@ -4,9 +4,9 @@
 -- one or two values that stand for a range's member, or nothing if the range has none. Members that
 -- only one side has are added or removed.
 local entries = require('lib/entries')
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 
 local indexes = {}
 

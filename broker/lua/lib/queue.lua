@@ -11,7 +11,7 @@ local PAGE_BYTES, PAGE_ENTRIES = 2 ^ 20, 256
 
 -- The first seven totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
 -- yet to be admitted, and `outbox` the results in outboxes. `limited`, `sending` and `bytes` are as
--- lib/tenants.lua has them, and `cache_bytes` as lib/cache_store.lua has. The rest only grow: all tasks that have
+-- lib/scheduling/tenants.lua has them, and `cache_bytes` as lib/results/cache_store.lua has. The rest only grow: all tasks that have
 -- ended, those of them that the cache has answered, those that were cancelled or expired here, those that
 -- workers have handed back to a purge, and the device time.
 local TOTALS = {

@@ -22,19 +22,19 @@ end
 -- here only if the script has used it, since loading one costs time.
 local function commit(q)
   if q.keys_to_review then
-    require('lib/cache').commit(q)
+    require('lib/results/cache').commit(q)
   end
   if next(q.jobs) then
-    require('lib/job_rows').commit(q)
+    require('lib/jobs/job_rows').commit(q)
   end
   if q.changed_entries[1] then
     require('lib/indexes').commit(q)
   end
   if next(q.tenants) then
-    require('lib/tenants').commit(q)
+    require('lib/scheduling/tenants').commit(q)
   end
   if q.usage then
-    require('lib/usage').commit(q)
+    require('lib/usage/usage').commit(q)
   end
   queue.commit(q)
 end

@@ -79,7 +79,7 @@ end
 function workers.give_back(q, entry, range)
   range.worker = nil
   if range.purged then
-    local results = require('lib/results')
+    local results = require('lib/results/results')
     queue.count(q, 'purged', range.count)
     return results.finish(q, entry, range, results.cancelled())
   end

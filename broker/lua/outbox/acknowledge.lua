@@ -3,7 +3,7 @@
 --
 -- If the next message was refused, the outbox is due again after `pause_ms`, and all others of its
 -- destination after `destination_pause_ms`. The queue that it is for becomes a `neighbour`.
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)

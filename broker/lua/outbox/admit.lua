@@ -9,7 +9,7 @@
 -- also ends a chain, but a job's rows and notices wait for it as they do for room. Returns nothing if all
 -- were taken. Else it returns the serial of the first that found no room, and 1 if the whole queue is full.
 local admission = require('lib/admission')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
 local script = require('lib/script')
@@ -20,9 +20,9 @@ local function refuse(q, entry, sent, refusal)
   if entry.route.origin then
     return admission.send_refusal(q, entry, refusal)
   end
-  local failure = require('lib/routes').failure('rejected', 'too_large', refusal.message, 'attempts', '0')
+  local failure = require('lib/results/routes').failure('rejected', 'too_large', refusal.message, 'attempts', '0')
   local input = payloads.item(sent.inputs, refusal.first - sent.first)
-  require('lib/dead_letters').write(q, entry, refusal.first, input, failure.json)
+  require('lib/results/dead_letters').write(q, entry, refusal.first, input, failure.json)
 end
 
 -- Returns the refusal for the first task that found no room, or nil.

@@ -5,7 +5,7 @@
 -- made them, as base/versions.py words it. Returns for each the first offset and the count of its parts that
 -- go on. The others have ended, and must go no further.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)

@@ -2,8 +2,8 @@
 -- Cancel the `ranges` of later stages whose chains have ended at their origin. Tasks that are still on
 -- their way here find their places taken, in an entry of `total` tasks that is kept for a while.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
-local results = require('lib/results')
+local outboxes = require('lib/results/outboxes')
+local results = require('lib/results/results')
 local script = require('lib/script')
 
 local KEPT_MS = 60000

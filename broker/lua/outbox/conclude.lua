@@ -4,10 +4,10 @@
 --
 -- The blobs are, for each range, its result's fields, and the offsets and the data of its outputs.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
-local results = require('lib/results')
-local routes = require('lib/routes')
+local results = require('lib/results/results')
+local routes = require('lib/results/routes')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)

@@ -4,10 +4,10 @@
 --
 -- Returns how many tasks were dropped, and 1 if there are more.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local queue = require('lib/queue')
-local results = require('lib/results')
-local routes = require('lib/routes')
+local results = require('lib/results/results')
+local routes = require('lib/results/routes')
 local script = require('lib/script')
 
 -- Returns how many chains have ended by this.

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Read a page of the outbox whose name is the blob, from the message at `index` on. Their outputs are
 -- left out unless the call is `with_data`.
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

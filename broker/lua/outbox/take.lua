@@ -3,7 +3,7 @@
 -- A message that has been refused is a page by itself.
 --
 -- Returns the outbox's name and the messages, or nil and the ms until one is due or -1.
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

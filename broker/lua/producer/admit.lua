@@ -7,7 +7,7 @@ local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)
   if args.keep_open ~= '' then
-    require('lib/replies').keep_open(q, args.keep_open)
+    require('lib/results/replies').keep_open(q, args.keep_open)
   end
   local refused = {}
   for index, sent in ipairs(args.entries) do

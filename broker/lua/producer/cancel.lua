@@ -6,7 +6,7 @@
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local queue = require('lib/queue')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 
 local function cancel(q, task)

@@ -1,16 +1,16 @@
 #!lua flags=no-writes
 -- Tell what stands between the task whose id is the blob and its start. broker/estimates.py makes the
 -- estimate of it. Returns an Outlook as JSON, or nil if the task has started, has ended or is unknown.
-local accounts = require('lib/accounts')
+local accounts = require('lib/scheduling/accounts')
 local entries = require('lib/entries')
-local flow = require('lib/flow')
+local flow = require('lib/scheduling/flow')
 local ids = require('lib/ids')
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
-local rates = require('lib/rates')
-local samples = require('lib/samples')
+local rates = require('lib/scheduling/rates')
+local samples = require('lib/scheduling/samples')
 local script = require('lib/script')
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 local workers = require('lib/workers')
 
 local MAX_ENTRIES = 512
@@ -102,7 +102,7 @@ return script.run(KEYS, ARGV, function(q, _, blobs)
   end
   local arrivals_per_s, done_per_s, device_per_s = flow.recent_rates(q)
   if task.range.state == 'sharing' then -- It stands where the task stands whose run it shares.
-    task = require('lib/cache').leader_of(q, task)
+    task = require('lib/results/cache').leader_of(q, task)
     if not task or task.range.state == 'running' then
       return nil
     end

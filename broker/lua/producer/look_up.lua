@@ -7,8 +7,8 @@
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local queue = require('lib/queue')
-local replies = require('lib/replies')
-local results = require('lib/results')
+local replies = require('lib/results/replies')
+local results = require('lib/results/results')
 local script = require('lib/script')
 local workers = require('lib/workers')
 

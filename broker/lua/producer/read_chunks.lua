@@ -4,7 +4,7 @@
 --
 -- Returns nothing if the task does not stream. Else it returns the epoch, the codec, the chunks, and 1
 -- if more follow.
-local chunks = require('lib/chunks')
+local chunks = require('lib/results/chunks')
 local ids = require('lib/ids')
 local queue = require('lib/queue')
 local script = require('lib/script')

@@ -7,7 +7,7 @@
 local admission = require('lib/admission')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 
 local function admit(q, sent, cancel)

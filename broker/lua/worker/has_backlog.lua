@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Whether a queue has tasks that are worth loading an instance for. Where some worker has an instance
 -- ready, that gets a second to take them first. Returns 1 or 0.
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local script = require('lib/script')
 local workers = require('lib/workers')
 

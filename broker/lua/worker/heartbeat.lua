@@ -12,7 +12,7 @@
 -- worker has made, which no other worker will get. Last, for each priority, come the ms since any
 -- worker pulled one of its tasks.
 local entries = require('lib/entries')
-local flow = require('lib/flow')
+local flow = require('lib/scheduling/flow')
 local instances = require('lib/instances')
 local queue = require('lib/queue')
 local receipts = require('lib/receipts')

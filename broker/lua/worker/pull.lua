@@ -18,7 +18,7 @@ local function is_rated(q)
 end
 
 local function report_sizes(q, pull, tenant_sizes, blobs)
-  local rates = require('lib/rates')
+  local rates = require('lib/scheduling/rates')
   pull.reserved.own = {}
   for _, sizes in ipairs(tenant_sizes) do
     local tenant = blobs()
@@ -53,11 +53,11 @@ local function note_idleness(q, pull, demand)
 end
 
 local function reply_for(q, taken)
-  local accounts, entries = require('lib/accounts'), require('lib/entries')
+  local accounts, entries = require('lib/scheduling/accounts'), require('lib/entries')
   local entry, range, first, count = taken.entry, taken.range, taken.first, taken.count
   local inputs, resume_states = entries.inputs(q, range, first, count), {}
   for index = 1, entry.options.stream and count or 0 do
-    resume_states[index] = require('lib/chunks').resume_states(q, entry, first + index - 1)
+    resume_states[index] = require('lib/results/chunks').resume_states(q, entry, first + index - 1)
   end
   local cost, is_measured = accounts.cost(q, entry.options.tenant, entry.options.level)
   return {
@@ -77,7 +77,7 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   end
   local pull = unfinished and cmsgpack.unpack(unfinished) or { batch = { space = 0 } }
   pull.worker, pull.taken = args.worker, {}
-  pull.reserved = is_rated(q) and require('lib/rates').read_reservations(q, args.worker) or nil
+  pull.reserved = is_rated(q) and require('lib/scheduling/rates').read_reservations(q, args.worker) or nil
   if demand then
     workers.renew(q, args.worker, args.lease_ms)
     call('HSET', key, 'counts', blobs())
@@ -93,11 +93,11 @@ return script.run(KEYS, ARGV, function(q, args, blobs)
   elseif q.is_paused then
     pull.stopped = 'paused'
   elseif wants_tasks and q.totals.waiting + q.totals.deferred > 0 then
-    first_left = require('lib/fair_order').take(q, pull, math.max(pull.batch_size, math.floor(args.max_batch_size / 8)))
+    first_left = require('lib/scheduling/fair_order').take(q, pull, math.max(pull.batch_size, math.floor(args.max_batch_size / 8)))
   end
 
   if pull.reserved then
-    require('lib/rates').write_reservations(q, args.worker, pull.reserved)
+    require('lib/scheduling/rates').write_reservations(q, args.worker, pull.reserved)
   end
   if pull.stopped == 'capped' then
     call('HSET', key, 'unfinished_pull', cmsgpack.pack({

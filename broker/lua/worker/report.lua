@@ -9,7 +9,7 @@ local entries = require('lib/entries')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
 local receipts = require('lib/receipts')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 local workers = require('lib/workers')
 
@@ -26,7 +26,7 @@ end
 -- An error that `is_kept` makes dead letters.
 function steps.finish(q, step, entry, range)
   if step.is_kept then
-    require('lib/dead_letters').finish(q, entry, range, { status = step.status, json = step[1] }, true)
+    require('lib/results/dead_letters').finish(q, entry, range, { status = step.status, json = step[1] }, true)
     return true
   end
   local outputs = step.status == 'ok' and payloads.new(step[2], step[3]) or nil
@@ -50,14 +50,14 @@ end
 -- dead letter. The blob has the result's fields.
 function steps.retry(q, step, entry, range)
   if step.is_last then
-    require('lib/dead_letters').finish(q, entry, range, { status = 'error', json = step[1] })
+    require('lib/results/dead_letters').finish(q, entry, range, { status = 'error', json = step[1] })
     return true
   end
   range.attempts, range.purged = step.attempts, nil
   if step.delay_ms then
     local input = entries.inputs(q, range, range.first, 1)
     if entry.cache_keys then
-      require('lib/cache').release(q, entry, range)
+      require('lib/results/cache').release(q, entry, range)
     end
     range.suspicion = nil
     workers.give_back(q, entry, range)
@@ -74,7 +74,7 @@ end
 -- One task's chunk `seq` of an `epoch`, or with no seq, the restart that opens that epoch. The blobs are its
 -- data and its state. If Redis has lost earlier chunks, the task goes back to resume from those that it has.
 function steps.chunk(q, step, entry, range)
-  local chunks, epoch = require('lib/chunks'), range.epoch or 0
+  local chunks, epoch = require('lib/results/chunks'), range.epoch or 0
   local published = chunks.count(q, entry, step.first)
   if not step.seq and step.epoch > epoch then
     chunks.restart(q, entry, range, step.epoch)
@@ -90,12 +90,12 @@ end
 -- A worker that was taken for dead has lost its receipts, so its charges may have been counted before.
 -- Like its results, they do not count as usage.
 local function charge(q, worker, step)
-  require('lib/lanes').charge(q, step[1], step)
+  require('lib/scheduling/lanes').charge(q, step[1], step)
   if q.has_lease == nil then
     q.has_lease = redis.call('ZSCORE', q.prefix .. 'leases', worker)
   end
   if q.has_lease then
-    require('lib/usage').charge(q, step[1], step.seconds)
+    require('lib/usage/usage').charge(q, step[1], step.seconds)
   end
 end
 
@@ -109,7 +109,7 @@ local function count_cancelled(q, worker, step, entry)
     count = count + ((not range or range.state == 'freed' or range.status == 'cancelled') and 1 or 0)
   end
   if count > 0 and workers.has_lease_since(q, worker, step.pulled_ms) then
-    require('lib/usage').count_tokens(q, step[step.blobs], count, step[1])
+    require('lib/usage/usage').count_tokens(q, step[step.blobs], count, step[1])
   end
 end
 

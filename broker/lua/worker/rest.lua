@@ -3,7 +3,7 @@
 --
 -- Returns 1, or 0 if the worker must send a heartbeat instead: its lease is gone, tasks wait, or upkeep
 -- will have work within half a lease. That includes any worker's lease, so also its own after an outage.
-local flow = require('lib/flow')
+local flow = require('lib/scheduling/flow')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

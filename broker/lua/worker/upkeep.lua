@@ -4,7 +4,7 @@
 -- Returns the ms until more is due or -1; 1 if results may have to go to other queues; and any dead
 -- worker, with the count of its tasks that have returned.
 local entries = require('lib/entries')
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
 local script = require('lib/script')
 local workers = require('lib/workers')
@@ -22,8 +22,8 @@ local function blame(q, entry, range)
   end
   if range.suspicion == workers.ON_TRIAL and range.attempts >= q.limits.max_attempts then
     local message = 'the whole worker died each time that it ran this task'
-    local failure = require('lib/routes').failure('error', 'crashed', message, 'attempts', queue.integer(range.attempts))
-    return require('lib/dead_letters').finish(q, entry, range, failure)
+    local failure = require('lib/results/routes').failure('error', 'crashed', message, 'attempts', queue.integer(range.attempts))
+    return require('lib/results/dead_letters').finish(q, entry, range, failure)
   end
   workers.add_suspicion(range)
   workers.give_back(q, entry, range)
@@ -47,7 +47,7 @@ local function end_delays(q)
       range.state, range.ticket = 'waiting', queue.take_tickets(q, range.first + range.count - range.from)
     end
     if q.limits.cache_ttl_ms then
-      require('lib/cache').consult(q, entry, due)
+      require('lib/results/cache').consult(q, entry, due)
     end
     if not entry then
       call('ZREM', q.prefix .. 'delayed', address)
@@ -62,15 +62,15 @@ local function ring(q, kind, name)
   if kind == 'deadline' then
     local entry = entries.load(q, name)
     if entry then
-      require('lib/results').expire_if_late(q, entry)
+      require('lib/results/results').expire_if_late(q, entry)
     end
     return true
   elseif kind == 'sharing' then
-    return require('lib/cache').review(q, name)
+    return require('lib/results/cache').review(q, name)
   elseif kind == 'account' then
-    return require('lib/accounts').expire(q, name)
+    return require('lib/scheduling/accounts').expire(q, name)
   end
-  local job_rows, job = require('lib/job_rows'), require('lib/jobs').read(q, name)
+  local job_rows, job = require('lib/jobs/job_rows'), require('lib/jobs/jobs').read(q, name)
   if job and job.state == 'running' then
     job_rows.feed(q, name)
     return not queue.page_is_full(q)
@@ -164,13 +164,13 @@ return script.run(KEYS, ARGV, function(q)
     end_delays(q)
   end
   if q.totals.cache_bytes > 0 and not queue.page_is_full(q) then
-    has_more = require('lib/cache_store').trim(q) or has_more
+    has_more = require('lib/results/cache_store').trim(q) or has_more
   end
   if call('EXISTS', q.prefix .. 'jobs') == 1 then
-    require('lib/jobs').remove_expired(q)
+    require('lib/jobs/jobs').remove_expired(q)
   end
   if call('EXISTS', q.prefix .. 'dead_letters:by_age') == 1 then
-    has_more = require('lib/dead_letters').trim(q) or has_more
+    has_more = require('lib/results/dead_letters').trim(q) or has_more
   end
   return function()
     local has_routes = call('EXISTS', q.prefix .. 'outboxes', q.prefix .. 'neighbours') > 0

@@ -4,10 +4,10 @@
 -- the first LOOK_AHEAD batches' worth of its lanes, but only to a batch that has its oldest task.
 -- So each batch that serves a tenant moves its backlog on, and no key starves. The tenant whose turn it
 -- was goes first. Each pays in virtual time, and ends at most one batch ahead of the tenant that is next.
-local accounts = require('lib/accounts')
-local backlogs = require('lib/backlogs')
-local taking = require('lib/taking')
-local tenants = require('lib/tenants')
+local accounts = require('lib/scheduling/accounts')
+local backlogs = require('lib/scheduling/backlogs')
+local taking = require('lib/scheduling/taking')
+local tenants = require('lib/scheduling/tenants')
 
 local filling = {}
 

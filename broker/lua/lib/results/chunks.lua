@@ -4,7 +4,7 @@
 local entries = require('lib/entries')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local replies = require('lib/replies')
+local replies = require('lib/results/replies')
 
 local chunks = {}
 

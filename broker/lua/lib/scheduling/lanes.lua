@@ -6,7 +6,7 @@
 --
 -- Each priority and scope has a set of turns: the tenants that have a lane there, scored by the virtual
 -- time at which each is served next, which is its tag. An empty lane leaves no key and no score.
-local accounts = require('lib/accounts')
+local accounts = require('lib/scheduling/accounts')
 local entries = require('lib/entries')
 local queue = require('lib/queue')
 

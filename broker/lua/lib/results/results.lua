@@ -1,11 +1,11 @@
 -- Ending a range, whatever the cause, and keeping its results for those who look them up.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local replies = require('lib/replies')
-local routes = require('lib/routes')
+local replies = require('lib/results/replies')
+local routes = require('lib/results/routes')
 
 local results = {}
 
@@ -61,7 +61,7 @@ end
 -- Tell a reply stream that has just asked for a task what the others have heard of it so far.
 function results.repeat_to(q, name, task, id)
   if task.entry.options.stream then
-    require('lib/chunks').replay(q, name, task, id)
+    require('lib/results/chunks').replay(q, name, task, id)
   end
   local json, output
   if task.range.state == 'ended' then
@@ -77,7 +77,7 @@ end
 
 local function expire_chunks(q, entry, range, at)
   if entry.options.stream then
-    require('lib/chunks').expire(q, entry, range, at)
+    require('lib/results/chunks').expire(q, entry, range, at)
   end
 end
 
@@ -98,11 +98,11 @@ end
 -- first stage ends, and when its last one answers.
 function results.finish(q, entry, range, result)
   if entry.cache_keys then
-    require('lib/cache').release(q, entry, range, result)
+    require('lib/results/cache').release(q, entry, range, result)
   end
   if range.state ~= 'forwarded' then
     queue.count_ended(q, range.count, result.is_own and result.status)
-    require('lib/usage').count(q, entry.options.tenant, range.count, result)
+    require('lib/usage/usage').count(q, entry.options.tenant, range.count, result)
     if result.status == 'error' then
       call('HINCRBY', q.state, 'failed', range.count)
     end

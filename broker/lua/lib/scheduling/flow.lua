@@ -2,7 +2,7 @@
 --
 -- Heartbeats keep a sample of the queue's totals for each of the last seconds, so a task pays
 -- nothing for this.
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
 
 local flow = {}

@@ -1,7 +1,7 @@
 -- What each tenant has used of the queue, by day in UTC. broker/admin/usage.py reads it.
 --
 -- The hash usage:DAY, where DAY counts from 1970, has a record for each tenant under a space and its
--- name. A record is a list of the COUNTS below, after which lib/budgets.lua may keep a sum. Once a day
+-- name. A record is a list of the COUNTS below, after which lib/usage/budgets.lua may keep a sum. Once a day
 -- has MAX_TENANTS records, further tenants share the record OTHERS, unless they have a budget.
 local queue = require('lib/queue')
 
@@ -91,7 +91,7 @@ function usage.keep(q, tenant, sum)
 end
 
 local function has_budget(q, tenant)
-  return q.limits.budget_period and require('lib/budgets').of(q, tenant)
+  return q.limits.budget_period and require('lib/usage/budgets').of(q, tenant)
 end
 
 local function begin_day(q, day)

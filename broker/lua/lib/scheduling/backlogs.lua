@@ -4,8 +4,8 @@
 -- A backlog is all that one `tenant` has waiting at one `level`, in the scopes that the pull may take
 -- from. Its `tag` is the virtual time of its next turn. A member of one of its lanes is read into a
 -- table with the `text`, `scope`, `size` and batch `key`, and is marked once it is `taken`.
-local accounts = require('lib/accounts')
-local lanes = require('lib/lanes')
+local accounts = require('lib/scheduling/accounts')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
 
 local backlogs = {}

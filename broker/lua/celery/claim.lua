@@ -4,7 +4,7 @@
 -- It falls due after `lease_ms`, and what is left in it is then claimed like any other page.
 --
 -- Returns its name and the messages, or nil and -1.
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local queue = require('lib/queue')
 local script = require('lib/script')
 

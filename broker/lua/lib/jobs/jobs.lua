@@ -1,4 +1,4 @@
--- How a job is stored, and how it ends. lib/job_rows.lua admits its rows.
+-- How a job is stored, and how it ends. lib/jobs/job_rows.lua admits its rows.
 --
 -- The hash job:ID has the field `head`, which is the table that jobs.read returns, `metadata`, the
 -- bytes kept with pages under k0, k1 and so on, and each run of results under r and its first row's
@@ -11,11 +11,11 @@
 -- field also names the job's `round`. A retry begins the next round with that list as its entries. So all
 -- those results are void at once, however many they are, and each is deleted when its rows are fed.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
-local versions = require('lib/versions')
+local tenants = require('lib/scheduling/tenants')
+local versions = require('lib/jobs/versions')
 
 local jobs = {}
 
@@ -67,7 +67,7 @@ function jobs.touch(q, job)
   q.jobs[job.id].is_changed = true
 end
 
--- Pause a job for what lib/budgets.lua says it is `over`, or with nil, end its pause. It waits among the
+-- Pause a job for what lib/usage/budgets.lua says it is `over`, or with nil, end its pause. It waits among the
 -- throttled lanes, which upkeep looks at when their time has come, or when the tenants' settings change.
 function jobs.set_pause(q, job, over)
   if over then
@@ -251,7 +251,7 @@ function jobs.add_results(q, id, row, count, result, range)
   count_input_bytes(job, 0, -math.floor((job.fed_bytes or 0) * count / math.max(job.fed, count)))
   local conflict = result.status == 'ok' and versions.admit(job, result.json)
   if conflict and job.round then
-    conflict, result = nil, require('lib/routes').failure('error', 'model_version_changed', conflict)
+    conflict, result = nil, require('lib/results/routes').failure('error', 'model_version_changed', conflict)
   end
   local bytes = result.outputs and #result.outputs.data or #result.json
   local fault = jobs.why_too_large(q, job, 'output', bytes) or conflict and conflict .. '; submit the job again'

@@ -3,11 +3,11 @@
 -- blobs. Those that have started go on unless the call is to `terminate` them.
 --
 -- lib/paging.lua describes the other arguments, and the reply.
-local celery = require('lib/celery')
+local celery = require('lib/celery/celery')
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local paging = require('lib/paging')
-local results = require('lib/results')
+local results = require('lib/results/results')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args, blobs)

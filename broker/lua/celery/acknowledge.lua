@@ -4,7 +4,7 @@
 --
 -- Returns 1 if anything is left in it. Nothing is if another bridge has taken it over.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local payloads = require('lib/payloads')
 local script = require('lib/script')
 

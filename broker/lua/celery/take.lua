@@ -3,7 +3,7 @@
 -- until celery/release. The `lists` are in the order served, and a dead mover's messages go first.
 --
 -- Returns the messages as they were set aside, or nil if another worker is moving.
-local movers = require('lib/movers')
+local movers = require('lib/celery/movers')
 local args = require('lib/script').arguments(ARGV)
 
 if (movers.current(args) or args.mover) ~= args.mover then

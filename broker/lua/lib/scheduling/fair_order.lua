@@ -7,10 +7,10 @@
 -- Workers give each lower priority its share of their devices' time, from the `spare` room that they
 -- keep for it. Where a rate limit is what holds tasks back, they have nothing to share out. So a lower
 -- priority with a backlog also earns a share of the size that is pulled.
-local backlogs = require('lib/backlogs')
-local lanes = require('lib/lanes')
+local backlogs = require('lib/scheduling/backlogs')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
-local taking = require('lib/taking')
+local taking = require('lib/scheduling/taking')
 
 local fair_order = {}
 
@@ -138,7 +138,7 @@ local function take_turns(q, pull, credits, turn_size)
     credits[top], pull.turns = 0, pull.turns + 1
     settle_credits(fronts, credits, top, level, served)
     if met_other_key then
-      settle_credits(fronts, credits, top, pull.batch.level, require('lib/filling').fill(q, pull))
+      settle_credits(fronts, credits, top, pull.batch.level, require('lib/scheduling/filling').fill(q, pull))
     end
   end
 end

@@ -9,7 +9,7 @@
 --
 -- Returns the room that is left, and for each task 'taken', 'refused', 'known' or 'full'.
 local admission = require('lib/admission')
-local celery = require('lib/celery')
+local celery = require('lib/celery/celery')
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local payloads = require('lib/payloads')
@@ -29,15 +29,15 @@ local function refuse(q, entry, sent, refusal)
   admission.send_refusal(q, entry, refusal)
   for offset = refusal.first, refusal.first + refusal.count - 1 do
     if sent.kept[offset + 1] then
-      local json = require('lib/routes').failure('rejected', refusal.code, refusal.message, 'attempts', '0').json
-      require('lib/dead_letters').write(q, entry, offset, payloads.item(sent.inputs, offset), json)
+      local json = require('lib/results/routes').failure('rejected', refusal.code, refusal.message, 'attempts', '0').json
+      require('lib/results/dead_letters').write(q, entry, offset, payloads.item(sent.inputs, offset), json)
     end
   end
 end
 
 local function cancel(q, entry, offset)
   queue.tally(q, 1, 'cancelled')
-  require('lib/routes').send(q, entry, { first = offset, count = 1 }, require('lib/results').cancelled())
+  require('lib/results/routes').send(q, entry, { first = offset, count = 1 }, require('lib/results/results').cancelled())
 end
 
 -- The messages of an entry, with what the queue knows of them.

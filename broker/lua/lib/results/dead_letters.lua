@@ -189,12 +189,12 @@ end
 local function task_at(q, entry, range, offset, input)
   local traceparent, route = entries.column(q, entry, 'traceparents', offset, 1), entry.route
   local job, row = route.job, route.row
-  if route.of_job then -- See lib/job_rows.lua for the names of a job's entries.
+  if route.of_job then -- See lib/jobs/job_rows.lua for the names of a job's entries.
     job, row = string.match(route.origin.name, '^(%w+)%-(%d+)')
   end
   return {
     id = ids.of(q, entry, offset), tenant = entry.options.tenant, input = input, options_json = entry.options_json,
-    traceparent = traceparent and traceparent.data or '', replies = require('lib/replies').of(entry, range),
+    traceparent = traceparent and traceparent.data or '', replies = require('lib/results/replies').of(entry, range),
     source = {
       celery = route.celery, retry_of = route.retry_of, first_queue = route.origin and route.origin.queue,
       job = job, row = row and row + offset,
@@ -236,7 +236,7 @@ function dead_letters.finish(q, entry, range, result, is_ordinary)
   end
   keep_indexes_until(q, failure.expires)
   range.worker = nil
-  require('lib/results').finish(q, entry, range, result)
+  require('lib/results/results').finish(q, entry, range, result)
 end
 
 -- Remove a page of the letters that have expired or have no room. Returns whether there may be more.

@@ -1,10 +1,10 @@
 -- How much tenants have waiting, at a cost that depends on neither their number nor their tasks'.
 --
 -- A backlog here is a sample of one tenant's lanes of one priority. broker/estimates.py describes its fields.
-local accounts = require('lib/accounts')
-local lanes = require('lib/lanes')
-local rates = require('lib/rates')
-local tenants = require('lib/tenants')
+local accounts = require('lib/scheduling/accounts')
+local lanes = require('lib/scheduling/lanes')
+local rates = require('lib/scheduling/rates')
+local tenants = require('lib/scheduling/tenants')
 
 local samples = {}
 

@@ -6,9 +6,9 @@
 -- The hash cache_leaders has, for each key and rank, the address of the task that is on its way to run.
 -- The set sharing:KEY has the tasks that wait for such a task, by rank and then by ticket. When one that
 -- they may be waiting for has ended or is delayed, their key is *reviewed*, by upkeep if that takes long.
-local cache_store = require('lib/cache_store')
+local cache_store = require('lib/results/cache_store')
 local entries = require('lib/entries')
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
 
@@ -120,10 +120,10 @@ end
 local function answer(q, entry, range, json, outputs)
   local stages = entry.options['then']
   json = stages and string.gsub(json, '"exclusive_version","0=', '"exclusive_version","' .. #stages .. '=') or json
-  json = require('lib/routes').with_field(json, 'queued_ms', queue.integer(math.max(0, q.now - range.since)))
+  json = require('lib/results/routes').with_field(json, 'queued_ms', queue.integer(math.max(0, q.now - range.since)))
   queue.count(q, 'cached', range.count)
   queue.tally(q, range.count, 'cached')
-  require('lib/results').finish(q, entry, range, { status = 'ok', json = json, outputs = payloads.of(outputs), is_cached = true })
+  require('lib/results/results').finish(q, entry, range, { status = 'ok', json = json, outputs = payloads.of(outputs), is_cached = true })
 end
 
 local function any()
@@ -135,7 +135,7 @@ end
 local function settle(q, entry, range, waiting, reviewed_offset)
   local runs, last, options = {}, nil, entry.options
   -- A hit would add to an outbox at once, so it must wait while that is full.
-  local is_held_back = lanes.is_sending(entry) and require('lib/outboxes').is_over_bound(q, options.tenant, options.level)
+  local is_held_back = lanes.is_sending(entry) and require('lib/results/outboxes').is_over_bound(q, options.tenant, options.level)
   for offset = range.first, range.first + range.count - 1 do
     local verdict = judge(q, entry, range, offset, offset == reviewed_offset, is_held_back)
     local item = type(verdict) == 'table' and verdict
@@ -178,7 +178,7 @@ end
 
 -- A result is reused no longer than its own task or job has asked to keep it.
 local function ttl_ms_of(q, entry)
-  local job = entry.route.job and require('lib/jobs').read(q, entry.route.job)
+  local job = entry.route.job and require('lib/jobs/jobs').read(q, entry.route.job)
   local own_ms = entry.options.result_ttl and math.ceil(1000 * entry.options.result_ttl) or job and job.ttl_ms
   return math.min(q.limits.cache_ttl_ms, own_ms or math.huge)
 end

@@ -8,9 +8,9 @@
 --
 -- A result has a `status`, all its fields as a flat JSON list in `json`, and any `outputs`.
 local entries = require('lib/entries')
-local outboxes = require('lib/outboxes')
+local outboxes = require('lib/results/outboxes')
 local queue = require('lib/queue')
-local replies = require('lib/replies')
+local replies = require('lib/results/replies')
 
 local routes = {}
 
@@ -77,7 +77,7 @@ function routes.send(q, entry, range, result, is_conflict)
     ids = entries.column(q, entry, 'ids', range.first, range.count),
   })
   if route.job then
-    require('lib/jobs').add_results(q, route.job, route.row + range.first, range.count, result, range)
+    require('lib/jobs/jobs').add_results(q, route.job, route.row + range.first, range.count, result, range)
   end
   if route.celery then
     send_to(q, outboxes.CELERY, entry, range, result, { 'ids', 'envelopes' })

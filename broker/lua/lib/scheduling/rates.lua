@@ -4,7 +4,7 @@
 -- started is reserved in it, so that they cannot save up a larger burst. Each pull reports both.
 -- The key `buckets` scores each with the time in microseconds at which it is full, and a full one
 -- needs no score. The queue's bucket is named '', and a tenant's by a space and the tenant.
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 local workers = require('lib/workers')
 
 local rates = {}

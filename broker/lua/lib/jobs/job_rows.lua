@@ -5,7 +5,7 @@
 local admission = require('lib/admission')
 local entries = require('lib/entries')
 local instances = require('lib/instances')
-local jobs = require('lib/jobs')
+local jobs = require('lib/jobs/jobs')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
 
@@ -30,7 +30,7 @@ end
 
 -- A job pauses while its tenant is over a budget, and goes on once it is not.
 local function is_paused(q, job)
-  local over = q.limits.budget_period and require('lib/budgets').check(q, job.tenant)
+  local over = q.limits.budget_period and require('lib/usage/budgets').check(q, job.tenant)
   if over or job.paused_until then
     jobs.set_pause(q, job, over)
   end
@@ -75,7 +75,7 @@ end
 
 -- Cancel a page of the rows that a job which has ended still has under way. Returns whether that was all.
 function job_rows.cancel(q, id)
-  local results, key = require('lib/results'), jobs.key(q, id, 'open')
+  local results, key = require('lib/results/results'), jobs.key(q, id, 'open')
   local names, done = redis.call('SRANDMEMBER', key, '128'), 0
   while done < #names and (done == 0 or not queue.page_is_full(q)) do
     done = done + 1

@@ -9,7 +9,7 @@
 -- Each task of a message has a serial, and these only grow.
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 
 local outboxes = {}
 

@@ -6,7 +6,7 @@
 --   sending     those of these whose results will go to an outbox;
 --   forwarded   its chains that are at later stages;
 --   bytes:N     what these and its results in outboxes hold, for each priority.
--- lib/accounts.lua describes the account. A tenant with none, whose totals are all 0, leaves nothing behind.
+-- lib/scheduling/accounts.lua describes the account. A tenant with none, whose totals are all 0, leaves nothing behind.
 local queue = require('lib/queue')
 
 local tenants = {}

@@ -3,7 +3,7 @@
 -- Their `list`, of that `step`, has about `skipped` older ones. The messages around them keep their order.
 --
 -- Returns those that were still there, as they were set aside, or nil if a worker is moving.
-local movers = require('lib/movers')
+local movers = require('lib/celery/movers')
 local args, blobs = require('lib/script').arguments(ARGV)
 
 if redis.call('EXISTS', args.moving) == 1 or movers.current(args) then

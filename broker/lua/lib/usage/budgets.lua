@@ -1,11 +1,11 @@
 -- Whether a tenant has used up its tokens or its device time for the period, which is a day or a month.
 -- It is required only where `q.limits.budget_period` is set, which it is if the queue has any budget.
 --
--- What has been spent is read from lib/usage.lua, so a new budget also counts the period's earlier days.
+-- What has been spent is read from lib/usage/usage.lua, so a new budget also counts the period's earlier days.
 -- Those no longer change. So their sum is kept with today's record, and a check reads only that one.
-local calendar = require('lib/calendar')
+local calendar = require('lib/usage/calendar')
 local queue = require('lib/queue')
-local usage = require('lib/usage')
+local usage = require('lib/usage/usage')
 
 local budgets = {}
 

@@ -7,7 +7,7 @@
 -- by the tenant's weight. Its `credit` is virtual time that it has paid too much, and pays for its next turns.
 local constants = require('constants')
 local queue = require('lib/queue')
-local tenants = require('lib/tenants')
+local tenants = require('lib/scheduling/tenants')
 
 local accounts = {}
 

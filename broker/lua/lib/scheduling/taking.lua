@@ -4,9 +4,9 @@
 -- tasks; the `spare` room that each priority has whatever the others hold; the `scopes` that it may take
 -- from; and the `batch` that it is forming. `taken` lists what it has taken. `stopped` says why it ends
 -- though it has room: 'capped', 'trial' or 'throttled'.
-local backlogs = require('lib/backlogs')
+local backlogs = require('lib/scheduling/backlogs')
 local entries = require('lib/entries')
-local lanes = require('lib/lanes')
+local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')
 local workers = require('lib/workers')
 
@@ -33,7 +33,7 @@ end
 
 -- How many tasks of a member the rate limits allow. If none, the pull or the tenant is throttled.
 local function allowed_by_rates(q, pull, tenant, size)
-  local rates = require('lib/rates')
+  local rates = require('lib/scheduling/rates')
   local own, own_wait_ms = rates.allowance(q, pull.reserved, rates.of_tenant(tenant), size)
   local whole, whole_wait_ms = rates.allowance(q, pull.reserved, rates.WHOLE_QUEUE, size)
   if own == 0 then
@@ -48,7 +48,7 @@ local function allowed_by_rates(q, pull, tenant, size)
 end
 
 local function is_held_back(q, pull, backlog, member)
-  if member.scope ~= pull.instances[member.scope] and require('lib/outboxes').is_over_bound(q, backlog.tenant, backlog.level) then
+  if member.scope ~= pull.instances[member.scope] and require('lib/results/outboxes').is_over_bound(q, backlog.tenant, backlog.level) then
     backlogs.throttle(q, pull, pull.sending_scopes, backlog.level, backlog.tenant, HELD_BACK_MS)
     return true
   end
@@ -75,7 +75,7 @@ end
 
 -- A job's next entry joins the lane as soon as the last one has gone, so that this pull can go on with it.
 local function feed_job(q, backlog, entry)
-  local fed = require('lib/job_rows').feed(q, entry.route.job)
+  local fed = require('lib/jobs/job_rows').feed(q, entry.route.job)
   for _, range in ipairs(fed and fed.admitted or {}) do
     backlogs.add(backlog, lanes.scope_of(fed.entry), lanes.member(fed.entry, range))
   end
@@ -86,8 +86,8 @@ function taking.range_of(q, backlog, member)
   local entry, range = lanes.range_ending_at(q, member.name, member.last)
   if entry and not entries.stored_inputs(q, range) then
     entries.touch(q, entry)
-    local lost = require('lib/routes').failure('error', 'crashed', "Redis has lost the task's input")
-    require('lib/results').finish(q, entry, range, lost)
+    local lost = require('lib/results/routes').failure('error', 'crashed', "Redis has lost the task's input")
+    require('lib/results/results').finish(q, entry, range, lost)
   elseif entry then
     return entry, range
   else
@@ -130,7 +130,7 @@ function taking.take(q, pull, backlog, member, count)
   pull.spare[backlog.level] = pull.spare[backlog.level] - count * cost
   pull.took_shared = pull.took_shared or instance == ''
   if pull.reserved then
-    require('lib/rates').reserve(q, pull.reserved, backlog.tenant, count * member.size)
+    require('lib/scheduling/rates').reserve(q, pull.reserved, backlog.tenant, count * member.size)
   end
   if member.taken and entry.route.job then
     feed_job(q, backlog, entry)

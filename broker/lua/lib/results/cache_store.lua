@@ -1,4 +1,4 @@
--- What the cache keeps under each key, and its bound. lib/cache.lua makes the keys.
+-- What the cache keeps under each key, and its bound. lib/results/cache.lua makes the keys.
 --
 -- An item has the ticket at which it was `made`, and the `last` ticket for which it answers. Tickets
 -- count microseconds. One with an `output` also has the fields of a hit as `json`, and the `model` that

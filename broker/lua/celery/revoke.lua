@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
--- Remember the ids or stamps' digests that are the blobs in a `set` of lib/celery.lua.
+-- Remember the ids or stamps' digests that are the blobs in a `set` of lib/celery/celery.lua.
 --
 -- Returns 1 if one of them is an id that several tasks may have.
-local celery = require('lib/celery')
+local celery = require('lib/celery/celery')
 local script = require('lib/script')
 
 return script.run(KEYS, ARGV, function(q, args)
