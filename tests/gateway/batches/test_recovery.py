@@ -17,7 +17,7 @@ from jitney.client.jobs.control import Jobs
 from jitney.client.jobs.upload import Upload
 from support.waiting import until
 
-from .conftest import Gateway
+from ..conftest import Gateway
 
 COUNT, ENDPOINT = 20, "/v1/embeddings"
 SHORT_LEASE = {"UPLOAD_PAUSE_S": 3.0}
