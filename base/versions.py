@@ -3,7 +3,7 @@
 A queue that refuses mixed versions puts the word STAGE=VERSION into each successful result, as its
 field `exclusive_version`. STAGE counts the stages that follow, so it is 0 unless the result goes on
 in a chain, whose final result has those words in `earlier_versions`. The results of one output must
-agree at every stage. A job has no client to check that, so Redis does, in lua/lib/jobs/versions.lua.
+agree at every stage. A job has no client to check that, so lua/lib/jobs/versions.lua does.
 """
 
 from collections.abc import Mapping

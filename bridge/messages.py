@@ -66,7 +66,7 @@ class Request(msgspec.Struct):
     address: str | None = None
     """Set for delivery. It tells the task from any other that has its id."""
     stamp_digests: list[str] | None = None
-    """Last, where broker/lua/lib/celery.lua looks for it."""
+    """Last, where broker/lua/lib/celery/celery.lua looks for it."""
 
     def is_stored(self, succeeded: bool) -> bool:
         """Whether the task's result goes to the backend."""

@@ -1,6 +1,7 @@
 """How many tasks will start before a waiting one, and how long that will take.
 
-Redis tells what waits, and pure functions here play the order of lua/lib/scheduling/fair_order.lua forward.
+Redis reports what is waiting. The pure functions here then simulate the order in which
+lua/lib/scheduling/fair_order.lua will take it.
 """
 
 import math

@@ -42,7 +42,7 @@ def encode_fields(ending: Ending) -> bytes:
 
 
 def encode_hit_fields(ending: Ending, run: Run) -> bytes:
-    """Those of a task that the cache answers with this output. lua/lib/results/cache.lua completes them."""
+    """The result fields for a cache hit on this output. lib/results/cache.lua adds the rest."""
     fields = ["status", "ok", "codec", codec.label(ending.task.codec), "cached", "true"]
     fields += "attempts", "0", "run_ms", "0", "batch_size", "0"
     if run.model_version:

@@ -1,4 +1,7 @@
-"""What the tenants' records tell an operator. lua/lib/scheduling/accounts.lua keeps the accounts in them."""
+"""What the tenants' records tell an operator.
+
+lua/lib/scheduling/accounts.lua keeps the accounts that are part of those records.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -2,7 +2,7 @@
 
 A task that shared a crash with others becomes a suspect, and runs alone. After a second shared
 crash it is on trial, and a worker holds only one such task at a time. When a whole worker dies,
-upkeep/reclaim.lua judges in its place, and spends an attempt only of a task that is on trial.
+lua/worker/upkeep.lua judges in its place, and only a task that is on trial spends an attempt.
 """
 
 from collections.abc import Collection, Iterable

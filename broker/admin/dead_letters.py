@@ -1,4 +1,7 @@
-"""Finding, retrying and deleting a queue's dead letters. lua/lib/results/dead_letters.lua writes them."""
+"""Finding, retrying and deleting a queue's dead letters.
+
+lua/lib/results/dead_letters.lua writes them.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice

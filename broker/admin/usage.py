@@ -1,4 +1,4 @@
-"""Reading what tenants have used of a queue. lua/lib/usage/usage.lua describes how that is stored."""
+"""Reading what tenants have used of a queue. lua/lib/usage/usage.lua describes its storage."""
 
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta

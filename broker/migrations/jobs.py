@@ -101,7 +101,7 @@ def _move_head(steps: Steps, name: bytes, old: dict[str, Any]) -> None:
         "bytes": old["bytes"] + growth,
     }
     match _versions(steps, name):
-        case [version] if version:  # Its other rows are held to this. See lua/lib/jobs/versions.lua.
+        case [version] if version:  # Its other rows must match; see lib/jobs/versions.lua.
             head |= {"model_version": version, "versions": {"0": version}}
     if old["state"] == "running":
         steps.reached.update(options.then, filter(None, [options.notify]))
