@@ -41,14 +41,21 @@ class Bounds:
 
 
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, scale: float | None, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Bounds,
+    scale: float | None,
+    causal: bool,
+    window: int | None = None,
 ) -> Tensor:
     """A whole pack in one call of FlashAttention. Every tensor is `[tokens, heads, dim]`.
 
     It raises without half precision, or on a GPU from before Ampere's generation.
     """
     places = (bounds.offsets, bounds.offsets, bounds.longest, bounds.longest)
-    reach = (-1, 0 if causal else -1)
+    behind = -1 if window is None else window - 1  # For the kernel, -1 is no limit.
+    reach = (behind, 0 if causal else behind)
     output: Tensor = _varlen_attn()(q, k, v, *places, scale=scale, window_size=reach)
     return output
 

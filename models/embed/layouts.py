@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import Self
 
@@ -14,6 +15,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..cuda.kernels import Bounds, varlen_attention
 from ..cuda.transfer import upload
 
+MAX_WINDOW = 1024
+"""The widest sliding window that the check at load can afford to try on a longer text."""
+_BLOCK_TOKENS = 128
+"""Under a sliding window, so many tokens attend in one call."""
+
 
 class Layout(ABC):
     """Where the texts of one pack lie. It is built once, and is the attention of every layer."""
@@ -21,15 +27,19 @@ class Layout(ABC):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, causal: bool
     ) -> Tensor:
-        # A window may take effect only on texts longer than any probe.
-        if window is not None:
-            raise NotImplementedError("the model's attention uses sliding_window")
+        """With a `window`, a token sees only the tokens that are fewer than so many places away."""
+        if window is not None and window > MAX_WINDOW:
+            raise NotImplementedError(
+                f"the model's sliding window of {window} tokens is too wide to check at load"
+            )
         if (repeats := q.shape[1] // k.shape[1]) > 1:
             k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-        return self._attend(q, k, v, scale, causal)
+        return self._attend(q, k, v, scale, window, causal)
 
     @abstractmethod
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, causal: bool
+    ) -> Tensor:
         """Every tensor is `[tokens, heads, dim]`, with the same number of heads."""
 
 
@@ -39,11 +49,13 @@ class PerSequence(Layout):
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths = list(lengths)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, causal: bool
+    ) -> Tensor:
         qs, ks, vs = (x.transpose(0, 1)[None].split_with_sizes(self._lengths, 2) for x in (q, k, v))
         outputs = [
-            scaled_dot_product_attention(*qkv, is_causal=causal, scale=scale).transpose(1, 2)
-            for qkv in zip(qs, ks, vs, strict=True)
+            _attend_rows(q, k, v, None, scale, window, causal)
+            for q, k, v in zip(qs, ks, vs, strict=True)
         ]
         return torch.cat(outputs, dim=1)[0]
 
@@ -85,14 +97,15 @@ class Bucketed(Layout):
             )
         self._cell_of_token = upload(cell_of_token, device)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, causal: bool
+    ) -> Tensor:
         cells = []
         for bucket in self._buckets:
             qs, ks, vs = (x[bucket.tokens].transpose(1, 2) for x in (q, k, v))
             # Padding is on the right, where a causal token never looks.
             mask = None if causal else bucket.real
-            output = scaled_dot_product_attention(qs, ks, vs, mask, is_causal=causal, scale=scale)
-            cells.append(output.transpose(1, 2).flatten(0, 1))
+            cells.append(_attend_rows(qs, ks, vs, mask, scale, window, causal).flatten(0, 1))
         return torch.cat(cells).index_select(0, self._cell_of_token)
 
 
@@ -106,5 +119,46 @@ class Varlen(Layout):
     def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
         return cls(Bounds.of(lengths, device))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
-        return varlen_attention(q, k, v, self.bounds, scale, causal)
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, causal: bool
+    ) -> Tensor:
+        return varlen_attention(q, k, v, self.bounds, scale, causal, window)
+
+
+def _attend_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    real: Tensor | None,
+    scale: float | None,
+    window: int | None,
+    causal: bool,
+) -> Tensor:
+    """Take `[rows, heads, tokens, dim]` and return `[rows, tokens, heads, dim]`.
+
+    `real` is false for padding. Under a window, each block of tokens reads only the keys near it,
+    so the time grows with the length of a text, and not with its square.
+    """
+    length = q.shape[2]
+    if window is None or length <= window:
+        output = scaled_dot_product_attention(q, k, v, real, is_causal=causal, scale=scale)
+        return output.transpose(1, 2)
+    band, reach = _band(window, causal, q.device), window - 1
+    blocks = []
+    for start in range(0, length, _BLOCK_TOKENS):
+        end = min(start + _BLOCK_TOKENS, length)
+        near = slice(max(start - reach, 0), end if causal else min(end + reach, length))
+        mask = band[: end - start, near.start - start + reach : near.stop - start + reach]
+        if real is not None:
+            mask = mask & real[..., near]
+        inputs = q[:, :, start:end], k[:, :, near], v[:, :, near]
+        blocks.append(scaled_dot_product_attention(*inputs, mask, scale=scale).transpose(1, 2))
+    return torch.cat(blocks, dim=1)
+
+
+@cache
+def _band(window: int, causal: bool, device: torch.device) -> Tensor:
+    """Which keys each token of a block sees, from `window - 1` places before the block on."""
+    reach = window - 1
+    cells = torch.ones(_BLOCK_TOKENS, _BLOCK_TOKENS + 2 * reach, dtype=torch.bool, device=device)
+    return cells.triu().tril(reach if causal else 2 * reach)

@@ -33,9 +33,7 @@ class PackPooling(nn.Module):
         lengths = offsets[1:] - offsets[:-1]
         left_out = 0 if self._own.include_prompt else features.get("prompt_length", 0)
         if self._own.pooling_mode == "mean" and not left_out:
-            sums = tokens.new_zeros(len(lengths), tokens.shape[1])
-            sums.index_add_(0, features["seq_idx"][0], tokens)
-            return sums / lengths.clamp(min=1)[:, None]
+            return _means(tokens, features)
         if self._own.pooling_mode == "cls" and left_out:
             return tokens[offsets[:-1] + torch.where(lengths > left_out, left_out, 0)]
         in_float32 = features | {"token_embeddings": tokens[None]}
@@ -48,7 +46,11 @@ def keep_scored_tokens(backbone: nn.Module, last: bool) -> None:
 
     The head then reads those as it reads any batch. In BERT and its kin, what follows that layer's
     attention treats each token alone, so the other tokens are spared its feed-forward part too.
+    A ModernBERT head may read the mean of a text's tokens, and is then given that as the one token.
     """
+    if getattr(backbone.config, "classifier_pooling", None) == "mean":
+        backbone.get_submodule("model").register_forward_hook(_average_texts, with_kwargs=True)
+        return
     stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
     if not any(stacks):
         raise CannotPack("the model has no list of layers")
@@ -66,3 +68,17 @@ def keep_scored_tokens(backbone: nn.Module, last: bool) -> None:
     is_like_bert = hasattr(layer, "feed_forward_chunk") and hasattr(layer, "attention")
     point = layer.get_submodule("attention") if is_like_bert else layer
     point.register_forward_hook(keep, with_kwargs=True)
+
+
+def _average_texts(_: nn.Module, __: Any, keywords: dict[str, Any], output: Any) -> None:
+    if "pack" in keywords:
+        tokens = output.last_hidden_state[0]
+        output.last_hidden_state = _means(tokens.float(), keywords).to(tokens.dtype)[:, None]
+
+
+def _means(tokens: Tensor, features: dict[str, Any]) -> Tensor:
+    """The mean of each text's rows of `tokens`."""
+    lengths: Tensor = features["cu_seq_lens_q"].diff()
+    sums = tokens.new_zeros(len(lengths), tokens.shape[1])
+    sums.index_add_(0, features["seq_idx"][0], tokens)
+    return sums / lengths.clamp(min=1)[:, None]

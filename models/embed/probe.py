@@ -1,5 +1,6 @@
 """The self-tests at load. A faster path is taken only after matching the library's own output."""
 
+import random
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from ..cuda.graphs import Graphs
 from ..precision import require_close
 from .calls import Model, Text
 from .fixed import FixedPack
-from .layouts import Bucketed, PerSequence, Varlen
+from .layouts import MAX_WINDOW, Bucketed, PerSequence, Varlen
 from .packed import PackedEncoder
 from .padded import PaddedEncoder
 from .prompts import Prompt
@@ -62,6 +63,7 @@ def choose_encoder(
     The first prompt is the queue's own.
     """
     on_gpu = speed_ups.is_accelerator(model.device)
+    probes = [*probes, *_probes_past_the_window(model)]
     plain = {prompt: _library_output(model, probes, prompt) for prompt in prompts}
     chosen: dict[str, Any] = {"dtype": str(plain[prompts[0]].dtype).removeprefix("torch.")}
     encoder: PackedEncoder | PaddedEncoder
@@ -99,6 +101,21 @@ def choose_encoder(
 
 def default_pass_tokens(model: Model) -> int:
     return _GPU_TOKENS if speed_ups.is_accelerator(model.device) else _CPU_PACKED_TOKENS
+
+
+def _probes_past_the_window(model: Model) -> list[Text]:
+    """A text that is twice as long as the model's sliding window, if the model has one.
+
+    On shorter texts a window has no effect, so they would not show that it is applied wrongly.
+    """
+    owners = (one for module in model.modules() for one in (module, getattr(module, "config", 0)))
+    windows = {getattr(owner, "sliding_window", None) for owner in owners}
+    window = max((one for one in windows if isinstance(one, int) and one <= MAX_WINDOW), default=0)
+    if window <= 0:
+        return []
+    words = random.Random(0).choices(" ".join(PROBES).split(), k=2 * window)
+    text = " ".join(words)
+    return [text if isinstance(model, SentenceTransformer) else (PROBES[0], text)]
 
 
 def _why_not_padded(model: Model, probes: Sequence[Text], plain: dict[Prompt, Tensor]) -> str:

@@ -187,8 +187,8 @@ def test_other_architectures_are_packed(tiny, kind, config):
     assert_same(embed(TEXTS), reference(folder))
 
 
-def test_a_sliding_window_wider_than_the_probes_is_padded(tiny):
-    folder = tiny("mistral", config={"num_key_value_heads": 2, "sliding_window": 256})
+def test_a_sliding_window_too_wide_to_check_is_padded(tiny):
+    folder = tiny("mistral", config={"num_key_value_heads": 2, "sliding_window": 4096})
     embed = Embed(model=folder)
     assert embed.path == "padded"
     assert_same(embed(TEXTS), reference(folder))
