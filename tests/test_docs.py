@@ -147,9 +147,12 @@ def test_handlers_and_testing(rig, receiver):
     Image.new("RGB", (8, 8), "white").save("cat.jpg")
     Image.new("RGB", (8, 8), "black").save("dog.jpg")
     with follow("handlers.md", rig, {"http://127.0.0.1:9000": receiver.url}) as page:
-        page.save("handlers.py", "def shout", "class Images", "class Fetch", "def spell")
+        handlers = "def shout", "class Greet", "class Images", "class Fetch", "def spell"
+        page.save("handlers.py", *handlers)
         assert page.sh("handlers:shout") == ['"HELLO"\n']
         assert rig.queue("shout").submit("hello").result(60) == "HELLO"
+        page.sh("handlers:Greet")
+        assert rig.queue("greet").submit("Ada").result(60) == "Hi from cpu, Ada"
         page.sh("handlers:Images")
         assert rig.queue("images").submit(Path("cat.jpg").read_bytes()).result(60) == "day"
         page.sh("handlers:Fetch")

@@ -40,7 +40,6 @@ EXCUSED = {
         "make gpu-kit": "downloads wheels",
         "make check-gpu": "needs a GPU; tests/benchmarks/test_gpu_check.py runs it on a CPU",
     },
-    "handlers.md": {"class Sentiment": "an outline, with no bodies"},
     "map.md": {"--handler embed": _ANOTHER_MODEL},
     "models.md": {"kubectl ": _KUBERNETES},
     "pipeline.md": {"=pipeline --model": _ANOTHER_MODEL},
