@@ -1,7 +1,8 @@
 """Attention for any device and precision: one padded call for each group of similar pieces.
 
-Padding repeats a sequence's own tokens, so a masked cell never holds memory that was not written,
-or anything of another tenant's.
+Each call copies its keys and values out of the pool, which `Tiled` avoids on a GPU. Padding repeats
+a sequence's own tokens, so a masked cell never holds memory that was not written, or anything of
+another tenant's.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Follows one output through its grammar, and tells which tokens may come next."""
+"""Follows one output through its grammar, and tells which tokens may come next.
+
+That is worked out on the CPU, within the step. So a contrived pattern can hold up one step for some
+tenths of a second, before llguidance gives up and its task fails.
+"""
 
 import re
 
