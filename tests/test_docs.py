@@ -109,6 +109,12 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w./]*)`", PAGES["architecture.md"].read_text())
+    assert paths
+    assert [path for path in paths if not (TESTS.parent / path).exists()] == []
+
+
 def test_the_readme_leads_to_every_page():
     linked = {Path(link.partition("#")[0]).name for link in links_of("README.md")}
     assert PAGES.keys() - linked == {"README.md"}

@@ -1,4 +1,9 @@
--- Equal inputs are computed once. docs/architecture.md explains how.
+-- Equal inputs are computed once.
+--
+-- At admission, a task is ended with the output that is stored under its key. If there is none, it shares the
+-- run of an equal task, or becomes the *leader* that later ones wait for. A sharing task keeps its input and
+-- its ticket, and is in no lane. It waits only for a leader that is as urgent, and that cannot be held back
+-- unless it can be too. A run that gives no output to reuse leaves a note, so its equals then run side by side.
 --
 -- A task's *key* is a digest of its input and of the options that might change its output. An entry has
 -- the keys of its tasks in `cache_keys`. A task's *rank* is its priority, and whether it may be held back.

@@ -4,6 +4,9 @@
 -- count microseconds. One with an `output` also has the fields of a hit as `json`, and the `model` that
 -- made it. One without says that the last run gave nothing to reuse.
 --
+-- A key names no model, since admission cannot know which instance will run a task. Instead, an output is given
+-- out only while a live worker states the same `model`, and only if it was stored after the last reload.
+--
 -- Each item expires by itself. The index scores "KEY BYTES" with that time, and the total `cache_bytes`
 -- is the sum over the index, so it may count an item that has gone.
 local queue = require('lib/queue')

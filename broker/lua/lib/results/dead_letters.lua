@@ -4,6 +4,9 @@
 -- itself. Its member in each index is "OWNER KIND SERIAL BYTES", so it can be taken out without being
 -- read, or once it has expired. The owner is a digest of its tenant. The kind is ORDINARY for an error
 -- that was final at once, and GRAVE for any other.
+--
+-- Each letter is a key of its own, so it expires with no worker, and Redis never frees one large key at once.
+-- A job keeps its own copy of a failed row's input, since a letter may be dropped, or lie in another queue.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local queue = require('lib/queue')

@@ -4,6 +4,10 @@
 -- the first LOOK_AHEAD batches' worth of its lanes, but only to a batch that has its oldest task.
 -- So each batch that serves a tenant moves its backlog on, and no key starves. The tenant whose turn it
 -- was goes first. Each pays in virtual time, and ends at most one batch ahead of the tenant that is next.
+--
+-- Tests check these bounds on random backlogs. Fewer than two batches' worth of each other key of its tenant
+-- pass a task. And for two tenants with a backlog whose tasks cost the same, the served sizes over their weights
+-- stay within four batches of each other, over the smaller weight.
 local accounts = require('lib/scheduling/accounts')
 local backlogs = require('lib/scheduling/backlogs')
 local taking = require('lib/scheduling/taking')
