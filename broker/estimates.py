@@ -2,6 +2,9 @@
 
 Redis reports what is waiting. The pure functions here then simulate the order in which
 lua/lib/scheduling/fair_order.lua will take it.
+
+An estimate leaves out batch keys, pinning, and tasks that are not yet admitted. It takes each task
+to cost what its tenant's recent ones did. Of many tenants, only a sample is read.
 """
 
 import math
