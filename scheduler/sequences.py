@@ -1,10 +1,11 @@
 """The scheduler for handlers that generate text, where tasks join at every step."""
 
+import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..base.records import Demand, HeldTask
-from .affinity import SeenPrompts, fingerprints
 from .batching import BatchPolicy, candidates
 from .crash_policy import resumes_alone
 from .interface import Batch, BatchPlan, Scheduler
@@ -15,6 +16,38 @@ _MAX_JOINS = 64
 """Batches that may pile up before an instance within one step; its socket holds only so many."""
 _SLOTS_PER_SHARE = 4
 """Where higher priorities have every slot, a lower one may have one sequence for so many slots."""
+_PIECE = re.compile(rb"[ \x80\x90\xa0\xb0](?=(.{48}))", re.DOTALL)
+_BYTES_READ = 4096
+_ONE_IN = 4
+_REMEMBERED = 2**15
+
+
+def _fingerprints(task: HeldTask) -> set[int]:
+    """Hashes from the start of a prompt, to guess which instance has that start in its cache.
+
+    The worker never decodes an input, so it hashes short pieces of the encoded bytes. Pieces begin
+    at bytes that text often has, so a header of another length does not shift them. A wrong guess
+    costs only speed, since the instance's own cache decides what is reused.
+    """
+    seed = zlib.crc32(task.tenant)
+    hashes = {zlib.crc32(piece, seed) for piece in _PIECE.findall(task.input, 0, _BYTES_READ)}
+    return {value for value in hashes if value % _ONE_IN == 0}
+
+
+class SeenPrompts:
+    """The fingerprints of what one instance was given lately."""
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._older: set[int] = set()
+
+    def overlap(self, prints: set[int]) -> int:
+        return len((prints & self._recent) | (prints & self._older))
+
+    def add(self, prints: set[int]) -> None:
+        if len(self._recent) > _REMEMBERED // 2:
+            self._recent, self._older = set(), self._recent
+        self._recent |= prints
 
 
 @dataclass(slots=True, eq=False)
@@ -193,7 +226,7 @@ class SequenceScheduler(Scheduler):
         able = list(filter(self._free, able)) or able
         if not self._prefix_aware or len(self._instances) == 1:
             return max(able, key=rooms)
-        prints = fingerprints(task)
+        prints = _fingerprints(task)
         chosen = max(able, key=lambda one: (one.seen.overlap(prints), rooms(one)))
         chosen.seen.add(prints)
         return chosen

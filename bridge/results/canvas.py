@@ -3,7 +3,10 @@
 Celery's own backend keeps the chords' books, so both kinds of worker can share one canvas.
 """
 
+import sys
 import threading
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from celery import Celery, states
@@ -13,7 +16,6 @@ from kombu.utils import json
 
 from ..messages import Request
 from ..servers import OUTAGES, Expiry
-from .exceptions import rebuild
 from .outcomes import Outcome, failure, to_json
 
 # Celery keeps in a global whether it is inside a worker. Outside one, it would subscribe to the
@@ -57,7 +59,7 @@ class Canvas:
         self._app.set_current()
         # For the failures that Celery reads of a chord's other tasks. Each thread has a backend.
         backend: Any = self._app.backend
-        backend.exception_to_python = rebuild
+        backend.exception_to_python = rebuild_exception
         backend.expires, backend.failure_expires, backend._chord_expires = origin.expiry
         broken = None
         where = {"hostname": origin.worker, "delivery_info": {"routing_key": origin.queue}}
@@ -94,7 +96,7 @@ class Canvas:
     def _fail(self, context: Any, outcome: Outcome) -> None:
         self._app.backend.mark_as_failure(
             context.id,
-            rebuild(outcome.value),
+            rebuild_exception(outcome.value),
             outcome.traceback,
             request=context,
             store_result=not context.ignore_result or context.store_errors_even_if_ignored,
@@ -114,3 +116,35 @@ def _raise_if_passing(error: Exception) -> None:
     """Trying again helps after an outage, but not if a queue's name holds something else."""
     if isinstance(error, OUTAGES) and "WRONGTYPE" not in str(error):
         raise error
+
+
+def rebuild_exception(stored: Any) -> Any:
+    """A stored exception as an object, with the module, name and arguments that it had.
+
+    What is stored is only data, so a module that it names is looked up among those that are
+    loaded, and is never imported. Celery's own function may set off a module's lazy imports, and
+    forgets the name of a module that it cannot find.
+    """
+    if not stored or isinstance(stored, BaseException):
+        return stored or None
+    module, name = stored.get("exc_module") or "celery.exceptions", stored["exc_type"]
+    message = stored.get("exc_message", "")
+    args = tuple(message) if isinstance(message, list | tuple) else (message,)
+    error: Exception = _stand_in(module, name)()
+    if kind := _loaded_class(module, name):
+        with suppress(Exception):
+            error = kind(*args)
+    error.args = args  # A constructor may have changed them, and the caller's will again.
+    return error
+
+
+def _loaded_class(module: str, name: str) -> type[Exception] | None:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) and issubclass(found, Exception) else None
+
+
+@lru_cache(maxsize=256)
+def _stand_in(module: str, name: str) -> type[Exception]:
+    return type(name.rpartition(".")[2], (Exception,), {"__module__": module, "__qualname__": name})

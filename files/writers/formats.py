@@ -1,12 +1,16 @@
 """Chooses the output's format by its name. A file never holds another format than its name says."""
 
+import gzip
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, cast
 
-from ..rows import needing_extra
-from .compressed import gzipped
+from ..rows import BadFile, needing_extra
 from .json_lines import JSON_ARRAY, JSON_LINES
 from .staged import StagedFormat
 from .tables import table_format
+from .writer import ExistingRecord
 
 _TEXT_FORMATS = {".json": JSON_ARRAY, ".csv": table_format(","), ".tsv": table_format("\t")}
 _UNWRITTEN = {
@@ -44,7 +48,7 @@ def staged_format(path: Path, example: object = None) -> StagedFormat | None:
     """
     suffix = format_suffix(path)
     if is_gzip(path):
-        return gzipped(_TEXT_FORMATS.get(suffix, JSON_LINES))
+        return _gzipped(_TEXT_FORMATS.get(suffix, JSON_LINES))
     if suffix != ".parquet":
         return _TEXT_FORMATS.get(suffix)
     with needing_extra("parquet", "Parquet"):
@@ -54,3 +58,20 @@ def staged_format(path: Path, example: object = None) -> StagedFormat | None:
 
 def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _gzipped(plain: StagedFormat) -> StagedFormat:
+    """The format whose finished file is that of `plain`, compressed."""
+
+    def convert(partial: BinaryIO, file: BinaryIO) -> None:
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+            plain.convert(partial, cast(BinaryIO, compressed))
+
+    def read_finished(file: BinaryIO) -> Iterator[ExistingRecord]:
+        try:
+            with gzip.open(file) as unpacked:
+                yield from plain.read_finished(cast(BinaryIO, unpacked))
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadFile(f"the output is not a gzip file from jitney map: {error}") from None
+
+    return StagedFormat(plain.partial_writer, convert, read_finished)

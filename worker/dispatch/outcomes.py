@@ -1,6 +1,10 @@
 """Turns what an instance reports, and its death, into chunks and results in the reports."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Iterable, Sequence
+
+import structlog
 
 from ...base.engine import SAMPLED, Report
 from ...base.records import Ending, Failure, HeldTask, Run
@@ -10,7 +14,32 @@ from ...scheduler.remote import Throttle
 from ..instances.supervisor import Instance
 from ..observer import Observer
 from ..reports import Reports
-from .failure_log import FailureLog
+
+_LOG_EVERY_S = 1.0
+
+
+class FailureLog:
+    """Logs a queue's first failure at once, and then one line a second for each kind of failure."""
+
+    def __init__(self, queue: str) -> None:
+        self._log = structlog.get_logger().bind(queue=queue)
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, failures: Iterable[Failure]) -> None:
+        final = (one for one in failures if one.status == "error" and not one.retry)
+        self._counts.update((failure.code, failure.error_type) for failure in final)
+        if not self._timer:
+            self.flush()
+
+    def flush(self) -> None:
+        for (code, error_type), count in self._counts.items():
+            self._log.warning("task_failed", code=code, error_type=error_type, count=count)
+        if self._timer:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_LOG_EVERY_S, self.flush) if self._counts else None
+        self._counts.clear()
 
 
 class Outcomes:

@@ -1,8 +1,10 @@
 """An instance: load the handler once, then claim batches and step its engine until told to end."""
 
+import atexit
 import os
 import signal
 import sys
+import threading
 import traceback
 from functools import partial
 
@@ -16,9 +18,10 @@ from .batches.async_engine import AsyncEngine
 from .batches.look_ahead import look_ahead
 from .channel import Channel
 from .description import loaded_snapshot, model_version, source_folders
-from .exit_hooks import ensure_exit_hooks
 from .loading import load_engine
 from .serving import serve
+
+_EXIT_PATIENCE_S = 2.0
 
 
 def main() -> None:
@@ -58,13 +61,33 @@ def main() -> None:
             serve(engine, channel)
     except Exception as error:
         channel.give_up(error)
-    ensure_exit_hooks()
+    _ensure_exit_hooks()
     if isinstance(engine, AsyncEngine):
         engine.runner.close()  # It cancels the asyncio tasks that the handler has left running.
 
 
 def _ran_out_of_memory(error: BaseException | None) -> bool:
     return bool(error and (devices.is_out_of_memory(error) or _ran_out_of_memory(error.__cause__)))
+
+
+def _ensure_exit_hooks() -> None:
+    """Make sure that the `atexit` hooks run. Call it last, before the main thread returns.
+
+    Python first waits for every thread and multiprocessing child that is not a daemon. One that
+    never ends would use up the time that the worker allows.
+    """
+    running_hooks = threading.RLock()
+    atexit.register(running_hooks.acquire)  # The last hook to be registered runs first.
+
+    def hurry() -> None:
+        os.killpg(0, signal.SIGTERM)  # This process ignores it.
+        if running_hooks.acquire(blocking=False):
+            atexit._run_exitfuncs()
+            os._exit(0)
+
+    timer = threading.Timer(_EXIT_PATIENCE_S, hurry)
+    timer.daemon = True
+    timer.start()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from .batches.hook_pool import HookPool
 from .batches.hooks import Hook, Postprocessor, Preprocessor
 from .batches.look_ahead import InputStage
 from .batches.outputs import OutputEncoder
-from .values.inputs import converter_for
+from .values.annotations import converter_for
 
 
 class Loaded(NamedTuple):

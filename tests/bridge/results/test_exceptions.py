@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from jitney.bridge.results.exceptions import rebuild
+from jitney.bridge.results.canvas import rebuild_exception
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ def test_a_stored_exception_imports_and_calls_nothing(tmp_path, monkeypatch, mod
     lazy.__getattr__ = lambda name: getattr(__import__("unloaded"), name)
     monkeypatch.setitem(sys.modules, "lazy", lazy)
 
-    error = rebuild({"exc_module": module, "exc_type": name, "exc_message": ["tea", 3]})
+    error = rebuild_exception({"exc_module": module, "exc_type": name, "exc_message": ["tea", 3]})
     assert isinstance(error, Exception)
     assert (type(error).__module__, type(error).__name__, error.args) == (module, name, ("tea", 3))
     assert "unloaded" not in sys.modules

@@ -9,7 +9,7 @@ from jitney.base.values import codec
 from jitney.worker.messages import Load
 from jitney.worker.runtime.assembly import Loaded, assemble
 from jitney.worker.runtime.batches.look_ahead import look_ahead
-from jitney.worker.runtime.values.inputs import converter_for
+from jitney.worker.runtime.values.annotations import converter_for
 from support import handlers, typed
 
 
@@ -161,7 +161,7 @@ def test_an_endless_generator_is_closed_at_the_limit_and_its_mates_succeed(size,
 
 
 def test_tiny_chunks_are_bounded_by_their_number(monkeypatch):
-    monkeypatch.setattr("jitney.worker.runtime.chunk_limit.MAX_CHUNKS", 50)
+    monkeypatch.setattr("jitney.worker.runtime.batches.batch_calls.MAX_CHUNKS", 50)
     (endless,) = run(engine_for(handlers.endless, 2**26), ["endless:0"], stream=True)
     assert "more than 50 chunks" in endless.error
 

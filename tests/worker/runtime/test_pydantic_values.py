@@ -25,7 +25,7 @@ from typing_extensions import TypedDict
 
 from jitney import TaskFailed, TaskRejected, testing
 from jitney.base.values import codec
-from jitney.worker.runtime.values.inputs import converter_for
+from jitney.worker.runtime.values.annotations import converter_for
 
 PNG = b"\x89PNG\xff\xfe"
 ROUTES = {

@@ -16,7 +16,7 @@ from typing_extensions import TypeAliasType
 
 from jitney import TaskFailed, testing
 from jitney.base.values import codec
-from jitney.worker.runtime.values.inputs import converter_for
+from jitney.worker.runtime.values.annotations import converter_for
 
 T = TypeVar("T")
 PNG, PNG_64 = b"\x89PNG\xff\xfe", "iVBOR//+"

@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import MethodType, UnionType
 from typing import Annotated, Any
 
-from ....base.values.converters import unalias
+from ....base.values.converters import Converter, converter_of, unalias
 
 _LISTS = (list, abc.MutableSequence, abc.Sequence, abc.Collection, abc.Iterable, Annotated, Any)
 
@@ -107,3 +107,26 @@ def _local_names(function: Any, owner: type | None) -> dict[str, Any]:
 
 def _is_type(value: object) -> bool:
     return isinstance(value, type) or typing.get_origin(value) is not None
+
+
+def converter_for(
+    handler: Callable[..., Any], warn: Callable[[str], None], takes_list: bool = True
+) -> Converter | None:
+    """Turn a handler's annotation, such as list[Review], into a check of one input.
+
+    Returns None if any input will do. Without `takes_list`, the handler takes one input at a time.
+    """
+    try:
+        item = (item_type if takes_list else unalias)(input_type(handler))
+    except Exception as error:
+        return _unchecked(error, warn)
+    try:
+        return converter_of(item, "input")
+    except NameError as error:
+        return _unchecked(error, warn)
+
+
+def _unchecked(error: Exception, warn: Callable[[str], None]) -> Converter | None:
+    reason = str(error).partition("\n")[0]
+    warn(f"inputs are not validated, since the handler's annotation cannot be read: {reason}")
+    return None
