@@ -15,6 +15,9 @@ _THREAD = "jitney-log-stream"
 _STALL_S = 2.0
 """A reader that takes nothing for this long has stopped."""
 
+log_streams: dict[str, "LogStream"] = {}
+"""This process's "stdout" and "stderr", once `logs.start_logs` has been called."""
+
 
 class LogStream(io.RawIOBase):
     """A file descriptor that a thread writes to, behind a bounded buffer. `write` never waits.

@@ -10,10 +10,7 @@ from functools import partial
 
 import structlog
 
-from .log_stream import LogStream
-
-log_streams: dict[str, LogStream] = {}
-"""This process's "stdout" and "stderr", once it has started its logs."""
+from .log_stream import LogStream, log_streams
 
 
 def start_logs(level: str, style: str) -> None:

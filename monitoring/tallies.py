@@ -12,7 +12,7 @@ from itertools import accumulate
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ..base.logs import log_streams
+from ..base.log_stream import log_streams
 
 _SECONDS = (
     0.001,

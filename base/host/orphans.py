@@ -1,4 +1,4 @@
-"""A child process must not outlive the process that started it."""
+"""Starts and kills child processes, so that none outlives the process that started it."""
 
 import ctypes
 import fcntl
@@ -12,9 +12,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..log_stream import log_streams
+
+EXIT_GRACE_S = 5.0
+"""How long a worker's child may take to run its exit hooks, before it is killed."""
 _PR_SET_PDEATHSIG = 1
 # Looked up beforehand: between fork and exec, the loader's lock may be held by a thread now gone.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def module_launch(module: str, fds: Sequence[int], *flags: str) -> tuple[list[str], dict[str, Any]]:
+    """The command and the Popen options that run one of jitney's modules as a worker's child.
+
+    The child inherits the descriptors `fds`, and gets their numbers as its arguments. It leads a
+    process group of its own, and writes to this process's logs. `flags` are for Python.
+    """
+    # -P keeps the user's modules from shadowing ours while the child starts.
+    command = [sys.executable, "-P", *flags, "-m", module, *map(str, fds)]
+    options = {"stdin": subprocess.DEVNULL, "pass_fds": fds, "start_new_session": True}
+    return command, options | {name: one.for_children() for name, one in log_streams.items()}
+
+
+def kill_group(group: int) -> None:
+    """Kill a child that leads a process group, with all that it has started, if any is left."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def signal_when_orphaned(signal_number: int) -> None:

@@ -1,9 +1,6 @@
 """The process of the Celery app, seen from the worker. All its queues share one."""
 
-import os
-import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -16,8 +13,7 @@ from celery import Celery, states
 from msgspec.structs import asdict, replace
 
 from ...base.errors import JitneyError, StartError
-from ...base.host.orphans import kill_group_when_orphaned
-from ...base.logs import log_streams
+from ...base.host.orphans import EXIT_GRACE_S, kill_group, kill_group_when_orphaned, module_launch
 from ...config import WorkerConfig
 from ..app_profile import AppProfile
 from ..messages import Request
@@ -25,7 +21,6 @@ from ..results.canvas import Canvas, Origin
 from ..results.outcomes import Outcome, failure, to_json
 from .messages import Answer, Conclude, Load
 
-_EXIT_GRACE_S = 5.0
 _MAX_SUSPECTS = 10_000
 _MAX_POLL_S = 2e6
 """The system call counts milliseconds in 32 bits."""
@@ -51,16 +46,9 @@ class AppProcess:
         """Start a process, and wait for its import. Raises StartError."""
         own, queues = self._config.settings, self._config.queues.values()
         self._connection, theirs = Pipe()
-        streams: dict[str, Any] = {name: one.for_children() for name, one in log_streams.items()}
         with theirs:
-            # -P keeps the user's modules from shadowing ours while the process starts.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __package__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                **streams,
-            )
+            command, options = module_launch("jitney.bridge.app", [theirs.fileno()], "-u")
+            self._process = subprocess.Popen(command, **options)
         self._cleanup.enter_context(kill_group_when_orphaned(self._process.pid))
         urls = own.redis_url, own.celery_broker_url, own.celery_result_backend
         load = Load(own.celery_app or "", *urls, self._profile)
@@ -88,13 +76,12 @@ class AppProcess:
         self._connection.close()
         with suppress(subprocess.TimeoutExpired):
             if self._process:
-                self._process.wait(_EXIT_GRACE_S)
+                self._process.wait(EXIT_GRACE_S)
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)
             process.wait()
         self._cleanup.close()
 

@@ -2,23 +2,18 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Mapping
 
 from ...base.engine import EngineTask
-from ...base.host.orphans import kill_group_when_orphaned
-from ...base.logs import log_streams
+from ...base.host.orphans import EXIT_GRACE_S, kill_group, kill_group_when_orphaned, module_launch
 from ...base.records import HeldTask
 from ...config.built_ins import traits_of
 from ...scheduler import Batch
 from .. import messages
 from ..messages import CLAIM, Add, FromInstance, Load, Revoked, ToInstance
-
-_EXIT_GRACE_S = 5.0
 
 
 class InstanceProcess(asyncio.Protocol):
@@ -51,15 +46,9 @@ class InstanceProcess(asyncio.Protocol):
         try:
             with theirs:
                 inherited = theirs.fileno(), self._claims.fileno()
-                # -P keeps the user's modules from shadowing ours while the instance starts.
+                command, options = module_launch("jitney.worker.runtime", inherited)
                 self._process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "jitney.worker.runtime", *map(str, inherited)),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=_relay("stdout"),
-                    stderr=_relay("stderr"),
-                    env=environment,
-                    pass_fds=inherited,
-                    start_new_session=True,
+                    *command, env=environment, **options
                 )
             if self._killed:
                 self.kill()
@@ -142,7 +131,7 @@ class InstanceProcess(asyncio.Protocol):
     def stop(self) -> None:
         """Let an idle instance exit in good order."""
         self._numbers.close()
-        self._loop.call_later(_EXIT_GRACE_S, self.kill)
+        self._loop.call_later(EXIT_GRACE_S, self.kill)
 
     def interrupt(self) -> None:
         """End it now, through no fault of its tasks."""
@@ -156,8 +145,7 @@ class InstanceProcess(asyncio.Protocol):
     def kill(self) -> None:
         self._killed = True
         if self._process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            kill_group(self._process.pid)
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
@@ -187,10 +175,6 @@ class InstanceProcess(asyncio.Protocol):
             self._watchdog = self._loop.call_later(left, self._check_step)
         else:
             self.time_out()
-
-
-def _relay(stream: str) -> int | None:
-    return log_streams[stream].for_children() if stream in log_streams else None
 
 
 def _for_engine(held: HeldTask) -> EngineTask:
