@@ -10,19 +10,18 @@ from ...base.errors import JitneyError
 from ...base.records import Reload, ScaleOrder, WorkerCounts
 from ...config import ClientSettings, load_client
 from ..celery.backlog import Backlog
-from ..keys import Keys
 from ..limits import TENANT_TABLES, Limits, decode_limits
-from ..redis.calls import Call, T, command, scan_all
-from ..redis.connection import Connection
+from ..redis.calls import Call, command, scan_all
 from ..redis.scripts import script
 from ..tenants import Tenant, read_tenants
 from .dead_letters import DeadLetter, DeadLetters
 from .figures import DeadFigures, Figures, ReloadProgress
+from .session import AdminSession
 
 _RELOAD_SHOWN_S = 24 * 3600
 
 
-class QueueAdmin:
+class QueueAdmin(AdminSession):
     """An operator's view of one queue. Unless it is `patient`, an outage raises at once.
 
     A caller that has loaded its settings passes them. With a URL, the rest are loaded here.
@@ -32,15 +31,13 @@ class QueueAdmin:
         self, where: ClientSettings | str | None, queue: str, patient: bool = True
     ) -> None:
         settings = where if isinstance(where, ClientSettings) else load_client(where)
-        self._keys = Keys(queue)
-        self._connection = Connection(settings.redis_url, queue)
-        self._retry_s = settings.redis_retry_s if patient else 0
+        super().__init__(settings, queue, patient)
         self._celery = settings.celery
         self._backlog = Backlog(settings, self._keys, self._connection, self._retry_s)
         self.dead = DeadLetters(self._keys, self._call)
 
     def close(self) -> None:
-        self._connection.close()
+        super().close()
         self._backlog.close()
 
     def figures(self) -> Figures:
@@ -140,6 +137,3 @@ class QueueAdmin:
         for flat in scan_all(lambda at: self._call(command("HSCAN", key, at, "COUNT", 1000))):
             fields.update(zip(flat[::2], flat[1::2], strict=True))
         return fields
-
-    def _call(self, call: Call[T]) -> T:
-        return self._connection.call(call, self._retry_s)

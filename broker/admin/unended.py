@@ -15,17 +15,15 @@ import msgspec
 from ...base.errors import JitneyError
 from ...base.options import Options, as_bytes, decode_options
 from ...base.values import codec
-from ...config import ClientSettings
 from .. import inbox, producer
 from ..entries import ids_of
 from ..inbox import InboxPage, Sent
-from ..keys import Keys
 from ..outboxes import messages
 from ..outboxes.messages import Message, Outbox
 from ..payloads import Payloads
-from ..redis.calls import Call, T, command, pages, scan_all
-from ..redis.connection import Connection
+from ..redis.calls import command, pages, scan_all
 from ..redis.scripts import script
+from .session import AdminSession
 
 _INDEXES = {
     "": ("running", "waiting", "delayed"),
@@ -59,19 +57,11 @@ class ListedTask(NamedTuple):
     """The queue that a held result waits for, or "celery"."""
 
 
-class UnendedTasks:
+class UnendedTasks(AdminSession):
     """The tasks in one queue's inbox, its entries and its outboxes.
 
     Where a method takes a `tenant`, None stands for all, and b"" for the tasks that have none.
     """
-
-    def __init__(self, settings: ClientSettings, queue: str) -> None:
-        self._keys = Keys(queue)
-        self._connection = Connection(settings.redis_url, queue)
-        self._retry_s = settings.redis_retry_s
-
-    def close(self) -> None:
-        self._connection.close()
 
     def oldest_first(
         self, tenant: bytes | None = None, status: str = "", with_inputs: bool = False
@@ -257,9 +247,6 @@ class UnendedTasks:
 
     def _total(self, name: str) -> int:
         return int(self._call(command("HGET", self._keys.state, name)) or 0)
-
-    def _call(self, call: Call[T]) -> T:
-        return self._connection.call(call, self._retry_s)
 
 
 def shown_options(options: Options) -> dict[str, Any]:

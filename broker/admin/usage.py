@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...config import ClientSettings
 from .. import producer
-from ..keys import Keys
 from ..redis.calls import Call, command, scan_all
-from ..redis.connection import Connection
+from .session import AdminSession
 
 MAX_TENANTS = 10_000
 """In one day's totals. Further ones that have no budget are summed together."""
@@ -39,16 +37,8 @@ Day = dict[bytes | None, Usage]
 """By tenant. None stands for all those that were summed together."""
 
 
-class UsageReader:
+class UsageReader(AdminSession):
     """One queue's totals. It reads in pages, so that Redis serves others in between."""
-
-    def __init__(self, settings: ClientSettings, queue: str) -> None:
-        self._keys = Keys(queue)
-        self._connection = Connection(settings.redis_url, queue)
-        self._retry_s = settings.redis_retry_s
-
-    def close(self) -> None:
-        self._connection.close()
 
     def exists(self) -> bool:
         return bool(self._ask(command("EXISTS", self._keys.state, self._keys.inbox))[0])

@@ -87,4 +87,18 @@ function ids.forget(q, id)
   call('DEL', q.prefix .. 'id:' .. id)
 end
 
+-- Make a list of answers, one for each id that `blobs` gives, until the page is full. A task that is
+-- found gets what `answer` returns for it, and an unknown id gets `if_missing`.
+function ids.answer_each(q, blobs, if_missing, answer)
+  local answers = {}
+  for id in blobs do
+    local task = ids.find(q, id)
+    answers[#answers + 1] = task and answer(task) or if_missing
+    if queue.page_is_full(q) then
+      break
+    end
+  end
+  return answers
+end
+
 return ids

@@ -5,7 +5,6 @@
 -- 'missing'. If a worker holds the task unstarted, its entry's name and its offset follow.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
-local queue = require('lib/queue')
 local results = require('lib/results/results')
 local script = require('lib/script')
 
@@ -19,13 +18,7 @@ local function cancel(q, task)
 end
 
 return script.run(KEYS, ARGV, function(q, _, blobs)
-  local answers = {}
-  for id in blobs do
-    local task = ids.find(q, id)
-    answers[#answers + 1] = task and cancel(q, task) or { 'missing' }
-    if queue.page_is_full(q) then
-      break
-    end
-  end
-  return answers
+  return ids.answer_each(q, blobs, { 'missing' }, function(task)
+    return cancel(q, task)
+  end)
 end)

@@ -6,7 +6,6 @@
 -- 'forwarded'; or its result's fields as JSON and its output.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
-local queue = require('lib/queue')
 local replies = require('lib/results/replies')
 local results = require('lib/results/results')
 local script = require('lib/script')
@@ -26,13 +25,7 @@ end
 
 return script.run(KEYS, ARGV, function(q, args, blobs)
   replies.keep_open(q, args.reply)
-  local answers = {}
-  for id in blobs do
-    local task = ids.find(q, id)
-    answers[#answers + 1] = task and look_up(q, task, args.reply) or false
-    if queue.page_is_full(q) then
-      break
-    end
-  end
-  return answers
+  return ids.answer_each(q, blobs, false, function(task)
+    return look_up(q, task, args.reply)
+  end)
 end)
