@@ -2,6 +2,11 @@
 
 The files in secrets_dir rank between the last two. In jitney.toml, a [queues.NAME] table beats the
 top level. An error names the setting and the place where it was set.
+
+pydantic-settings reads the environment and the secret files, but the layers are merged here. Its
+own merging forgets where a value came from, so an error could not name the place. Its .env source
+skips a broken line, so an unclosed quote in JITNEY_REDIS_URL would leave the default in force, and
+its TOML source refuses a byte order mark. tests/config/test_sources.py has a case of each.
 """
 
 import difflib

@@ -1,4 +1,9 @@
-"""/metrics, /healthz and /readyz, served from threads so that they answer if the loop is stuck."""
+"""/metrics, /healthz and /readyz, served from threads so that they answer if the loop is stuck.
+
+prometheus-client collects and encodes the metrics, but its server is not used. That answers every
+path with the metrics, so a probe could never fail. It also keeps a thread for each connection, with
+no limit and no timeout. tests/monitoring/test_server.py checks the limits here.
+"""
 
 import io
 import socket

@@ -2,6 +2,10 @@
 
 Math libraries size their pools from the host's cores. In a container that may use only a few of
 them, the surplus threads spin through the CPU quota, and the whole process is then throttled.
+
+loky's `cpu_count` reads only the quota at the top of /sys/fs/cgroup, so it misses that of a systemd
+service or a parent group. It also rounds up, which gives more threads than the quota pays for.
+tests/base/host/test_cpus.py has both cases.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 Asking the driver loads it into the process, so a worker asks through `default_devices`, which
 runs this module as a program.
+
+The questions go to libcuda, which is the library that torch will load. nvidia-ml-py asks NVML
+instead, which can tell neither whether libcuda loads and starts, nor which GPUs
+CUDA_VISIBLE_DEVICES leaves. Those are the obstacles in tests/base/host/test_nvidia.py.
 """
 
 import ctypes

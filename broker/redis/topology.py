@@ -1,6 +1,13 @@
 """Which server holds a queue: the one in the URL, Sentinel's primary, or a Cluster slot's owner.
 
-Whatever the answer, the rest of the broker talks to one plain server.
+Whatever the answer, the rest of the broker talks to one plain server. All keys of a queue share a
+slot, so a server is chosen once for each queue, and not for each command.
+
+redis-py's `RedisCluster` routes every command. A pipeline of two script calls cost it about three
+times the CPU that it costs here, blocking or with asyncio. It also refuses SCRIPT LOAD in a
+pipeline, which is how a round trip recovers after a restart. redis-py's `Sentinel` does find the
+primary for us, but its pool is not used: that stays on a replaced primary until a write fails,
+and what it has written there is lost.
 """
 
 import math

@@ -19,8 +19,10 @@ _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh\d(1AY|\x17rE))|(?P<xz>\xfd7zXZ)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
-"""fsspec goes by a file's name. But a pipe has none, a browser unpacks a download and leaves its
-name, and name.parquet.gz is most often plain Parquet."""
+"""The first bytes of each compression. fsspec decompresses, but would choose by the file's name.
+
+A pipe has no name, a browser may unpack a download and leave its name, and name.parquet.gz is most
+often plain Parquet. tests/files/readers/test_formats.py has files with misleading names."""
 _ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
