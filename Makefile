@@ -11,7 +11,7 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench bench-peers bench-gpu llama-native gpu-kit check-gpu plot chaos setup
+.PHONY: demo test test-quick lint bench bench-peers bench-gpu figures peers llama-native gpu-kit check-gpu plot chaos setup
 
 demo: setup
 	$(WITH_TOOLS) "$(BIN)/jitney" demo
@@ -34,15 +34,28 @@ lint: .venv/installed
 		$(addprefix -p jitney.,base bridge broker cli client config files gateway models monitoring scheduler testing worker)
 	cd .tools/src && "$(BIN)/lint-imports" ../../pyproject.toml
 
-# Of these benchmarks, only mosec and http need the peers' environment.
-bench: setup $(if $(filter mosec http,$(or $(ONLY),mosec)),.tools/peers/installed)
-	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ONLY)
+# ONLY names the benchmarks, with any options. Their results gather in the file FIGURES.
+FIGURES ?= .tools/figures.json
+BENCH := $(WITH_TOOLS) "$(BIN)/python" -m benchmarks
+WITH_PEERS := engines generation http idle open-loop peers%
 
-bench-peers: setup .tools/peers/installed llama-native
-	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.peers $(or $(ONLY),--plot docs/peers.png)
+bench: setup $(if $(filter $(WITH_PEERS),$(or $(ONLY),engines)),peers)
+	$(BENCH) --output "$(FIGURES)" $(ONLY)
+
+bench-peers: setup peers
+	$(BENCH) --output "$(FIGURES)" --group peers $(ONLY)
 
 bench-gpu: setup
-	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.gpu $(ARGS)
+	$(BENCH) --group gpu $(ARGS)
+
+# This puts what FIGURES has into the tables and pictures of docs/performance.md.
+figures: .venv/installed
+	$(BENCH) --publish "$(FIGURES)"
+
+plot: setup
+	rm -f .tools/plot.json
+	$(BENCH) --output .tools/plot.json latency-curve
+	$(BENCH) --publish .tools/plot.json >/dev/null
 
 gpu-kit:
 	$(NEW_ENOUGH_PYTHON)
@@ -53,9 +66,6 @@ check-gpu:
 	$(NEW_ENOUGH_PYTHON)
 	$(WITH_TOOLS) $(PYTHON) benchmarks/gpu/kit.py run -m benchmarks.gpu.check \
 		$(if $(DEVICE),--device "$(DEVICE)") $(if $(REPORT),--report "$(REPORT)") $(ARGS)
-
-plot: setup
-	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks.latency_plot docs/latency.png
 
 chaos: setup
 	$(WITH_TOOLS) STORM_TASKS=$(or $(TASKS),100000) STORM_FAULTS=$(or $(FAULTS),125) \
@@ -69,6 +79,9 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --requirement requirements.txt --editable .
 	touch $@
+
+# llama.cpp's build takes ten minutes, so it is left out if ONLY names nothing that needs it.
+peers: .tools/peers/installed $(if $(filter generation llama.cpp% peers,$(or $(ONLY),generation)),llama-native)
 
 .tools/peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .tools/peers

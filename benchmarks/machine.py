@@ -1,17 +1,19 @@
 """What a figure depends on: the CPU, its features, and the versions of all that is measured."""
 
+import os
 import platform
 import re
 import shutil
 import subprocess
+import tomllib
 from importlib.metadata import distributions
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 ROOT = Path(__file__).parent.parent
 PEERS_ENVIRONMENT = ROOT / ".tools/peers"
 LLAMA_SERVER = ROOT / ".tools/llama-native/bin/llama-server"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _FEATURES = (
     *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
@@ -35,7 +37,7 @@ def describe() -> str:
     features = ", ".join(_features()) or "none known"
     server = shutil.which("redis-server") or shutil.which("valkey-server")
     versions = [
-        *_installed(("jitney",)),
+        f"jitney {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}",
         f"Python {platform.python_version()}",
         *_said(server, r"(\w+) server v=(\S+)", r"\1 \2"),
         *_installed(_OURS),
@@ -43,7 +45,7 @@ def describe() -> str:
         *_said(LLAMA_SERVER, r"llama-cpp-python-([\d.]+)", r"llama.cpp from llama-cpp-python \1"),
     ]
     return (
-        f"The CPU is {cpu}, with {psutil.cpu_count()} cores and these features: {features}. "
+        f"The CPU is {cpu}, with {CORES} cores and these features: {features}. "
         f"The versions are {', '.join(versions)}."
     )
 
@@ -58,7 +60,7 @@ def _cpu_info(names: str) -> list[str]:
     return re.findall(rf"(?m)^(?:{names})\s*: (.*)", file.read_text() if file.exists() else "")
 
 
-def _installed(names: tuple[str, ...], **where: list[str]) -> list[str]:
+def _installed(names: tuple[str, ...], **where: Any) -> list[str]:
     found = {one.name: one.version for one in distributions(**where)}
     return [f"{name} {found[name]}" for name in names if name in found]
 

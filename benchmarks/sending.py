@@ -1,28 +1,26 @@
-"""The ways to send many inputs."""
+"""The ways to send many inputs to a handler that returns them. Each checks the outputs."""
 
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 from jitney import Queue
 
 from .harness import check
 
-Way = Callable[[Queue, list[Any]], None]
-"""It sends the inputs to a handler that returns them, waits for the outputs, and checks them."""
+_serial = itertools.count()
 
 
-def numbered(count: int) -> list[str]:
-    """Texts of 32 bytes, no two alike."""
-    return [f"task {number:027}" for number in range(count)]
+def numbered(count: int, size: int = 32) -> list[str]:
+    """Texts of so many bytes. None ever repeats, so a stale output cannot pass for a new one."""
+    return [f"task {number:027}".rjust(size, "a") for number in itertools.islice(_serial, count)]
 
 
 def as_rows(queue: Queue, inputs: list[Any], window: int = 1024) -> None:
     check(list(queue.map(inputs, window)) == inputs, "map")
 
 
-def as_tasks(queue: Queue, inputs: list[Any], result_ttl: float | None = None) -> None:
-    tasks = queue.submit_many(inputs, result_ttl=result_ttl)
-    check([task.result() for task in tasks] == inputs, "submit_many")
+def as_tasks(queue: Queue, inputs: list[Any]) -> None:
+    check([task.result() for task in queue.submit_many(inputs)] == inputs, "submit_many")
 
 
 def as_job(queue: Queue, inputs: list[Any]) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from jitney.base.host.orphans import Child
 
-from ..harness import ROOT
+from ..machine import ROOT
 from .report import Finding, Outcome, render
 
 # Each step's seconds. With the kit's own start, they add up to less than 8 minutes.

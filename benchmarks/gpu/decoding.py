@@ -13,7 +13,7 @@ import torch
 
 from jitney import Queue
 
-from ..generation_baselines import WORDS, Baselines
+from ..models.baselines import WORDS, Baselines
 from . import outputs
 from .report import Finding
 from .sizes import Sizes

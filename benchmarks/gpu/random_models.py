@@ -22,7 +22,7 @@ from transformers import (
 
 from jitney.cli.sample import sentences
 
-from ..generation_baselines import WORDS
+from ..models.baselines import WORDS
 
 _MINILM = {
     "vocab_size": 30522,

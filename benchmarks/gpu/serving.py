@@ -14,13 +14,15 @@ from jitney import Queue
 from jitney.base.host import devices
 from jitney.cli.sample import sentences
 
-from .. import generation, throughput
-from ..generation_baselines import Baselines, Setup, workload
-from ..harness import compare, interleave, redis_server
+from ..figures import compare_rates
+from ..harness import interleave, redis_server
+from ..models import generation
+from ..models.baselines import Baselines, Setup, workload
+from ..models.sampling import KINDS, TOP_K
 from . import decoding, outputs, random_models, sizes, speed_ups
 from .busy import judge_busy
+from .embedding import embedders
 from .report import Finding, beside_target
-from .sampling import KINDS, TOP_K
 
 _ROUNDS = 3
 _EMBED_TARGET, _GENERATE_TARGET = 2, 4
@@ -37,7 +39,7 @@ def embed(device: str, dtype: str, folder: Path) -> Iterator[Finding]:
     yield Finding("model", f"{shape}, {size.texts:,} texts in batches of {size.texts_at_once}")
     texts = sentences(size.texts)
     on = (model, device, dtype, texts, size.texts_at_once)
-    with redis_server() as url, throughput.embedders(url, *on, *_LOGGING) as (ours, encode):
+    with redis_server() as url, embedders(url, *on, *_LOGGING) as (ours, encode):
         yield from _speed_ups("embed", device, dtype, folder)
         rounds, plain, seconds = _race(ours, encode)
         yield outputs.judge_vectors(rounds, plain, dtype)
@@ -96,10 +98,10 @@ def _sampling(
     }
     seconds = interleave(contenders, _ROUNDS)
     for name in kinds:
-        row = compare(
-            name, 60 * len(greedy), "requests/min", seconds[name], seconds["greedy"], None
-        )
-        yield Finding(f"speed with {name}, against greedy", f"{row.ratio} times: {row.measured}")
+        rounds = seconds[name], seconds["greedy"]
+        cells = compare_rates(name, 60 * len(greedy), "requests/min", *rounds).cells()
+        result = "{ratio} times: {jitney}".format_map(cells)
+        yield Finding(f"speed with {name}, against greedy", result)
 
 
 def _scaled(device: str, shape: str) -> tuple[sizes.Sizes, str]:
@@ -120,9 +122,9 @@ def _speed(
     baseline: str, count: int, unit: str, seconds: list[list[float]], target: int, device: str
 ) -> Finding:
     ours, theirs = seconds
-    row = compare(f"speed, against {baseline}", count, unit, ours, theirs, target)
-    result = f"{row.ratio} times: {row.measured} against {row.baseline}"
-    return beside_target(row.what, result, f"{target} times", row.met, device)
+    figure = compare_rates(f"speed, against {baseline}", count, unit, ours, theirs, target)
+    result = "{ratio} times: {jitney} against {baseline}".format_map(figure.cells())
+    return beside_target(figure.what, result, f"{target} times", not figure.missed, device)
 
 
 def _events(folder: Path) -> list[dict[str, Any]]:

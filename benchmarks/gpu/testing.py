@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ..harness import ROOT
+from ..machine import ROOT
 from .report import Finding
 
 _MODEL_TESTS = ROOT / "tests/models"

@@ -1,5 +1,5 @@
 """jitney beside what people would pick instead, measured in one run.
 
-The run itself lives in jitney's environment. `driver` and what it imports also run in the peers'
+The benchmarks run in jitney's environment. `driver` and what it imports also run in the peers'
 environment, which has no jitney.
 """

@@ -14,10 +14,10 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .clients import Client
+from .clients.base import Client
+from .clients.poisson import Answers
 from .contenders import CONTENDERS
 from .job import WINDOW, Job
-from .poisson import Answers
 
 
 def _perform(client: Client, way: str, inputs: list[Any], *more: Any) -> tuple[list[Any], Any]:

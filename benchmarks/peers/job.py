@@ -10,9 +10,6 @@ from .. import handlers
 WINDOW = 1024
 """The most tasks that any client keeps in flight."""
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-"""For an engine that is told how many to use. jitney takes as many."""
-
 _VARIABLE = "PEERS_JOB"
 
 
@@ -27,7 +24,7 @@ class Job(NamedTuple):
     model: str = ""
     device: str = "cpu"
     samples: Sequence[str] = ()
-    """Texts for an engine to calibrate itself on. None of them is timed."""
+    """Texts for an engine to calibrate itself on. They are like those that are timed."""
     contender: str = ""
     dtype: str = "float32"
     redis_url: str = ""

@@ -15,11 +15,11 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from jitney.broker.redis.embedded import free_url
+from jitney.broker.redis.embedded import free_port
 
-from ..harness import ROOT, check, redis_server
+from ..harness import check, redis_server
+from ..machine import ROOT
 from .contenders import CONTENDERS
 from .job import Job
 
@@ -44,7 +44,7 @@ class Runner:
             if self._pipe.poll(_PATIENCE_S):
                 return self._pipe.recv()
         last_words = self._log.read_text(errors="replace")[-4000:]
-        raise SystemExit(f"{self.name} gave no answer; its log ends:\n{last_words}")
+        raise ChildProcessError(f"{self.name} gave no answer; its log ends:\n{last_words}")
 
     def time(self, judge: Judge, way: str, inputs: list[Any], *more: Any) -> Any:
         """The timing of `ask`, if the outputs are right."""
@@ -68,7 +68,7 @@ def running(name: str, job: Job, peers_python: Path) -> Iterator[Runner]:
     python = peers_python if CONTENDERS[name].peer else sys.executable
     ours, theirs = multiprocessing.Pipe()
     with redis_server() as url, tempfile.TemporaryDirectory() as folder:
-        port, dtype = urlsplit(free_url()).port, CONTENDERS[name].dtype
+        port, dtype = free_port(), CONTENDERS[name].dtype
         job = job._replace(contender=name, dtype=dtype, redis_url=url, port=port)
         private = {"TMPDIR": folder, "HF_HUB_DISABLE_TELEMETRY": "1"}
         log = Path(folder, "log")

@@ -1,45 +1,47 @@
 """Starts the chosen contenders and has them take turns, so that noise hits them alike."""
 
 import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..harness import ROOT
+from ..figures import Figure, Target
+from ..harness import Run
 from ..machine import has_bfloat16
 from .contenders import CONTENDERS
-from .figures import Figures
 from .job import Job
 from .runner import Runner, running
 
+Rounds = dict[str, list[float]]
+"""One measure's value in each round, by contender."""
 
-class Plan(NamedTuple):
-    contenders: Sequence[str]
-    peers_python: Path = ROOT / ".tools/peers/bin/python"
-    rounds: int | None = None
-    turn_s: float = 2
-    model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    device: str = "cpu"
-    texts: int = 512
-    batch: int = 32
-    tolerance: float = 1e-3
+
+def chosen(run: Run, names: Sequence[str]) -> list[str]:
+    """Those of the contenders that the run asks for, and whose type the CPU has."""
+    return [
+        name
+        for name in names
+        if name in (run.contenders or CONTENDERS)
+        if CONTENDERS[name].dtype != "bfloat16" or has_bfloat16()
+    ]
 
 
 @contextmanager
 def field(
-    plan: Plan, job: Job, names: list[str], peers_batch: int = 0, warm_up: Sequence[Any] = "abc"
+    run: Run, job: Job, names: list[str], peers_batch: int = 0, warm_up: Sequence[Any] = "abc"
 ) -> Iterator[list[Runner]]:
-    """Those of the names that were chosen, once every one has loaded and answered."""
+    """These contenders, once every one has loaded and answered."""
+    if any(CONTENDERS[name].peer for name in names) and not run.peers_python.exists():
+        raise LookupError(f"there is no {run.peers_python}; make bench-peers installs the peers")
     peers_job = job._replace(batch=peers_batch or job.batch)
     with ExitStack() as stack:
         runners = [
             stack.enter_context(
-                running(name, peers_job if CONTENDERS[name].peer else job, plan.peers_python)
+                running(name, peers_job if CONTENDERS[name].peer else job, run.peers_python)
             )
-            for name in names
-            if name in plan.contenders or name == "in-process"
-            if CONTENDERS[name].dtype != "bfloat16" or has_bfloat16()
+            for name in dict.fromkeys(names)
         ]
         for runner in runners:
             with runner.turn():
@@ -49,10 +51,27 @@ def field(
 
 def take_turns(
     runners: list[Runner], rounds: int, turn: Callable[[Runner, int], dict[str, float]]
-) -> Figures:
-    figures: Figures = {}
+) -> dict[str, Rounds]:
+    """A turn gives a value for each of some measures. They are returned by measure."""
+    measured: dict[str, Rounds] = defaultdict(dict)
     for number, runner in itertools.product(range(rounds), runners):
         with runner.turn():
             for measure, value in turn(runner, number).items():
-                figures.setdefault(measure, {}).setdefault(runner.name, []).append(value)
-    return figures
+                measured[measure].setdefault(runner.name, []).append(value)
+    return measured
+
+
+def of_each(what: str, rounds: Rounds, unit: str) -> Iterator[Figure]:
+    for name, values in rounds.items():
+        yield Figure(what, values, unit, who=CONTENDERS[name].label)
+
+
+def best_against(
+    what: str, rounds: Rounds, unit: str, ours: Sequence[str], rivals: Sequence[str], least: float
+) -> Iterator[Figure]:
+    """The best of ours against the best of the rivals, if one of each ran."""
+    sides = [[name for name in side if name in rounds] for side in (ours, rivals)]
+    if all(sides):
+        own, rival = (max(side, key=lambda one: statistics.median(rounds[one])) for side in sides)
+        note = f"{CONTENDERS[own].label} against {CONTENDERS[rival].label}"
+        yield Figure(what, rounds[own], unit, rounds[rival], Target(least), note=note)

@@ -14,7 +14,7 @@ _ROUND_TRIP_S = 0.2
 @pytest.fixture
 def distant(rig, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)  # The proxy's process imports its module by this path too.
-    from benchmarks.delaying_proxy import delayed
+    from benchmarks.throughput.delaying_proxy import delayed
 
     with delayed(rig.url, 1000 * _ROUND_TRIP_S) as url, redis.Redis.from_url(url) as client:
         client.ping()

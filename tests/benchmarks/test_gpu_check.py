@@ -200,9 +200,9 @@ def modules():
     """These import torch, which the other tests do without."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT)
-        from benchmarks import generation_baselines
         from benchmarks.gpu import outputs, random_models
-    return outputs, random_models, generation_baselines
+        from benchmarks.models import baselines
+    return outputs, random_models, baselines
 
 
 def test_vectors_that_are_all_alike_must_still_match_their_own_texts(modules):

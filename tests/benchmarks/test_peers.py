@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import statistics
+import sys
 import time
 from collections import Counter
 from contextlib import nullcontext
 from multiprocessing import Pipe
+from pathlib import Path
 
 import numpy
 import pytest
@@ -16,30 +18,29 @@ from support.rig import ROOT
 with pytest.MonkeyPatch.context() as patch:
     # Only for these imports, since the checkout's folders have names like config and worker.
     patch.syspath_prepend(ROOT)
-    from benchmarks.peers import engines, figures, judges, plot, poisson, tables, turns
+    from benchmarks.harness import Run, WrongOutputs
+    from benchmarks.peers import engines, judges, turns
+    from benchmarks.peers.clients import poisson
     from benchmarks.peers.runner import Runner
 
 
-def test_a_percentile_is_a_value_that_occurred():
-    values = list(range(200, 0, -1))
-    assert [figures.percentile(values, percent) for percent in (50, 99, 100)] == [100, 198, 200]
-    assert figures.percentile([7], 99) == 7
+def test_a_target_takes_the_best_of_each_side_and_compares_round_by_round():
+    rates = {"jitney": [40, 80, 20], "jitney-int8": [9, 9, 99], "celery": [1, 2, 1]}
+    rates["mosec"] = [10, 50, 12.5]
+    ours, rivals = ["jitney", "jitney-int8"], ["celery", "mosec", "dramatiq"]
+    (figure,) = turns.best_against("no-op", rates, "tasks/s", ours, rivals, 2)
+    assert (figure.ratios, figure.missed) == ([4, 1.6, 1.6], True)
+    assert figure.note == "jitney against mosec"
 
 
-def test_a_spread_is_the_median_and_the_range():
-    assert figures.spread([9000, 1000, 2000], ",.0f") == "2,000 (1,000 to 9,000)"
+def test_a_target_whose_rival_did_not_run_has_no_figure():
+    assert not [*turns.best_against("no-op", {"jitney": [1]}, "", ["jitney"], ["mosec"], 2)]
 
 
-def test_a_target_takes_the_best_rival_and_compares_round_by_round():
-    rates = {"jitney": [40, 80, 20], "celery": [1, 2, 1], "mosec": [10, 50, 12.5]}
-    table, all_met = tables.targets({"noop": rates, "embeddings": rates})
-    assert table.splitlines()[2:] == [
-        "| no-op, against Celery | Celery | 40.00 (20.00 to 40.00) | at least 25 |",
-        "| no-op, against mosec | mosec (not durable) | 1.60 (1.60 to 4.00) | at least 2 MISSED |",
-        "| embeddings, against the best peer | mosec (not durable) | 1.60 (1.60 to 4.00) "
-        "| at least 2 MISSED |",
-    ]
-    assert not all_met
+@pytest.mark.parametrize("has_it", [True, False])
+def test_bfloat16_runs_only_on_a_cpu_that_has_it(monkeypatch, has_it):
+    monkeypatch.setattr(turns, "has_bfloat16", lambda: has_it)
+    assert turns.chosen(Run(), ["jitney-bfloat16"]) == ["jitney-bfloat16"] * has_it
 
 
 @pytest.mark.parametrize("outputs", [["a", "x"], ["b", "a"], ["a"], ["a", "b", "b"]])
@@ -50,7 +51,7 @@ def test_a_wrong_output_ends_the_run(outputs, tmp_path):
         theirs.send((["a", "b"], 1.5))
         assert runner.time(judges.echoed, "map", ["a", "b"]) == 1.5
         theirs.send((outputs, 1.5))
-        with pytest.raises(SystemExit, match="wrong outputs from celery"):
+        with pytest.raises(WrongOutputs, match="wrong outputs from celery"):
             runner.time(judges.echoed, "map", ["a", "b"])
 
 
@@ -121,7 +122,7 @@ def test_peers_run_the_same_model_libraries_as_jitney():
 
 @pytest.mark.parametrize("workload", [engines.embeddings, engines.generation])
 def test_an_engines_workload_is_left_out_if_none_of_its_contenders_was_chosen(workload):
-    assert workload(turns.Plan(["mosec"])) == {}
+    assert list(workload(Run(contenders=["mosec"]))) == []
 
 
 def test_generators_are_all_warmed_up_alike_and_judged_by_a_float32_reference(monkeypatch):
@@ -137,11 +138,7 @@ def test_generators_are_all_warmed_up_alike_and_judged_by_a_float32_reference(mo
             return [{"text": text, "output_tokens": 3}] * len(inputs), timing
 
     monkeypatch.setattr(turns, "running", lambda name, *_: nullcontext(Generator(name, 0, 0, 0)))
-    measured = engines.generation(turns.Plan(["jitney-int8", "llama.cpp"], rounds=1))
-    assert measured["alone"] == {name: [3] for name in ("jitney", "jitney-int8", "llama.cpp")}
-    assert len({Counter(asked)[name, "map", 16] for name in measured["alone"]}) == 1
-
-
-def test_figures_that_have_no_panel_draw_no_picture(tmp_path):
-    plot.draw({"alone": {"jitney": [27.0]}}, tmp_path / "peers.png")
-    assert not (tmp_path / "peers.png").exists()
+    run = Run(contenders=["jitney-int8", "llama.cpp"], rounds=1, peers_python=Path(sys.executable))
+    alone = {one.who: one.values for one in engines.generation(run) if one.what == "one at a time"}
+    assert alone == {name: [3] for name in ("jitney", "jitney, int8", "llama.cpp")}
+    assert len({Counter(asked)[name, "map", 16] for name in ("jitney", *run.contenders)}) == 1

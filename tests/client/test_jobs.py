@@ -8,7 +8,7 @@ from jitney import AsyncQueue, JitneyError, TaskCancelled, TaskFailed, TaskNotFo
 from jitney.client.drivers import block
 from jitney.client.jobs.reading import JobResults
 from jitney.client.jobs.upload import Upload
-from support.rig import ROOT, Rig
+from support.rig import Rig
 from support.waiting import until
 
 
@@ -156,7 +156,7 @@ def test_a_submit_that_is_cut_off_leaves_an_incomplete_job_that_never_runs(serve
 
 
 def test_a_worker_stops_a_job_that_fills_redis(rig):
-    rig.worker("q=benchmarks.handlers:filler", cwd=ROOT)
+    rig.worker("q=support.handlers:filler")
     rig.redis.config_set("maxmemory", rig.redis.info("memory")["used_memory"] + 5_000_000)
     job = rig.queue().submit_job([10_000] * 5000)
     status = job.wait(60)

@@ -100,6 +100,10 @@ def echo(inputs):
     return inputs
 
 
+def filler(sizes):
+    return [bytes(size) for size in sizes]
+
+
 def stamp(inputs):
     """Returns the time at which each input started."""
     return [time.monotonic()] * len(inputs)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...bare_loop import BareProducer, bare_loop
-from .. import poisson
-from ..clients import Client
+from ...throughput.bare_loop import BareProducer, bare_loop
+from ..clients import poisson
+from ..clients.base import Client
 from ..job import WINDOW, Job
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Celery, exceptions
 from celery_batches import Batches, SimpleRequest
 
-from ..clients import BlockingClient, Client
+from ..clients.base import BlockingClient, Client
 from ..job import WINDOW, Job
 from ..server import start_server
 

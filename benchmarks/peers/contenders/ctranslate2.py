@@ -7,16 +7,17 @@ from pathlib import Path
 import ctranslate2
 import numpy
 
-from ..clients import Client
+from ...machine import CORES
+from ..clients.base import Client
+from ..clients.encoders import EncoderClient
 from ..converted import converted
-from ..encoders import EncoderClient
-from ..job import THREADS, Job
+from ..job import Job
 
 
 @contextmanager
 def start(job: Job) -> Iterator[Client]:
     folder = str(converted(job, _write))
-    encoder = ctranslate2.Encoder(folder, compute_type=job.dtype, intra_threads=THREADS)
+    encoder = ctranslate2.Encoder(folder, compute_type=job.dtype, intra_threads=CORES)
 
     def forward(ids: numpy.ndarray, mask: numpy.ndarray) -> numpy.ndarray:
         rows = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]

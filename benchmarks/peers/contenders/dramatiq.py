@@ -12,7 +12,7 @@ from dramatiq.middleware import Retries
 from dramatiq.results import Results, ResultTimeout
 from dramatiq.results.backends import RedisBackend
 
-from ..clients import BlockingClient, Client
+from ..clients.base import BlockingClient, Client
 from ..job import WINDOW, Job
 from ..server import start_server
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..clients import Client
+from ...harness import gateway
+from ..clients.base import Client
+from ..clients.routes import task_route
 from ..job import Job
-from ..routes import gateway, task_route
 from .jitney import QUEUE, serving
 
 
@@ -13,7 +14,7 @@ from .jitney import QUEUE, serving
 def start(job: Job) -> Iterator[Client]:
     with (
         serving(job),
-        gateway(job.redis_url) as port,
-        task_route(QUEUE).client(port, job.connections) as client,
+        gateway(job.redis_url) as server,
+        task_route(QUEUE).client(server.port, job.connections) as client,
     ):
         yield client

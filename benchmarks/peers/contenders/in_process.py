@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..clients import BlockingClient, Client
+from ..clients.base import BlockingClient, Client
 from ..job import Job
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..clients import BlockingClient, Client
+from ..clients.base import BlockingClient, Client
 from ..job import Job
 from ..server import post_json, start_server, wait_until_healthy
 

@@ -8,7 +8,7 @@ from typing import Any
 from jitney import AsyncQueue, Queue
 
 from ...harness import worker
-from ..clients import AsyncClient, Client
+from ..clients.base import AsyncClient, Client
 from ..job import WINDOW, Job
 
 QUEUE = "peers"

@@ -8,8 +8,8 @@ import litserve
 import msgspec
 from fastapi import Response
 
-from ..clients import Client
-from ..http_client import http_client
+from ..clients.base import Client
+from ..clients.http import http_client
 from ..job import Job
 from ..server import start_server
 

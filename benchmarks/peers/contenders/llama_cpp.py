@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...machine import LLAMA_SERVER
-from ..clients import BlockingClient, Client
+from ...machine import CORES, LLAMA_SERVER
+from ..clients.base import BlockingClient, Client
 from ..converted import converted
-from ..job import THREADS, Job
+from ..job import Job
 from ..server import post_json, start_program, wait_until_healthy
 
 
@@ -21,7 +21,7 @@ def start(job: Job) -> Iterator[Client]:
         return {"text": answer["content"], "output_tokens": answer["tokens_predicted"]}
 
     file = converted(job, _write) / "model.gguf"
-    flags = ("--model", file, "--port", job.port, "--parallel", job.batch, "--threads", THREADS)
+    flags = ("--model", file, "--port", job.port, "--parallel", job.batch, "--threads", CORES)
     flags += ("--cache-ram", 0)  # Or it saves each slot's state, which no request here reuses.
     start_program([str(LLAMA_SERVER), *map(str, flags)])
     wait_until_healthy(job.port)

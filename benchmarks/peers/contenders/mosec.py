@@ -8,8 +8,8 @@ import mosec
 import msgspec
 from mosec.mixin import MsgpackMixin
 
-from ..clients import Client
-from ..http_client import http_client
+from ..clients.base import Client
+from ..clients.http import http_client
 from ..job import WINDOW, Job
 from ..server import start_server
 

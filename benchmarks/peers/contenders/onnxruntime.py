@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy
 import onnxruntime
 
-from ..clients import Client
+from ...machine import CORES
+from ..clients.base import Client
+from ..clients.encoders import EncoderClient
 from ..converted import converted
-from ..encoders import EncoderClient
-from ..job import THREADS, Job
+from ..job import Job
 
 _EXPORTED = "Xenova/all-MiniLM-L6-v2"
 
@@ -18,7 +19,7 @@ _EXPORTED = "Xenova/all-MiniLM-L6-v2"
 @contextmanager
 def start(job: Job) -> Iterator[Client]:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads = CORES
     session = onnxruntime.InferenceSession(converted(job, _write) / "model.onnx", options)
     kind = "int32" if "int32" in session.get_inputs()[0].type else "int64"
 

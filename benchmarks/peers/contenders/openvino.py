@@ -13,9 +13,9 @@ from typing import Any
 import numpy
 import openvino
 
-from ..clients import Client
+from ..clients.base import Client
+from ..clients.encoders import EncoderClient
 from ..converted import converted
-from ..encoders import EncoderClient
 from ..job import Job
 
 _PRECISION = {

@@ -1,0 +1,1 @@
+"""The built-in handlers on real models, against the libraries that they replace."""

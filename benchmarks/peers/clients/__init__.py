@@ -1,0 +1,1 @@
+"""Clients for the contenders, and the ways in which they send."""

@@ -1,0 +1,1 @@
+"""How much work goes through a queue, by each way in and with each option."""
