@@ -18,8 +18,8 @@ from ..cuda.graphs import Graphs, Shape, check_cuda_graphs
 from ..precision import check_dtype
 from ..quiet import quiet_libraries
 from .checkpoint import Checkpoint, load_checkpoint
-from .engine import GenerationEngine, Runner
-from .fallback import FallbackRunner
+from .engine import GenerationEngine
+from .fallback.loading import load_fallback
 from .paged.ahead import AheadRunner
 from .paged.fixed import FixedStep
 from .paged.forward import Forward
@@ -70,8 +70,6 @@ def build_engine(
         dtype="int8" if in_int8 else str(model.dtype).removeprefix("torch."),
         context=checkpoint.context,
     )
-    max_length = checkpoint.context
-    limit = f"the model's context is {max_length} tokens"
     probe = Probe(checkpoint)
     layout: LayoutKind = partial(Grouped, batched=batched)
 
@@ -82,15 +80,15 @@ def build_engine(
             else {}
         )
 
-    runner: Runner
     try:
         like = replace_attention(model, partial(probe.run_paged, layout))
     except CannotPack as refusal:
         probe.require_causal()
         if in_int8:
             raise ValueError(_NO_INT8.format(checkpoint.name)) from None
-        runner = FallbackRunner(checkpoint, _policy(settings), probe.ignores_padding())
-        chosen = chosen.bind(**speed_up(None))
+        runner, abilities = load_fallback(checkpoint, probe, settings, _policy(settings))
+        tokens = runner.cache.total * settings.tokens_per_block
+        chosen = chosen.bind(**speed_up(None), **abilities._asdict(), cache_tokens=tokens)
         chosen.warning("generate_path_chosen", path="fallback", reason=str(refusal))
     else:
         make = int8.for_few_rows if in_int8 else linears.packed
@@ -110,15 +108,17 @@ def build_engine(
             raise RuntimeError(f"the model {checkpoint.name!r} fails its self-test once fused")
         pool = allocate_pool(like, model.device, checkpoint.context, settings)
         tokens, size = pool.slots, settings.tokens_per_block
-        if tokens < max_length:
-            max_length, limit = tokens, f"the cache holds {tokens} tokens (see max_cache_tokens)"
+        max_length = min(tokens, checkpoint.context)
         path = _PagedPath(Forward(model, pool, size, layout), probe, settings, max_length)
         chosen = chosen.bind(**speed_up(path))
         cache = BlockCache(tokens // size, size, settings.enable_block_reuse)
         runner = path.runner(checkpoint, cache)
         chosen.info("generate_path_chosen", path="paged", fused=fused, cache_tokens=tokens)
     linears.store_by_column(model)
-    read = RequestReader(checkpoint, max_length, limit)
+    limit = f"the model's context is {checkpoint.context} tokens"
+    if tokens < checkpoint.context:
+        limit = f"the cache holds {tokens} tokens (see max_cache_tokens)"
+    read = RequestReader(checkpoint, min(tokens, checkpoint.context), limit)
     return GenerationEngine(
         checkpoint, runner, read, settings.max_batch_size, settings.max_output_bytes
     )

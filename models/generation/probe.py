@@ -3,8 +3,8 @@
 Several families accept a replaced attention and are then silently wrong.
 """
 
+from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,41 +58,31 @@ class Probe:
         # As one row, so that a near tie between two experts for one token counts for little.
         require_close(ours.flatten(), theirs.flatten(), self._model.dtype, complaint, _EPSILONS)
 
-    def ignores_padding(self) -> bool:
-        """Whether `generate()` gives a text the same logits when it is padded on the left."""
-        short, long = self._texts
-        padding = len(long) - len(short)
-        output = self._model.generate(
-            input_ids=self._tensor([[0] * padding + short, long]),
-            attention_mask=self._tensor([[0] * padding + [1] * len(short), [1] * len(long)]),
-            max_new_tokens=1,
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        try:
-            self._require_close(output.logits[0][0], self._expected[0][-1])
-        except ValueError:
-            return False
-        return True
+    def require_same_steps(self, forward: Callable[[list[Piece]], Tensor]) -> None:
+        """Two texts are read in chunks, decode together, and then the longer one goes on alone."""
+        decodes = len(self._texts[0]) // 2
+        rows, expected = [], []
+        for pieces in self._steps(_BLOCK_SIZE, decodes):
+            for piece, row in zip(pieces, forward(pieces), strict=True):
+                if piece.samples:
+                    rows.append(row)
+                    expected.append(self._expected[piece.sequence.key][piece.end - 1])
+        # As one row, for the sake of near ties between experts. A recurrent layer rounds a prompt
+        # otherwise than a decode, so even float32 is given the leeway of one epsilon of float16.
+        is_exact = self.precision == torch.float32
+        dtype, epsilons = (torch.float16, 1) if is_exact else (self.precision, _EPSILONS)
+        complaint = "its logits differ when it keeps its cache"
+        require_close(torch.cat(rows), torch.cat(expected), dtype, complaint, epsilons)
 
     def run_paged(self, layout: LayoutKind, block_size: int = _BLOCK_SIZE) -> Pool:
         """Two texts share passes, as a whole prompt, a prompt in chunks, and decodes."""
-        blocks = 2 * -(-len(self.text) // block_size)
-        pool = Pool(blocks * block_size)
-        scheduler = StepScheduler(StepPolicy(2, _BUDGET), BlockCache(blocks, block_size))
-        for key, text in enumerate(self._texts):
-            scheduler.add(Sequence(key, text[:-_DECODES], len(text)))
-        while pieces := scheduler.schedule():
+        pool = Pool(self._blocks(block_size) * block_size)
+        for pieces in self._steps(block_size, _DECODES):
             paged = PagedPass(layout(pieces, block_size, self._model.device), pool)
             logits = paged.run(self._model)
             self._check_layers(paged.windows)
             for piece, row in zip(pieces, logits, strict=True):
                 self._require_close(row, self._expected[piece.sequence.key][piece.end - 1])
-            for piece in pieces:
-                sequence, text = piece.sequence, self._texts[piece.sequence.key]
-                scheduler.record(piece, text[piece.end] if piece.samples else None)
-                if len(sequence.tokens) == len(text):
-                    scheduler.remove(sequence)
         return pool
 
     def require_same_attention(self, layout: LayoutKind, proven: LayoutKind, size: int) -> None:
@@ -108,6 +98,23 @@ class Probe:
             inputs = (k.flip(0), k, v, layer, None, window)
             ours, theirs = (kind(*step).attend(*inputs) for kind in (layout, proven))
             require_close(ours, theirs, k.dtype, "it differs on a long text, or with a window")
+
+    def _steps(self, block_size: int, decodes: int) -> Iterator[list[Piece]]:
+        """The steps that compute both texts. The last `decodes` tokens of each are its output."""
+        cache = BlockCache(self._blocks(block_size), block_size, reuse=False)
+        scheduler = StepScheduler(StepPolicy(2, _BUDGET), cache)
+        for key, text in enumerate(self._texts):
+            scheduler.add(Sequence(key, text[:-decodes], len(text)))
+        while pieces := scheduler.schedule():
+            yield pieces
+            for piece in pieces:
+                sequence, text = piece.sequence, self._texts[piece.sequence.key]
+                scheduler.record(piece, text[piece.end] if piece.samples else None)
+                if len(sequence.tokens) == len(text):
+                    scheduler.remove(sequence)
+
+    def _blocks(self, block_size: int) -> int:
+        return 2 * -(-len(self.text) // block_size)
 
     def _check_layers(self, windows: list[int | None]) -> None:
         """Refuse what would go wrong only on texts longer than the probe's."""
@@ -128,6 +135,3 @@ class Probe:
     def _require_close(self, logits: Tensor, expected: Tensor) -> None:
         complaint = "its paged logits differ from its plain ones"
         require_close(logits, expected, self.precision, complaint, _EPSILONS)
-
-    def _tensor(self, rows: list[list[Any]]) -> Tensor:
-        return torch.tensor(rows, device=self._model.device)

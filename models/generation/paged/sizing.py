@@ -30,41 +30,50 @@ _TOLERANCE = 0.05
 
 def allocate_pool(like: Pool, device: torch.device, context: int, settings: QueueSettings) -> Pool:
     """A pool of whole blocks for the model that wrote `like`, whose context is `context` tokens."""
-    size, cap = settings.tokens_per_block, settings.max_cache_tokens
-    if cap is not None and cap < size:
-        raise ValueError(f"max_cache_tokens is {cap}, less than one block of {size} tokens")
+    size = settings.tokens_per_block
     block_bytes = like.bytes_per_token * size
-    sharing = max(1, settings.instances.count(str(device)))
 
     def blocks(memory: float) -> int:
-        return min(int(memory / sharing / block_bytes), _useful_blocks(context, settings))
+        return min(int(memory / block_bytes), useful_blocks(context, settings))
 
     def allocate(memory: float) -> Pool:
         if not blocks(memory):
             raise MemoryError(
-                f"{device} has {int(memory / sharing)} bytes to spare for the cache, and one block "
+                f"{device} has {int(memory)} bytes to spare for the cache, and one block "
                 f"takes {block_bytes}; use a smaller model or dtype, or fewer instances"
             )
         return like.resized(blocks(memory) * size)
 
     if not _has_own_memory(device):
-        share = _free_host_bytes() * _HOST_SHARE
-        return allocate(share if cap else min(share, _HOST_DEFAULT_BYTES))
+        return allocate(spare_bytes(device, settings))
     for _ in range(_TRIES - 1):
         with suppress(MemoryError, torch.OutOfMemoryError):
-            pool = allocate(_free_gpu_bytes(device) * _GPU_SHARE)
+            pool = allocate(spare_bytes(device, settings))
             held = pool.slots // size
-            due = blocks((_free_gpu_bytes(device) + held * block_bytes) * _GPU_SHARE)
+            due = blocks(spare_bytes(device, settings, held * block_bytes))
             if math.isclose(held, due, rel_tol=_TOLERANCE):
                 return pool
             del pool
         _free_gpu_bytes(device)  # Hands the memory back to the driver, for the other to find.
         time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE_S))
-    return allocate(_free_gpu_bytes(device) * _GPU_SHARE)
+    return allocate(spare_bytes(device, settings))
 
 
-def _useful_blocks(context: int, settings: QueueSettings) -> int:
+def spare_bytes(device: torch.device, settings: QueueSettings, held: int = 0) -> float:
+    """The memory that one instance's cache may take. It has taken `held` bytes of a GPU already."""
+    if _has_own_memory(device):
+        memory = (_free_gpu_bytes(device) + held) * _GPU_SHARE
+    else:
+        share = _free_host_bytes() * _HOST_SHARE
+        memory = share if settings.max_cache_tokens else min(share, _HOST_DEFAULT_BYTES)
+    return memory / max(1, settings.instances.count(str(device)))
+
+
+def useful_blocks(context: int, settings: QueueSettings) -> int:
+    """The most blocks that the settings allow, or that sequences could fill."""
     size, cap = settings.tokens_per_block, settings.max_cache_tokens
+    if cap is not None and cap < size:
+        raise ValueError(f"max_cache_tokens is {cap}, less than one block of {size} tokens")
     full_batch = settings.max_batch_size * -(-context // size)
     if not settings.enable_block_reuse:
         return min(full_batch, cap // size) if cap else full_batch

@@ -25,6 +25,15 @@ EXTRAS = {
     "gemma3_text": WINDOWED,
     "gemma2": WINDOWED,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
 }
 
 

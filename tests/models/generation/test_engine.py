@@ -8,7 +8,6 @@ import torch
 from jitney.base.engine import EngineTask
 from jitney.base.records import ABORTED, EXPIRED
 from jitney.base.values import codec
-from jitney.models.generation.fallback import STEP_TOKENS
 from jitney.models.generation.text import TextDecoder
 from jitney.worker.runtime.batches.look_ahead import look_ahead
 
@@ -141,7 +140,7 @@ def test_tasks_join_and_leave_at_every_step(driver):
     report = driver.step()
     assert (list(report.outputs), report.batch_size) == ([short], 2)
     assert driver.finish()[long]["output_tokens"] == 70
-    assert len(driver.reports) >= 70 / STEP_TOKENS
+    assert len(driver.reports) == 70
 
 
 def test_prompts_that_were_tokenised_ahead_are_not_tokenised_again(driver, monkeypatch):

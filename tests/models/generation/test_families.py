@@ -16,7 +16,7 @@ from support import fake_gpu
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
 PAGED = [*FUSED, "qwen3_moe", "phi3", "gpt2", "gemma3_text"]
-FALLBACK = ["gemma2", "lfm2", "bloom"]
+FALLBACK = ["gemma2", "lfm2", "bloom", "qwen3_5_text", "gpt_oss"]
 SPEED_UPS = ["pinned_memory", "paged_attention", "cuda_graphs"]
 SHARED = "A prefix that is longer than the sliding window, "
 REQUESTS = [
@@ -49,7 +49,7 @@ def chosen(logs):
 @pytest.mark.parametrize("family", PAGED + FALLBACK)
 def test_family(family, tiny, serve, expected):
     with capture_logs() as logs:
-        driver = serve(tiny(family), max_num_tokens=40 if family in PAGED else 2048)
+        driver = serve(tiny(family), max_num_tokens=40)
     assert chosen(logs)["path"] == ("paged" if family in PAGED else "fallback")
     assert chosen(logs).get("fused", False) == (family in FUSED)
     for _ in ("cold", "warm"):

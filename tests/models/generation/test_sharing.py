@@ -24,6 +24,7 @@ SHORT_OF = {
     "blocks": ("llama", {"max_cache_tokens": 128}),
     "blocks-without-reuse": ("llama", {"max_cache_tokens": 128, "enable_block_reuse": False}),
     "fallback": ("bloom", {"max_batch_size": 1}),
+    "fallback-blocks": ("bloom", {"max_cache_tokens": 128}),
 }
 
 
