@@ -86,15 +86,26 @@ def test_only_the_input_that_crashes_spends_attempts(rig):
 
 
 def test_a_hung_call_times_out_alone_and_its_instance_lives_on(rig):
-    worker = rig.worker(
-        SCRIPTED, concurrency=2, max_batch_size=1, batch_timeout_s=1, max_attempts=2
-    )
+    worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=0.5, max_attempts=1)
     queue = rig.queue()
-    (hung,) = start(rig, queue, "wait:never")
-    until(lambda: queue.submit("busy").result(30) and hung.status() == "error")
-    with pytest.raises(TaskFailed, match="did not return within batch_timeout_s = 1"):
-        hung.result()
+    for _ in range(2):
+        with pytest.raises(TaskFailed, match=r"did not return within batch_timeout_s = 0\.5"):
+            queue.submit("wait:never").result(30)
+        assert queue.submit("next").result(30) == "NEXT"
     assert rig.journal("cancelled") == ["wait:never"] * 2
+    assert not worker.events("instance_lost")
+
+
+def test_a_hung_input_that_is_retried_with_others_does_not_cost_the_instance(rig):
+    in_pairs = {"max_batch_size": 2, "batch_wait_timeout_ms": 600_000}
+    worker, queue = (
+        rig.worker(SCRIPTED, batch_timeout_s=0.5, max_attempts=2, **in_pairs),
+        rig.queue(),
+    )
+    _, hung = queue.submit_many(["first", "wait:never"])
+    until(lambda: len(rig.journal("cancelled")) == 2 and rig.counts().deferred == 1)
+    assert queue.submit("second").result(30) == "SECOND"
+    assert (hung.status(), ["wait:never", "second"] in rig.journal()) == ("error", True)
     assert not worker.events("instance_lost")
 
 
@@ -113,12 +124,13 @@ def test_a_hung_input_at_the_head_of_its_batch_does_not_cost_the_instance(rig):
     assert not worker.events("instance_lost")
 
 
-def test_an_instance_in_which_every_call_hangs_is_replaced(rig):
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_an_instance_in_which_every_call_hangs_is_replaced(rig, batch_size):
     worker = rig.worker(SCRIPTED, concurrency=2, batch_timeout_s=0.5, max_attempts=99)
-    (hung,) = start(rig, rig.queue(), "wait:a")
+    hung = rig.queue().submit_many(["wait:a"] * batch_size)
     assert until(lambda: worker.events("instance_lost"))[0]["timed_out"]
     rig.open("a")
-    assert hung.result(30) == "WAIT:A"
+    assert {task.result(30) for task in hung} == {"WAIT:A"}
 
 
 def test_an_instance_whose_event_loop_is_blocked_is_replaced(rig):

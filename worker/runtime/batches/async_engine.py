@@ -31,6 +31,8 @@ class AsyncBatch(BatchCalls):
         super().__init__(engine.stages)
         self._timeouts = engine.timeouts
         self._invocation: AsyncInvocation | None = None
+        self._follows_split = False
+        """Whether the last call has hung with several tasks, which now run one by one."""
 
     def abort(self, key: int) -> None:
         super().abort(key)
@@ -52,7 +54,8 @@ class AsyncBatch(BatchCalls):
             self._invocation = AsyncInvocation(self._stages.handler, inputs)
 
         invocation, raised = self._invocation, False
-        timer = self._timeouts.start(invocation.time_out, len(self._running.tasks) == 1)
+        is_alone = len(self._running.tasks) == 1
+        timer = self._timeouts.start(invocation.time_out, is_alone, self._follows_split)
         try:
             yielded = self._is_wanted() and await invocation.advance()
             if yielded and not invocation.has_hung and self._emit(*yielded, report):
@@ -69,7 +72,7 @@ class AsyncBatch(BatchCalls):
             self._isolate_hang(report)
         elif not self._is_wanted() and (usage := usage_so_far.get()()):
             report.usage[self._running.keys[0]] = usage
-        self._invocation = None
+        self._invocation, self._follows_split = None, invocation.has_hung and not is_alone
         self._end_call(invocation, report)
         await invocation.close()
         if raised:

@@ -13,8 +13,9 @@ class CallTimeouts:
 
     A hang may also mean that the handler is broken, as by a lock that is never released. So if a
     call hangs after another has, and none has returned in between, it is left alone. The worker
-    then replaces the instance. A call with several tasks is not counted as the first, since its
-    hung input is bound to hang again when it runs alone.
+    then replaces the instance. A call with several tasks is never left alone or counted, since its
+    hung input is bound to hang again by itself. Nor is the next call of its batch left alone: that
+    may have the hung input, and the others have yet to show whether the handler works.
     """
 
     def __init__(self, limit_s: float) -> None:
@@ -29,12 +30,14 @@ class CallTimeouts:
         message = f"this task timed out: the handler did not return within {limit}"
         return Failure("error", "crashed", message, retry=True, delay_s=0.0)
 
-    def start(self, end_call: Callable[[], None], is_alone: bool) -> asyncio.TimerHandle:
+    def start(
+        self, end_call: Callable[[], None], is_alone: bool, follows_split: bool
+    ) -> asyncio.TimerHandle:
         """Begin to time a step. The caller cancels the timer when the step ends."""
         began_at = time.monotonic()
 
         def expire() -> None:
-            if began_at < self._hung_at:
+            if began_at < self._hung_at or not is_alone or follows_split:
                 if is_alone:
                     self._hung_at = min(self._hung_at, time.monotonic())
                 end_call()
