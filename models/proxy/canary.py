@@ -48,7 +48,7 @@ class Canary:
             return replace(failure, refusal=replace(failure.refusal, canary_passed=passed))
         if disguised := await self._as_fault_of_server(failure, request):
             answer = await self._send(request.canary())
-            if answer and (answer.refusal or _blames_account(answer) or is_foreign(answer)):
+            if answer and (answer.refusal or may_be_of_server(answer)):
                 return disguised
         return failure
 
@@ -75,7 +75,7 @@ class Canary:
         """What a final failure is instead, if every request gets it."""
         if _blames_account(failure):
             return refused("denied", "the server answered 400, and blames the key or the account")
-        if not is_foreign(failure):
+        if not _is_foreign(failure):
             return None
         if request.path in self._working_paths:
             return refused("unavailable", _REPLACED)
@@ -104,11 +104,16 @@ class Canary:
         return None
 
 
+def may_be_of_server(failure: Failure) -> bool:
+    """Whether a final failure is of a kind that a server in trouble gives to every request."""
+    return _blames_account(failure) or _is_foreign(failure)
+
+
 def _blames_account(failure: Failure) -> bool:
     return failure.code == "http_400" and bool(_ACCOUNT.search(failure.error))
 
 
-def is_foreign(failure: Failure) -> bool:
+def _is_foreign(failure: Failure) -> bool:
     """Whether the answer is none that such a server gives, as an ingress's own page is not."""
     is_page = failure.code == "http_404" and not failure.error.lstrip().startswith("{")
     return is_page or failure.code == "bad_answer"

@@ -22,7 +22,7 @@ from ...config import QueueSettings
 from ..remote.connections import TIMEOUT_SHARE
 from ..remote.refusals import refused
 from . import answers, counting
-from .canary import Canary, is_foreign, names_salt
+from .canary import Canary, may_be_of_server, names_salt
 from .endpoint import Endpoint
 from .llama_cpp import for_llama_cpp
 from .own_server import OwnServer
@@ -104,8 +104,8 @@ class Proxy(Remote, Metered):
             except Failing as error:
                 failure = error.failure
             failure = await self._canary.check(failure, request, current_task.get())
-            # An ingress may have given that answer just before its service came back.
-            if not (may_repeat and is_foreign(failure)):
+            # The service may have come back, or the key been renewed, just before the canary.
+            if not (may_repeat and may_be_of_server(failure)):
                 raise Failing(failure)
             may_repeat = False
 

@@ -334,6 +334,10 @@ def test_the_last_answer_of_an_ingress_before_its_service_returns_fails_no_task(
     assert queue.submit(f"once {answer}").result(60)["text"]
 
 
+def test_the_last_refusal_of_a_key_before_it_is_renewed_fails_no_task(queue):
+    assert queue.submit("once say 400 API key expired").result(60)["text"]
+
+
 def test_a_task_chooses_no_path_and_no_media_url(server, queue, web):
     before = len(server.requests())
     assert failure(queue.submit({"path": "/../admin", "body": {}})).code == "invalid_input"
