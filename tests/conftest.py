@@ -1,9 +1,11 @@
 import os
 import signal
+import time
 from fnmatch import fnmatch
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("support")
 
@@ -28,6 +30,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Even so, it would draw constants from whichever of our modules the earlier tests have imported.
+providers.is_local_module_file = lambda _: False
 
 _SLOW = ("real_models", "test_embed", "test_examples", "test_generation", "test_deployment")
 
@@ -89,6 +93,13 @@ def _no_outside_settings(monkeypatch, tmp_path):
     for name in os.environ:
         if name.upper().startswith("JITNEY_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module")
+def within_one_day():
+    """For a file whose tests count usage by the day: just before midnight in UTC, it waits."""
+    if (left_s := -time.time() % 86_400) < 180:
+        time.sleep(left_s + 1)
 
 
 @pytest.fixture

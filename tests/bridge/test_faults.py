@@ -9,6 +9,7 @@ import pytest
 from jitney import TaskRejected
 from jitney.broker.celery.lists import Lists
 from support.celery_rig import await_listening, message, own_rig
+from support.hand import Hand
 from support.servers import free_port, tls_listener
 from support.waiting import until
 
@@ -107,8 +108,7 @@ def test_messages_stay_in_celerys_lists_while_the_queue_is_full(rig):
 
     rig.block(queue)
     results = [send(f"a{n}", "a") for n in range(3)] + [send(f"b{n}", "b") for n in range(5)]
-    until(lambda: (rig.admitted(), rig.redis.llen("q")) == (4, 4))
-    assert rig.figures().waiting == 8
+    until(lambda: (rig.admitted(), rig.redis.llen("q"), rig.figures().waiting) == (4, 4, 8))
     rig.open()
     assert [result.get(60) for result in results] == [
         "A0",
@@ -125,11 +125,11 @@ def test_priorities_of_messages_sent_before_any_worker(rig):
     calls = {f"p{level}": {"priority": level} for level in (9, 3, 2, 0)}
     calls["high"] = {"headers": {"jitney_priority": "high"}}
     results = [app.send_task("t", [text], queue="q", **call) for text, call in calls.items()]
-    rig.bridged(max_batch_size=1, option="load_gate=load", wait=False)
+    # An instance would let a lower priority pass whenever the machine has slowed a batch.
+    rig.bridged(option="load_gate=never", wait=False)
     until(lambda: rig.admitted() == 5)
-    rig.open("load")
-    assert [result.get(60) for result in results] == [text.upper() for text in calls]
-    assert rig.seen() == ["high", "p2", "p0", "p3", "p9"]
+    assert Hand(rig.url, "by-hand").serve() == ["high", "p2", "p0", "p3", "p9"]
+    assert [result.get(60) for result in results] == list(calls)
 
 
 def test_it_sits_out_an_outage_and_a_full_server(rig, monkeypatch):

@@ -63,7 +63,8 @@ def test_rows_expire_one_by_one(rig):
     assert list(map(type, outputs)) == [TaskExpired] * 3
 
 
-def test_a_few_slow_rows_spread_over_all_instances(rig):
+def test_a_few_slow_rows_spread_over_all_instances(rig, monkeypatch):
+    monkeypatch.setattr("jitney.client.intake.LINGER_S", 60)  # A slow machine sends them whole too.
     for _ in range(2):
         rig.worker(instances="cpu,cpu", max_batch_size=2)
     texts, outputs = [f"gate:{number // 2}" for number in range(8)], []

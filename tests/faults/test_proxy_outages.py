@@ -15,16 +15,16 @@ def server(rig):
         yield server
 
 
-def start_worker(rig, server):
+def start_worker(rig, server, **more):
     settings = {"option": f"url={server.url}", "max_batch_size": 8, "max_attempts": 1}
-    return rig.worker("q=proxy", wait=False, lease_s=1, **settings)
+    return rig.worker("q=proxy", wait=False, **settings, **more)
 
 
 def test_a_late_server_and_a_kill_of_the_worker_and_then_the_server_cost_nothing(rig, server):
     def await_in_flight(gate, count):
         until(lambda: sum(gate in one["body"]["prompt"] for one in server.requests()) >= count)
 
-    queue, first = rig.queue(), start_worker(rig, server)
+    queue, first = rig.queue(), start_worker(rig, server, lease_s=1)
     prompts = [f"gate {gate} {number}" for gate in ("one", "two") for number in range(30)]
     tasks = [queue.submit(one, reply_to="me") for one in prompts]
     assert "does not answer" in until(lambda: first.events("instance_unavailable"))[0]["reason"]

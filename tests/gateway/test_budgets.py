@@ -12,6 +12,8 @@ from support.openai_server import USAGE, OpenAIServer
 from support.usage import usage_of
 from support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("within_one_day")
+
 CHAT = {"messages": [{"role": "user", "content": "hello"}]}
 
 

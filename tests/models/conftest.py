@@ -17,6 +17,12 @@ def _short_collections():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Or random weights and inputs would depend on which tests this process has run before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """Makes the handlers take the CPU for a GPU on which every graph pays, and tells what ran."""

@@ -48,8 +48,9 @@ def test_a_worker_with_no_rate_of_its_own_keeps_the_one_in_force(rig):
     rig.worker(STAMP)
     rig.worker(STAMP, rate_limit=100)
     until(lambda: rig.figures().limits.rate_limit)
-    starts = sorted(task.result(60) for task in rig.queue().submit_many(range(300)))
-    assert starts[-1] - starts[0] >= 1.8, "a burst of 100, and then 100 a second"
+    began = time.monotonic()
+    starts = [task.result(60) for task in rig.queue().submit_many(range(300))]
+    assert max(starts) - began >= 1.9, "a burst of 100, and then 100 a second"
 
 
 def test_time_behind_a_long_batch_saves_up_no_larger_burst(rig):

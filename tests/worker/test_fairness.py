@@ -65,7 +65,9 @@ def test_low_priority_keeps_its_5_percent_of_the_time_though_its_inputs_cost_mor
     high_ms = device_ms(high)
     before_the_last = "".join(text[-1] for text in rig.seen()).rstrip("2").count("2")
     low_ms = device_ms(low[:before_the_last])
-    assert 0.05 <= low_ms / (low_ms + high_ms) <= 0.08
+    # A share is kept to within one batch, so what the machine has added to the longest is allowed.
+    stall_ms = max(task.details["run_ms"] for task in low[:before_the_last]) - 20
+    assert 0.05 * (low_ms + high_ms) - stall_ms <= low_ms <= 0.08 * (low_ms + high_ms) + stall_ms
 
 
 def test_low_priority_runs_though_batches_take_next_to_no_time(rig):

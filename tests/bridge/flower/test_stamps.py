@@ -41,8 +41,10 @@ def test_a_waiting_task_is_revoked_and_others_run(rig, app):
     until(lambda: rig.admitted() == 3)
     revoke(app, "w")
     assert_revoked(rig, doomed)
+    rig.await_recalls()
     rig.open("waiting")
     assert (running.get(60), spared.get(60)) == ("GATE:WAITING", "SPARED")
+    assert "doomed" not in rig.seen()
 
 
 def test_a_delayed_task_is_revoked(rig, app):

@@ -42,9 +42,9 @@ def test_a_flood_is_found_and_purged_in_a_pause_that_outlives_the_fleet(rig):
 
     assert printed(rig, "queue", "pause", "q") == "Paused the queue 'q'.\n"
     until(lambda: set(rig.consumers().values()) == {0})
-    for worker in fleet:
+    for worker in fleet:  # Together, since the estimate below goes by how long each has taken.
         rig.open(worker.name)
-        assert worker.stop() == 0
+    assert [worker.stop() for worker in fleet] == [0, 0]
     for _ in fleet:
         rig.worker(max_batch_size=4)
     good += queue.submit_many(list("fghij"), tenant="good")

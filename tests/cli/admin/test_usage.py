@@ -11,6 +11,8 @@ from jitney.broker.consumer import steps
 from support.hand import Hand
 from support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("within_one_day")
+
 NOTHING = {"tasks": 0, "failed": 0, "cached": 0, "prompt_tokens": 0, "output_tokens": 0}
 
 

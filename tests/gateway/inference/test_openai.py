@@ -11,6 +11,7 @@ import pytest
 from openai.types.audio import TranscriptionVerbose
 
 from jitney.gateway.inference.openai.shapes import ChatRequest
+from support.hand import Hand
 from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
@@ -103,7 +104,8 @@ def test_the_header_and_the_service_tier_set_the_priority(shared, stock):
         extras = {"extra_body": {"service_tier": tier}, "extra_headers": headers}
         pool.submit(stock.embeddings.create, model="single", input=name, **extras)
 
-    shared.worker("single=support.handlers:Scripted", max_batch_size=1).stop()
+    hand = Hand(shared.url, queue="single")
+    hand.pull()
     with ThreadPoolExecutor(5) as pool:
         asked = [
             ("flex", "flex"),
@@ -115,8 +117,8 @@ def test_the_header_and_the_service_tier_set_the_priority(shared, stock):
         for count, arguments in enumerate(asked, 1):
             ask(*arguments)
             until(lambda count=count: shared.figures("single").waiting == count)
-        shared.worker("single=support.handlers:Scripted", max_batch_size=1)
-    assert shared.seen()[-5:] == ["priority", "header", "auto", "header over tier", "flex"]
+        order = hand.serve()
+    assert order == ["priority", "header", "auto", "header over tier", "flex"]
 
 
 def test_a_rerank_takes_its_priority_likewise(shared, web):
