@@ -1,4 +1,9 @@
-"""Entries on their way to Redis, and the ids of their tasks. docs/architecture.md explains them."""
+"""Builds the entries that are sent to Redis, and the ids of their tasks.
+
+An entry is from 1 to 64 tasks that share their options. Redis stores and moves tasks by the entry,
+which costs far less than one at a time. A task's id is its entry's name, a dot and its offset,
+unless the caller has chosen one. docs/architecture.md has the details.
+"""
 
 import base64
 import hashlib
@@ -21,7 +26,7 @@ DEFAULT_REPLY = b"{}"
 
 _MAX_ENTRIES_PER_CALL, _MAX_TASKS_PER_CALL = 64, 1024
 _SAME_TIME_MS = 10
-"""Tasks that reached Redis so soon after another may count as having come with it."""
+"""Tasks that reached Redis within this time of each other may share an entry."""
 _SUFFIXES = [b".%d" % offset for offset in range(MAX_ENTRY_TASKS)]
 
 
@@ -58,10 +63,11 @@ _NO_ROUTE, _NO_TIMES = Route(), Times()
 
 
 class NewEntry(msgspec.Struct):
-    """Tasks that share their options, as admission takes them.
+    """Tasks that share their options, in the form that lua/lib/admission.lua takes.
 
-    A later stage of a chain may come in parts, each with its `first` offset and the `total` count.
-    Columns are always those of the whole entry.
+    At a later stage of a chain, an entry may arrive in parts. Each part then has its `first` offset
+    and the `total` count of the entry. The columns (`ids`, `traceparents` and `envelopes`) always
+    cover the whole entry.
     """
 
     name: str
@@ -70,7 +76,7 @@ class NewEntry(msgspec.Struct):
     replies: bytes = b""
     """The names of its reply streams, with spaces between them."""
     digests: bytes = b""
-    """Without them, a task that is sent again under one of these ids is a conflict."""
+    """Hashes of the inputs, to recognise a resend. Without them, a reused id is a conflict."""
     ids: Sequence[bytes] = ()
     traceparents: Sequence[bytes] = ()
     envelopes: Sequence[bytes] = ()
@@ -83,7 +89,7 @@ class NewEntry(msgspec.Struct):
 
     @property
     def weight(self) -> int:
-        """About how many bytes it takes to Redis."""
+        """About how many bytes are sent to Redis for this entry."""
         return len(self.inputs.data) + sum(map(len, self.envelopes))
 
     def task_ids(self) -> Sequence[bytes]:
@@ -116,20 +122,26 @@ class NewTask(NamedTuple):
 
 
 def new_names(prefix: str = "") -> Iterator[str]:
-    """Endless names for entries. Threads may share this, since it runs no Python code."""
+    """Unique names for entries. The iterator runs no Python code, so threads may share it."""
     stem = prefix + base64.b32encode(secrets.token_bytes(10)).decode().lower()
     return map((stem.replace("%", "%%") + "%x").__mod__, itertools.count())
 
 
 def ids_of(name: bytes, first: int, count: int, chosen: bytes = b"") -> list[bytes]:
-    """The ids of some of an entry's tasks. `chosen` is their part of its column of ids, if any."""
+    """The ids of `count` tasks of an entry, from the offset `first` on.
+
+    If the caller has chosen the ids, `chosen` is the part of the entry's column that holds them.
+    """
     if chosen:
         return decode_column(chosen)
     return list(map(name.__add__, _SUFFIXES[first : first + count]))
 
 
 def neighbours(ids: Sequence[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Ids that jitney has made, as the first id and the count of each run of neighbours."""
+    """Compress ids that jitney has made into runs, each as its first id and its length.
+
+    For example, a.0, a.1, a.2 and b.5 become (a.0, 3) and (b.5, 1).
+    """
     start = 0
     while start < len(ids):
         name, _, offset = ids[start].rpartition(b".")
@@ -153,7 +165,7 @@ def reply_names(own: str, options: Options) -> bytes:
 
 
 def split(inputs: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
-    """Cut inputs that share their options into those of one entry each."""
+    """Cut inputs that share their options into parts, each of which fits one entry."""
     start = 0
     while part := inputs[start : start + MAX_ENTRY_TASKS]:
         if sum(map(len, part)) > MAX_ENTRY_BYTES:
@@ -164,7 +176,7 @@ def split(inputs: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
 
 
 def calls_of(entries: Iterable[NewEntry]) -> Iterator[list[NewEntry]]:
-    """Cut entries into as many as one script should admit."""
+    """Group entries into pages, each small enough for one call of a script to admit."""
     page: list[NewEntry] = []
     tasks = weight = 0
     for entry in entries:
@@ -186,9 +198,10 @@ def blobs_of(entries: Iterable[NewEntry]) -> list[Argument]:
 
 
 def group(tasks: Sequence[NewTask], names: Iterator[str]) -> list[tuple[NewEntry, list[int]]]:
-    """Put tasks into as few entries as keeps each tenant's order, each with its tasks' indexes.
+    """Put tasks into as few entries as possible, while keeping each tenant's order.
 
-    No id is twice in one entry, and a repeated id comes after its first use.
+    Returns each entry with the indexes of its tasks in `tasks`. A repeated id goes into a later
+    entry than its first use.
     """
     groups: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int]] = {}

@@ -1,11 +1,11 @@
-"""The keys that Python names. docs/architecture.md describes them all."""
+"""The names of the Redis keys that Python uses. docs/architecture.md describes all keys."""
 
 import re
 
 from ..base.names import check_name
 
 LAYOUT = 2
-"""The version of the key layout. A change to what is stored raises it, and migrates."""
+"""The version of the key layout. A change to stored data needs a new version and a migration."""
 
 QUEUE_PATTERN = "jitney:{*}:?????"
 """Matches each queue's inbox and state, and few other keys."""

@@ -1,4 +1,9 @@
-"""The calls that a producer makes, and the results that it reads."""
+"""The calls that a producer makes, and the results that it reads.
+
+These functions do no I/O. Each returns a `Call`, which a connection runs. A script that gets many
+ids may answer for only the first of them, so that it does not block Redis for long. `for_each` then
+asks again for the rest.
+"""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +43,7 @@ class Range(msgspec.Struct, frozen=True):
 
 
 class Arrival(NamedTuple):
-    """Results with equal fields, as a private reply stream brings them."""
+    """The results of neighbouring tasks that differ only in their outputs."""
 
     fields: dict[str, str]
     ids: list[bytes]
@@ -66,7 +71,7 @@ class ChunkPage(NamedTuple):
 
 
 class Cancellation(NamedTuple):
-    """What cancelling one task came to."""
+    """The outcome of cancelling one task."""
 
     state: str
     """cancelled, ended (in another way, before) or missing."""
@@ -75,7 +80,7 @@ class Cancellation(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Where a task is that has got to a later stage of its chain."""
+    """The queue and the id that a task has at a later stage of its chain."""
 
     queue: str
     id: bytes
@@ -85,12 +90,12 @@ class Unended(NamedTuple):
     """What Redis tells of a task that has not ended."""
 
     options: Options
-    """Its ttl and delay are what is left of them."""
+    """Its `ttl` and `delay` are the times that remain."""
     stage: Stage | None
 
 
 def stage_name(origin: str, stage: int) -> str:
-    """The entry that has a chain's tasks at a later stage, under the same offsets."""
+    """The name of the entry that holds a chain's tasks at a later stage. The offsets stay."""
     return f"{origin}>{stage}"
 
 
@@ -113,24 +118,27 @@ def admit(keys: Keys, entries: Sequence[NewEntry], reply: str, retry_s: float) -
 
 
 def wait_for_replicas(keys: Keys, count: int) -> list[Call[Any]]:
-    """The last answer is how many replicas have all that went before it in the round trip."""
+    """Calls to end a round trip with. The last answers how many replicas have its writes."""
     # WAIT covers only this connection's writes, and a task that is sent again makes none.
     write = Call(("HINCRBY", keys.state, "waits", 1), raw, if_full=raw)
     return [write, command("WAIT", count, BLOCK_MS, blocks_s=BLOCK_MS / 1000)]
 
 
 def look_up(keys: Keys, ids: Sequence[bytes], reply: str = "") -> Call[list[Result | str | None]]:
-    """For each id: its result, its status until then, or None. The answer may stop short."""
+    """Look up each id: its result if it has ended, else its status, or None if it is unknown.
+
+    The answer may cover only the first ids.
+    """
     return script("producer/look_up", keys, {"reply": reply}, ids, _results_or_statuses)
 
 
 def describe(keys: Keys, task_id: bytes) -> Call[Unended | None]:
-    """The answer is None once the task has ended."""
+    """Fetch a task's options and stage. The answer is None if it has ended or is unknown."""
     return script("producer/describe", keys, None, [task_id], lambda r: r and _unended(*r))
 
 
 def read_chunks(keys: Keys, task_id: bytes, epoch: int, seq: int) -> Call[ChunkPage | None]:
-    """The answer is None if the task does not stream."""
+    """Read a task's chunks from `seq` on. The answer is None if the task does not stream."""
 
     def parse(reply: list[Any]) -> ChunkPage | None:
         return ChunkPage(reply[0], reply[1].decode(), reply[2], bool(reply[3])) if reply else None
@@ -139,17 +147,17 @@ def read_chunks(keys: Keys, task_id: bytes, epoch: int, seq: int) -> Call[ChunkP
 
 
 def cancel(keys: Keys, ids: Sequence[bytes]) -> Call[list[Cancellation]]:
-    """The answer may stop short."""
+    """Cancel tasks. The answer may cover only the first ids."""
     return script("producer/cancel", keys, None, ids, _cancellations)
 
 
 def still_held(keys: Keys, ranges: Sequence[Range]) -> Call[int]:
-    """How many of some cancelled or purged tasks workers have yet to let go of."""
+    """Count the cancelled or purged tasks in these ranges that a worker still holds."""
     return script("producer/still_held", keys, {"ranges": ranges})
 
 
 def for_each(items: Sequence[Any], ask: Callable[[Sequence[Any]], list[T]]) -> Iterator[T]:
-    """An answer for every item, from as many calls as it takes of one that may stop short."""
+    """Yield an answer for every item. `ask` is called again for those that it leaves out."""
     done = 0
     while done < len(items):
         answers = ask(items[done : done + MAX_TASKS])
@@ -158,9 +166,10 @@ def for_each(items: Sequence[Any], ask: Callable[[Sequence[Any]], list[T]]) -> I
 
 
 def forget(keys: Keys, runs: Sequence[tuple[bytes, int]], cancel: bool = False) -> Call[list[None]]:
-    """Free the tasks that have ended, after cancelling the others if asked to.
+    """Free the tasks that have ended. With `cancel`, the others are cancelled first.
 
-    Each run is an id, and a count of neighbours from it on. The answer may stop short.
+    Each run is a first id and a count, as `entries.neighbours` makes them. The answer has a None
+    for each run that was done, and may cover only the first runs.
     """
     args = {"counts": [count for _, count in runs], "cancel": cancel}
     ids = [task_id for task_id, _ in runs]

@@ -1,4 +1,4 @@
-"""The routes, put together behind the guard."""
+"""Builds the gateway's ASGI app from its routes and middleware."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -36,7 +36,12 @@ _THREADS = 64
 
 
 def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> Recorder:
-    """Each request is recorded, must pass the guard, and is then routed."""
+    """The app. A request passes through these layers in order:
+
+    1. `Recorder` logs it, counts it and traces it.
+    2. `Guard` checks its key and its size.
+    3. `Router` serves it if it is a POST with a body, and leaves any other request to FastAPI.
+    """
     queues, files, keyring = Queues(settings), StoredFiles(settings), Keyring(settings)
 
     @asynccontextmanager
@@ -54,7 +59,7 @@ def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> 
         lifespan=lifespan,
         redoc_url=None,
         static_url=DOCS_FILES,
-        # Or the page would have an outside service check our description.
+        # By default, the page sends our OpenAPI description to an outside validator.
         swagger_ui_parameters={"validatorUrl": None},
         # access/ makes a request's span. FastAPI's own records would quote bodies.
         telemetry=dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False),
@@ -65,7 +70,7 @@ def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> 
     app.state.files, app.state.max_body_bytes = files, settings.max_body_bytes
     app.state.metrics = metrics = Metrics()
     app.state.allowance = Allowance(settings.max_body_bytes)
-    # At the first, waits that can go on elsewhere end; at the second, all others.
+    # `draining` ends the waits that a caller can repeat at another gateway. `drained` ends all.
     app.state.draining, app.state.drained = asyncio.Event(), asyncio.Event()
     for kind in (*errors.FORESEEN, Exception):
         app.add_exception_handler(kind, errors.answer)

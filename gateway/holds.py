@@ -1,4 +1,8 @@
-"""Tells a waiting caller at once when the server behind a queue will not take its task soon."""
+"""Tells a waiting caller at once when the server behind a queue will not take its task soon.
+
+A worker *holds* a queue, or one task, when its remote server is down or refuses requests. It
+publishes that hold in Redis with its counts. The gateway reads those, and answers 429 or 503.
+"""
 
 import asyncio
 import math
@@ -40,7 +44,7 @@ class Held(ApiError):
 
 
 class HoldWatch:
-    """Follows the holds that one queue's workers publish. All who wait share each look at Redis."""
+    """Watches the holds of one queue's workers. All waiting callers share each read of Redis."""
 
     def __init__(self, queue: str, finder: QueueFinder) -> None:
         self._queue, self._finder = queue, finder
@@ -52,9 +56,10 @@ class HoldWatch:
     async def unless_held(
         self, work: Coroutine[Any, Any, T], task: AsyncTask, patience_s: float | None = None
     ) -> T:
-        """Do the work, or raise Held if the task will not start within the caller's patience.
+        """Await `work`, or raise Held if the task will not start within `patience_s`.
 
-        A caller who has named no patience also gives up on a server that has been out for long.
+        If `patience_s` is None, Held is raised once the hold has lasted, or will last, for more
+        than LONG_WAIT_S.
         """
         working = asyncio.create_task(work)
         watching = asyncio.create_task(self._until_held(task, patience_s))
@@ -81,7 +86,7 @@ class HoldWatch:
             self._clock_offset = time.monotonic() - now
 
     def _holds_on(self, task: AsyncTask, since: float, now: float) -> Iterator[Hold]:
-        """The task's own hold, and the shortest of the workers' if each of them has one."""
+        """The holds on this task itself, and the shortest on the queue if all workers have one."""
 
         def stops_task(hold: Hold) -> bool:
             has_chance = hold.next_try_at is not None and hold.next_try_at < now + _PROBE_SOON_S

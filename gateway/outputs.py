@@ -18,12 +18,12 @@ _LOOKS = weakref.WeakValueDictionary[tuple[str, bytes], asyncio.Lock]()
 
 
 def output(task: AsyncTask) -> Any:
-    """What `result` gives for a task that is known to have ended. Any thread may call it."""
+    """The output of a task that has ended, or its error raised. Any thread may call this."""
     return task.tracked.output()
 
 
 def result_fields(task: AsyncTask) -> dict[str, str]:
-    """Those of a task that is known to have ended."""
+    """The result fields, such as `status`, of a task that has ended."""
     assert task.tracked.result
     return task.tracked.result[0]
 
@@ -41,9 +41,10 @@ def drop_output(task: AsyncTask) -> None:
 async def wait_for_all(
     tasks: Sequence[AsyncTask], max_bytes: int = 0, until_failure: bool = False
 ) -> bool:
-    """Wait until all have ended. Returns False as soon as several outputs exceed the limit.
+    """Wait until all tasks have ended, and return True.
 
-    With `until_failure`, the first task that does not succeed raises its error.
+    With several tasks, it returns False as soon as their outputs together exceed `max_bytes`. With
+    `until_failure`, the first task that does not succeed raises its error.
     """
     if len(tasks) == 1:
         await _wait_for_each(tasks, until_failure)
@@ -62,9 +63,10 @@ async def wait_for_all(
 
 
 async def statuses_of(tasks: Sequence[AsyncTask], max_bytes: int) -> list[str | None]:
-    """After a final status, `result` does not wait.
+    """Look up each task's status. A task that has ended also gets its result.
 
-    None stands for a task that is gone, or that comes after `max_bytes` of outputs.
+    The status is None for a task that is gone, and for those that are not looked up because the
+    outputs so far have reached `max_bytes`.
     """
     if len(tasks) == 1 and (result := tasks[0].tracked.result):
         return [result[0]["status"]]
@@ -104,7 +106,10 @@ def _twin(task: AsyncTask) -> AsyncTask:
 
 
 async def _look_without_output(task: AsyncTask, look: Callable[[], Awaitable[object]]) -> None:
-    """Any look at an ended task brings its output. Its readers take turns, and drop that."""
+    """Run `look`, and drop the output that it fetches if the task has ended.
+
+    Readers of one task take turns, so that only one copy of its output is in memory at a time.
+    """
     async with _LOOKS.setdefault((task.session.keys.queue, task.tracked.id), asyncio.Lock()):
         await look()
         drop_output(task)

@@ -1,4 +1,4 @@
-"""One client for each queue that Redis knows. Only those that a worker has served are kept."""
+"""Finds the queue that a request names, and keeps a client for it."""
 
 import asyncio
 import math
@@ -22,17 +22,20 @@ from .errors import ApiError, shorten
 from .holds import HoldWatch
 
 _TOO_LONG = 210
-"""A name that is cut to this length is still refused, and cheap to quote."""
+"""A longer name is cut to this length, which is still invalid but is cheap to put in a message."""
 _RESCAN_S = 30.0
 _RECHECK_S = 1.0
 _LINGER_S = 5.0
-"""An unserved queue's client is kept so long, or each request would make connections of its own."""
+"""How long an unserved queue's client is kept, so that requests can share its connections."""
 
 
 class Queues:
-    """The gateway's clients. A queue that no worker has served may take tasks, but is no model.
+    """The gateway's clients, one for each queue.
 
-    Every route finds its queues here, so this is what holds a key to its own.
+    A queue is *served* if it has ever had a worker. Only such a queue counts as a model, and only
+    its client is kept for good. Any other queue that exists in Redis can still take tasks.
+
+    Every route gets its queues here. So this is where a key is refused a queue that it may not use.
     """
 
     def __init__(self, settings: GatewaySettings) -> None:
@@ -49,20 +52,20 @@ class Queues:
         self._scanned_at = -math.inf
 
     async def get(self, name: str, kind: str = "queue") -> AsyncQueue:
-        """`kind` is the caller's word for a queue: `queue` or `model`."""
+        """The queue's client. `kind` is what errors call the queue: `queue` or `model`."""
         client = await self._client(name, kind)
         if kind == "model" and await self._built_in_of(name) == "webhook":
             raise ApiError(404, "model_not_found", f"the queue {name!r} is a webhook", kind)
         return client
 
     async def get_for(self, caller: Caller, name: str) -> AsyncQueue:
-        """A queue for the task routes."""
+        """The client for the task routes, which refuse a tenant a webhook queue."""
         client = await self.get(name)
         await self._keep_from_webhook(caller, name, "queue")
         return client
 
     async def check_route(self, caller: Caller, then: Sequence[str], notify: str | None) -> None:
-        """Refuse the queues that a task names for its result, unless the caller may reach them."""
+        """Raise ApiError unless the caller may use the queues in `then` and `notify`."""
         named = [("then", name) for name in then] + ([("notify", notify)] if notify else [])
         for field, name in named:
             _check_reach(name, field)
@@ -78,7 +81,7 @@ class Queues:
         return await self.built_in(name) == "proxy"
 
     async def built_in(self, name: str) -> str:
-        """Empty for a user's own handler, or for a name that is no model."""
+        """The model's built-in handler, or "" for a user's own handler or an unknown name."""
         try:
             await self.get(name, "model")
         except ApiError:
@@ -86,7 +89,7 @@ class Queues:
         return await self._built_in_of(name)
 
     async def hold_watch(self, name: str) -> HoldWatch | None:
-        """None unless another server does the queue's work, since only that can hold it."""
+        """The queue's `HoldWatch`, or None unless a remote server does the queue's work."""
         if name not in self._clients or not traits_of(await self._built_in_of(name)).remote:
             return None
         if name not in self._hold_watches:
@@ -94,7 +97,7 @@ class Queues:
         return self._hold_watches[name]
 
     async def names(self) -> list[str]:
-        """The models. A queue that has yet to be migrated is none, since nothing can serve it."""
+        """The names of the models. Queues that have yet to be migrated are left out."""
         models = []
         for name in await self.served():
             with suppress(OlderLayout):
@@ -111,7 +114,7 @@ class Queues:
         return sorted(filter(current_caller.get().reaches, {*self._scanned, *self._clients}))
 
     def blocking(self, client: AsyncQueue) -> Session:
-        """A session of the same queue, for a thread that reads or writes a whole file."""
+        """A blocking session on the same queue, for a thread that reads or writes a whole file."""
         if client not in self._blocking:
             self._blocking[client] = Session(client.session.keys.queue, self._settings)
         return self._blocking[client]
@@ -141,7 +144,7 @@ class Queues:
         return client
 
     async def _keep_from_webhook(self, caller: Caller, name: str, field: str) -> None:
-        """Refuse a tenant a webhook queue, which would sign a notice that the tenant made up."""
+        """Refuse a tenant direct use of a webhook queue, which would sign a forged notice."""
         is_served = name in self._clients or name in self._built_ins
         if caller.tenant and is_served and await self._built_in_of(name) == "webhook":
             message = f"a tenant's key reaches the webhook queue {name!r} only through notify"
@@ -158,7 +161,10 @@ class Queues:
 
 
 def _check_reach(name: str, field: str) -> None:
-    """The answer is the same whether or not the queue exists, so it tells nothing of others."""
+    """Raise ApiError if the caller's key may not use the queue.
+
+    The error is the same whether or not the queue exists, so it reveals no other tenant's queue.
+    """
     if not current_caller.get().reaches(name):
         message = f"this key does not reach the queue {shorten(name)!r}"
         raise ApiError(403, "wrong_queue", message, field)

@@ -1,4 +1,9 @@
-"""The loop that serves one queue. It alone talks to Redis, so both see one order of events."""
+"""The loop that makes a worker's round trips to Redis for one queue.
+
+Each pass asks `scheduler/sync_plan.py` what is due, such as results to report, a heartbeat or a
+pull. It sends all of that in one round trip, and passes the answers to the `QueueWorker`. Only one
+round trip is under way at a time, so Redis and the worker see events in the same order.
+"""
 
 import asyncio
 import math
@@ -33,7 +38,10 @@ Part = tuple[Call[Any], Callable[[Any], None]]
 
 
 class RedisAccess:
-    """What the loops of a worker's queues share, so that an idle one costs next to nothing."""
+    """The connections and background tasks that all queues of a worker share.
+
+    Because they are shared, an idle queue needs no connection or timer of its own.
+    """
 
     def __init__(self, settings: Settings, queues: int) -> None:
         self.connections = AsyncConnections(settings.redis_url)
@@ -53,7 +61,7 @@ class RedisAccess:
 
 
 class QueueLoop:
-    """Keeps Redis and one queue's worker in step. The instances work on during its round trips."""
+    """Exchanges one queue's results and new tasks with Redis, while its instances keep working."""
 
     def __init__(
         self,
@@ -76,7 +84,7 @@ class QueueLoop:
         self._has_routing = False
         self._migrator = Migrator(settings)
         self._inbox_page: inbox.InboxPage | None = None
-        """What the last round trip has read of the inbox, for the next to admit."""
+        """The page of the inbox that the last round trip has read. The next one admits it."""
         self._sync = SyncState(settings.lease_s)
         self._log = structlog.get_logger().bind(queue=self._queue)
         self._outage_s = settings.redis_outage_s
@@ -107,7 +115,7 @@ class QueueLoop:
             await forwarding
 
     def leave(self) -> None:
-        """Deliver the last results, hand back all else, and end `run`."""
+        """Have the loop deliver the last results, hand back all other tasks, and end `run`."""
         self._sync.leaving = True
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._outage_s)
         self._worker.changed.set()
@@ -155,6 +163,7 @@ class QueueLoop:
     def _parts(
         self, plan: RoundTripPlan, state: WorkerState, on_pull: Callable[[Pulled | None], None]
     ) -> Iterator[Part]:
+        """The calls of one round trip, in order, each with the function that takes its answer."""
         if plan.reports:
             yield from ((call, self._on_published) for call in self._reports.seal())
         if plan.heartbeat:
@@ -226,6 +235,7 @@ class QueueLoop:
         self._has_left = is_gone
 
     def _failed(self, error: JitneyError) -> None:
+        """Decide whether to try a failed round trip again, to migrate the queue, or to stop."""
         self._reports.undelivered()
         self._sync.failed(time.monotonic())
         is_final = isinstance(error, RedisRefuses if self._sync.instances is None else NewerLayout)

@@ -1,4 +1,4 @@
-"""All that one worker does for one queue, put together, but for the round trips to Redis."""
+"""Builds and connects the parts that serve one queue in a worker, except its `QueueLoop`."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -41,10 +41,11 @@ class Shared:
 
 
 class QueueWorker:
-    """Speaks for a queue's dispatcher, which has its tasks, and for its instances.
+    """One queue's tasks and instances in this worker.
 
-    The queue's loop asks it what to tell Redis, and passes on the answers. Adapters see it as a
-    `ServedQueue`.
+    Its dispatcher owns the tasks, and its placements own the instances. The queue's loop calls
+    `state` to learn what to tell Redis, and passes Redis's answers back here. Adapters, such as the
+    metrics, see this object as a `ServedQueue`.
     """
 
     def __init__(self, queue: str, shared: Shared) -> None:
@@ -88,7 +89,7 @@ class QueueWorker:
         await self._placements.stop()
 
     def interrupt(self) -> None:
-        """While stopping: end running batches now, through no fault of their tasks."""
+        """End the running batches now, while stopping. Their tasks do not spend an attempt."""
         self._placements.supervisor.interrupt()
 
     # For the queue's loop
@@ -98,9 +99,10 @@ class QueueWorker:
         return self._placements.on_demand
 
     def state(self) -> WorkerState:
+        """What the next round trip is planned from, such as how many tasks there is room for."""
         demand, counts = self.dispatcher.demand() if self._may_pull() else _NO_DEMAND, self.counts()
         if self._turns and not self._turns.could_start(counts.instances):
-            # Or we would take back, again and again, what we hand to an idle worker.
+            # Otherwise this worker would hand tasks to an idle one and pull them again, forever.
             demand = replace(demand, idle=False, idle_room=0)
         offer = Offer(demand, counts, self.dispatcher.may_pull_trial(self._shared.trials))
         instances = self._placements.up_by_id()
@@ -126,7 +128,11 @@ class QueueWorker:
         self._scaler.follow(order)
 
     def follow_model(self, claimed: str, rival: Rival | None, reload: Reload | None) -> None:
-        """Redis has answered this worker's claim to a model version, and told of any reload."""
+        """Act on Redis's answer about the model version that this worker has `claimed`.
+
+        `rival` is there if a worker with another version keeps this one from serving. `reload` is
+        there if this worker takes part in a `jitney reload`.
+        """
         if self._placements.gate.answered(claimed, rival):
             self._placements.advance()
         self._reloader.follow(reload)

@@ -19,7 +19,8 @@ from ..scheduler.charges import Ledger
 class Reports:
     """Buffers starts, chunks, results and returned tasks until a round trip to Redis has succeeded.
 
-    Of the tasks that are lost, which this worker may no longer publish, it tells only the tokens.
+    A task is *lost* once Redis no longer counts it as this worker's, as after a cancel. Its chunks
+    and its result are dropped here, and only the tokens that it has used are reported.
     """
 
     def __init__(self, consumer: Consumer, settings: QueueSettings) -> None:
@@ -35,7 +36,7 @@ class Reports:
         self._returned: list[HeldTask] = []
         self._sealed: list[Call[list[Ending]]] = []
         self.sealed_tasks: list[HeldTask] = []
-        """The tasks that the sealed calls let go of."""
+        """The tasks that this worker will no longer hold once the sealed calls have run."""
         self.connected = False
         """Whether the last round trip has succeeded."""
         self.round_trip = 1
@@ -47,13 +48,13 @@ class Reports:
 
     @property
     def are_urgent(self) -> bool:
-        """Whether it has more than starts and charges, for which nobody waits."""
+        """Whether anything should be sent at once. Starts and charges can wait."""
         return bool(self._endings or self._returns or self._chunks or self._sealed)
 
     def start(self, batch: Batch) -> None:
-        """Redis hears of it with the round trip after the next, for the tasks that still run then.
+        """Note that a batch has started. Redis is told two round trips from now.
 
-        A batch that has ended by then needs no such record, which saves Redis a part of its work.
+        A short batch has ended by then, so Redis never has to record its start.
         """
         self._just_started.append(batch)
 
@@ -64,13 +65,13 @@ class Reports:
             progress.seq += 1
 
     def restart(self, task: HeldTask) -> None:
-        """Make the task's chunks so far void, if it has any."""
+        """Tell readers to discard the task's chunks so far, if it has any."""
         if (progress := task.progress) and progress.seq and not task.lost:
             task.progress = Progress(progress.epoch + 1, 0, [])
             self._chunks.append(steps.chunk(PlacedChunk(task, progress.epoch + 1, -1)))
 
     def end(self, endings: Iterable[Ending], crashed: bool = False) -> None:
-        """A crash or a Retry spends an attempt. All other endings are results."""
+        """Report how tasks ended. After a crash or a Retry, a task spends an attempt."""
         for ending in endings:
             outcome, task = ending.outcome, ending.task
             if task.lost:
@@ -86,18 +87,22 @@ class Reports:
             self._retry(ending, delay_s, spends=False)
 
     def hand_back(self, tasks: list[HeldTask]) -> None:
-        """Return tasks that have not run, and what their tenants have paid for them."""
+        """Return tasks that have not run, and refund their tenants' place in the fair order."""
         self.ledger.refund(tasks)
         self.return_after_run(tasks)
 
     def return_after_run(self, tasks: list[HeldTask], suspect: bool = False) -> None:
-        """Return tasks whose run counts as no attempt."""
+        """Return tasks that have run at least in part, without spending an attempt."""
         if ours := [task for task in tasks if not task.lost]:
             self._returned += ours
             self._returns += steps.hand_back(ours, suspect)
 
     def seal(self) -> list[Call[list[Ending]]]:
-        """The calls for the next round trip, with those of failed ones first."""
+        """Turn all that is buffered into the calls of the next round trip.
+
+        The calls are kept until `delivered`. So those of a failed round trip are sent again, ahead
+        of the new ones.
+        """
         if self._chunks:  # A task whose chunks can be read must not be seen as waiting.
             self._started, self._just_started = self._started + self._just_started, []
         running = [t for batch in self._started for t in batch.tasks.values() if not t.lost]
@@ -125,9 +130,11 @@ class Reports:
         self._returns.append(steps.retry(ending, delay_s, attempts, is_last))
 
     def _delay_s(self, task: HeldTask, failure: Failure) -> float:
-        """A handler's own delay holds as it is, but a server's Retry-After only lengthens ours.
+        """How long a task waits before its next attempt.
 
-        That has jitter, so that tasks which failed together do not return together.
+        A delay that the handler has asked for is used as it is. Otherwise the delay is the backoff,
+        or a server's Retry-After if that is longer. The backoff has jitter, so that tasks which
+        failed together do not return together.
         """
         if failure.delay_s is not None and not failure.refusal:
             return failure.delay_s

@@ -13,22 +13,24 @@ from ..broker.redis.calls import Call
 _MAX_INTERVAL_S = 2.0
 """The rates in `jitney status` need two samples in five seconds, and each renewal takes one."""
 _MIN_WOKEN, _MAX_RENEWALS = 8, 50
-"""Each time, those that have rested longest are woken: at least so many, and enough that none is
-renewed more often than this in a row. Their heartbeats do what is not urgent, such as trimming."""
+"""Each round wakes at least _MIN_WOKEN of the queues that have slept longest, and enough that none
+sleeps through more than _MAX_RENEWALS rounds. Their heartbeats do what can wait, such as trimming.
+"""
 
 
 class Sleeper(NamedTuple):
-    """A queue's call that renews its lease, and what has its loop send a heartbeat."""
+    """The call that renews an idle queue's lease, and the function that wakes its loop."""
 
     renew: Call[bool]
     wake: Callable[[], None]
 
 
 class RestingQueues:
-    """Renews the leases of all queues that rest, in one round trip to each server.
+    """Renews the leases of all idle queues, in one round trip to each server.
 
-    A renewal only lengthens a lease that is there, so its order among a queue's own round trips
-    does not matter. A queue is woken if its renewal fails, or says that there is more to do.
+    A renewal only extends an existing lease, so its order among a queue's own round trips does not
+    matter. A queue's loop is woken if its renewal fails, or if Redis answers that there is work to
+    do.
     """
 
     def __init__(self, connections: AsyncConnections, lease_s: float) -> None:

@@ -1,7 +1,7 @@
-"""A worker from start to exit.
+"""Runs a worker from start to exit.
 
-The first SIGTERM or SIGINT drains it: running batches finish, and all else goes back to the
-front of its queue. A second one hands the running batches back too.
+The first SIGTERM or SIGINT drains the worker. Running batches finish, and its other tasks go back
+to the front of their queues. A second signal hands the running batches back too.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 def run_worker(config: WorkerConfig, observers: Sequence[Observer] = ()) -> None:
-    """Serve until signalled. Raises a JitneyError, with one line, if the worker cannot."""
+    """Serve until a signal comes. Raises a JitneyError if the worker cannot start or go on."""
     settings = config.settings
     start_logs(settings.log_level, settings.log_format)
     raise_open_files_limit()

@@ -31,12 +31,12 @@ from .steps import Step
 
 _MAX_TASKS_PER_REPORT = 1024
 _MAX_SPLIT_ENTRIES_PER_REPORT = 16
-"""Those with a step that starts in their middle. Each may have a range for every task."""
+"""An entry is split if a step starts in its middle. It is costly, since it may have 64 ranges."""
 _HELD, _PURGED, _NOT_HELD = b"hp-"
 
 
 class TenantSizes(NamedTuple):
-    """What rate limits need to know of one tenant's tasks in one worker."""
+    """The total sizes of one tenant's tasks in one worker, which Redis needs for rate limits."""
 
     tenant: bytes
     unstarted: int
@@ -50,10 +50,10 @@ class Heartbeat(NamedTuple):
     lost: set[HeldTask]
     """The tasks that this worker no longer holds."""
     purged: set[HeldTask]
-    """Those that it must hand back unless they have started."""
+    """The tasks that a purge has asked for. It must hand back those that have not started."""
     order: ScaleOrder | None
     tally: dict[str, int]
-    """By status, the results that no worker made since the last heartbeat of any worker."""
+    """By status, how many tasks Redis has ended by itself since any worker's last heartbeat."""
     pulled_s_ago: list[float]
     """For each priority, the time since any worker pulled one of its tasks."""
 
@@ -69,10 +69,11 @@ class Upkeep(NamedTuple):
 
 
 class Consumer:
-    """Makes the calls of one worker on one queue. The scripts' headers say what each does.
+    """Builds the calls of one worker on one queue. Each script's header says what its call does.
 
-    Its name is the one under which the worker holds tasks, and differs in each run of a worker.
-    A call with a `round_trip` number gets the answer of its first run if it is repeated.
+    The worker holds tasks under `name`, which is new each time that the worker starts. Some calls
+    take a `round_trip` number. If a reply is lost and such a call is repeated, Redis recognises the
+    number and gives the answer of the first run.
     """
 
     def __init__(self, queue: str, worker: Settings, settings: QueueSettings) -> None:
@@ -90,7 +91,7 @@ class Consumer:
 
     @property
     def clock_offset(self) -> float:
-        """The monotonic clock less Redis's, as the pulls have measured it."""
+        """This process's monotonic clock minus Redis's clock, as measured by the pulls."""
         return self._pulls.clock_offset
 
     def pull(
@@ -102,11 +103,18 @@ class Consumer:
         return script("worker/pull", self.keys, args, blobs, self._pulls.read)
 
     def pull_more(self) -> Call[Pulled | None]:
-        """Go on with the pull before it in the round trip. The answer is None if that was whole."""
+        """Continue this round trip's previous pull, if that stopped at the cap on one call.
+
+        The answer is None if there was nothing to continue.
+        """
         return script("worker/pull", self.keys, self._pull, (), lambda r: r and self._pulls.read(r))
 
     def report(self, steps: Iterable[Step], round_trip: int = 0) -> Iterator[Call[list[Ending]]]:
-        """The answers have the endings that were published, and not fenced off."""
+        """Report what has happened to tasks, in as many calls as that takes.
+
+        Each answer lists the endings that Redis has published. It leaves out those of tasks that
+        this worker no longer holds.
+        """
         for index, page in enumerate(_pages(steps)):
             args: dict[str, object] = dict(self._lease) if index else {"worker": self.name}
             args["steps"] = [step.args for step in page]
@@ -121,7 +129,11 @@ class Consumer:
         is_ready: bool,
         round_trip: int = 0,
     ) -> Call[Heartbeat]:
-        """`instances` tells for each whether tasks that are pinned to it should wait for it."""
+        """Renew the lease, and check with Redis that this worker holds the tasks in `held`.
+
+        `instances` maps each instance's id to whether tasks that are pinned to it should wait for
+        it.
+        """
         believed: dict[str, bytearray] = {}
         for task in held:
             if task.entry not in believed:
@@ -151,7 +163,7 @@ class Consumer:
         return script("worker/upkeep", self.keys, parse=_upkeep)
 
     def leave(self) -> Call[bool]:
-        """The answer is False while more remains to hand back."""
+        """Hand back all that this worker holds. If the answer is False, call it again."""
         return script("worker/leave", self.keys, {"worker": self.name}, parse=bool)
 
 

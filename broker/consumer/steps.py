@@ -27,11 +27,11 @@ class Step(NamedTuple):
     weight: int = 0
     """The bytes that Redis copies for it."""
     endings: Sequence[Ending] = ()
-    """Those that it publishes, if the worker still holds their tasks."""
+    """The endings that this step publishes, if the worker still holds their tasks."""
 
 
 class PlacedChunk(NamedTuple):
-    """A chunk with its place in its stream, or with a `seq` of -1, the restart of the stream."""
+    """A chunk and its position in its stream. A `seq` of -1 means that the stream restarts."""
 
     task: HeldTask
     epoch: int
@@ -75,13 +75,13 @@ def finish(endings: Iterable[Ending]) -> Iterator[Step]:
 
 
 def spent(ending: Ending) -> Step:
-    """The tokens of a task that is lost, which count if that is because it was cancelled."""
+    """Report the tokens of a task that is no longer ours. They count if it was cancelled."""
     args = _args("spent", ending.task, 1, pulled_ms=ending.task.pulled_ms, blobs=2)
     return Step(args, [encode_fields(ending), ending.task.tenant])
 
 
 def retry(ending: Ending, delay_s: float | None, attempts: int, is_last: bool) -> Step:
-    """Try a task again that has spent so many `attempts`. With no delay, it has crashed."""
+    """Have a task tried again. A `delay_s` of None means that its instance has crashed."""
     delay_ms = None if delay_s is None else math.ceil(delay_s * 1000)
     more = {"attempts": attempts, "is_last": is_last, "delay_ms": delay_ms, "blobs": 1}
     args = _args("retry", ending.task, 1, **more)
@@ -140,7 +140,11 @@ def _ending_runs(endings: Iterable[Ending]) -> list[list[Ending]]:
 
 
 def _continues(last: Ending, ending: Ending) -> bool:
-    """This must compare all that `encode_fields` reads and an entry's tasks may not share."""
+    """Whether `ending` may share a step with `last`.
+
+    A step has one set of result fields. So this must compare everything that `encode_fields` reads
+    and that can differ within an entry.
+    """
     before, task = last.task, ending.task
     return (
         task.offset == before.offset + 1

@@ -22,7 +22,7 @@ class Call(NamedTuple, Generic[T]):
     command: Command
     parse: Callable[[Any], T]
     if_full: Callable[[QueueFull], T] | None = None
-    """The answer if Redis is at its maxmemory. Without one, that fails the whole round trip."""
+    """Makes the answer if Redis is at its maxmemory. If it is None, the whole round trip fails."""
     blocks_s: float = 0
     """How long the command asks Redis to hold back its reply."""
 
@@ -36,7 +36,7 @@ def command(*words: Argument, blocks_s: float = 0) -> Call[Any]:
 
 
 def uncopied(payload: bytes) -> bytes | memoryview:
-    """A payload as an argument. A large one is then sent from where it lies."""
+    """Prepare a payload as a command's argument, so that a large one is sent without a copy."""
     return payload if len(payload) < MAX_BYTES else memoryview(payload)
 
 

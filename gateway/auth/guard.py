@@ -28,7 +28,7 @@ _PROXY_HEADER = re.compile(
 
 
 class Guard:
-    """Middleware that names each request's caller, and refuses strangers and oversized bodies."""
+    """Middleware that identifies each caller, and refuses bad keys and oversized bodies."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings, keyring: Keyring) -> None:
         self._app = app
@@ -94,7 +94,11 @@ class Guard:
 
 
 def _refuse_forwarded(scope: Scope) -> None:
-    """A reverse proxy on this machine would make the operator of everyone who can reach it."""
+    """Refuse a request that came through a proxy, when the gateway has no key.
+
+    Without a key, every caller is the operator, and the gateway listens only on loopback. A reverse
+    proxy on this machine would give those rights to everyone who can reach the proxy.
+    """
     names = [name for name, _ in scope["headers"] if _PROXY_HEADER.fullmatch(name)]
     signs = [f"has the header {shorten(name.decode('latin-1'))}" for name in names]
     if scope["http_version"] == "1.0":  # A bare proxy_pass of nginx has only this sign.
@@ -108,7 +112,10 @@ def _refuse_forwarded(scope: Scope) -> None:
 
 
 def _refuse_web_pages(scope: Scope) -> None:
-    """With no key to tell callers apart, any page in a browser on this machine could be one."""
+    """Refuse a request from another site's web page, when the gateway has no key.
+
+    Any page that is open in a browser on this machine can send requests to loopback.
+    """
     host = header(scope, b"host").lower() or "localhost"
     if not _names_loopback(host):  # A page can point a name of its own at 127.0.0.1.
         message = "with no api_key, the gateway answers only to localhost and its addresses"

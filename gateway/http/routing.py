@@ -1,6 +1,7 @@
-"""The routes that take a body. FastAPI describes them, but they are served without it.
+"""Serves the routes that take a body, bypassing FastAPI.
 
-Its middleware, routing and dependencies would cost a small request more than all else together.
+FastAPI still describes these routes in the OpenAPI page. But for a small request, its middleware,
+routing and dependencies would cost more than all the other work together.
 """
 
 import traceback
@@ -26,7 +27,7 @@ def takes(shape: type[BaseModel]) -> Sequence[Any]:
 
 
 class UploadRoute(APIRoute):
-    """If it is for POST, its function gets an Upload and nothing else, and returns a response."""
+    """A route whose POST function takes only an `Upload`, and returns a response."""
 
     def check_type(self, upload: Upload) -> None:
         if upload.media_type == "application/json":
@@ -62,7 +63,7 @@ async def _serve(route: UploadRoute, upload: Upload, send: Send) -> None:
             response = await route.endpoint(upload)
         except Exception as error:
             upload.release()
-            # Or the frames, in a cycle with the error, keep the body until a full collection.
+            # The frames are in a cycle with the error, and would keep the body in memory.
             traceback.clear_frames(error.__traceback__)
             return await answer_error(error, upload.scope, upload.receive, send)
         upload.release()

@@ -27,12 +27,15 @@ T = TypeVar("T")
 
 
 class Submission:
-    """The tasks of one request, with their client. Both are set by `submit`."""
+    """The tasks of one request, from their submission until the request ends.
+
+    A route calls `submit`, which sets `client` and `tasks`. It then calls `answer` or `stream`.
+    """
 
     client: AsyncQueue
 
     def __init__(self, request: Upload) -> None:
-        """The body must have been read, since that may name a priority."""
+        """Read the request's body first, since the body may name a priority."""
         self._request = request
         self.stop: asyncio.Event = request.app.state.drained
         self.tasks: list[AsyncTask] = []
@@ -67,6 +70,7 @@ class Submission:
             self.tasks[1:] = [self.client.task(task.id) for task in self.tasks[1:]]
 
     async def answer(self, shape: Callable[[Sequence[AsyncTask], Iterable[Any]], Json]) -> Response:
+        """Wait for all results, and answer with the JSON that `shape` makes of their outputs."""
         await self.wait_for_results()
         tasks = self.tasks
         return await build(

@@ -1,4 +1,4 @@
-"""Joins one queue's scheduler to its instances."""
+"""Sends the batches that one queue's scheduler forms to its instances, and takes their reports."""
 
 import asyncio
 import math
@@ -29,8 +29,12 @@ _BRIEF_BATCH_S = 0.1
 class Dispatcher:
     """Owns the tasks that a worker holds for one queue. It never waits, and never talks to Redis.
 
-    Each event is recorded with the scheduler, and followed by `advance`, which calls `on_change`.
-    `turns` is there if the queue has `resources`, and `throttle` if a server does its work.
+    Its methods are events, such as a pull's answer or an instance's report. Each tells the
+    scheduler what has happened. Then `advance` starts the batches that can start, and calls
+    `on_change` to wake the queue's loop.
+
+    `turns` is given if the queue shares `resources` with other queues. `throttle` is given if a
+    remote server does its work.
     """
 
     def __init__(
@@ -50,7 +54,7 @@ class Dispatcher:
         self._on_change = on_change
         self._turns = turns
         self._instances: dict[str, Instance] = {}
-        """Those that have been ready, and have not gone for good."""
+        """The instances that have been ready at least once, and have not been removed."""
         self._scheduler = _scheduler_for(
             self._settings, self._revoke, self._acquire if turns else None, throttle
         )
@@ -65,7 +69,7 @@ class Dispatcher:
             turns.join(self.advance)
 
     def advance(self) -> None:
-        """Start what can start."""
+        """Start every batch that can start now, and wake the queue's loop."""
         if self._backpressure.size:
             self._backpressure.apply(not self._reports, self._reports.connected)
         # After a capped pull, the next round trip brings the rest of an idle instance's batch.
@@ -98,7 +102,7 @@ class Dispatcher:
         return [task for task in self._scheduler.held() if task not in running]
 
     def instance_counts(self) -> list[InstanceCount]:
-        """In the order of their numbers, whichever has loaded first."""
+        """The counts of the serving instances, sorted by their numbers."""
         consumers = self._scheduler.consumers
         return [
             InstanceCount(one.id, one.device, consumers(one.id), self._since(one), one.version)
@@ -109,7 +113,7 @@ class Dispatcher:
     # What Redis has said
 
     def note_priorities(self, pulled_s_ago: Sequence[float]) -> None:
-        """Each heartbeat tells which priorities are in use, and renews what we say of latency."""
+        """Note when each priority was last pulled, and update this worker's latency report."""
         now = time.monotonic()
         self._scheduler.note_priorities(now - seconds for seconds in pulled_s_ago)
         self.latency = self._scheduler.latency(now)
@@ -127,14 +131,14 @@ class Dispatcher:
             self.hand_back_unstarted()
             self._reports.hand_back(pulled.tasks)
             return
-        # What we pull while we still hold it was taken from us in between.
+        # If we pull a stream that we already hold, Redis had taken it from us. Drop the old run.
         if streams := pulled.streams():
             self.drop_lost({t for t in self._held() if (t.entry, t.offset) in streams})
         max_size = self._settings.max_batch_size
         self._scheduler.add([task for task in pulled.tasks if task.size <= max_size])
         self._reports.end(_too_big(task, max_size) for task in pulled.tasks if task.size > max_size)
         if pulled.idle_elsewhere or not self._is_serving():
-            self.advance()  # Only what cannot start here goes back.
+            self.advance()  # First, so that only tasks which cannot start here go back.
             self._reports.hand_back(self._scheduler.surplus(time.monotonic()))
 
     def drop_lost(self, tasks: Set[HeldTask]) -> bool:
@@ -151,7 +155,7 @@ class Dispatcher:
         return bool(lost)
 
     def hand_back_purged(self, tasks: Set[HeldTask]) -> None:
-        """Those of them that have started run to their end."""
+        """Hand back the purged tasks that have not started. The others run to their end."""
         if tasks:
             self._reports.hand_back(self._scheduler.withdraw(tasks.__contains__, time.monotonic()))
 
@@ -161,7 +165,7 @@ class Dispatcher:
     # What the supervisor has seen
 
     def instance_ready(self, instance: Instance) -> None:
-        """It has loaded, or has become available or unavailable since."""
+        """An instance has loaded, or its remote server has become available or unavailable."""
         self._instances[instance.id] = instance
         self._reports.ledger.reloaded(instance.id, time.monotonic())
         self._scheduler.open(instance.id)
@@ -190,7 +194,7 @@ class Dispatcher:
         endings = self._outcomes.end(instance, report, tasks, now)
         if report.released or report.paused:
             scheduler.release(instance.id, report.batch, now, report.paused)
-        for paused in scheduler.paused(instance.id):  # This step was none of theirs.
+        for paused in scheduler.paused(instance.id):  # Restart their timeouts.
             instance.process.time_step(paused, running=True)
         instance.process.time_step(report.batch, scheduler.is_stepping(instance.id, report.batch))
         self.advance()
@@ -250,7 +254,11 @@ class Dispatcher:
             self._timer = asyncio.get_running_loop().call_at(plan.wake_at, self.advance)
 
     def _since(self, instance: Instance) -> float:
-        """When its batch began, on Redis's clock. Sequences come and go, so theirs is the step."""
+        """When the instance's batch began, on Redis's clock. It is 0 for none, or a young one.
+
+        In generation, sequences join and leave at every step, so this is when the current step
+        began.
+        """
         if isinstance(self._scheduler, SequenceScheduler):
             began = instance.process.step_began
         else:

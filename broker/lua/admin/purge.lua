@@ -2,9 +2,11 @@
 -- Cancel the tasks of one page that have not started, and the chains that have a stage to come.
 -- lib/paging.lua describes the arguments.
 --
--- Only its worker knows whether a held task has started, so that is marked, for the worker to hand back.
--- Returns the cursor, how many tasks were cancelled, and the entry's name, the first offset and the
--- count of each range that was marked.
+-- Only its worker knows whether a held task has started. So a held range is only marked as purged here,
+-- and the worker hands back those of its tasks that have not started.
+--
+-- Returns the cursor, how many tasks were cancelled, and each marked range as its entry's name, its
+-- first offset and its count.
 local entries = require('lib/entries')
 local paging = require('lib/paging')
 local queue = require('lib/queue')

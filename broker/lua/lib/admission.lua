@@ -1,7 +1,10 @@
--- The one admission that every way in passes. Python has checked the options, and this checks what
--- only Redis knows: the queue's limits, and the ids that are taken. A refusal changes nothing.
+-- Admits new tasks. Every way into a queue passes through here.
 --
--- Only an entry's absent tasks are admitted, so sending an entry again admits nothing twice.
+-- Python has already checked the options. This checks what only Redis knows: the queue's limits, and
+-- which ids are taken. A refusal changes nothing.
+--
+-- Only those tasks of an entry that are in the state 'absent' are admitted. So an entry that is sent
+-- again, as after a lost reply, admits nothing twice.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local payloads = require('lib/payloads')

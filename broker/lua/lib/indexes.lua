@@ -1,8 +1,10 @@
--- Stores the entries that a script has changed, and brings all that is derived from them into line.
+-- Stores the entries that a script has changed, and updates all that is derived from them, such as the
+-- lanes, the workers' holdings, the timers and the totals.
 --
--- Each entry is compared with what it was `before`. An index has an `identify` function, which returns
--- one or two values that stand for a range's member, or nothing if the range has none. Members that
--- only one side has are added or removed.
+-- Each entry is compared with what it was `before`. An index has an `identify` function. For a range,
+-- that returns one or two values which identify its member in the index, or nothing if it has no
+-- member. A member that is only in the new entry is added, and one that is only in the old entry is
+-- removed.
 local entries = require('lib/entries')
 local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')

@@ -1,7 +1,8 @@
 -- The instances that tasks can be pinned to.
 --
--- The hash has, for each instance, the ticket after which it came up (or 0 while it is down), a
--- space, and its worker. Tasks that are pinned to one that has gone down are shared from then on.
+-- For each instance, the hash `instances` has a ticket, a space and the instance's worker. The ticket
+-- is the last one before the instance came up, or 0 while it is down. Once an instance has gone down,
+-- any instance may run the tasks that were pinned to it.
 local queue = require('lib/queue')
 
 local instances = {}

@@ -1,8 +1,10 @@
--- Going through one of the indexes by age, a page for each call.
+-- Goes through one of the by_age indexes, a page for each call.
 --
--- The arguments name the index as `status`. The page starts `after` one member, and the last page ends
--- at the member `last`. If that is '', the call only finds it: it is the newest, so tasks that keep
--- coming cannot keep the caller going. With `has_tenant`, the first blob names the only tenant to meet.
+-- `status` names the index. The page starts after the member `after`, and the last page ends at the
+-- member `last`. The first call passes '' as `last`, and only gets the newest member to use for it.
+-- Tasks that arrive later are then left out, so the caller's loop always ends.
+--
+-- With `has_tenant`, only the entries of the tenant in the first blob are visited.
 local entries = require('lib/entries')
 local indexes = require('lib/indexes')
 local queue = require('lib/queue')

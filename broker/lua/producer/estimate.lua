@@ -1,6 +1,7 @@
 #!lua flags=no-writes
--- Tell what stands between the task whose id is the blob and its start. broker/estimates.py makes the
--- estimate of it. Returns an Outlook as JSON, or nil if the task has started, has ended or is unknown.
+-- Describe the work that is ahead of the task whose id is the blob. broker/estimates.py turns that into
+-- an estimate of its wait. Returns an Outlook as JSON, or nil if the task has started, has ended or is
+-- unknown.
 local accounts = require('lib/scheduling/accounts')
 local entries = require('lib/entries')
 local flow = require('lib/scheduling/flow')

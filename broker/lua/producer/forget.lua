@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
--- Free the results, chunks and ids of tasks that have ended. With `cancel`, the others are cancelled first.
+-- Free the results, chunks and ids of tasks that have ended. With `cancel`, the others are cancelled
+-- first.
 --
--- Each blob is an id, which stands for as many neighbours in its entry as `counts` says.
--- Returns how many blobs it has got through.
+-- Each blob is the first id of a run of neighbouring tasks, and `counts` has the length of each run.
+-- Returns how many runs were done, which may be fewer than were sent.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local queue = require('lib/queue')

@@ -1,9 +1,12 @@
 #!lua flags=allow-oom
--- Tell where the tasks stand whose ids are the blobs. One whose ttl has run out ends here, even with no
--- worker running. The results of those that have not ended will also go to the stream `reply`, if given.
+-- Look up the tasks whose ids are the blobs. A task whose ttl has run out is expired here, so that
+-- happens even if no worker is running. If the stream `reply` is given, the tasks that have not ended
+-- will also send their results there.
 --
--- Returns for each id, until the page is full: nil if it is unknown; 'delayed', 'waiting', 'running' or
--- 'forwarded'; or its result's fields as JSON and its output.
+-- Returns an answer for each id, until the page is full. The answer is one of:
+--   - nil, if the id is unknown;
+--   - 'delayed', 'waiting', 'running' or 'forwarded';
+--   - the result's fields as JSON, and its output.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local replies = require('lib/results/replies')

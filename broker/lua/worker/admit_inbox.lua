@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
--- Admit the entries that Python has made of a page of the inbox, or answer them with a refusal, and
--- delete that page in the same step. An entry with a `fault` is refused. With `cancel`, all that are
--- new end as cancelled, whatever the limits.
+-- Admit the entries that Python has made from a page of the inbox, and delete that page in the same
+-- step. An entry that has a `fault`, or that the queue's limits refuse, gets a refusal as its result.
+-- With `cancel`, all new tasks end as cancelled, whatever the limits.
 --
--- Returns how many tasks were new, or nil if the inbox has been admitted from since the page was read.
+-- Returns how many tasks were new. Returns nil, and does nothing, if another call has admitted from the
+-- inbox since this page was read.
 local admission = require('lib/admission')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')

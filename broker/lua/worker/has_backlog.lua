@@ -1,6 +1,6 @@
 #!lua flags=no-writes
--- Whether a queue has tasks that are worth loading an instance for. Where some worker has an instance
--- ready, that gets a second to take them first. Returns 1 or 0.
+-- Return 1 if the queue has tasks that are worth loading an instance for, and otherwise 0. If some
+-- worker already has an instance ready, a task counts only after it has waited for a second.
 local lanes = require('lib/scheduling/lanes')
 local script = require('lib/script')
 local workers = require('lib/workers')

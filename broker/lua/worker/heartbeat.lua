@@ -1,16 +1,21 @@
 #!lua flags=allow-oom
--- Renew a worker's lease, and make Redis and the worker agree on what it holds.
+-- Renew a worker's lease, and make Redis and the worker agree on which tasks it holds.
 --
--- The queue's limits are those of the newest live worker that `is_ready`. Until there has been one,
--- a loading worker's are provisional, and go when a worker leaves. The blobs are its limits, and its
--- tenants' settings as a flat JSON list.
+-- The blobs are the worker's limits, and its tenants' settings as a flat JSON list. The queue takes
+-- them from the newest live worker that `is_ready`. Until some worker has been ready, it uses those of
+-- a loading worker. These are provisional, and are dropped when a worker leaves.
 --
--- For each entry, `believed` has a letter for each task up to the last that the worker thinks it holds:
--- h if it does, and else a dash. Tasks that it holds without knowing, because a pull's reply was lost,
--- go back to the front. The reply has such letters for what it does hold, with p for a task that a
--- purge has asked for. Then come its pending order or nil, and the tally of the results that no
--- worker has made, which no other worker will get. Last, for each priority, come the ms since any
--- worker pulled one of its tasks.
+-- `believed` says which tasks the worker thinks it holds. For each entry it has a string with a letter
+-- for each task: h if the task is held, and a dash if not. Trailing dashes are left out. If a pull's
+-- reply was lost, the worker holds tasks without knowing it, and those go back to the front of the
+-- queue.
+--
+-- The reply has:
+--   1. for each entry, such letters for what the worker does hold, with p for a task that a purge has
+--      asked for;
+--   2. the worker's pending order from `jitney scale`, or nil;
+--   3. by status, how many tasks Redis has ended by itself. Each is reported to only one worker;
+--   4. for each priority, the ms since any worker pulled one of its tasks.
 local entries = require('lib/entries')
 local flow = require('lib/scheduling/flow')
 local instances = require('lib/instances')

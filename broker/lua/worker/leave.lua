@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
--- A worker stops: all that it still holds goes back to the front, at no cost to the tasks.
+-- Remove a worker that is stopping. The tasks that it still holds go back to the front of the queue,
+-- and spend no attempt.
 --
--- Returns 1 when it is gone, or 0 if the call must be repeated.
+-- Returns 1 when the worker is gone, or 0 if it holds more tasks and the call must be repeated.
 local script = require('lib/script')
 local workers = require('lib/workers')
 

@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
--- Record a worker's step in a reload, move the reload on, and claim the worker's model version. A worker
--- that may serve also states which model it has, so that the cache's results of that one answer.
+-- Record a worker's step in a reload, move the reload on, and claim the worker's model version. A
+-- worker that may serve also states which model it has, since the cache answers only with outputs of a
+-- live model.
 --
--- Returns the rival of its claim or nil, and the reload as JSON if it takes part in one.
+-- Returns the claim's rival, which is another version that keeps this worker from serving, or nil. Then
+-- comes the reload as JSON, if the worker takes part in one.
 local queue = require('lib/queue')
 local reload = require('lib/reload')
 local script = require('lib/script')

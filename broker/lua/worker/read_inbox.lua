@@ -1,9 +1,9 @@
 #!lua flags=allow-oom
--- Read a page of the public inbox, for Python to make entries of.
+-- Read a page of the public inbox. Python parses it, and passes it to worker/admit_inbox as entries.
 --
--- With a `reader`, the page is refused for a moment after another has read one, so that workers do not
--- all parse the same. Returns nil then. Else it returns the number that worker/admit_inbox checks,
--- the time in ms, the inbox's length, and the entries.
+-- So that workers do not all parse the same page, a `reader` gets nil for a moment after another reader
+-- has had one. Otherwise the reply is the page's number, which worker/admit_inbox checks, the time in
+-- ms, the inbox's length, and the page's stream entries.
 local queue = require('lib/queue')
 local script = require('lib/script')
 

@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
--- Renew the lease of a worker that has nothing to do for this queue, for far less than a heartbeat costs.
+-- Renew the lease of a worker that has nothing to do for this queue. This costs far less than a
+-- heartbeat.
 --
--- Returns 1, or 0 if the worker must send a heartbeat instead: its lease is gone, tasks wait, or upkeep
--- will have work within half a lease. That includes any worker's lease, so also its own after an outage.
+-- Returns 1, or 0 if the worker must send a heartbeat instead. That is so if its lease is gone, if
+-- tasks are waiting, or if upkeep will have work within half a lease. A lease that is about to run out
+-- is such work, so a worker also sends a heartbeat when its own lease has run low during an outage.
 local flow = require('lib/scheduling/flow')
 local queue = require('lib/queue')
 local script = require('lib/script')

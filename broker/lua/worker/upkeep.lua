@@ -1,8 +1,12 @@
 #!lua flags=allow-oom
--- Do a page of what any worker does for the whole queue.
+-- Do a page of upkeep, which is the work that any worker does for the whole queue. For example, it
+-- returns a dead worker's tasks, ends delays, and expires tasks that are past their deadline.
 --
--- Returns the ms until more is due or -1; 1 if results may have to go to other queues; and any dead
--- worker, with the count of its tasks that have returned.
+-- The reply has:
+--   1. the ms until more upkeep is due, or -1;
+--   2. 1 if there may be results to deliver to other queues;
+--   3. the name of a worker that was found dead, if any;
+--   4. how many of that worker's tasks were returned.
 local entries = require('lib/entries')
 local lanes = require('lib/scheduling/lanes')
 local queue = require('lib/queue')

@@ -1,5 +1,9 @@
--- On Celery's broker: one worker moves a queue's messages at a time. It sets them aside in the list
--- `args.moving`, each behind the digit of its step, and the hash `args.lease` says that it is their `mover`.
+-- The lease of the one worker that moves a queue's messages out of Celery's lists. It lies on Celery's
+-- broker.
+--
+-- That worker is the `mover` in the hash `args.lease`. Until its messages are admitted, it keeps them
+-- in the list `args.moving`. Each starts with one digit there, for the priority step of the list that
+-- it came from.
 local queue = require('lib/queue')
 
 local movers = {}

@@ -1,7 +1,8 @@
--- Admitting a job's rows, an entry at a time.
+-- Admits a job's rows, an entry at a time.
 --
--- A job has one entry with waiting tasks, its `head`. The next joins the back of the lane when the
--- last task of that has been taken. So a job takes turns with all else that its tenant sends.
+-- Only one entry of a job has waiting tasks at a time, and that is the job's `head`. When a pull takes
+-- the head's last task, the next entry joins the back of the lane. So a job takes turns with its
+-- tenant's other tasks and jobs.
 local admission = require('lib/admission')
 local entries = require('lib/entries')
 local instances = require('lib/instances')

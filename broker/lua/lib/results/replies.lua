@@ -1,9 +1,11 @@
--- Reply streams.
+-- The streams to which results are sent.
 --
--- Reply names are kept in one string, with spaces between them. '{}' stands for the default stream.
--- Any other name that starts with a brace, which no user's can, is that of a Python client's private
--- stream. That takes results only while its client keeps it open. So a client that is gone gets no
--- second copy of them, and one that comes back looks them up.
+-- An entry's reply names are kept in one string, with spaces between them. '{}' stands for the default
+-- stream. Any other name that starts with a brace belongs to the private stream of a Python client.
+-- Users cannot choose such a name.
+--
+-- A private stream gets results only while its client keeps it from expiring. So no results pile up for
+-- a client that is gone, and a client that comes back looks its results up by their ids.
 local entries = require('lib/entries')
 local payloads = require('lib/payloads')
 local queue = require('lib/queue')

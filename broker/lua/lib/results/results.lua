@@ -1,4 +1,4 @@
--- Ending a range, whatever the cause, and keeping its results for those who look them up.
+-- Ends a range of tasks, whatever the cause, and stores its results so that they can be looked up.
 local entries = require('lib/entries')
 local ids = require('lib/ids')
 local outboxes = require('lib/results/outboxes')

@@ -1,13 +1,16 @@
--- Filling a batch when the next task in the fair order has another batch key.
+-- Fills the rest of a batch when the next task in the fair order has another batch key.
 --
--- The batch's first task has picked the key. A tenant may add tasks of that key, oldest first, from
--- the first LOOK_AHEAD batches' worth of its lanes, but only to a batch that has its oldest task.
--- So each batch that serves a tenant moves its backlog on, and no key starves. The tenant whose turn it
--- was goes first. Each pays in virtual time, and ends at most one batch ahead of the tenant that is next.
+-- The batch's first task has chosen the key. A tenant may add its tasks with that key, oldest first,
+-- from the first LOOK_AHEAD batches' worth of its lanes. But its later tasks join a batch only if its
+-- oldest task is in that batch too. So the oldest is never left behind, and no key starves.
 --
--- Tests check these bounds on random backlogs. Fewer than two batches' worth of each other key of its tenant
--- pass a task. And for two tenants with a backlog whose tasks cost the same, the served sizes over their weights
--- stay within four batches of each other, over the smaller weight.
+-- The tenant whose turn it was adds first. Each tenant pays in virtual time for what it adds, and may
+-- end at most one batch ahead of the tenant that is next.
+--
+-- Tests check two bounds on random backlogs:
+--   - A task is overtaken by fewer than two batches' worth of each other key of its tenant.
+--   - Take two tenants that both have a backlog, and whose tasks cost the same. Their served sizes,
+--     each divided by its weight, differ by at most four batches divided by the smaller weight.
 local accounts = require('lib/scheduling/accounts')
 local backlogs = require('lib/scheduling/backlogs')
 local taking = require('lib/scheduling/taking')

@@ -1,9 +1,12 @@
 -- Rate limits: a token bucket for the queue, and one for each tenant that has a rate.
 --
--- A bucket holds one second's worth, and pays for tasks as they start. What workers hold and have not
--- started is reserved in it, so that they cannot save up a larger burst. Each pull reports both.
--- The key `buckets` scores each with the time in microseconds at which it is full, and a full one
--- needs no score. The queue's bucket is named '', and a tenant's by a space and the tenant.
+-- A bucket holds one second's worth of tokens, and pays for tasks as they start. Tokens are reserved
+-- for the tasks that workers hold and have not started, or workers could save those up for a larger
+-- burst. With each pull, a worker reports both what it has started and what it holds.
+--
+-- The sorted set `buckets` scores each bucket with the time in microseconds at which it will be full. A
+-- full bucket has no member. The queue's bucket is named '', and a tenant's is named by a space and the
+-- tenant.
 local tenants = require('lib/scheduling/tenants')
 local workers = require('lib/workers')
 
