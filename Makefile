@@ -11,10 +11,10 @@ export REDIS_SERVER
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench bench-peers bench-gpu figures peers llama-native gpu-kit check-gpu plot chaos setup
+.PHONY: demo test test-quick lint docs bench bench-peers bench-gpu figures peers llama-native gpu-kit check-gpu plot chaos setup
 
 demo: setup
-	$(WITH_TOOLS) "$(BIN)/jitney" demo
+	$(WITH_TOOLS) "$(BIN)/jitney" demo $(ARGS)
 
 test: setup
 	$(WITH_TOOLS) "$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder --durations 12
@@ -33,6 +33,11 @@ lint: .venv/installed
 	cd .tools/src && "$(BIN)/mypy" --config-file ../../pyproject.toml \
 		$(addprefix -p jitney.,base bridge broker cli client config files gateway models monitoring scheduler testing worker)
 	cd .tools/src && "$(BIN)/lint-imports" ../../pyproject.toml
+
+# It renews the generated pages, builds build/site, and fails on a broken link.
+docs: .venv/installed
+	"$(BIN)/python" scripts/generate_docs.py
+	"$(BIN)/python" scripts/build_site.py
 
 # ONLY names the benchmarks, with any options. Their results gather in the file FIGURES.
 FIGURES ?= .tools/figures.json

@@ -26,10 +26,11 @@ __all__ = ["run", "serve"]
 
 
 def run(handler: str | Callable[..., Any], inputs: Iterable[object], **settings: Any) -> list[Any]:
-    """For each input its output, or its TaskFailed, as a worker would give them. It needs no Redis.
+    """Run a handler in this process, with no Redis, and return what a worker would.
 
-    The handler and its hooks are objects or names, and run in this process, so debuggers, mocks
-    and coverage see them. A `Retry` is tried again without a wait.
+    That is a list with each input's output, or its `TaskFailed`. The handler and its hooks are
+    objects or names, and debuggers, mocks and coverage see them. A `Retry` is tried again without a
+    wait. The keyword arguments are settings, as in `max_batch_size=2`.
     """
     check_inputs(inputs)
     objects = {key: one for key, one in (settings | {"handler": handler}).items() if callable(one)}
@@ -40,10 +41,11 @@ def run(handler: str | Callable[..., Any], inputs: Iterable[object], **settings:
 
 @contextmanager
 def serve(handler: str | Callable[..., Any], **settings: Any) -> Iterator[Queue]:
-    """A queue on a private Redis, which a real worker serves until the block ends.
+    """Start a real worker on a private Redis, and give a `with` block their `Queue`.
 
-    The worker imports the handler by name, from this process's `sys.path`. What it has logged
-    and printed goes to standard error at the end, where pytest shows it if the test fails.
+    The worker imports the handler by name, from this process's `sys.path`. What it has logged and
+    printed goes to standard error at the end, where pytest shows it if the test fails. The keyword
+    arguments are settings. It needs `redis-server` or `valkey-server` on `PATH`.
     """
     for code in filter(callable, (handler, *settings.values())):
         _check_importable(code)

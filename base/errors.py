@@ -5,11 +5,18 @@ from typing import Any
 
 
 class JitneyError(Exception):
-    """The base of every error that jitney raises."""
+    """The base of jitney's errors. A wait that times out raises the built-in `TimeoutError`.
+
+    A malformed URL or setting raises a `JitneyError` that is also a `ValueError`.
+    """
 
 
 class TaskFailed(JitneyError):
-    """The handler failed on this task."""
+    """The handler failed on this task.
+
+    `code` names the kind of failure, such as `handler_error` or `crashed`. `error_type`, `message`
+    and `traceback` are those of the handler's exception.
+    """
 
     def __init__(
         self, message: str, code: str = "handler_error", error_type: str = "", traceback: str = ""
@@ -27,7 +34,7 @@ class TaskFailed(JitneyError):
 
 
 class TaskExpired(JitneyError):
-    """The task's ttl ran out before it started."""
+    """The task's `ttl` ran out before it started."""
 
 
 class TaskCancelled(JitneyError):
@@ -35,9 +42,10 @@ class TaskCancelled(JitneyError):
 
 
 class TaskRejected(JitneyError):
-    """The task was refused and never ran.
+    """The task was refused and never ran. `code` says why.
 
-    From submit_many, `admitted` and `refused` map each input's index to its task or its error.
+    When `submit_many` raises it, `admitted` maps the index of each admitted input to its task, and
+    `refused` maps that of each other input to its error.
     """
 
     def __init__(self, message: str, code: str = "invalid_task") -> None:
@@ -48,18 +56,18 @@ class TaskRejected(JitneyError):
 
 
 class QueueFull(TaskRejected):
-    """There is no room for the task now; the same task may be admitted later."""
+    """The queue, the tenant's share of it or Redis is full. The same task may be admitted later."""
 
     def __init__(self, message: str, code: str = "queue_full") -> None:
         super().__init__(message, code)
 
 
 class TaskNotFound(JitneyError):
-    """Redis knows no such task or job."""
+    """Redis knows no such task or job, or no longer keeps it."""
 
 
 class StreamRestarted(JitneyError):
-    """The task started over, so the chunks that were read so far are void."""
+    """The handler has started the task over, so discard the chunks that you have read."""
 
 
 class ModelVersionChanged(JitneyError):
@@ -75,9 +83,10 @@ class StartError(JitneyError):
 
 
 class Retry(JitneyError):
-    """Raised or returned by a handler, to ask for another attempt at a task.
+    """A handler raises or returns this to ask for another attempt at a task.
 
-    The task waits `delay` seconds, or by default a backoff that doubles with each attempt.
+    The task waits `delay` seconds, or by default a backoff that doubles with each attempt. Once it
+    has had `max_attempts`, it fails with the code `retries_exhausted`.
     """
 
     def __init__(self, message: object = "", *, delay: float | None = None) -> None:

@@ -43,7 +43,7 @@ class Rule(NamedTuple):
     read: Callable[[str], Any]
     """Turns text into its value. A ValueError says what the text must be."""
     about: str
-    """What the gateway's OpenAPI page and `jitney submit --help` say of it."""
+    """What the gateway's OpenAPI page, `jitney submit --help` and docs/reference.md say of it."""
     choices: tuple[str, ...] = ()
     """Its only values, for the gateway's schema."""
     max_items: int | None = None
@@ -149,7 +149,7 @@ class Options(msgspec.Struct, frozen=True, cache_hash=True):
         str,
         Rule(
             _one_of(*PRIORITIES),
-            "A higher priority goes first. Default: normal.",
+            "A higher priority goes first: high, then normal, then low. Default: normal.",
             choices=PRIORITIES,
             in_jobs=True,
             is_inherited=True,
@@ -158,34 +158,55 @@ class Options(msgspec.Struct, frozen=True, cache_hash=True):
     tenant: Annotated[
         str,
         Rule(
-            str, "Tenants share a queue fairly.", is_free_text=True, in_jobs=True, is_inherited=True
+            str,
+            "Whom the task is for. Tenants share the device time fairly.",
+            is_free_text=True,
+            in_jobs=True,
+            is_inherited=True,
         ),
     ] = ""
-    size: Annotated[int, Rule(_size, "Its share of max_batch_size. Default: 1.", in_jobs=True)] = 1
+    size: Annotated[
+        int, Rule(_size, "How much of max_batch_size the task takes. Default: 1.", in_jobs=True)
+    ] = 1
     batch_key: Annotated[
         str,
         Rule(
             str, "Tasks with different keys never share a batch.", is_free_text=True, in_jobs=True
         ),
     ] = ""
-    instance: Annotated[str, Rule(str, "Run on this instance.")] = ""
-    ttl: Annotated[float | None, Rule(_seconds, "Seconds: expire if not started by then.")] = None
-    delay: Annotated[float, Rule(_seconds, "Seconds: do not start before then.")] = 0
+    instance: Annotated[str, Rule(str, "Run only on this instance, named as in jitney status.")] = (
+        ""
+    )
+    ttl: Annotated[
+        float | None,
+        Rule(_seconds, "The task expires if it has not started within this many seconds."),
+    ] = None
+    delay: Annotated[float, Rule(_seconds, "The task does not start for this many seconds.")] = 0
     result_ttl: Annotated[
         float | None,
-        Rule(_seconds, "Seconds to keep the result, if less than result_ttl_s.", in_jobs=True),
+        Rule(
+            _seconds,
+            "Keep the result for this many seconds, if less than result_ttl_s.",
+            in_jobs=True,
+        ),
     ] = None
     stream: Annotated[
         bool, Rule(_boolean, "Keep chunks as they come, for those who follow the task.")
     ] = False
     traceparent: Annotated[
-        str, Rule(_trace_context, "A W3C trace context.", in_jobs=True, is_inherited=True)
+        str,
+        Rule(
+            _trace_context,
+            "The W3C trace context that is the parent of the task's spans.",
+            in_jobs=True,
+            is_inherited=True,
+        ),
     ] = ""
     then: Annotated[
         tuple[str, ...],
         Rule(
             _queues,
-            "Queues. Each output is the next one's input, and the last output is the result.",
+            "Further queues. Each output is the next queue's input, and the last is the result.",
             max_items=MAX_STAGES,
             in_jobs=True,
         ),

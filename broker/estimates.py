@@ -27,9 +27,12 @@ class Estimate(TypedDict):
     """Where a task stands that has not started."""
 
     ahead: int
-    """The tasks, of those that wait now, that will start first."""
+    """How many of the tasks that wait now will start first."""
     wait_s: float | None
-    """None while the queue is paused, has no worker, or has completed nothing lately."""
+    """The seconds until it starts.
+
+    It is None while the queue is paused, has no worker, or has completed nothing lately.
+    """
 
 
 class Tokens(msgspec.Struct):

@@ -20,13 +20,19 @@ class JobStatus(TypedDict):
     """Where a job stands. Once it is cancelled, the rows that never ran count as failed."""
 
     id: str
+    """The job's id."""
     state: Literal["incomplete", "running", "done", "cancelled"]
+    """It is `incomplete` until Redis has every row, and `done` once every row has ended."""
     total: int
+    """The number of rows."""
     ok: int
+    """The rows that have succeeded."""
     failed: int
+    """The rows that have failed."""
     eta_s: float | None
+    """The seconds left at its recent pace. None while that is unknown, or nothing can run."""
     model_version: NotRequired[str]
-    """That of all its outputs so far. It is left out if they have none, or several."""
+    """The version of all its outputs so far. It is left out if they have none, or several."""
     error: NotRequired[str]
     """Why jitney has stopped the job, if it has."""
     paused_until: NotRequired[str]

@@ -1,6 +1,6 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,9 +19,18 @@ Then = Annotated[
     typer.Option(metavar="QUEUE", help="Send each output on to this queue. It may be repeated."),
 ]
 Notify = Annotated[
-    str | None, typer.Option(metavar="QUEUE", help="Send this queue a notice of the end.")
+    str | None, typer.Option(metavar="QUEUE", help="Send this queue a notice when the job ends.")
+]
+Priority = Annotated[
+    Literal["high", "normal", "low"] | None, typer.Option(help="A higher priority goes first.")
+]
+Tenant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The tenant whom the rows are for.")
 ]
 QueueName = Annotated[str, typer.Argument(metavar="QUEUE", callback=queue_name)]
 RedisUrl = Annotated[
-    str | None, typer.Option("--redis-url", help="Default: the redis_url setting.", metavar="URL")
+    str | None,
+    typer.Option(
+        "--redis-url", help="Where Redis is. Default: the redis_url setting.", metavar="URL"
+    ),
 ]

@@ -36,8 +36,10 @@ class _Measured(NamedTuple):
 
 @app.command()
 def demo(
-    model: str = "sentence-transformers/all-MiniLM-L6-v2",
-    texts: Annotated[int, typer.Option(min=1, max=100_000, help="How many to embed.")] = 512,
+    model: Annotated[
+        str, typer.Option(help="The embedding model.")
+    ] = "sentence-transformers/all-MiniLM-L6-v2",
+    texts: Annotated[int, typer.Option(min=1, max=100_000, help="How many texts to embed.")] = 512,
 ) -> None:
     """Embed real text through a private Redis and a real worker, with batching and without."""
     console, sample = Console(markup=False, highlight=False), sentences(texts)

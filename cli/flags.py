@@ -65,7 +65,8 @@ def as_arguments(flags: Mapping[str, Any]) -> list[str]:
 
 
 def _flag(name: str, field: FieldInfo, hidden: bool) -> Any:
-    flag, about = "--" + name.replace("_", "-"), field.description or ""
+    flag = "--" + name.replace("_", "-")
+    about = " ".join((field.description or "").partition("\n\n")[0].split())
     option = partial(typer.Option, hidden=hidden)
     if field.annotation is bool:
         return Annotated[bool | None, option(f"{flag}/--no-{flag[2:]}", help=about)]

@@ -35,9 +35,12 @@ def submit(
     queue: QueueName,
     json: Annotated[str, typer.Argument(metavar="JSON", help="The input; - reads standard input.")],
     redis_url: RedisUrl = None,
-    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds to wait.")] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0, help="The seconds to wait for the output. Default: no limit."),
+    ] = None,
     id: Annotated[
-        str | None, typer.Option(help="Sending the same id and input again runs the task once.")
+        str | None, typer.Option(help="The task's id. The same id and input run only once.")
     ] = None,
     **options: Any,
 ) -> None:

@@ -12,7 +12,7 @@ from ..base.errors import JitneyError
 
 _INTERRUPTED = 130
 
-Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 
 
 def warn(text: str) -> None:

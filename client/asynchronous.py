@@ -26,7 +26,7 @@ Inputs = Iterable[T] | AsyncIterable[T]
 
 
 class AsyncTask(TaskHandle, Generic[Out]):
-    """One submitted task. Its methods are those of `Task`, to be awaited."""
+    """A `Task` for asyncio. Await its methods, and read `stream` with `async for`."""
 
     __slots__ = ()
 
@@ -55,7 +55,7 @@ class AsyncTask(TaskHandle, Generic[Out]):
 
 
 class AsyncJob(JobHandle, Generic[Out]):
-    """One submitted job. Its methods are those of `Job`, for `await` and `async for`."""
+    """A `Job` for asyncio. Await its methods, and read `results` with `async for`."""
 
     async def status(self) -> JobStatus:
         return (await self._jobs.info(self.id)).status
@@ -93,7 +93,11 @@ class AsyncJob(JobHandle, Generic[Out]):
 
 
 class AsyncQueue(Generic[In, Out]):
-    """A producer for one queue, with the methods of `Queue`. Many event loops may share one."""
+    """A `Queue` for asyncio, with the same methods. Several event loops may share one.
+
+    Await each method but `task` and `job`, read `map` with `async for`, and close it with `async
+    with`. `map`, `submit_many` and `submit_job` also take async iterables.
+    """
 
     def __init__(
         self, name: str, url: str | ClientSettings | None = None, *, output: type[Out] | None = None

@@ -23,21 +23,27 @@ from .window import RunsWindow, Window
 
 
 class Task(TaskHandle, Generic[Out]):
-    """One submitted task."""
+    """A handle on one task. `Queue.submit`, `submit_many` and `task` return it."""
 
     __slots__ = ()
 
     def result(self, timeout: float | None = None) -> Out:
-        """Wait for the output, or raise the task's error. After TimeoutError the task goes on."""
+        """Wait for the task to end, and return its output or raise its error.
+
+        After `timeout` seconds this raises `TimeoutError`, and the task goes on.
+        """
         if not self.tracked.result:
             block(self.session.wait(self.tracked, timeout))
         output: Out = self.tracked.output(self.session.convert)
         return output
 
     def stream(self, timeout: float | None = None) -> Generator[Any, None, None]:
-        """Yield the task's chunks, from the first, and raise its error if it ends in one.
+        """Yield the chunks of a task that was sent with `stream=True`, from the first one.
 
-        `timeout` is the longest wait for the next chunk. After TimeoutError the task goes on.
+        If the task fails, its error is raised after the last chunk. If the handler starts over
+        after a chunk has been yielded, `StreamRestarted` is raised; call this again to read the new
+        attempt. `timeout` is the longest wait for the next chunk, in seconds. After `TimeoutError`
+        the task goes on.
         """
         with closing(ChunkReader(self.session, self.tracked, timeout=timeout)) as reading:
             while block(reading.fill()):
@@ -45,11 +51,14 @@ class Task(TaskHandle, Generic[Out]):
         self.tracked.output()
 
     def status(self) -> str:
-        """delayed, waiting, running, ok, error, rejected, expired or cancelled."""
+        """Return `delayed`, `waiting` or `running`, or else how the task has ended.
+
+        That is `ok`, `error`, `rejected`, `expired` or `cancelled`.
+        """
         return block(self.session.status(self.tracked))
 
     def estimate(self) -> Estimate | None:
-        """How many tasks will start first, and the seconds until this does. None once it has."""
+        """Return the task's place in the queue and expected wait, or None once it has started."""
         return block(self.session.estimate(self.tracked))
 
     def cancel(self) -> bool:
@@ -57,19 +66,28 @@ class Task(TaskHandle, Generic[Out]):
         return block(self.session.cancel(self.tracked))
 
     def forget(self) -> bool:
-        """Free an ended task's result and id in Redis now. Returns False if it has not ended."""
+        """Free the result, chunks and id of a task in Redis now. Returns False if it has not ended.
+
+        This handle keeps the result. Sending the id again then runs a new task.
+        """
         return block(self.session.forget(self.tracked))
 
 
 class Job(JobHandle, Generic[Out]):
-    """Many inputs that Redis keeps, with their results, so that no client has to stay."""
+    """A handle on a job: a dataset that Redis keeps with its results, so that no client must stay.
+
+    `Queue.submit_job` and `Queue.job` return it.
+    """
 
     def status(self) -> JobStatus:
-        """Its id, state, total, ok, failed and eta_s, and `error` if jitney has stopped it."""
+        """Return the job's state, and how many of its rows have succeeded and failed."""
         return block(self._jobs.info(self.id)).status
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Wait until it is done or cancelled. After TimeoutError the job goes on."""
+        """Wait until the job is done or cancelled, and return its final status.
+
+        After `timeout` seconds this raises `TimeoutError`, and the job goes on.
+        """
         return block(wait_for_end(self.session, self.id, timeout))
 
     @overload
@@ -87,7 +105,9 @@ class Job(JobHandle, Generic[Out]):
     ) -> Generator[Any, None, None]:
         """Yield the outputs in order, from the first, and wait for rows that have not ended.
 
-        `timeout` is the longest wait for the next output. After TimeoutError the job goes on.
+        You can read them as often as you like. A failed row raises its error, or with
+        `return_exceptions` yields it. `timeout` is the longest wait for the next output, in
+        seconds. After `TimeoutError` the job goes on.
         """
         for results in JobResults(self.session, self.id, timeout=timeout):
             yield from outputs(results, return_exceptions, self.session.convert)
@@ -97,29 +117,47 @@ class Job(JobHandle, Generic[Out]):
         return block(self._jobs.cancel(self.id)).status["state"] == "cancelled"
 
     def retry(self) -> int:
-        """Run the failed rows of a job that is done again, in their places. Returns how many."""
+        """Run the failed rows again, once the job is done. Returns how many there are.
+
+        Each new result takes the place of its row's error.
+        """
         return block(retrying.retry(self.session, self.id))
 
     def delete(self) -> None:
-        """Cancel it, and free its results. Nothing happens if it is gone already."""
+        """Cancel the job, and free its results. Nothing happens if it is gone already."""
         block(self._jobs.delete(self.id))
 
 
 class Queue(Generic[In, Out]):
-    """A producer for one queue. It is thread-safe, survives fork, and connects on first use."""
+    """A client that sends tasks to one queue and reads their results.
+
+    It is thread-safe, survives `fork`, and connects on first use, so keep one for each queue. At
+    the end of a `with` block it closes.
+    """
 
     def __init__(
         self, name: str, url: str | None = None, *, output: type[Out] | None = None
     ) -> None:
-        """With `output`, each output is validated as that type, as a handler's input is."""
+        """`url` says where Redis is, and defaults to the setting `redis_url`.
+
+        With `output`, each output is validated as that type, as a handler's input is.
+        """
         self.session = Session(name, url, logs=True, output=output)
 
     def submit(self, input: In, **options: Unpack[TaskOptions]) -> Task[Out]:
-        """Send one task, and return once Redis has it."""
+        """Send one task, and return once Redis has it. Raises `TaskRejected` if it is refused.
+
+        Besides the options of any task, it takes an `id` of your choice. Sending the same id and
+        input again runs the task once.
+        """
         return Task(self.session, block(self.session.submit(input, options)))
 
     def submit_many(self, inputs: Iterable[In], **options: Unpack[BulkOptions]) -> list[Task[Out]]:
-        """Send many tasks together. A TaskRejected tells which were admitted all the same."""
+        """Send many tasks in a few round trips, and return them in order.
+
+        Every input that can be admitted is. If any is refused, this raises a `TaskRejected` whose
+        `admitted` and `refused` tell which is which.
+        """
         check_inputs(inputs)
         checked = options_or_refusal(options)
         outcomes = block(self.session.submit_all(list(inputs), checked))
@@ -156,10 +194,14 @@ class Queue(Generic[In, Out]):
         timeout: float | None = None,
         **options: Unpack[BulkOptions],
     ) -> Generator[Any, None, None]:
-        """Yield the outputs in order, with at most `window` tasks in flight.
+        """Send the inputs as they are needed, and yield their outputs in order.
 
-        `timeout` is the longest wait for the next output. TimeoutError cancels what is in flight.
-        So does ModelVersionChanged, which `return_exceptions` does not hold back.
+        At most `window` tasks are in flight, and fewer if their inputs pass 64 MiB. When the queue
+        is full, it waits for room. Each result is freed once it has been yielded.
+
+        A failed task raises its error, or with `return_exceptions` yields it. `timeout` is the
+        longest wait for the next output, in seconds. `TimeoutError` and `ModelVersionChanged` are
+        always raised. After an error, or if you stop early, what is in flight is cancelled.
         """
         check_inputs(inputs)
         state = Window(self.session, window, options, return_exceptions, timeout)
@@ -180,7 +222,10 @@ class Queue(Generic[In, Out]):
             block(window.close())
 
     def submit_job(self, inputs: Iterable[In], **options: Unpack[JobOptions]) -> Job[Out]:
-        """Hand over all the inputs, and return once Redis has them. Priority is low by default."""
+        """Hand over a whole dataset as a job, and return once Redis has every row.
+
+        Its priority is `low` by default. `result_ttl` keeps it for less than `job_ttl_s`.
+        """
         check_inputs(inputs)
         upload = Upload(self.session, options)
         for value in inputs:
@@ -189,15 +234,15 @@ class Queue(Generic[In, Out]):
         return self.job(block(upload.finish()))
 
     def job(self, job_id: str) -> Job[Out]:
-        """A handle on a job that anyone submitted. An unknown id raises when it is used."""
+        """Return a handle on anyone's job. An unknown id raises `TaskNotFound` when it is used."""
         return Job(self.session, job_id)
 
     def task(self, task_id: str) -> Task[Out]:
-        """A handle on a task that anyone submitted. An unknown id raises when it is used."""
+        """Return a handle on anyone's task. An unknown id raises `TaskNotFound` when it is used."""
         return Task(self.session, TrackedTask(encode_id(task_id)))
 
     def close(self) -> None:
-        """End all waits and drop the connections. Submitted tasks go on."""
+        """End all waits and drop the connections. Submitted tasks go on; later submits raise."""
         self.session.close()
 
     def __enter__(self) -> Self:

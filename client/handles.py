@@ -29,11 +29,17 @@ class TaskHandle:
 
     @property
     def id(self) -> str:
+        """The task's id, with which `Queue.task` finds it again."""
         return self.tracked.name
 
     @property
     def details(self) -> dict[str, Any]:
-        """Once the result is here: attempts, queued_ms, run_ms, batch_size, instance and so on."""
+        """How the task ran. It is empty until this handle has the result.
+
+        Its keys are `attempts`, `queued_ms`, `run_ms`, `batch_size`, `instance` and `cached`. Where
+        they apply, it also has `model_version`, `usage`, a chain's last `queue`, and `retry_of`,
+        the id of the failed task that this one repeats.
+        """
         return self.tracked.details()
 
     def __repr__(self) -> str:
@@ -46,7 +52,8 @@ class JobHandle:
     def __init__(self, session: Session, job_id: str) -> None:
         self.session = session
         self._jobs = Jobs(session)
-        self.id = job_id
+        self.id: str = job_id
+        """The job's id, with which `Queue.job` finds it again."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} of {self.session.keys.queue!r}>"

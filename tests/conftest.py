@@ -2,6 +2,7 @@ import os
 import signal
 import time
 from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test's spans may go to a collector that the machine names.
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
+# The programs that make has fetched, so that pytest finds them when it is run by hand.
+_TOOLS = [
+    Path(__file__).parent.parent / f".tools/{one}/bin"
+    for one in ("redis", "compose", "llama", "rclone")
+]
+os.environ["PATH"] += "".join(f"{os.pathsep}{folder}" for folder in _TOOLS)
 _FIRST_VARIABLES = dict(os.environ)
 
 # The rig takes the variables as they are now to be the usual ones.

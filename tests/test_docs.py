@@ -1,17 +1,16 @@
-"""The docs' links, and the examples that need no real model. Here stand-ins serve the models.
+"""The docs' examples that need no real model. Here stand-ins serve the models.
 
-gateway/test_real_models.py follows the pages on models, and test_packaging.py the README.
+gateway/test_real_models.py follows the pages on models, and test_packaging.py the README and the
+tutorial.
 """
 
 import json
 import os
 import queue
 import re
-import shlex
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import chain
 from pathlib import Path
 from urllib.request import Request
 
@@ -19,13 +18,11 @@ import fsspec
 import pandas
 import pyarrow.parquet as pq
 import pytest
-import typer.main
 from PIL import Image
 
-from jitney.cli.main import _app
 from jitney.config import load_worker
 from support.collector import own_collector
-from support.manual import EXCUSED, PAGES, blocks_of, follow, to_run, tokens_of
+from support.manual import follow
 from support.rig import TESTS, Rig
 from support.scraping import HTTP, get
 from support.servers import free_port
@@ -83,61 +80,6 @@ def receiver():
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
-
-
-def anchors_of(name):
-    """As GitHub makes them from headings."""
-    tokens = tokens_of(name)
-    titles = [tokens[at + 1].content for at, one in enumerate(tokens) if one.type == "heading_open"]
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-def links_of(name):
-    inline = [child for token in tokens_of(name) for child in token.children or ()]
-    targets = [one.attrs.get("href") or one.attrs.get("src") for one in inline]
-    return [target for target in targets if target and "://" not in target]
-
-
-def test_every_link_leads_to_a_file_and_a_heading():
-    broken = []
-    for name, page in PAGES.items():
-        for link in links_of(name):
-            file, _, anchor = link.partition("#")
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors_of(target.name)):
-                broken.append((name, link))
-    assert broken == []
-
-
-def test_the_architecture_names_only_files_that_exist():
-    paths = re.findall(r"`(\w+/[\w./]*)`", PAGES["architecture.md"].read_text())
-    assert paths
-    assert [path for path in paths if not (TESTS.parent / path).exists()] == []
-
-
-def test_the_readme_leads_to_every_page():
-    linked = {Path(link.partition("#")[0]).name for link in links_of("README.md")}
-    assert PAGES.keys() - linked == {"README.md"}
-
-
-def test_a_test_follows_every_page_that_has_an_example_to_run():
-    tests = "".join(file.read_text() for file in TESTS.rglob("test_*.py"))
-    assert {name for name in PAGES if to_run(name)} == set(re.findall(r'follow\("(.+?)"', tests))
-
-
-def test_every_excuse_is_for_an_example():
-    for name, excuses in EXCUSED.items():
-        examples = list(chain(*blocks_of(name)))
-        assert [one for one in excuses if not any(map(re.compile(one).search, examples))] == []
-
-
-def test_even_an_excused_command_has_only_flags_that_exist():
-    root = typer.main.get_command(_app(""))
-    for name in EXCUSED:
-        for example in set(chain(*blocks_of(name))) - set(chain(*to_run(name))):
-            for line in re.findall(r"\bjitney (.*)", example):
-                command, *arguments = shlex.split(line)
-                root.commands[command].make_context(command, arguments)
 
 
 def test_a_reader_refuses_other_addresses_and_notices_what_is_left(shared):

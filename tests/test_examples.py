@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -80,11 +79,3 @@ def test_a_folder_of_text_becomes_a_file_of_named_parts(rig):
         vectors = [part["vector"] for part in rows[2]["output"]]
         np.testing.assert_allclose(vectors, expected, atol=1e-5)
     assert rig.cli("job", "list", "embed").stdout == ""
-
-
-def test_the_demo_measures_a_real_model_with_batching_and_without(rig):
-    done = rig.cli("demo", "--texts", "64", COLUMNS="100")
-    assert done.returncode == 0, done.stderr
-    rows = re.findall(r"│ (\w+) +│ +([\d,]+) │ +[\d,]+ ms │ +[\d,]+ ms │ +([\d.]+) │", done.stdout)
-    assert [(name, batch) for name, _, batch in rows] == [("unbatched", "1.0"), ("batched", "32.0")]
-    assert "100%" in done.stdout

@@ -1,17 +1,26 @@
+import json
+import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
+import tomllib
 import zipfile
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from support.manual import follow
+from support.manual import Reader, follow
+from support.programs import needs
 from support.rig import ROOT
 from support.servers import free_port
 
-NOT_SHIPPED = ("tests/", "benchmarks/", "examples/")
+INSTALL = "python -m pip install --no-index --no-build-isolation --no-compile"
+NOT_SHIPPED = ("tests/", "benchmarks/", "examples/", "scripts/")
 
 
 def run(*command, **options):
@@ -77,39 +86,118 @@ def test_git_ignores_the_secrets_and_settings_that_the_docs_make(used_checkout):
     assert run("git", "status", "--porcelain", cwd=used_checkout) == ""
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_it_runs_the_readme_beside_a_users_own_modules(rig, checkout, wheel, source):
-    # A new environment that borrows this one's libraries, but not its link to the checkout.
-    venv = rig.folder / "venv"
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    (site,) = venv.glob("lib/*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    python, what = venv / "bin/python", wheel if source == "wheel" else f"git+{checkout.as_uri()}"
-    only_this = "--ignore-installed --no-deps --no-index --no-build-isolation --no-compile"
-    run(python, "-m", "pip", "install", *only_this.split(), what)
+def needed_by(requirement, found):
+    """Add to `found` the installed distributions that a requirement needs, with their extras."""
+    name = canonicalize_name(requirement.name)
+    for extra in ("", *requirement.extras):
+        if (name, extra) not in found:
+            found.add((name, extra))
+            for one in map(Requirement, metadata.requires(name) or ()):
+                if not one.marker or one.marker.evaluate({"extra": extra}):
+                    needed_by(one, found)
 
-    (rig.folder / "config.py").write_text("MARK = '!'")
-    (rig.folder / "worker.py").write_text(
+
+@pytest.fixture
+def new_user(rig):
+    """Makes an environment without jitney, and returns the variables of a shell that uses it.
+
+    In place of a package index, it borrows from this one the libraries that pyproject.toml asks for
+    with these extras, and no others. So an import that is not declared there fails.
+    """
+
+    def make(*extras):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        optional = [one for extra in extras for one in project["optional-dependencies"][extra]]
+        found = set()
+        for one in map(Requirement, ["pip", "setuptools", *project["dependencies"], *optional]):
+            if not one.marker or one.marker.evaluate():
+                needed_by(one, found)
+        venv = rig.folder / "venv"
+        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        (site,) = venv.glob("lib/*/site-packages")
+        for library in map(metadata.distribution, {name for name, _ in found}):
+            # Not `files`, which takes seconds for torch.
+            tops = {
+                line.split(",")[0].split("/")[0]
+                for line in library.read_text("RECORD").splitlines()
+            }
+            for top in tops - {"..", "__pycache__", *os.listdir(site)}:
+                (site / top).symlink_to(library.locate_file(top))
+        return {
+            "PATH": f"{venv}/bin:{rig.environment['PATH']}",
+            "PYTHONPATH": "",
+            "JITNEY_REDIS_URL": f"redis://127.0.0.1:{free_port()}/0",  # For --embedded-redis.
+        }
+
+    return make
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_it_serves_a_handler_beside_a_users_own_modules(
+    rig, new_user, checkout, wheel, source
+):
+    Path("config.py").write_text("MARK = '!'")
+    Path("worker.py").write_text(
         "import config, jitney\n"
         "def shout(texts): return [[t.upper() + config.MARK, jitney.__file__] for t in texts]"
     )
-    port = free_port()  # For the Redis that the README's worker starts.
-    swaps = {"redis-cli": f"redis-cli -p {port}", "timeout=5": "timeout=60"}
-    with follow("README.md", rig, swaps) as page:
-        page.environment |= {
-            "PATH": f"{venv}/bin:{rig.environment['PATH']}",
-            "PYTHONPATH": "",
-            "JITNEY_REDIS_URL": f"redis://127.0.0.1:{port}/0",
-        }
-        page.save("handlers.py", "# handlers.py")
-        page.sh("jitney worker")
-        submitted, status = page.sh("jitney submit")
-        assert submitted == '"HELLO"\n'
-        assert re.search(r"^shout .* serving$", status, re.MULTILINE)
-        printed = page.python("import Queue", then="import jitney; print(jitney.__file__)")
-        assert printed == f"HELLO\n['MANY', 'TEXTS']\n{site}/jitney/__init__.py\n"
-        assert '\noutput\n"HELLO"\n' in page.sh("XADD")[1]
+    with ExitStack() as cleanup:
+        shell = Reader("README.md", rig, {}, cleanup)
+        shell.environment |= new_user()
+        shell.run(f"{INSTALL} {wheel if source == 'wheel' else f'git+{checkout.as_uri()}'}")
+        shell.serve("jitney worker worker:shout --embedded-redis")
+        (installed,) = rig.folder.glob("venv/lib/*/site-packages/jitney/__init__.py")
+        output = ["HI!", str(installed)]
+        assert json.loads(shell.run("""jitney submit shout '"hi"' --timeout 60""")) == output
+        assert json.loads(shell.run("echo hi | jitney map shout"))["output"] == output
 
-        page.serve("jitney worker own=worker:shout")
-        output = page.run("""jitney submit own '"hi"' --timeout 60""")
-        assert output == f'["HI!","{site}/jitney/__init__.py"]\n'
+
+@pytest.mark.model
+def test_the_readme(rig, new_user, checkout):
+    tools = Path(sys.executable).parent  # They stand for the .venv that make would build.
+    swaps = {
+        "pip install .": f"{INSTALL} {checkout}",
+        "make demo": f"make -C {ROOT} -o .venv/installed BIN={tools} demo ARGS='--texts 64'",
+        ".venv/bin/pytest": f"{tools}/pytest -p no:cacheprovider --basetemp {rig.folder}/inner",
+    }
+    with follow("README.md", rig, swaps) as page:
+        page.environment |= new_user() | {"COLUMNS": "100"}
+        page.save("handlers.py", "# handlers.py")
+        assert page.sh("jitney submit")[-1] == '"HELLO"\n'
+        (demo,) = page.sh("make demo")
+        assert " 1 passed" in page.run(f"(cd {ROOT} && {page.text('pytest')})")
+    rows = re.findall(r"│ (\w+) +│ +([\d,]+) │ +[\d,]+ ms │ +[\d,]+ ms │ +([\d.]+) │", demo)
+    assert [(name, batch) for name, _, batch in rows] == [("unbatched", "1.0"), ("batched", "32.0")]
+    assert "100%" in demo
+
+
+@pytest.mark.model
+@needs("curl")
+def test_the_tutorial(rig, new_user, checkout):
+    swaps = {'pip install ".': f'{INSTALL} "{checkout}'}
+    with follow("tutorial.md", rig, swaps) as page:
+        page.environment |= new_user("gateway", "models") | {"COLUMNS": "100"}
+        page.sh('install ".[gateway,models]"')
+        page.save("handlers.py", "def shout")
+        page.shows(*page.sh("jitney try"))
+
+        page.sh("worker handlers:shout")
+        page.shows(page.python("import Queue"))
+        page.interrupt()
+
+        page.save("sentiment.py", "class Sentiment")
+        page.sh("worker sentiment:Sentiment")
+        page.shows(*page.sh("jitney submit"))
+
+        page.python('reviews.csv", ')
+        run_rows, show_rows = page.next_block()
+        page.shows(page.run(f"{run_rows} || status=$?; [ $status = 3 ]; {show_rows}"))
+
+        page.sh("jitney gateway")
+        page.shows(*page.sh("curl"))
+        page.shows(*page.sh("jitney status"))
+        page.shows(*page.sh("dead summary"))
+
+        handler, line = Path("sentiment.py"), page.text("truncation=True")
+        handler.write_text(re.sub(r"answers = .*\n", line, handler.read_text()))
+        page.shows(page.sh("jitney reload")[-1])

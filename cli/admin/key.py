@@ -27,10 +27,15 @@ def create(
     tenant: Annotated[str, typer.Argument(metavar="TENANT")],
     queues: Annotated[
         list[str] | None,
-        typer.Option("--queue", metavar="QUEUE", help="It may be repeated. Default: every queue."),
+        typer.Option(
+            "--queue",
+            metavar="QUEUE",
+            help="A queue that it may use; repeat for more. Default: all.",
+        ),
     ] = None,
     max_priority: Annotated[
-        Literal["high", "normal", "low"], typer.Option(help="A request for more gets this.")
+        Literal["high", "normal", "low"],
+        typer.Option(help="A request for a higher priority gets this one."),
     ] = "normal",
     redis_url: RedisUrl = None,
 ) -> None:

@@ -36,13 +36,16 @@ _STEPS = {
 def reload(
     queue: QueueName,
     model: Annotated[
-        str | None, typer.Option(metavar="M", help="Default: the one that each worker has now.")
+        str | None,
+        typer.Option(metavar="M", help="The model to load. Default: each worker's present one."),
     ] = None,
     model_version: Annotated[
-        str | None, typer.Option(metavar="V", help="Default: derived from a built-in's files.")
+        str | None,
+        typer.Option(metavar="V", help="Its version. Default: derived from a built-in's files."),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if a new version would stop unfinished jobs.")
+        bool,
+        typer.Option("--force", help="Reload even if a new version would stop unfinished jobs."),
     ] = False,
     redis_url: RedisUrl = None,
 ) -> None:

@@ -18,7 +18,12 @@ app = typer.Typer()
 def scale(
     queue: QueueName,
     worker: Annotated[str, typer.Option(metavar="NAME", help="The worker's name.")],
-    instances: Annotated[str, typer.Option(metavar="DEVICES", help="As in cuda:0,cuda:1.")],
+    instances: Annotated[
+        str,
+        typer.Option(
+            metavar="DEVICES", help="The devices that it is to have, as in cuda:0,cuda:1."
+        ),
+    ],
     wait: Annotated[bool, typer.Option(help="Wait until the worker has done it.")] = True,
     redis_url: RedisUrl = None,
 ) -> None:

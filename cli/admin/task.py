@@ -58,9 +58,11 @@ def show(
 @app.command("list")
 def list_tasks(
     queue: QueueName,
-    status: Annotated[Status | None, typer.Option(help="Default: all four.")] = None,
+    status: Annotated[Status | None, typer.Option(help="Only tasks in this state.")] = None,
     tenant: Tenant = None,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: all.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Print at most this many.")
+    ] = None,
     inputs: Annotated[bool, typer.Option("--inputs", help="Show each task's input.")] = False,
     redis_url: RedisUrl = None,
 ) -> None:

@@ -22,17 +22,39 @@ def _option(kind: Any, flag: str, metavar: str | None, about: str, **limits: Any
 
 
 INPUT_FLAGS = {
-    "format": _option(Format, "--format", None, "Default: by each file's name."),
-    "column": _option(list[str], "--column", "COLUMN", "The column or key. Several: an object."),
-    "keep": _option(list[str], "--keep", "COLUMN", "Copy this cell to the output. Repeatable."),
-    "template": _option(str, "--template", "TEXT|@FILE", "The input, with {COLUMN} for a cell."),
+    "format": _option(Format, "--format", None, "How to read the files. Default: by their names."),
+    "column": _option(
+        list[str],
+        "--column",
+        "COLUMN",
+        "The column or key that is the input. Repeat it to send an object of several.",
+    ),
+    "keep": _option(
+        list[str], "--keep", "COLUMN", "Copy this column to the output. It may be repeated."
+    ),
+    "template": _option(
+        str,
+        "--template",
+        "TEXT|@FILE",
+        "Make each input from this text, in which {COLUMN} stands for a cell.",
+    ),
     "schema": _option(str, "--schema", "FILE", "Ask a language model for JSON of this schema."),
     "max_tokens": _option(int, "--max-tokens", "N", "The longest answer under --schema.", min=1),
-    "include": _option(list[str], "--include", "GLOB", "Read only these files. Repeatable."),
-    "sheet": _option(str, "--sheet", "NAME", "A workbook's sheet, if that is in doubt."),
-    "header_line": _option(int, "--header-line", "N", "The header's line, if in doubt.", min=1),
-    "quoting": _option(Quoting, "--quoting", None, "Whether quotes enclose cells, if in doubt."),
-    "encoding": _option(str, "--encoding", "NAME", "Default: UTF-8, 16 or 32."),
+    "include": _option(
+        list[str], "--include", "GLOB", "Read only the files that match. It may be repeated."
+    ),
+    "sheet": _option(
+        str, "--sheet", "NAME", "The sheet to read, if a workbook leaves that in doubt."
+    ),
+    "header_line": _option(
+        int, "--header-line", "N", "The line of a table's header, if that is in doubt.", min=1
+    ),
+    "quoting": _option(
+        Quoting, "--quoting", None, "Whether quotes enclose cells, if that is in doubt."
+    ),
+    "encoding": _option(
+        str, "--encoding", "NAME", "The text's encoding. Default: UTF-8, 16 or 32."
+    ),
 }
 
 

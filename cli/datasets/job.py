@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.console import Console
@@ -24,7 +24,7 @@ from ...files.outputs import Output, check_output, open_output
 from ...files.prompts import Schema
 from ...files.rows import BadFile, BadRow, Row, describe_failure
 from ...files.writers.formats import is_npy
-from ..arguments import Notify, QueueName, RedisUrl, Then
+from ..arguments import Notify, Priority, QueueName, RedisUrl, Tenant, Then
 from ..flags import adding
 from ..inspected import inspected
 from ..terminal import interruptible, warn
@@ -61,8 +61,8 @@ class _Fetched(NamedTuple):
 def submit(
     queue: QueueName,
     files: Files = None,
-    priority: Literal["high", "normal", "low"] = "low",
-    tenant: str | None = None,
+    priority: Priority = "low",
+    tenant: Tenant = None,
     then: Then = None,
     notify: Notify = None,
     redis_url: RedisUrl = None,
@@ -124,7 +124,9 @@ def fetch(
     output: OutputPath = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
-    wait: Annotated[bool, typer.Option(help="Or leave out the rows that have not ended.")] = True,
+    wait: Annotated[
+        bool, typer.Option(help="Wait for the rows that have not ended, or leave them out.")
+    ] = True,
     redis_url: RedisUrl = None,
 ) -> None:
     """Write a job's outputs in order, as `jitney map` does. The job keeps them."""

@@ -5,7 +5,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -20,7 +20,7 @@ from ...config import ConfigError, QueueSettings, load_worker
 from ...files.outputs import Output, check_output, open_output
 from ...files.retry import Retried, check_retry, open_for_retry
 from ...files.rows import Row, describe_failure
-from ..arguments import QueueName, RedisUrl, Then
+from ..arguments import Priority, QueueName, RedisUrl, Tenant, Then
 from ..flags import adding, as_arguments, flags_of, given
 from ..private import private_worker, spare_metrics_port
 from ..terminal import interruptible
@@ -50,12 +50,12 @@ def map_file(
     window: Annotated[
         int, typer.Option(min=1, help="The most rows in flight; fewer if they are large.")
     ] = 1024,
-    priority: Literal["high", "normal", "low"] | None = None,
-    tenant: str | None = None,
+    priority: Priority = None,
+    tenant: Tenant = None,
     then: Then = None,
     redis_url: RedisUrl = None,
     handler: Annotated[
-        str | None, typer.Option(help="Serve the queue with this, on a private Redis.")
+        str | None, typer.Option(help="Start a private Redis, and a worker with this handler.")
     ] = None,
     **settings: Any,
 ) -> None:

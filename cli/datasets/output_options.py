@@ -12,11 +12,16 @@ from ...files.places import without_secrets
 OutputPath = Annotated[
     str | None,
     typer.Option(
-        "--output", "-o", metavar="FILE|URL", help="A .jsonl, .json, .csv, .tsv, .parquet or .npy."
+        "--output",
+        "-o",
+        metavar="FILE|URL",
+        help="A .jsonl, .json, .csv, .tsv, .parquet or .npy file. Default: standard output.",
     ),
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on where --output ends.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --output.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on after the rows that --output already has.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")]
 
 ROWS_FAILED = 3
 """The exit status of a run that has written every record, some of them errors."""

@@ -24,8 +24,12 @@ def exporter(
         list[str] | None,
         typer.Argument(metavar="[QUEUE]...", help="Queues to export even before they exist."),
     ] = None,
-    metrics_host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
-    metrics_port: Annotated[int | None, typer.Option(help=f"Default: {_DEFAULT_PORT}.")] = None,
+    metrics_host: Annotated[
+        str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(help=f"The port to listen on. Default: {_DEFAULT_PORT}.")
+    ] = None,
     redis_url: RedisUrl = None,
 ) -> None:
     """Serve every queue's figures to Prometheus, with or without workers."""

@@ -107,7 +107,7 @@ def test_a_line_of_ours_in_dotenv_that_cannot_be_read_is_not_passed_over(line):
 
 
 def test_the_help_lists_every_command_and_a_typo_gets_a_hint(rig):
-    documented = re.findall(r"^\| `jitney (\w+)", (ROOT / "docs/settings.md").read_text(), re.M)
+    documented = re.findall(r"^### jitney (\w+)", (ROOT / "docs/settings.md").read_text(), re.M)
     assert set(re.findall(r"^  (\w+)  ", rig.cli("--help").stdout, re.M)) == set(documented)
     assert "Did you mean 'worker'?" in rig.cli("wroker").stderr
 

@@ -5,9 +5,11 @@ fails if it leaves an example that EXCUSED does not list.
 """
 
 import contextlib
+import doctest
 import functools
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +28,7 @@ _INSTALLS = "installs from a package index"
 _LOADED = "the test's own worker serves that model, which is loaded once for all pages"
 _ANOTHER_MODEL = "would load one more real model, for which the suite has no time"
 EXCUSED = {
-    "README.md": {"^make (demo|test)$": "builds .venv, and one of them runs these tests"},
+    "README.md": {"^make test$": "it is what runs these tests"},
     "architecture.md": {"stateDiagram": "a diagram"},
     "celery.md": {"pip install": _INSTALLS},
     "deployment.md": {"docker compose": _DOCKER, "kubectl ": _KUBERNETES},
@@ -106,6 +108,7 @@ class Reader:
             "jitney gateway": f"jitney gateway --port {self.gateway_port}",
         } | swaps
         self._cleanup = cleanup
+        self._servers = []
 
     def text(self, *phrases):
         """These blocks, one after another."""
@@ -152,9 +155,26 @@ class Reader:
             process = subprocess.Popen(
                 ["bash", "-c", f"exec {command}"], env=self.environment, stderr=file
             )
+        self._servers.append(process)
         self._cleanup.callback(_stop, process, log)
         until(lambda: _READY.search(log.read_text()) or process.poll() is not None, 200, command)
         assert process.poll() is None, log.read_text()
+
+    def interrupt(self):
+        """Stop the latest server with Ctrl-C."""
+        process = self._servers.pop()
+        process.send_signal(signal.SIGINT)
+        process.wait(60)
+
+    def next_block(self):
+        """The examples of the first block that is left."""
+        return [self._localised(example) for example in self.left.pop(0)]
+
+    def shows(self, output):
+        """The next block must show this output, with `...` in place of any text."""
+        (shown,) = self.next_block()
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        assert doctest.OutputChecker().check_output(shown, output, flags), f"{shown}\n{output}"
 
     def _take(self, phrase):
         found = [block for block in self.left if any(phrase in example for example in block)]
