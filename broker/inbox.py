@@ -30,19 +30,23 @@ class Sent(NamedTuple):
 
 
 class InboxPage(NamedTuple):
-    """The inbox's next entries. Admitting them fails if another has admitted some since."""
+    """The inbox's next entries. Admitting them fails if another reader was quicker."""
 
     number: int
     now_ms: int
     length: int
-    """Of the whole inbox."""
+    """How many entries the whole inbox has."""
     sent: list[Sent]
 
 
 def read(
     keys: Keys, count: int = USUAL_PAGE, reader: str = "", after: str = "0-0", last: str = "+"
 ) -> Call[InboxPage | None]:
-    """Workers that name themselves as `reader` take turns. The answer is None in another's turn."""
+    """Read a page of the inbox.
+
+    Workers name themselves as `reader`, and then take turns. The answer is None while it is another
+    worker's turn.
+    """
     args = {"count": min(count, _MAX_PAGE), "reader": reader or None, "after": after, "last": last}
     return script("worker/read_inbox", keys, args, parse=_page)
 
@@ -85,7 +89,7 @@ async def admit_all(
 
 
 def _entries(sent: Sequence[Sent]) -> Iterator[tuple[NewEntry, list[str]]]:
-    """A faulty task is an entry by itself, and keeps its place among the others."""
+    """Group a page into entries. A faulty task gets one of its own, in its place in the order."""
     names, start = entries.new_names(), 0
     for stop in [at for at, one in enumerate(sent) if one.fault] + [len(sent)]:
         sound = sent[start:stop]

@@ -1,8 +1,11 @@
-"""When a worker goes to Redis for one queue, and what that round trip carries.
+"""Decides when a worker makes a round trip to Redis for one queue, and what that carries.
 
-Every round trip carries the reports and a pull, which also publishes the worker's counts.
-A heartbeat, upkeep and the inbox go along when they are due. The last round trips leave, and do
-not pull. A queue that has been idle for a while rests: its loop sleeps until something happens.
+Every round trip carries the worker's reports and a pull. The pull also publishes the worker's
+counts. A heartbeat, upkeep and a page of the inbox go along when they are due. When the worker
+stops, its last round trips hand its tasks back and do not pull.
+
+A queue that has been idle for a while *rests*, which means that its loop sleeps until something
+happens.
 """
 
 import math
@@ -17,16 +20,16 @@ _AT_ONCE = -math.inf
 _USUAL_CALL, _MAX_CALLS = 256, 16
 """The size that one call of a pull is first expected to bring, and the most calls of a pull."""
 _INBOX_TURN_S = 0.01
-"""While another worker admits the inbox, this one looks again after so long."""
+"""How soon a worker reads the inbox again, after finding that another worker is admitting it."""
 BRIEF_S = 0.01
-"""For so long after a pull has brought tasks, their start alone is worth no round trip. Those of a
-brief batch have ended by then, and one round trip tells Redis all."""
+"""For this long after a pull, no round trip is made only to report that its tasks have started.
+A brief batch has ended by then, so that its results are all that Redis needs to hear."""
 QUIET_S = 3.0
-"""A queue rests once it has had no task and no signal for so long."""
+"""A queue rests once it has had no task and no signal for this long."""
 
 
 class Offer(NamedTuple):
-    """What a pull tells Redis."""
+    """What a pull tells Redis: how much room the worker has, and its counts."""
 
     demand: Demand
     counts: WorkerCounts
@@ -45,7 +48,7 @@ class WorkerState(NamedTuple):
     has_urgent_reports: bool = False
     """Whether the reports have more than starts."""
     is_idle: bool = False
-    """Whether it has no task, and nothing to tell will change unless something happens."""
+    """Whether it holds no task, and its counts will not change unless something happens."""
 
     @property
     def ready(self) -> bool:
@@ -53,7 +56,7 @@ class WorkerState(NamedTuple):
 
 
 class RoundTripPlan(NamedTuple):
-    """The parts of the next round trip, in their order. With none, wait for `wake_at`."""
+    """The parts of the next round trip, in order. If it has none, wait until `wake_at`."""
 
     reports: bool = False
     heartbeat: bool = False
@@ -61,11 +64,11 @@ class RoundTripPlan(NamedTuple):
     inbox: bool = False
     """Admit the page of the inbox that was read last, and read the next."""
     pull: int = 0
-    """So many calls, since one brings only a part of a large batch."""
+    """The number of calls to the pull script. One call brings only a part of a large batch."""
     leave: bool = False
     wake_at: float = _AT_ONCE
     rest: bool = False
-    """Wait with no end, while the lease is renewed with those of the other queues that rest."""
+    """Sleep until woken. Meanwhile, worker/resting.py renews the lease."""
 
     @property
     def is_due(self) -> bool:
@@ -74,7 +77,7 @@ class RoundTripPlan(NamedTuple):
 
 @dataclass
 class SyncState:
-    """What Redis has been told so far, and what it has asked for since."""
+    """What Redis has been told so far, and what has become due since."""
 
     lease_s: float
     heartbeat_at: float = _AT_ONCE
@@ -95,9 +98,9 @@ class SyncState:
     """What the last pull asked for, and did not get."""
     brief_until: float = _AT_ONCE
     rest_at: float = _AT_ONCE
-    """From when on it may rest."""
+    """The earliest time at which the queue may rest."""
     scheduled_at: float = _AT_ONCE
-    """When Redis last said that upkeep has work. The end of any lease counts, even this one's."""
+    """When upkeep will next have work, as Redis last said. Any lease's end counts, even ours."""
 
     def signalled(self, kinds: Collection[str]) -> None:
         self.pull_due |= bool(kinds)
@@ -121,15 +124,22 @@ class SyncState:
         self.pull_due, self.offered = False, worker.offer
 
     def woken(self) -> None:
-        """A queue that rests is to send one heartbeat, after which it may rest again."""
+        """Make a resting queue send one heartbeat. After that it may rest again."""
         self.heartbeat_at = _AT_ONCE
 
     def failed(self, now: float) -> None:
-        """The round trip may have run in part, and a heartbeat settles what the worker holds."""
+        """Record a failed round trip.
+
+        It may have run in part, so the next one has a heartbeat, which finds out what the worker
+        holds.
+        """
         self.retry_at, self.heartbeat_at, self.inbox_at = now + RETRY_S, _AT_ONCE, _AT_ONCE
 
     def pulled(self, sizes: Sequence[int], capped: bool, now: float) -> None:
-        """Record what each call brought. All but the last were capped, and perhaps that too."""
+        """Record the size that each call of a pull has brought.
+
+        `capped` says whether the last call stopped at the cap on one call. All earlier calls did.
+        """
         if capped or len(sizes) > 1:
             self.call_size = max(1, sizes[0])
         elif sizes[0]:
@@ -138,7 +148,7 @@ class SyncState:
         self.brief_until = now + BRIEF_S if any(sizes) else _AT_ONCE
         if self.offered and any(sizes):
             self.room_left = max(0, self.offered.demand.room - sum(sizes))
-            # Redis takes a worker that has got tasks for busy, even if another instance is idle.
+            # Redis counts a worker as busy once it gets tasks. If it is still idle, say so again.
             self.offered = None if self.offered.demand.idle else self.offered
 
     def read_inbox(self, has_entries: bool | None, now: float) -> None:
@@ -152,12 +162,13 @@ class SyncState:
         self.upkeep_at, self.scheduled_at = min(self.upkeep_at, due_at), due_at
 
     def may_rest(self, now: float) -> bool:
-        """A heartbeat that only the clock has made due is no reason to stay awake."""
+        """Whether the queue may rest. A routine heartbeat that is due does not prevent that."""
         is_asked = self.pull_due or self.inbox_at is not None or self.heartbeat_at == _AT_ONCE
         return not is_asked and self.rest_at <= now < self.scheduled_at - self.lease_s / 2
 
 
 def plan_round_trip(sync: SyncState, worker: WorkerState, now: float) -> RoundTripPlan:
+    """What the next round trip carries, or when to ask again if none is due."""
     if now < sync.retry_at:
         return RoundTripPlan(wake_at=sync.retry_at)
     if sync.leaving:

@@ -1,4 +1,4 @@
-"""Takes results to other queues, beside the loops that serve the queues."""
+"""Delivers results to other queues, as chains and notices need. It works in threads."""
 
 import asyncio
 import math
@@ -31,7 +31,7 @@ class Forwarders:
 
     def make(self) -> Forwarder:
         """It connects only when it is first used."""
-        # On a Cluster they are kept for only so many queues, which all together might exceed.
+        # On a Cluster, a Connections serves a limited number of queues, so it is not shared.
         shared = None if self._connections.is_cluster else self._connections
         settings = self._settings
         self._made.append(Forwarder(settings, settings.lease_s, self._migrator.request, shared))
@@ -44,9 +44,11 @@ class Forwarders:
 
 
 class Forwarding:
-    """Runs a Forwarder in a thread whenever it has work. A queue without routes never gives it any.
+    """Runs one queue's Forwarder in a thread, whenever there are results to deliver.
 
-    After an error it does not try again by itself, since each heartbeat brings a survey.
+    A *survey* also delivers for the queue's neighbours, which are the queues that have lately
+    exchanged results with it and may have no worker. While results may be waiting, each heartbeat
+    starts a survey. So a delivery that has failed is tried again then.
     """
 
     def __init__(self, queue: str, forwarders: Forwarders) -> None:
@@ -54,18 +56,18 @@ class Forwarding:
         self._forwarder, self._threads = forwarders.make(), forwarders.threads
         self._woken = asyncio.Event()
         self._due_at: dict[str, float] = {}
-        """For this queue and its neighbours."""
+        """When to deliver next, for this queue and for each of its neighbours."""
         self._survey_due = self._stopping = False
         self._log = structlog.get_logger().bind(queue=queue)
         self._trouble = ""
 
     def wake(self, survey: bool = False) -> None:
-        """After a survey it also delivers for the queue's neighbours."""
+        """Deliver now. With `survey`, deliver for the neighbouring queues too."""
         self._survey_due |= survey
         self._woken.set()
 
     def stop(self, deliver_rest: bool) -> None:
-        """This may be the last worker, so the results that it has just made should not wait."""
+        """End `run`. With `deliver_rest`, deliver once more, as this may be the last worker."""
         self._stopping, self._survey_due = True, deliver_rest
         self._woken.set()
 

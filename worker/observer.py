@@ -1,7 +1,7 @@
 """All that an adapter, such as the metrics or the Celery bridge, sees of a worker.
 
-An Observer is told what happens, and asks through a RunningWorker. Both belong to the worker's
-event loop, which an adapter must never block.
+An adapter subclasses `Observer` to be told of events, and asks questions through a `RunningWorker`.
+Both are used on the worker's event loop, which an adapter must never block.
 """
 
 import asyncio
@@ -74,7 +74,7 @@ class Observer:
         """An instance has finished a step."""
 
     def ran(self, queue: str, endings: Sequence[Ending]) -> None:
-        """A step has ended these attempts. A very quick one may end before `started` is told."""
+        """A step has ended these attempts. For a very quick one, this may precede `started`."""
 
     def began_streaming(self, queue: str, task: HeldTask) -> None:
         """The task has made its first chunk."""
@@ -83,10 +83,10 @@ class Observer:
         """Redis has taken these final results from this worker."""
 
     def ended_in_redis(self, queue: str, statuses: Mapping[str, int]) -> None:
-        """So many tasks have ended in no worker's hands. One worker hears of each."""
+        """Redis has ended tasks by itself, counted by status. Only one worker is told of each."""
 
     def reclaimed(self, queue: str, count: int) -> None:
-        """This worker has returned so many tasks of a dead one."""
+        """This worker has put `count` tasks of a dead worker back in the queue."""
 
     def instance_lost(self, queue: str, instance: str) -> None:
         """An instance has died, and is being replaced."""

@@ -1,4 +1,4 @@
-"""How a worker hears that a queue has something for it, without asking again and again."""
+"""Lets a worker wait for new work without polling, by blocking on each queue's signal stream."""
 
 import asyncio
 import math
@@ -14,10 +14,10 @@ from ..redis.calls import Call, command
 from ..redis.scripts import script
 
 _KEPT = 32
-"""The signals that Redis keeps. A read that brings as many may have missed some."""
+"""How many signals Redis keeps for a queue. A read that brings this many may have missed some."""
 _BLOCK_S, _RECONNECT_S = 2, 0.2
 _FEW_QUEUES = 16
-"""So many cost a read too little to tell the quiet ones from the others."""
+"""Up to this many queues, one read is cheap enough, and the quiet ones get none of their own."""
 _QUIET_S = 10
 
 
@@ -44,10 +44,10 @@ class Subscription:
         return kinds
 
     def watch_inbox(self) -> None:
-        """Call this when the inbox is empty again.
+        """Watch the inbox again. Call this once the inbox is empty.
 
-        A read can only tell of the inbox by bringing its first entry, which may be large. So
-        once it has, the inbox is left out until this call.
+        XREAD can only report that the inbox has entries by returning the first, which may be large.
+        So after it has done that once, the inbox is left out of the reads until this is called.
         """
         if self.reader and not (self.watches_inbox or "inbox" in self._kinds):
             self.watches_inbox = True
@@ -64,9 +64,11 @@ class Subscription:
 class Signals:
     """Waits for the signals and the inboxes of all of a worker's queues.
 
-    One blocking read serves them all. It must name every stream again after each arrival, so if
-    there are many queues, the quiet ones have a second read, and cost a busy one nothing.
-    On a Cluster a read cannot span slots, so each queue has its own.
+    One blocking XREAD serves them all. It must name every stream again after each arrival, which is
+    costly with many queues. In that case the quiet queues get a second XREAD, so that a busy queue
+    does not pay for naming them.
+
+    On a Cluster a command cannot span slots, so each queue has its own XREAD.
     """
 
     def __init__(self, url: str, connections: AsyncConnections) -> None:
@@ -132,7 +134,7 @@ class _Reader:
         self.refresh()
 
     def refresh(self) -> None:
-        """There is a stream to wait for that the read which is under way does not name."""
+        """Restart the current read, because there is a new stream for it to wait for."""
         self._changed.set()
         if self._blocked_on:
             self._interrupt(self._blocked_on)
@@ -155,7 +157,10 @@ class _Reader:
             await self._connection.close()
 
     async def _await_need(self) -> None:
-        """While every inbox is being admitted, the queues' loops go to Redis all the time."""
+        """Wait until some queue watches its inbox.
+
+        Until then, every queue's loop is admitting its inbox and goes to Redis all the time anyway.
+        """
         while not any(one.watches_inbox for one in self._members):
             self._changed.clear()
             await self._changed.wait()

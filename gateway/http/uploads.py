@@ -1,4 +1,4 @@
-"""How a POST's body is read: in bounded time, and within a bound on all bodies together."""
+"""Reads a POST's body, with a time limit and a limit on the bytes of all bodies together."""
 
 import asyncio
 import json
@@ -27,12 +27,14 @@ BULKY = (
     *("stop", "cache_salt", "logit_bias", "regex", "response_format", "chat_template_kwargs"),
     *("instructions", "text", "metadata", "tools", "tool_choice"),
 )
+"""The fields of a parsed body that may be large, and that `Upload.release` therefore deletes."""
 
 
 class Allowance:
-    """What all bodies in flight share: a number of bytes, and turns at being parsed and sent.
+    """The limits that all bodies in flight share: their bytes, and how many are parsed at once.
 
-    Bytes count as they arrive, so a caller who only declares a length takes none.
+    Bytes are counted as they arrive. So a caller cannot use up the allowance just by declaring a
+    length.
     """
 
     def __init__(self, max_body_bytes: int) -> None:
@@ -74,7 +76,7 @@ async def timed_chunks(request: Request) -> AsyncIterator[bytes]:
 
 
 class Upload(Request):
-    """A request with a body. It holds a part of the allowance until it is released."""
+    """A request with a body. Its bytes count against the `Allowance` until `release`."""
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         super().__init__(scope, receive)

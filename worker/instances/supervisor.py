@@ -22,7 +22,7 @@ from .leak_watch import LeakWatch
 from .process import InstanceProcess
 
 _CANCEL_GRACE_S = 2.0
-"""An async instance ends a hung call itself. It is killed if that has not worked in this time."""
+"""An async instance cancels a hung call by itself. If that takes longer than this, it is killed."""
 
 
 class LoadError(NamedTuple):
@@ -63,12 +63,12 @@ class Instance:
 
     @property
     def unavailable(self) -> str:
-        """Why it can run no task for now, though it has loaded."""
+        """Why it cannot run tasks now although it has loaded, or "" if it can."""
         return self.loaded.unavailable if self.loaded else ""
 
 
 class InstanceEvents(Protocol):
-    """What a supervisor tells its dispatcher. `advance` follows each change of its instances."""
+    """What a supervisor tells the dispatcher. It calls `advance` after closing instances."""
 
     def instance_ready(self, instance: Instance) -> None: ...
     def instance_reported(self, instance: Instance, report: Report) -> None: ...
@@ -79,7 +79,7 @@ class InstanceEvents(Protocol):
 
 
 class Supervisor:
-    """Runs the processes of one queue's instances. Its owner decides which there are."""
+    """Runs the processes of one queue's instances. `Placements` decides which ones exist."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Supervisor:
 
     def close(self, instances: Iterable[Instance]) -> None:
         """Have these instances finish their running batches, and end."""
-        # All close before any is told, or one's tasks would just move on to the next.
+        # Mark them all first. Otherwise the tasks of one would move to the next that is to close.
         closing = [instance for instance in instances if not instance.closing]
         for instance in closing:
             instance.closing = True
@@ -131,7 +131,7 @@ class Supervisor:
         self._events.advance()
 
     def interrupt(self) -> None:
-        """While stopping: end running batches now, through no fault of their tasks."""
+        """End the running batches now, while stopping. Their tasks do not spend an attempt."""
         for instance in self.instances.values():
             instance.process.interrupt()
 
@@ -143,6 +143,7 @@ class Supervisor:
         )
 
     async def _keep(self, instance: Instance) -> None:
+        """Run an instance's process, and start a new one whenever it dies after it was ready."""
         log = self._log.bind(instance=instance.id, device=instance.device)
         while True:
             ending = await self._run(instance)

@@ -24,14 +24,14 @@ from .swapper import Swapper
 from .version_gate import VersionGate
 
 Role = Literal["serving", "standby", "suspended", "leaving"]
-"""In a reload, the new model is on standby, and the old is suspended if there is room for one."""
+"""During a reload, the new model is on standby. The old one is suspended if only one fits."""
 
 _DECIDE_OUTPUTS = {"handler", "model", "options", "dtype", "preprocess", "postprocess"}
 
 
 @dataclass(eq=False)
 class Model:
-    """What placements load, from the worker's start or one `jitney reload` until the next."""
+    """The settings and files that instances load. Each `jitney reload` makes a new Model."""
 
     settings: QueueSettings
     snapshot: Snapshot | None = None
@@ -41,10 +41,10 @@ class Model:
     _identities: dict[str, str] = field(default_factory=dict, init=False)
 
     def identity(self, version: str) -> str:
-        """What the cache knows it by, or "" if the cache is off.
+        """The name under which the cache knows this model's outputs, or "" if the cache is off.
 
-        Workers with one version and the same arguments agree on it. With no version, nothing says
-        that another load has the same code, so it is random.
+        Workers with the same version and the same arguments get the same identity. Without a
+        version, nothing shows that another load has the same code, so the identity is random.
         """
         if self.settings.caches and version not in self._identities:
             given = self.settings.model_dump(include=_DECIDE_OUTPUTS)
@@ -56,7 +56,7 @@ class Model:
 
 @dataclass(eq=False)
 class Placement:
-    """An instance's id, device and model. It outlives each load of that instance."""
+    """An instance's id, device and model. These stay while the instance is unloaded."""
 
     id: str
     device: str
@@ -64,7 +64,7 @@ class Placement:
     role: Role = "serving"
     instance: Instance | None = None
     must_load: bool = False
-    """Somebody waits to learn whether it can load, so it loads with no work, and only once."""
+    """A caller waits for its load. So it loads even with no work, and a failure is not retried."""
     is_new: bool = False
     """It is about to serve for the first time, so the tasks pinned to it wait for it."""
     version: str = ""
@@ -135,7 +135,7 @@ class Placements:
         return sum(not one.instance for one in self.current()) if self.on_demand else 0
 
     def loading(self) -> int:
-        """Those that do not serve, though they are loaded or ought to be."""
+        """How many placements do not serve, although they are loaded or ought to be."""
         return sum(
             not one.serves for one in self.all.values() if one.instance or not self.on_demand
         )
@@ -213,7 +213,7 @@ class Placements:
             self.swapper.wake(self)
 
     def advance(self) -> None:
-        """Open the instances that may serve now, and tell all who wait of a change."""
+        """Open the instances that may serve now, and wake all that waits for a change."""
         serving = [one.instance for one in self.all.values() if one.role != "standby"]
         for instance in self.gate.admit(list(filter(None, serving))):
             self.all[instance.id].is_new = False

@@ -21,7 +21,7 @@ class VersionGate:
         self._answered = ""
         self._rival: Rival | None = None
         self._stray: Instance | None = None
-        """One that has loaded another version than those that serve beside it."""
+        """An instance that has loaded a different version from those that already serve."""
 
     @property
     def is_settled(self) -> bool:
@@ -54,7 +54,7 @@ class VersionGate:
         return is_news
 
     def admit(self, instances: Sequence[Instance]) -> list[Instance]:
-        """Those of the instances that have loaded and may begin to serve now."""
+        """Select the instances that have loaded and may begin to serve now."""
         waiting = [one for one in instances if one.loaded and not (one.ready or one.closing)]
         if waiting and not (self.is_exclusive and any(one.ready for one in instances)):
             self.version = waiting[-1].version

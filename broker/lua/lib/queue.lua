@@ -6,14 +6,20 @@ local queue = {}
 
 local call = redis.call
 
--- A script stops when it has copied so many bytes or loaded so many entries.
+-- A script's page is full, and the script stops, once it has copied this many bytes or loaded this many entries.
 local PAGE_BYTES, PAGE_ENTRIES = 2 ^ 20, 256
 
--- The first seven totals count the tasks in each state of a range. `unfed` are the rows of jobs that have
--- yet to be admitted, and `outbox` the results in outboxes. `limited`, `sending` and `bytes` are as
--- lib/scheduling/tenants.lua has them, and `cache_bytes` as lib/results/cache_store.lua has. The rest only grow: all tasks that have
--- ended, those of them that the cache has answered, those that were cancelled or expired here, those that
--- workers have handed back to a purge, and the device time.
+-- The first seven totals count the tasks in each state of a range. The next are:
+--   unfed                     the rows of jobs that have yet to be admitted;
+--   outbox                    the results in outboxes;
+--   limited, sending, bytes   the sums of the tenants' totals in lib/scheduling/tenants.lua;
+--   cache_bytes               the size of the cache, as lib/results/cache_store.lua counts it.
+-- The rest only grow:
+--   ended                     all tasks that have ended;
+--   cached                    those that the cache has answered;
+--   dropped                   those that were cancelled or expired in Redis;
+--   purged                    those that workers have handed back to a purge;
+--   device_us                 the device time spent.
 local TOTALS = {
   'waiting', 'deferred', 'held', 'running', 'delayed', 'sharing', 'forwarded', 'unfed', 'outbox',
   'limited', 'sending', 'bytes', 'cache_bytes', 'ended', 'cached', 'dropped', 'purged', 'device_us',
@@ -52,8 +58,8 @@ function queue.open(state_key, is_migration)
     is_new = not stored[1], is_paused = stored[4] and true,
     stored_limits = stored[3], limits = cjson.decode(stored[3] or constants.DEFAULT_LIMITS),
     last_ticket = math.max(tonumber(stored[5]) or 0, now_us),
-    scopes = stored[6] and cmsgpack.unpack(stored[6]) or {}, -- Those that have lanes, but for the empty one.
-    cost = tonumber(stored[7]), -- Of a unit of size, for a tenant whose own is not known yet.
+    scopes = stored[6] and cmsgpack.unpack(stored[6]) or {}, -- The scopes that have lanes, except ''.
+    cost = tonumber(stored[7]), -- The cost of a unit of size, for a tenant whose own cost is not known yet.
     stored_clocks = { stored[8], stored[9], stored[10] },
     totals = totals, -- As they were when the script began.
     bytes_read = 0, entries_read = 0,

@@ -13,7 +13,7 @@ function workers.key(q, worker)
   return q.prefix .. 'worker:' .. worker
 end
 
--- A worker's name in Redis is its own, a space, and what tells this run of it from any other.
+-- A worker's name in Redis is its configured name, a space, and a suffix that is new at each start.
 function workers.short_name(worker)
   return (string.match(worker, '^%S+'))
 end
@@ -54,7 +54,8 @@ function workers.fence(worker)
   end
 end
 
--- The status that users see. What a dead worker had started waits again, as does a delay that is over.
+-- The status that users see. A running task whose worker is dead shows as waiting, and so does a
+-- delayed task whose delay is over.
 function workers.status_of(q, range)
   if range.state == 'running' and workers.is_live(q, range.worker) or range.state == 'delayed' and range.since > q.now then
     return range.state
