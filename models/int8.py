@@ -4,7 +4,7 @@ Nothing is shared between the rows of an input, so a result does not depend on i
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .linears import Product, packed
 
@@ -51,28 +51,40 @@ def _adds_in_32_bits() -> bool:
 
 def _by_onednn(weight: Tensor, bias: Tensor | None, in_pairs: bool) -> Product:
     values, scales = _rounded(weight, in_pairs)
+    is_aligned = weight.shape[1] % 4 == 0
     try:
-        prepared = torch.ops.onednn.qlinear_prepack(values, None)
+        # It ends each row with its step and its least value, as two floats. Weights of zero
+        # meet those bytes, so that the row needs no copy without them.
+        round_rows = torch.ops.quantized.embedding_bag_byte_prepack.default
+        padded = nn.functional.pad(values, (0, -weight.shape[1] % 4 + 8))
+        prepared = torch.ops.onednn.qlinear_prepack(padded, None)
     except (AttributeError, RuntimeError) as error:
         raise ValueError(
             "dtype int8 needs oneDNN's operators, which this build of torch lacks; "
             "set it to float32"
         ) from error
     zero_points = torch.zeros(len(values), dtype=torch.long)
-    offset = torch.zeros(len(values)) if bias is None else bias
-    # A row is `least + steps * unsigned`, so `least` adds the sum of each output's weights.
+    # A row is `least + step * unsigned`, so `least` adds the sum of each output's weights.
     sums = values.sum(dim=1) * scales
     operator = torch.ops.onednn.qlinear_pointwise.default
     as_float32: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
 
     def product(rows: Tensor) -> Tensor:
-        least = rows.amin(-1, True)
-        steps = rows.amax(-1, True).sub_(least).div_(255).add_(_TINY)
-        unsigned = torch.addcmul(0.5 - least / steps, rows, steps.reciprocal()).to(torch.uint8)
+        unsigned = round_rows(rows.contiguous() if is_aligned else _aligned(rows))
+        floats = unsigned.view(torch.float32)
+        step, least = floats[..., -2:-1], floats[..., -1:]
         output: Tensor = operator(unsigned, 1.0, 0, prepared, scales, zero_points, *as_float32)
-        return torch.addcmul(offset, output, steps, out=output).addcmul_(least, sums)
+        if bias is None:
+            return output.mul_(step).addcmul_(least, sums)
+        return torch.addcmul(bias, output, step, out=output).addcmul_(least, sums)
 
     return product
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """Repeats the last value up to a multiple of 4, so that floats can follow the row's bytes."""
+    width = rows.shape[-1]
+    return rows[..., torch.arange(width + -width % 4).clamp(max=width - 1)].contiguous()
 
 
 def _rounded(weight: Tensor, in_pairs: bool = False) -> tuple[Tensor, Tensor]:

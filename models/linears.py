@@ -1,11 +1,11 @@
-"""Faster forms of a linear layer on a CPU, in float32. Its values do not change.
+"""Faster forms of a linear layer on a CPU. In float32, its values do not change.
 
 torch's own product leaves the widest instructions of some CPUs unused, and `nn.Linear`'s layout
 makes it up to twice as slow for a few rows. oneDNN's operators have neither fault, but are private
 to torch, and missing from some builds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -25,9 +25,9 @@ def merged(make: ProductMaker, *linears: nn.Linear) -> Product:
     return make(_stack([linear.weight.data for linear in linears]), bias)
 
 
-def replace_products(model: nn.Module, make: ProductMaker) -> None:
+def replace_products(modules: Iterable[nn.Module], make: ProductMaker) -> None:
     """The layers keep their weights, since the model may read them."""
-    for module in model.modules():
+    for module in modules:
         if type(module) is nn.Linear and on_cpu_in_float32(module.weight):
             module.forward = merged(make, module)  # type: ignore[assignment,method-assign]
 
@@ -49,6 +49,13 @@ def packed(weight: Tensor, bias: Tensor | None) -> Product:
     return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
+def in_bfloat16(weight: Tensor, bias: Tensor | None) -> Product:
+    """Takes and gives float32, and multiplies in bfloat16. It needs a CPU that has that."""
+    prepared = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), 8)
+    product = _by_onednn(prepared, None if bias is None else bias.bfloat16())
+    return lambda rows: product(rows.bfloat16()).float()
+
+
 def unpacked(weight: Tensor, bias: Tensor | None) -> Product:
     """A product that shares the weight, and lays it out anew in each call."""
     with suppress(AttributeError, RuntimeError):
@@ -63,7 +70,7 @@ def _by_onednn(weight: Tensor, bias: Tensor | None) -> Product:
         output: Tensor = operator(rows, weight, bias, "none", [], "")
         return output
 
-    product(torch.zeros(1, weight.shape[1]))
+    product(torch.zeros(1, weight.shape[1], dtype=weight.dtype))
     return product
 
 

@@ -19,7 +19,14 @@ from ..base.host.devices import raise_if_poisoned
 from .cuda import speed_ups
 from .cuda.kernels import forbid_cudnn_attention
 from .load_errors import why_not_loaded
-from .precision import Overflow, emulates_bfloat16, has_weights_in, prefers_float32, require_close
+from .precision import (
+    Overflow,
+    cpu_has_bfloat16,
+    emulates_bfloat16,
+    has_weights_in,
+    prefers_float32,
+    require_close,
+)
 from .weights import noting_missing_weights, used_weights
 
 log = structlog.get_logger()
@@ -53,6 +60,9 @@ def load_model(
     else:
         # Else every layer's output is new pages, whose faults cost up to a third of a pass.
         keep_freed_memory(2**25, 2**28)
+    if dtype == "bfloat16" and target.type == "cpu" and not cpu_has_bfloat16():
+        detail = "this CPU only emulates bfloat16; float32 is faster, in twice the memory"
+        log.warning("dtype_emulated", model=name, dtype=dtype, detail=detail)
     if dtype == "auto" and prefers_float32(target):
         dtype = "float32"
     with noting_missing_weights() as missing:
@@ -84,7 +94,12 @@ def load_encoder(
     read: Callable[[str], Model],
     probe: Callable[[Model], Tensor],
 ) -> Model:
-    """As `load_model`, but on a GPU `auto` is float16, unless that moves the probe's output."""
+    """As `load_model`, but on a GPU `auto` is float16, unless that moves the probe's output.
+
+    On a CPU, the model is in float32 for bfloat16 too, and the caller rounds its layers.
+    """
+    if dtype == "bfloat16" and not speed_ups.is_accelerator(torch.device(device)):
+        dtype = "float32"
     load = partial(load_model, name, device, read=read, probe=probe)
     model = load(dtype)
     is_settled = dtype != "auto" or prefers_float32(torch.device(device))

@@ -35,6 +35,14 @@ def emulates_bfloat16(device: torch.device) -> bool:
         return not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether oneDNN multiplies it natively. It also offers to emulate it on older AVX-512 CPUs."""
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not is_emulated and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def require_close(
     rows: Tensor, expected: Tensor, dtype: torch.dtype, complaint: str, epsilons: int = 8
 ) -> float:

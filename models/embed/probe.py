@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import structlog
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from ...base.errors import first_line
 from ...base.host.devices import raise_if_poisoned
-from .. import int8, linears
 from ..attention import CannotPack, replace_attention
 from ..cuda import speed_ups
 from ..cuda.graphs import Graphs
 from ..precision import require_close
+from . import on_cpu
 from .calls import Model, Text
 from .fixed import FixedPack
 from .layouts import MAX_WINDOW, Bucketed, PerSequence, Varlen
@@ -30,9 +31,6 @@ log = structlog.get_logger()
 _CPU_PACKED_TOKENS = 2048
 _CPU_PADDED_TOKENS = 512
 _GPU_TOKENS = 16384
-_MAX_COPIED_BYTES = 2**30
-_INT8_EPSILONS = 32
-"""How far int8 may move a vector, in bfloat16's epsilons: by a quarter, to a cosine near 0.97."""
 _PADDING_EPSILONS = 32
 """Loose, since a model that is wrongly thought to read its padding loses all batching."""
 
@@ -56,7 +54,7 @@ def choose_encoder(
     probes: Sequence[Text],
     pass_tokens: int | None,
     cuda_graphs: bool,
-    in_int8: bool,
+    dtype: str,
 ) -> tuple[PackedEncoder | PaddedEncoder, dict[str, Any]]:
     """The fastest encoder that is right under all the prompts, and what to log of it.
 
@@ -84,18 +82,8 @@ def choose_encoder(
         chosen |= {"path": "padded", "reason": str(refusal)}
     if on_gpu:
         chosen |= speed_ups.speed_up(path, "varlen_attention", model.device, cuda_graphs)
-    elif in_int8:
-        linears.replace_products(model, int8.for_many_rows)
-        chosen["dtype"] = "int8"
-        complaint = "set dtype to float32, since int8 moves this model's output"
-        for prompt, expected in plain.items():
-            passes: list[Any] = encoder.tokenise(probes, prompt)[0]
-            require_close(
-                encoder.encode(passes), expected, torch.bfloat16, complaint, _INT8_EPSILONS
-            )
     else:
-        small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_COPIED_BYTES
-        linears.replace_products(model, linears.packed if small else linears.unpacked)
+        chosen |= on_cpu.speed_up(model, encoder, dtype, partial(_outputs, encoder, probes, plain))
     return encoder, chosen
 
 
@@ -118,6 +106,13 @@ def _probes_past_the_window(model: Model) -> list[Text]:
     return [text if isinstance(model, SentenceTransformer) else (PROBES[0], text)]
 
 
+def _outputs(
+    encoder: Any, probes: Sequence[Text], plain: dict[Prompt, Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """For each prompt, the encoder's output on the probes, and the plain one."""
+    return [(encoder.encode(encoder.tokenise(probes, one)[0]), plain[one]) for one in plain]
+
+
 def _why_not_padded(model: Model, probes: Sequence[Text], plain: dict[Prompt, Tensor]) -> str:
     """Empty if the probes keep their outputs when they are padded to share one pass.
 
@@ -126,8 +121,7 @@ def _why_not_padded(model: Model, probes: Sequence[Text], plain: dict[Prompt, Te
     encoder = PaddedEncoder(model, sys.maxsize)
     complaint = "padded output differs from plain output"
     try:
-        for prompt, expected in plain.items():
-            rows = encoder.encode(encoder.tokenise(probes, prompt)[0])
+        for rows, expected in _outputs(encoder, probes, plain):
             require_close(rows, expected, expected.dtype, complaint, _PADDING_EPSILONS)
     except Exception as error:  # also the model's own, such as for lack of a padding token
         raise_if_poisoned(error, model.device)

@@ -116,7 +116,7 @@ class Runner:
         """The first route is the queue's own. `probes` are texts or pairs, as the model takes."""
         self._model = model
         self._encoder, self.chosen = choose_encoder(
-            model, routes, probes, options.pass_tokens, options.cuda_graphs, options.dtype == "int8"
+            model, routes, probes, options.pass_tokens, options.cuda_graphs, options.dtype
         )
         self._clipper = Clipper(model)
         self._is_on_cpu = not speed_ups.is_accelerator(model.device)

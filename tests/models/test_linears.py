@@ -6,12 +6,18 @@ import pytest
 import torch
 
 from jitney.models import int8, linears
+from jitney.models.precision import cpu_has_bfloat16
 
 MAKERS = [
     (linears.packed, 1e-5),
     (linears.unpacked, 1e-5),
     (int8.for_few_rows, 0.015),
     (int8.for_many_rows, 0.02),
+    pytest.param(
+        linears.in_bfloat16,
+        0.008,
+        marks=pytest.mark.skipif(not cpu_has_bfloat16(), reason="the CPU lacks bfloat16"),
+    ),
 ]
 
 

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from jitney import testing
 from jitney.config import QueueSettings
 from jitney.models.embed import runner
+from jitney.models.precision import cpu_has_bfloat16
 from jitney.models.rerank import DEFAULT_MODEL, Request, Rerank
 from support.tiny_models import save_encoder
 
@@ -122,7 +123,8 @@ def test_a_model_that_is_no_reranker_does_not_start(tmp_path):
 def test_half_precision(bert):
     with capture_logs() as logs:
         handler = Rerank(model=bert, dtype="bfloat16")
-    assert (logs[-1]["path"], logs[-1]["dtype"]) == ("packed", "bfloat16")
+    assert logs[-1]["path"] == "packed"
+    assert logs[-1]["dtype"] == ("bfloat16" if cpu_has_bfloat16() else "float32")
     assert_equals_predict(handler, CrossEncoder(bert), tolerance=0.03)
 
 

@@ -20,6 +20,7 @@ from jitney.base.values import codec
 from jitney.config import QueueSettings
 from jitney.models import embed as built_in
 from jitney.models.embed.layouts import Bucketed, PerSequence
+from jitney.models.precision import cpu_has_bfloat16
 from jitney.worker.messages import Load
 from jitney.worker.runtime.batches.look_ahead import look_ahead
 from jitney.worker.runtime.loading import load_engine
@@ -28,6 +29,7 @@ from support import fake_gpu
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 WIDTH = 32
+BFLOAT16 = "bfloat16" if cpu_has_bfloat16() else "float32"
 # One of the texts is over every model's limit, where the library truncates.
 Embed = partial(built_in.Embed, long_text="truncate")
 
@@ -320,7 +322,7 @@ def vectors_of(engine, tasks):
     ("kind", "settings", "dtype", "tolerance"),
     [
         ("bert", {"dtype": "float16"}, "float16", 0.02),
-        ("mpnet", {"options": {"dtype": "bfloat16"}}, "bfloat16", 0.1),
+        ("mpnet", {"options": {"dtype": "bfloat16"}}, BFLOAT16, 0.1),
     ],
 )
 def test_dtype_sets_the_precision(tiny, monkeypatch, kind, settings, dtype, tolerance):
