@@ -67,17 +67,17 @@ class Intake(Loop):
         if self._room <= 0 or not self._is_open():
             self._stopping.wait(_FULL_S)
             return
-        most = self._room + self._returned
+        limit = self._room + self._returned
         if self._shared:
-            taken = self._shared.take(self._mover, self._lease_s, most)
+            taken = self._shared.take(self._mover, self._lease_s, limit)
         else:
-            taken = self._broker.call(self._lists.take(self._mover, self._lease_s, most))
+            taken = self._broker.call(self._lists.take(self._mover, self._lease_s, limit))
         if taken is None:
             self._stopping.wait(_BUSY_S)
         elif taken:
             self._move(taken)
             self._sleeper.worked_at = time.monotonic()
-            if len(taken) > 1 and not self._shared and has_room(taken, most):
+            if len(taken) > 1 and not self._shared and has_room(taken, limit):
                 self._stopping.wait(_GATHER_S)
         elif self._shared and self._shared.has_more:
             pass

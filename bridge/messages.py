@@ -273,16 +273,16 @@ def _body(envelope: _Envelope, max_input_bytes: int) -> bytes:
     body = envelope.body.encode()
     if envelope.properties.body_encoding == "base64":
         body = base64.b64decode(body)
-    most = 2 * max_input_bytes + _CANVAS_BYTES
+    limit = 2 * max_input_bytes + _CANVAS_BYTES
     if compression := (envelope.headers or {}).get("compression"):
         if compression not in _DECOMPRESSORS:
             raise _Refusal(
                 f"jitney does not read {compression!r:.60}; compress with gzip, bzip2 or lzma"
             )
-        body = _DECOMPRESSORS[compression]().decompress(body, most)
-    if len(body) >= most:
+        body = _DECOMPRESSORS[compression]().decompress(body, limit)
+    if len(body) >= limit:
         raise _Refusal(
-            f"the message unpacks to over {most} bytes; max_input_bytes is {max_input_bytes}"
+            f"the message unpacks to over {limit} bytes; max_input_bytes is {max_input_bytes}"
         )
     return body
 

@@ -151,14 +151,14 @@ def estimate(outlook: Outlook) -> Estimate:
     # What limited tenants start depends on the wait, and the wait on what they start.
     for _ in range(_ROUNDS):
         work = _before(outlook, wait_s)
-        least_s = max(own_s, tokens.seconds_for(work.size + place.size) if tokens else 0)
-        wait_s = max(least_s, (work.seconds + more_s) / rate) if rate else math.inf
+        min_s = max(own_s, tokens.seconds_for(work.size + place.size) if tokens else 0)
+        wait_s = max(min_s, (work.seconds + more_s) / rate) if rate else math.inf
     # While its tenant waits for tokens, others pass it.
     passing = (outlook.done_per_s or 0) * own_s if rate else 0
     ahead = max(work.tasks, min(passing, place.own.tasks + place.others))
 
-    is_known = outlook.is_served and (rate or least_s or (outlook.delay_s and not ahead))
-    wait_s = round(max(wait_s if rate else least_s, outlook.delay_s), 3)
+    is_known = outlook.is_served and (rate or min_s or (outlook.delay_s and not ahead))
+    wait_s = round(max(wait_s if rate else min_s, outlook.delay_s), 3)
     return {"ahead": round(ahead), "wait_s": wait_s if is_known else None}
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-LEAST_STAY_S = 0.5
+MIN_STAY_S = 0.5
 """However quickly an instance has loaded, it gets the time to pull a batch."""
 _LINGER = 0.1
 """An idle instance keeps its room for this part of its load time, as its caller may be back."""
@@ -44,7 +44,7 @@ class InstanceState(NamedTuple):
     @property
     def stay_s(self) -> float:
         """A busy instance serves for at least as long as its load took."""
-        return self.batch_wait_s + max(self.load_s, LEAST_STAY_S)
+        return self.batch_wait_s + max(self.load_s, MIN_STAY_S)
 
 
 @dataclass

@@ -39,10 +39,10 @@ class Provider:
         resource = defaults.merge(OTELResourceDetector().detect())
         limits = SpanLimits(max_links=_unless_set("OTEL_SPAN_LINK_COUNT_LIMIT", _MAX_LINKS))
         self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False, span_limits=limits)
-        most = _unless_set("OTEL_BSP_MAX_QUEUE_SIZE", _MAX_UNSENT_SPANS)
+        max_unsent = _unless_set("OTEL_BSP_MAX_QUEUE_SIZE", _MAX_UNSENT_SPANS)
         for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
             exporter = _exporter(name.strip().lower())
-            self._sdk.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=most))
+            self._sdk.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=max_unsent))
         self.tracer = self._sdk.get_tracer("jitney", VERSION)
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ class SharedLists:
         """Whether the first list had messages that were left there."""
         return self._cursors[0].skipped > 0
 
-    def take(self, mover: str, lease_s: float, most: int) -> list[Taken] | None:
+    def take(self, mover: str, lease_s: float, limit: int) -> list[Taken] | None:
         """Set aside the handler's messages in the next page. None while another is moving."""
         self.has_more = True
         left_over = self._broker.call(self._lists.take(mover, lease_s, 0))
@@ -38,7 +38,7 @@ class SharedLists:
             skipped, page = self._broker.call(self._lists.scan(step, cursor))
             self._cursors[step] = cursor._replace(skipped=skipped)
             if page:
-                return self._pick(mover, lease_s, most, step, page)
+                return self._pick(mover, lease_s, limit, step, page)
         self.has_more = False
         skipped = sum(cursor.skipped for cursor in self._cursors)
         if time.monotonic() - self._began > max(_RESCAN_S, skipped / _RESCANNED_PER_S):
@@ -46,14 +46,14 @@ class SharedLists:
         return []
 
     def _pick(
-        self, mover: str, lease_s: float, most: int, step: int, page: list[bytes]
+        self, mover: str, lease_s: float, limit: int, step: int, page: list[bytes]
     ) -> list[Taken] | None:
         ours: list[bytes] = []
         start = cursor = self._cursors[step]
         for message in page:
             if not self._is_ours(Taken(step, message)):
                 cursor = Cursor(cursor.skipped + 1, message)
-            elif len(ours) < most:
+            elif len(ours) < limit:
                 ours.append(message)
             else:
                 break

@@ -40,9 +40,9 @@ class UnadmittedMessages:
         """In the order in which they would be admitted."""
         for step in self._lists.steps:
             # The list's length leaves out the page that a worker may have set aside.
-            most = self._call(self._lists.length(step)) + MAX_TASKS
+            limit = self._call(self._lists.length(step)) + MAX_TASKS
             done, count = 0, 1  # The first tell how many fit a page.
-            while done < most and (page := self._call(self._lists.peek(step, done, count))):
+            while done < limit and (page := self._call(self._lists.peek(step, done, count))):
                 yield from filter(None, map(self._read, page))
                 done += len(page)
                 largest = max(len(one.message) for one in page)
@@ -75,8 +75,8 @@ class UnadmittedMessages:
         self._call(self._lists.release(self._mover, []))
         return cancelled
 
-    def _take(self, step: int, most: int) -> list[Taken]:
-        take = self._lists.take(self._mover, _LEASE_S, most, step)
+    def _take(self, step: int, limit: int) -> list[Taken]:
+        take = self._lists.take(self._mover, _LEASE_S, limit, step)
         while (taken := self._call(take)) is None:
             time.sleep(_BUSY_S)
         return taken

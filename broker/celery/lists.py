@@ -81,13 +81,13 @@ class Lists:
         return self._script("celery/scan", args, [cursor.last], tuple)
 
     def take(
-        self, mover: str, lease_s: float, most: int, step: int | None = None
+        self, mover: str, lease_s: float, limit: int, step: int | None = None
     ) -> Call[list[Taken] | None]:
         """From all lists, or from that of one step. None while another worker is moving."""
         absent = self._keys.absent
         lists = [key if step in (None, at) else absent for at, key in enumerate(self._names)]
         args = {"mover": mover, "lease_ms": round(lease_s * 1000), "lists": lists}
-        return self._script("celery/take", args | {"count": min(most, _MAX_MESSAGES)}, (), _taken)
+        return self._script("celery/take", args | {"count": min(limit, _MAX_MESSAGES)}, (), _taken)
 
     def pick(
         self, mover: str, lease_s: float, step: int, skipped: int, messages: Sequence[bytes]
@@ -108,10 +108,10 @@ class Lists:
         return script(name, self._keys, args | common, blobs, parse)
 
 
-def has_room(page: Sequence[Taken], most: int) -> bool:
-    """Whether a `take` of `most` messages would have brought more, had there been any."""
+def has_room(page: Sequence[Taken], limit: int) -> bool:
+    """Whether a `take` of `limit` messages would have brought more, had there been any."""
     weight = sum([len(one.message) for one in page])
-    return len(page) < min(most, _MAX_MESSAGES) and weight < _MAX_PAGE_BYTES
+    return len(page) < min(limit, _MAX_MESSAGES) and weight < _MAX_PAGE_BYTES
 
 
 def _taken(items: list[bytes] | None) -> list[Taken] | None:

@@ -83,9 +83,9 @@ def remember_revoked_stamps(keys: Keys, digests: Sequence[str]) -> Call[Any]:
     return script("celery/revoke", keys, {"set": "revoked_stamps"}, digests)
 
 
-def revoked(keys: Keys, most: int) -> Call[list[bytes]]:
+def revoked(keys: Keys, limit: int) -> Call[list[bytes]]:
     """The ids that were revoked last."""
-    return command("ZRANGE", keys.prefix + "celery:revoked", -most, -1)
+    return command("ZRANGE", keys.prefix + "celery:revoked", -limit, -1)
 
 
 def sweep(

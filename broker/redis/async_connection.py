@@ -52,7 +52,7 @@ class AsyncConnections:
         """
         primary = self._primary_of(queue)
         round_trip = RoundTrip(calls, primary, retry_s, repeated)
-        timeout_s = max(self._timeout_s, round_trip.least_timeout_s)
+        timeout_s = max(self._timeout_s, round_trip.min_timeout_s)
         while True:
             try:
                 if primary.recheck_is_due():

@@ -53,10 +53,10 @@ class Connection:
         round_trip = RoundTrip(calls, self._primary, retry_s, repeated)
         while True:
             try:
-                replies = self._exchange(round_trip.commands, round_trip.least_timeout_s)
+                replies = self._exchange(round_trip.commands, round_trip.min_timeout_s)
                 again = round_trip.with_scripts(replies)
                 return round_trip.answers(
-                    replies, again and self._exchange(again, round_trip.least_timeout_s)
+                    replies, again and self._exchange(again, round_trip.min_timeout_s)
                 )
             except FAULTS as error:
                 pause_s = round_trip.pause_after(error)
@@ -80,10 +80,10 @@ class Connection:
         if pool:
             pool.disconnect(inuse_connections=False)
 
-    def _exchange(self, commands: list[Command], least_timeout_s: float) -> list[Any]:
+    def _exchange(self, commands: list[Command], min_timeout_s: float) -> list[Any]:
         # Only if it must be: a timeout of the read's own costs two system calls.
-        is_short = self.topology.options["socket_timeout"] < least_timeout_s
-        longer = {"timeout": least_timeout_s} if is_short else {}
+        is_short = self.topology.options["socket_timeout"] < min_timeout_s
+        longer = {"timeout": min_timeout_s} if is_short else {}
         pool = self._current_pool()
         try:
             connection = pool.get_connection()

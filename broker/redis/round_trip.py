@@ -52,7 +52,7 @@ class RoundTrip:
     ) -> None:
         self.commands = [call.command for call in calls]
         blocks_s = sum([call.blocks_s for call in calls])
-        self.least_timeout_s = blocks_s and blocks_s + _BLOCK_SLACK_S
+        self.min_timeout_s = blocks_s and blocks_s + _BLOCK_SLACK_S
         """How long a reply must be waited for, however short the socket's timeout is."""
         self._calls = calls
         self._primary = primary

@@ -18,23 +18,23 @@ from .packed import Pack
 
 Run = Callable[[Pack], Tensor]
 
-_MOST_STREAMS = 4
+_MAX_STREAMS = 4
 """Python takes about a sixth of a stream's time, and only one stream can run it at a time."""
-_LEAST_TOKENS, _EVEN_ENOUGH = 64, 0.6
+_MIN_TOKENS, _EVEN_ENOUGH = 64, 0.6
 """With smaller or less even shares, the cores do better to share each operation."""
 
 
 def in_streams(run: Run) -> Run:
     """Gives what `run` gives. It is `run` itself where torch has one thread, or many."""
     count = torch.get_num_threads()
-    if not 1 < count <= _MOST_STREAMS:
+    if not 1 < count <= _MAX_STREAMS:
         return run
     streams, run_share = _single_threads(count), torch.inference_mode()(run)
 
     def shared(pack: Pack) -> Tensor:
         shares = _shares(pack, count)
         sizes = [sum(share.lengths) for share in shares]
-        if min(sizes) < max(_LEAST_TOKENS, _EVEN_ENOUGH * max(sizes)):
+        if min(sizes) < max(_MIN_TOKENS, _EVEN_ENOUGH * max(sizes)):
             return run(pack)
         return torch.cat(list(streams.map(run_share, shares)))
 

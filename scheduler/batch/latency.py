@@ -18,7 +18,7 @@ RECENT_S = 20.0
 """A priority counts as in use for so long after its last task."""
 _USABLE = 0.9
 """The rest of the target is left for what the worker cannot measure."""
-_LEAST_PART = 0.25
+_MIN_PART = 0.25
 """Lower priorities get at least this part of the target, however long urgent batches take."""
 _GAIN = 0.5
 _MAX_TENANTS = 1000
@@ -108,7 +108,7 @@ class LatencyTarget:
     def _budget_s(self, urgent: int, now: float) -> float:
         left_s = _USABLE * self._target_s - self._run_times[urgent].quantile(0.95, now)
         left_s -= 2 * self.round_trips.quantile(0.9, now)
-        return max(left_s, _LEAST_PART * self._target_s)
+        return max(left_s, _MIN_PART * self._target_s)
 
     def _single_s(self, now: float) -> float:
         return median(self._single_times.values(now) or [0.0])

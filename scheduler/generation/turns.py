@@ -42,7 +42,7 @@ class Turns:
             credit_s[level] = min(credit_s[level], 0)
         for level in LEVELS:
             # Nothing passes the highest, so it pays off a debt, but saves no turns for later.
-            most_s = max(credit_s[level], 0) if level == min(active, default=0) else math.inf
-            credit_s[level] = min(credit_s[level] + LOWER_SHARE * seconds, most_s)
+            max_s = max(credit_s[level], 0) if level == min(active, default=0) else math.inf
+            credit_s[level] = min(credit_s[level] + LOWER_SHARE * seconds, max_s)
         for level, used_s, is_owed in uses:
             credit_s[level] -= used_s if is_owed else min(used_s, max(credit_s[level], 0))

@@ -7,7 +7,7 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jitney.scheduler.swapping import LEAST_STAY_S, InstanceState, SwapPolicy
+from jitney.scheduler.swapping import MIN_STAY_S, InstanceState, SwapPolicy
 
 ENDLESS = 10**9
 
@@ -89,7 +89,7 @@ def run(models, max_loaded, max_wait_s, for_s):
 
 def bound(models, max_wait_s):
     load_s, batch_s = max(m.load_s for m in models), max(m.batch_s for m in models)
-    turn_s = load_s + max(load_s, LEAST_STAY_S)
+    turn_s = load_s + max(load_s, MIN_STAY_S)
     return max(max_wait_s, turn_s) + batch_s + load_s + (len(models) - 2) * (batch_s + turn_s)
 
 

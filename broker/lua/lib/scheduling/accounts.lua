@@ -19,7 +19,7 @@ local MAX_STRIKES, HALF_LIFE_TASKS = 4, 128
 -- What each new measurement leaves of the older ones' weight in a tenant's cost, and how far it moves the
 -- cost of the queue's tasks in general.
 local COST_KEPT, QUEUE_GAIN = 0.97, 0.1
-local FIRST_COST, LEAST_COST = 1e-3, 1e-7
+local FIRST_COST, MIN_COST = 1e-3, 1e-7
 
 local function fading(q, account)
   return 0.5 ^ (math.max(0, q.now - account.at) / constants.HALF_LIFE_MS)
@@ -83,7 +83,7 @@ function accounts.is_failing(q, name)
 end
 
 local function blend(old, new, gain)
-  return math.max(LEAST_COST, old and old + gain * (new - old) or new)
+  return math.max(MIN_COST, old and old + gain * (new - old) or new)
 end
 
 -- A refund moves a turn no further than to the clock. The rest becomes credit if more tasks wait. Without
