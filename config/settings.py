@@ -105,7 +105,7 @@ class Settings(ClientSettings):
     require_gpu: bool = False
     """Refuse to start if a queue that names no instances would fall back to the CPU.
 
-    The error says why the [GPU](gpu.md) cannot be used.
+    The error says [why the GPU cannot be used](gpu.md#when-the-gpu-cannot-be-used).
     """
     device_resources: Amounts = {}
     """What each device offers to the queues that share it, as NAME=AMOUNT. Default: the most that
@@ -116,7 +116,7 @@ class Settings(ClientSettings):
     max_loaded: Count | None = None
     """The most instances that are loaded on one device at a time.
 
-    With it, a queue's model [loads when the queue has work](models.md).
+    With it, a queue's model [loads when the queue has work](models.md#five-models-on-one-gpu).
     """
     max_swap_wait_s: Amount = 30
     """With max_loaded: the longest that a busy queue keeps another, which has tasks waiting, off a
@@ -145,7 +145,7 @@ class Settings(ClientSettings):
     )
     """The least severe events that are logged: debug, info, warning or error."""
     log_format: Annotated[Literal["auto", "json", "console"], BeforeValidator(lower)] = "auto"
-    """json, console, or auto, which means console on a terminal and json elsewhere.
+    """The log's format: json, console, or auto, which is console on a terminal and else json.
 
     Times are in UTC.
     """
@@ -172,8 +172,8 @@ class QueueSettings(_Group):
     It has up to 200 characters, with no spaces or braces. See [Versions](models.md#versions).
     """
     mixed_versions: Annotated[Literal["refuse", "allow"] | None, BeforeValidator(lower)] = None
-    """refuse or allow: whether two model versions may serve the queue at once. Default: refuse for
-    embed and rerank, else allow.
+    """Whether to refuse or allow two model versions that serve the queue at once. Default: refuse
+    for embed and rerank, else allow.
     """
     idle_unload_s: Positive | None = None
     """Instances end after this long without work, and load again for the next task."""
@@ -247,7 +247,8 @@ class QueueSettings(_Group):
     resources: Amounts = {}
     """What one batch holds on its device while it runs, as NAME=AMOUNT.
 
-    Queues whose batches do not fit into `device_resources` together [take turns](scheduling.md).
+    Queues whose batches do not fit into `device_resources` together [take
+    turns](scheduling.md#several-queues-on-one-device).
     """
     weight: Positive = 1
     """This queue's share of the turns, when queues wait for the same resources."""

@@ -40,7 +40,14 @@ settings.load_profile("seeded")
 # Even so, it would draw constants from whichever of our modules the earlier tests have imported.
 providers.is_local_module_file = lambda _: False
 
-_SLOW = ("real_models", "test_embed", "test_examples", "test_generation", "test_deployment")
+_SLOW = (
+    "test_packaging",
+    "real_models",
+    "test_embed",
+    "test_examples",
+    "test_generation",
+    "test_deployment",
+)
 
 _LONG_TESTS = {
     "model": [

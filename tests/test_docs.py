@@ -23,7 +23,7 @@ from PIL import Image
 from jitney.config import load_worker
 from support.collector import own_collector
 from support.manual import follow
-from support.rig import TESTS, Rig
+from support.rig import ROOT, TESTS, Rig
 from support.scraping import HTTP, get
 from support.servers import free_port
 from support.waiting import until
@@ -277,25 +277,21 @@ def test_celery(rig, stand_ins):
     Path("shop").mkdir()
     Path("shop/tasks.py").write_text("from celery import Celery\napp = Celery()")
     port = free_port()
-    swaps = {"worker embed": "worker embed=handlers:Named", " flower ": f" flower --port={port} "}
+    swaps = {
+        "worker embed": "worker embed=handlers:Named",
+        " flower ": f" flower --port={port} ",
+        "pip install": "python -m pip install --dry-run --no-index --no-build-isolation",
+        '".[': f'"{ROOT}[',
+    }
     with follow("celery.md", rig, swaps) as page:
-        page.sh("worker embed")
+        assert "satisfied: celery" in page.sh("worker embed")[0]
         page.sh("--celery-app")
         printed = page.python(
             "send_task", then="print(vector, app.send_task('x', ['hi'], queue='classify').get())"
         )
         assert printed == "sentence-transformers/all-MiniLM-L6-v2 [2, 0.5]\n"
-        page.sh(" flower ")
+        assert "satisfied: flower" in page.sh(" flower ")[0]
         assert until(lambda: get(port, "/")[0]) == 401
-
-
-def test_pipeline(rig):
-    Path("call.mp3").write_bytes(b"a sound")
-    rig.worker("names=support.handlers:echo", "speech=support.handlers:echo")
-    with follow("pipeline.md", rig) as page:
-        text, sound = page.python("Ada Lovelace").splitlines()
-    assert text == "Ada Lovelace lived in London."
-    assert sound == str({"inputs": b"a sound", "parameters": {"language": "en"}})
 
 
 def test_proxy(rig, receiver):

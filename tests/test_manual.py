@@ -58,6 +58,11 @@ def test_a_test_follows_every_page_that_has_an_example_to_run():
     assert {name for name in PAGES if to_run(name)} == set(re.findall(r'follow\("(.+?)"', tests))
 
 
+def test_every_markdown_file_is_a_page():
+    tracked = subprocess.check_output(["git", "ls-files", "*.md"], cwd=ROOT, text=True).split()
+    assert {ROOT / name for name in tracked} <= {*PAGES.values()}
+
+
 def test_every_excuse_is_for_an_example():
     for name, excuses in EXCUSED.items():
         examples = list(chain(*blocks_of(name)))

@@ -13,7 +13,10 @@ import pydantic
 import pytest
 
 from support.manual import follow
+from support.media import speak
 from support.programs import needs
+from support.scraping import get
+from support.servers import free_port
 from support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions.
@@ -206,6 +209,7 @@ def test_a_batch_gives_the_vectors_of_the_embeddings_route(stock):
 
 def test_the_page_on_embeddings(shared, gateway):
     with follow("embed.md", shared) as page:
+        page.sh("jitney worker embed")
         request = json.loads(page.text('"dimensions"'))
         assert shared.queue("embed").submit(request).result(60).shape == (256,)
         page.sh("jitney worker rerank")
@@ -224,6 +228,7 @@ def test_the_page_on_embeddings(shared, gateway):
 
 def test_the_page_on_generation(shared, gateway):
     with follow("generation.md", shared) as page:
+        page.sh("jitney worker generate")
         printed = page.python("capital of France", "json_schema")
         call, answer = page.python("tool_choice").split("\n", 1)
     assert "Paris" in printed
@@ -240,8 +245,15 @@ def test_the_page_on_the_gateway(shared, gateway):
         "def rank(requests): return [[{'index': 0, 'score': 0.5}] for _ in requests]"
     )
     shared.worker("images=own:sizes", "ranks=own:rank", cwd=Path.cwd())
-    with follow("gateway.md", shared, {'model="rerank"': 'model="ranks"'}) as page:
-        page.sh("jitney gateway")
+    port = free_port()  # For the gateway with keys, which stays on loopback here.
+    swaps = {
+        'model="rerank"': 'model="ranks"',
+        "--host 0.0.0.0": f"--port {port}",
+        "KEY=...": "KEY=first",
+        "acme=...,globex=...": "acme=second,globex=third",
+    }
+    with follow("gateway.md", shared, swaps) as page:
+        page.sh("jitney worker embed generate")
         [answer] = map(json.loads, page.sh("queues/embed/tasks"))
         assert (len(answer["output"]), answer["usage"]) == (384, {"prompt_tokens": 3})
         assert json.loads(page.sh("@cat.jpg")[0])["output"] == len("a cat")
@@ -255,9 +267,12 @@ def test_the_page_on_the_gateway(shared, gateway):
         reply = generate(shared, messages=CHAT, max_tokens=8)["text"]
         assert printed == f"384\n{reply}{reply}\nbus\ntram\n"
 
-        lines = map(json.loads, page.logs[0].read_text().split("\n")[:-1])
+        lines = map(json.loads, page.logs[1].read_text().split("\n")[:-1])
         logged = next(line for line in lines if line["event"] == "request")
         assert logged.keys() == json.loads(page.text('"duration_ms"')).keys()
+
+        page.sh("JITNEY_TENANT_KEYS")
+        assert get(port, "/v1/models")[0] == 401
 
 
 def test_the_page_on_files(shared, gateway):
@@ -279,7 +294,21 @@ def test_the_page_on_files(shared, gateway):
         moods = pq.read_table("moods.parquet").flatten()
         assert (moods["output.happy"].type, moods["output.happy"].null_count) == ("bool", 0)
 
+        Path("vectors.npy").unlink()
+        own_worker, own_handler = page.take("--handler")
+        page.run(own_worker)
+        np.testing.assert_allclose(np.load("vectors.npy"), expected[:2], atol=1e-5)
+
         Path("handlers.py").write_text("def Sentiment(texts): return [t.upper() for t in texts]")
         Path("reviews.csv").write_text("id;Review\n1;Quick and cheap.\n2;It never;came.\n")
-        page.swaps["handlers:Sentiment"] = "handlers:Sentiment --keep id || [ $? = 3 ]"
-        assert page.sh("--handler") == [page.text('"bad_row"')]
+        assert page.run(f"{own_handler} --keep id || [ $? = 3 ]") == page.text('"bad_row"')
+
+
+@needs("espeak-ng")
+def test_the_page_on_pipelines(rig):
+    Path("call.mp3").write_bytes(speak("Hello, how are you today?"))
+    with follow("pipeline.md", rig, {"whisper-small": "whisper-tiny"}) as page:
+        page.sh("names=pipeline")
+        entities, speech = map(ast.literal_eval, page.python("Ada Lovelace").splitlines())
+    assert [entity["word"] for entity in entities] == ["Ada Lovelace", "London"]
+    assert "how are you" in speech["text"].lower()

@@ -24,31 +24,18 @@ PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("doc
 
 _DOCKER = "needs a Docker engine"
 _KUBERNETES = "needs a Kubernetes cluster"
-_INSTALLS = "installs from a package index"
-_LOADED = "the test's own worker serves that model, which is loaded once for all pages"
-_ANOTHER_MODEL = "would load one more real model, for which the suite has no time"
 EXCUSED = {
     "README.md": {"^make test$": "it is what runs these tests"},
-    "architecture.md": {"stateDiagram": "a diagram"},
-    "celery.md": {"pip install": _INSTALLS},
     "deployment.md": {"docker compose": _DOCKER, "kubectl ": _KUBERNETES},
-    "embed.md": {"jitney worker embed$": _LOADED},
-    "gateway.md": {
-        "jitney worker embed generate": _LOADED,
-        "--host 0.0.0.0": "listens beyond loopback",
-    },
-    "generation.md": {"jitney worker generate$": _LOADED},
     "gpu.md": {
-        "make gpu-kit": "downloads wheels",
-        "make check-gpu": "needs a GPU; tests/benchmarks/test_gpu_check.py runs it on a CPU",
+        "make (gpu-kit|check-gpu)": "they equip and check a GPU host; "
+        "tests/benchmarks/test_gpu_check.py runs their parts on a CPU"
     },
-    "map.md": {"--handler embed": _ANOTHER_MODEL},
     "models.md": {"kubectl ": _KUBERNETES},
-    "pipeline.md": {"=pipeline --model": _ANOTHER_MODEL},
 }
 """For each page, a pattern for the examples that no test runs, and why."""
 
-_SERVER = re.compile(r"jitney (worker|gateway)\b|.* flower ")
+_SERVER = re.compile(r"(\w+=\S* )*jitney (worker|gateway)\b|.* flower ")
 _READY = re.compile(r'"event": "(serving|listening)"|Visit me at')
 _ADDRESS = re.compile(r"(?:://(?:\S*@)?|(?=localhost:|127\.0\.0\.1:))([\w.-]+(?::\d+)?)")
 
@@ -112,7 +99,7 @@ class Reader:
 
     def text(self, *phrases):
         """These blocks, one after another."""
-        return "\n".join(example for phrase in phrases for example in self._take(phrase))
+        return "\n".join(example for phrase in phrases for example in self.take(phrase))
 
     def save(self, file, *phrases):
         Path(file).write_text(self.text(*phrases))
@@ -125,7 +112,7 @@ class Reader:
     def sh(self, phrase):
         """Run a block's commands, and list their outputs. A server stays up, and gives none."""
         outputs = []
-        for command in self._take(phrase):
+        for command in self.take(phrase):
             if _SERVER.match(command):
                 self.serve(command)
             else:
@@ -153,7 +140,7 @@ class Reader:
         self.logs.append(log)
         with log.open("wb") as file:
             process = subprocess.Popen(
-                ["bash", "-c", f"exec {command}"], env=self.environment, stderr=file
+                ["bash", "-c", f"exec env {command}"], env=self.environment, stderr=file
             )
         self._servers.append(process)
         self._cleanup.callback(_stop, process, log)
@@ -176,7 +163,8 @@ class Reader:
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         assert doctest.OutputChecker().check_output(shown, output, flags), f"{shown}\n{output}"
 
-    def _take(self, phrase):
+    def take(self, phrase):
+        """The examples of the one block that has this phrase."""
         found = [block for block in self.left if any(phrase in example for example in block)]
         assert len(found) == 1, f"{len(found)} of the blocks that are left have {phrase!r}"
         self.left.remove(found[0])
