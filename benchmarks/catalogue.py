@@ -57,7 +57,7 @@ BENCHMARKS = {
     "failures": Benchmark("limits.tenants:failures", 30),
     "usage": Benchmark("limits.tenants:usage", 5),
     "migration": Benchmark("limits.migration:million_tasks", 75),
-    "formats": Benchmark("throughput.files:formats", 100),
+    "formats": Benchmark("throughput.files:formats", 120),
     "map": Benchmark("throughput.files:memory", 135),
     "backlogs": Benchmark("limits.backlogs:deep_and_wide", 70),
     "peers-simulated": Benchmark("peers.queues:simulated", 80),

@@ -35,7 +35,7 @@ def _picture(panels: list[list[Figure]]) -> Picture:
     height = 4 if are_curves else 0.8 + 0.3 * max(map(len, panels))
     picture = Picture(figsize=(11, height), layout="constrained")
     for axes, panel in zip(picture.subplots(1, len(panels)), panels, strict=True):
-        axes.set_title(f"{panel[0].what}, {panel[0].unit}")
+        axes.set_title(f"{panel[0].what}, {panel[0].unit}", loc="right")
         axes.spines[["top", "right"]].set_visible(False)
         (_curves if are_curves else _bars)(axes, panel)
     if are_curves:

@@ -68,11 +68,14 @@ def formats(run: Run) -> Iterator[Figure]:
             flags = () if source.suffix == ".txt" else _COLUMN
             subprocess.run([*_command(run.url, source), *flags, "--overwrite"], check=True)
 
-        contenders: dict[str, Callable[[], object]] = {"client": lambda: [*queue.map(texts)]}
+        contenders: dict[str, Callable[[], object]] = {}
+        # Each two formats share the turn of the baseline that comes between them.
+        baselines = {name: f"client {number // 2}" for number, name in enumerate(_FORMATS)}
         for name, write in _FORMATS.items():
             for file, rows in (f"short-{name}", table[:1]), (name, table):
                 write(rows, Path(folder, file))
                 contenders[file] = partial(command, Path(folder, file))
+            contenders.setdefault(baselines[name], lambda: [*queue.map(texts)])
         seconds = interleave(contenders, rounds=3)
         for name in _FORMATS:
             with _output(Path(folder, name)).open() as records:
@@ -81,7 +84,7 @@ def formats(run: Run) -> Iterator[Figure]:
         start = statistics.median(seconds[f"short-{name}"])
         ours = [whole - start for whole in seconds[name]]
         what = f"`jitney map` on {name}"
-        yield compare_rates(what, len(texts), "rows/s", ours, seconds["client"], 0.8)
+        yield compare_rates(what, len(texts), "rows/s", ours, seconds[baselines[name]], 0.8)
 
 
 def memory(run: Run) -> Iterator[Figure]:

@@ -71,7 +71,7 @@ def overheads(run: Run) -> Iterator[Figure]:
         "plain": (),
         "metrics": ("--metrics-port", str(port)),
         "limits": ("--rate-limit", "1e8", "--tenant-rate-limits", "*=1e8"),
-        "celery": ("--celery", "--no-celery-task-events"),
+        "bridged": ("--celery", "--no-celery-task-events"),
         "events": ("--celery",),
     }
     with ExitStack() as stack:
@@ -85,12 +85,12 @@ def overheads(run: Run) -> Iterator[Figure]:
 
         # Events have rounds of their own, since their late sending would slow another's turn.
         seconds: dict[str, list[float]] = {}
-        for names in ("plain", "metrics", "limits"), ("celery", "events"):
+        for names in ("plain", "metrics", "limits"), ("bridged", "events"):
             seconds |= interleave({name: partial(send, name) for name in names}, 11, warm_up=True)
     for what, ours, theirs, least in (
         ("metrics", "metrics", "plain", 0.95),
         ("idle rate limits", "limits", "plain", 0.95),
-        ("Flower's events", "events", "celery", None),
+        ("Flower's events", "events", "bridged", None),
     ):
         rounds = seconds[ours], seconds[theirs]
         yield compare_rates(f"no-op tasks with {what}", len(inputs), "tasks/s", *rounds, least)
