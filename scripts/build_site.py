@@ -5,6 +5,7 @@ repository. So the same relative links work in both places. Zensical checks the 
 their headings, but not those to other files, which are checked here.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,15 @@ def linked_files(page):
             yield file
 
 
+def without_escaped_bars(text):
+    """GitHub needs a backslash before a bar in a table's code span, and Zensical would show it."""
+
+    def mended(row):
+        return re.sub(r"`[^`]*`", lambda span: span[0].replace(r"\|", "|"), row[0])
+
+    return re.sub(r"(?m)^\|.*", mended, text)
+
+
 def main():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     shutil.rmtree(COPIES, ignore_errors=True)
@@ -39,6 +49,8 @@ def main():
         copy = COPIES / file.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
+        if file in pages:
+            copy.write_text(without_escaped_bars(file.read_text()))
     build = [sys.executable, "-P", "-m", "zensical", "build", "--clean", "--strict"]
     sys.exit(subprocess.call(build, cwd=ROOT))
 

@@ -106,7 +106,9 @@ def command_section(words, command):
         elif is_setting(one):
             settings.append(f"`{one.opts[0]}`")
         else:
-            value = "|".join(one.type_descriptor.choices or ()) or one.metavar or "VALUE"
+            if choices := one.type_descriptor.choices:
+                about += f" It is one of {', '.join(f'`{choice}`' for choice in choices)}."
+            value = one.metavar or "VALUE"
             names = [name if one.is_flag else f"{name} {value}" for name in one.opts]
             if one.required:
                 usage.append(names[0])
