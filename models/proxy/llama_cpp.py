@@ -30,8 +30,19 @@ def _with_chats_format(body: dict[str, Any], salt: str) -> dict[str, Any]:
 
 
 def _with_salted_prompt(body: dict[str, Any], salt: str) -> dict[str, Any]:
-    """On Anthropic's routes nothing turns its cache off, so tenants' prompts must begin apart."""
+    """On Anthropic's routes nothing turns its cache off, so tenants' prompts must begin apart.
+
+    A chat template begins with either the system prompt or the tools, so both get the salt. The
+    first tool's name stays as it is, since the model's calls must use it.
+    """
     line, system = f"[{salt[:_SALT_DIGITS]}]\n", body.get("system")
-    if isinstance(system, list):
-        return {"system": [{"type": "text", "text": line}, *system]}
-    return {"system": line + (system if isinstance(system, str) else "")}
+
+    def salted(text: object) -> str:
+        return line + (text if isinstance(text, str) else "")
+
+    blocks = isinstance(system, list) and [{"type": "text", "text": line}, *system]
+    changes: dict[str, Any] = {"system": blocks or salted(system)}
+    match body.get("tools"):
+        case [dict() as first, *others]:
+            changes["tools"] = [first | {"description": salted(first.get("description"))}, *others]
+    return changes

@@ -172,6 +172,29 @@ def test_nor_does_it_in_the_other_apis(rig, start_server, path, field, limit):
     assert after_right_guess == cached_tokens_after("nine")
 
 
+TOOLS_FIRST = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}: {{ tool.function.description }}\n"
+    "{% endfor %}{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
+)
+
+
+def test_nor_of_tools_that_the_template_puts_before_the_system_prompt(
+    rig, start_server, monkeypatch
+):
+    words = 30
+
+    def cached_tokens(tenant):
+        tool = {"name": "open", "description": "code " * words, "input_schema": {"type": "object"}}
+        body = {"messages": HI, "tools": [tool], "max_tokens": 1}
+        task = rig.queue().submit({"path": "/messages", "body": body}, tenant=tenant)
+        return task.result(200)["usage"]["cache_read_input_tokens"]
+
+    monkeypatch.setenv("LLAMA_ARG_CHAT_TEMPLATE", TOOLS_FIRST)
+    start_server()
+    _, own, anothers = map(cached_tokens, ["acme", "acme", "globex"])
+    assert anothers < 10 < words < own
+
+
 @pytest.fixture
 def gateway_url(rig, start_server):
     start_server()
