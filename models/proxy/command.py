@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import socket
 
@@ -26,6 +27,11 @@ def read_command(command: object, port: int) -> list[str]:
         raise StartError(
             f"proxy's command must tell the server where to listen: --host {HOST} --port {_PORT}"
         )
+    if re.match(r"\w+=", words[0]):
+        raise StartError(
+            "proxy's command begins with a variable, but no shell runs it; "
+            "set the variable for the worker, or put the word env before it"
+        )
     return [word.replace(_PORT, str(port)) for word in words]
 
 
@@ -36,17 +42,17 @@ def reserve_port() -> tuple[int, socket.socket]:
     takes to bind it, and the kernel lets no server bind it on all addresses, as vLLM would by
     default. Only Linux has the other address.
     """
-    holder = socket.socket()
+    reservation = socket.socket()
     while True:
         with socket.socket() as probe:
             probe.bind((HOST, 0))
             port: int = probe.getsockname()[1]
         try:
-            holder.bind((_ANOTHER_LOOPBACK, port))
+            reservation.bind((_ANOTHER_LOOPBACK, port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 continue
-        return port, holder
+        return port, reservation
 
 
 def device_variables(device: str) -> dict[str, str]:

@@ -90,6 +90,7 @@ class Proxy(Remote, Metered):
                         # Keep-alives and empty events are no step, so they do not extend the wait.
                         async with asyncio.timeout(self._timeout_s):
                             step = await anext(steps, None)
+                        self._note_work(works=True)
                         if step is None:
                             return
                         if isinstance(step, tuple):
@@ -104,10 +105,17 @@ class Proxy(Remote, Metered):
             except Failing as error:
                 failure = error.failure
             failure = await self._canary.check(failure, request, current_task.get())
+            refusal = failure.refusal
+            if refusal and refusal.kind == "failed" and refusal.canary_passed is False:
+                self._note_work(works=False)
             # The service may have come back, or the key been renewed, just before the canary.
             if not (may_repeat and may_be_of_server(failure)):
                 raise Failing(failure)
             may_repeat = False
+
+    def _note_work(self, works: bool) -> None:
+        if self._own:
+            self._own.note_work(works)
 
     async def _steps(self, request: Request) -> AsyncGenerator[object]:
         """Each chunk with its index, and last the list with the one output."""

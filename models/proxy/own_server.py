@@ -41,15 +41,15 @@ class OwnServer:
     def __init__(
         self, command: object, device: str, settings: QueueSettings, has_worker: bool
     ) -> None:
-        self._port, holder = reserve_port()
-        weakref.finalize(self, holder.close)
+        self._port, reservation = reserve_port()
+        weakref.finalize(self, reservation.close)
         self._words = read_command(command, self._port)
         self._environment = os.environ | device_variables(device)
         self._settings = settings
         self._has_worker = has_worker
         self._process: subprocess.Popen[bytes] | None = None
         self._group = ExitStack()
-        self._down_since = math.inf
+        self._down_since = self._failing_since = math.inf
         self.url = f"http://{HOST}:{self._port}/v1"
 
     def start(self) -> subprocess.Popen[bytes]:
@@ -96,6 +96,13 @@ class OwnServer:
 
         return note
 
+    def note_work(self, works: bool) -> None:
+        """Whether it has served a request, or has failed even a trivial one.
+
+        A server's engine can be stuck while its HTTP front end still lists its models.
+        """
+        self._failing_since = math.inf if works else min(self._failing_since, time.monotonic())
+
     def _await_load(self, process: subprocess.Popen[bytes]) -> None:
         limit = self._settings.load_timeout_s
         deadline = time.monotonic() + limit
@@ -121,7 +128,8 @@ class OwnServer:
 
     async def _watch(self, process: subprocess.Popen[bytes]) -> None:
         while (code := process.poll()) is None:
-            if time.monotonic() - self._down_since > self._settings.batch_timeout_s:
+            hung_since = min(self._down_since, self._failing_since)
+            if time.monotonic() - hung_since > self._settings.batch_timeout_s:
                 log.warning("server_hung", batch_timeout_s=self._settings.batch_timeout_s)
                 process.kill()
             await asyncio.sleep(_POLL_S)
@@ -136,7 +144,8 @@ class OwnServer:
             process.wait(_STOP_S)
         process.kill()
         process.wait()
-        self._process, self._down_since = None, math.inf
+        self._process = None
+        self._down_since = self._failing_since = math.inf
 
 
 def _ending(code: int) -> str:

@@ -70,6 +70,16 @@ def test_a_server_that_stops_answering_is_replaced(rig):
     assert said(rig.queue().submit("hi"))["pid"] != first["pids"][0]
 
 
+@pytest.mark.storm
+def test_a_server_that_lists_its_models_but_serves_nothing_is_replaced(rig):
+    start(rig, batch_timeout_s=2, max_attempts=20)
+    [first] = rig.journal("servers")
+    Path(f"stuck-{first['pids'][0]}").touch()
+    tasks = rig.queue().submit_many(["a", "b"])
+    await_end(first)
+    assert [said(task)["prompt"] for task in tasks] == ["a", "b"]
+
+
 def test_an_input_that_kills_the_server_fails_alone(rig):
     start(rig, max_attempts=1)
     bad, *good = rig.queue().submit_many(["die", "a", "b"])
@@ -110,6 +120,15 @@ def test_a_reload_whose_server_fails_leaves_the_old_one(rig):
     assert done.returncode
     assert "exited with status 1" in done.stdout + done.stderr
     assert said(rig.queue().submit("hi"))["pid"] == rig.journal("servers")[0]["pids"][0]
+
+
+def test_a_reload_cannot_name_another_model_than_the_command_loads(rig):
+    start(rig)
+    done = rig.cli("reload", "q", "--model", "another")
+    assert done.returncode
+    assert "change the command" in done.stdout + done.stderr
+    [server] = rig.journal("servers")
+    assert said(rig.queue().submit("hi"))["pid"] == server["pids"][0]
 
 
 def test_on_a_gpu_a_reload_ends_the_old_server_before_it_starts_the_new(rig):
@@ -163,6 +182,7 @@ def test_try_prints_only_the_output_and_leaves_no_process(rig):
         ("", "where to listen"),
         ("server 'secret {port}", "No closing quotation"),
         (["server", "secret", "{port}", 1], "a list of texts"),
+        ("KEY=secret server {port}", "put the word env before it"),
         (True, "a list of texts"),
     ],
 )

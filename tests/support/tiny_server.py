@@ -33,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         note("calls", [prompt])
         if prompt == "die":
             os._exit(9)
+        while Path(f"stuck-{os.getpid()}").exists():
+            time.sleep(0.01)
         while str(prompt).startswith("gate:") and not Path(prompt.replace(":", "-")).exists():
             time.sleep(0.01)
         text = json.dumps({"words": words, "pid": os.getpid(), "prompt": prompt})

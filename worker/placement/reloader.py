@@ -11,6 +11,11 @@ from ...config.applicability import SharingQueueSettings
 from .placements import Model, Placements
 from .replacement import Replacement
 
+_NAMED_BY_COMMAND = (
+    "proxy's command decides which model its server loads, so --model cannot change it; "
+    "change the command, and restart the worker"
+)
+
 
 class Reloader:
     """Follows the reload that Redis has for one queue, and reports each step with a heartbeat."""
@@ -49,6 +54,9 @@ class Reloader:
     async def _carry_out(self, reload: Reload) -> None:
         placements = self._placements
         await placements.until(lambda: placements.has_started)
+        if reload.model and placements.model.settings.starts_server:
+            self._report("failed", error=_NAMED_BY_COMMAND)
+            return
         async with placements.changing:
             model = Model(_changed(placements.model.settings, reload))
             with Replacement(placements, model) as replacement:
