@@ -2,15 +2,15 @@
 
 import base64
 import hashlib
-import hmac
 import re
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import aiohttp
+import standardwebhooks
 
 from ..base.engine import Failing, Remote, current_task
 from ..base.errors import StartError
@@ -37,7 +37,7 @@ class Webhook(Remote):
     ) -> None:
         needed = "webhook needs the receiver's URL, as in --option url=https://example.com/hooks"
         self._url = connections.read_url(url, needed)
-        self._key = _read_key(secret_env)
+        self._signer = standardwebhooks.Webhook(_read_key(secret_env))
         timeout_s = min(_TIMEOUT_S, connections.TIMEOUT_SHARE * settings.batch_timeout_s)
         self._timeout = aiohttp.ClientTimeout(timeout_s, sock_connect=connections.CONNECT_S)
 
@@ -78,16 +78,16 @@ class Webhook(Remote):
         name = (
             "msg_" + hashlib.sha256(current_task.get().id or secrets.token_bytes()).hexdigest()[:32]
         )
-        now = str(int(time.time()))
-        signature = hmac.digest(self._key, f"{name}.{now}.".encode() + body, "sha256")
+        now = datetime.now(UTC)
         return {
             "webhook-id": name,
-            "webhook-timestamp": now,
-            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": self._signer.sign(name, now, body),
         }
 
 
 def _read_key(variable: object) -> bytes:
+    """standardwebhooks would take a key of any length, and skip what is not base64 in it."""
     secret = connections.read_secret(variable, "webhook's option secret_env", "secret")
     digits = secret.removeprefix("whsec_").rstrip("=")
     advice = "make one with `openssl rand -base64 32`"
