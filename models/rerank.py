@@ -7,17 +7,17 @@ that does not fit the model is read in overlapping windows, and has the score of
 from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import structlog
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from sentence_transformers import CrossEncoder
 
-from ..base.engine import Failing, Metered, Preparing, Stepping
+from ..base.engine import Failing
 from ..config.built_ins import BUILT_INS
+from .embed.encoding import Batch, Encoding
 from .embed.heads import score_in_float32
 from .embed.loading import read_model, run_plainly
 from .embed.probe import PROBES
@@ -26,8 +26,6 @@ from .embed.runner import Options, Piece, Runner, Tokenised
 from .lengths import TextTooLong
 from .loading import load_encoder
 from .quiet import quiet_libraries
-
-log = structlog.get_logger()
 
 DEFAULT_MODEL = BUILT_INS["rerank"].default_model
 
@@ -70,14 +68,7 @@ class Request(BaseModel):
         return self
 
 
-class _Batch(NamedTuple):
-    """A call's requests, and the failures among them by their places."""
-
-    requests: list[Request]
-    refused: dict[int, Failing]
-
-
-class Rerank(Metered, Preparing, Stepping):
+class Rerank(Encoding[Batch]):
     """Scores each task's documents against its query with the cross-encoder `model`.
 
     The pairs of all tasks in a batch share forward passes of at most `pass_tokens` tokens.
@@ -97,59 +88,51 @@ class Rerank(Metered, Preparing, Stepping):
             self._model = load_encoder(model, device, options.dtype, partial(_read, model), _probe)
             score_in_float32(self._model)
             self._prompt = _default_prompt(self._model)
-            self._runner = Runner(self._model, [self._prompt], _PROBES, options)
-        self.path: str = self._runner.chosen["path"]
-        log.info("rerank_path_chosen", model=model, device=device, **self._runner.chosen)
+            runner = Runner(self._model, [self._prompt], _PROBES, options)
+        super().__init__(runner, "rerank_path_chosen", model, device)
 
     def __call__(self, requests: list[Request]) -> Any:
         """For each request, its ranking or its failure."""
         return self.all_steps(requests)
 
     def steps(self, inputs: list[Request]) -> Generator[None, None, Any]:
-        ahead, self.prepared = self.prepared, None
-        batch, slices = ahead if ahead and ahead[0].requests == inputs else self.prepare(inputs)
         logits = [np.full(len(request.documents), -np.inf, np.float32) for request in inputs]
-        self.usage = [{"prompt_tokens": 0} for _ in inputs]
-        for step, tokenised in enumerate(slices):
-            if step:
-                yield
-            rows = self._runner.run(tokenised)[:, 0]
-            for piece, logit, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
-                place, index = piece.key
-                logits[place][index] = max(logits[place][index], logit)
-                self.usage[place]["prompt_tokens"] += length
-            # This comes before the activation, which would make an infinity look like a score.
-            for row in np.flatnonzero(~np.isfinite(rows)):
-                batch.refused[tokenised.pieces[row].key[0]] = self._runner.overflow()
+
+        def keep_best(piece: Piece, row: NDArray[np.float32]) -> None:
+            best = logits[piece.place]
+            best[piece.document] = max(best[piece.document], row[0])
+
+        # It refuses an overflow before the activation could make an infinity look like a score.
+        batch = yield from self._encode(inputs, keep_best)
         return [
             batch.refused.get(place) or self._ranking(request, logits[place])
             for place, request in enumerate(inputs)
         ]
 
-    def prepare(self, inputs: list[Request]) -> tuple[_Batch, Iterator[Tokenised]]:
-        batch = _Batch(inputs, {})
+    def prepare(self, inputs: list[Request]) -> tuple[Batch, Iterator[Tokenised]]:
+        batch = Batch(inputs)
         return batch, self._runner.tokenise(self._pairs(batch), partial(self._windows, batch))
 
-    def _pairs(self, batch: _Batch) -> Iterator[Piece]:
-        for place, request in enumerate(batch.requests):
+    def _pairs(self, batch: Batch) -> Iterator[Piece]:
+        for place, request in enumerate(batch.inputs):
             max_tokens = self._max_tokens(request)
             for index, document in enumerate(request.documents):
                 if place in batch.refused:
                     break
                 head = self._runner.head(document, max_tokens) if max_tokens else document
-                yield Piece((place, index), head, self._prompt, request.query)
+                yield Piece(place, head, self._prompt, request.query, index)
 
     def _max_tokens(self, request: Request) -> int | None:
         """How much of each document counts. A chunk is what fits beside the query."""
         if request.max_chunks_per_doc is None:
             return request.max_tokens_per_doc
-        taken = self._runner.measure_without_text(Piece(None, "", self._prompt, request.query))
+        taken = self._runner.measure_without_text(Piece(0, "", self._prompt, request.query))
         in_chunks = request.max_chunks_per_doc * max(taken.limit - taken.tokens, 1)
         return min(in_chunks, request.max_tokens_per_doc or in_chunks)
 
-    def _windows(self, batch: _Batch, pair: Piece) -> list[Piece]:
+    def _windows(self, batch: Batch, pair: Piece) -> list[Piece]:
         """What runs in place of a pair that may be too long."""
-        place, index = pair.key
+        place, index = pair.place, pair.document
         if place in batch.refused:
             return []
         runner = self._runner

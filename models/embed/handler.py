@@ -5,27 +5,26 @@ The vector equals what sentence-transformers gives for the same model, prompt an
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
-from typing import Annotated, Any, NamedTuple, get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Any, get_args
 
 import numpy as np
-import structlog
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PlainValidator, PositiveInt, TypeAdapter
 from sentence_transformers.base.modules import Router
 from sentence_transformers.sentence_transformer.modules import Normalize
 from torch import nn
 
-from ...base.engine import Failing, Metered, Preparing, Stepping
+from ...base.engine import Failing
 from ...config.built_ins import BUILT_INS
 from ..lengths import LongText, TextTooLong
 from ..quiet import quiet_libraries
 from .calls import would_be_opened
+from .encoding import Batch, Encoding
 from .loading import load
 from .probe import PROBES
 from .prompts import Prompt
 from .runner import Options, Piece, Runner, Tokenised
-
-log = structlog.get_logger()
 
 DEFAULT_MODEL = BUILT_INS["embed"].default_model
 
@@ -54,17 +53,16 @@ def _read(value: object) -> str | Request:
 Input = Annotated[str | Request, PlainValidator(_read)]
 
 
-class _Batch(NamedTuple):
-    """A call's inputs, and what tokenising finds out about them, by their places."""
+@dataclass
+class _Batch(Batch):
+    """It also has what tokenising finds out about the inputs, by their places."""
 
-    inputs: list[Input]
-    refused: dict[int, Failing]
-    truncated: set[int]
-    spans: dict[int, list[slice]]
+    truncated: set[int] = field(default_factory=set)
+    spans: dict[int, list[slice]] = field(default_factory=dict)
     """Where the texts that had to be split were cut."""
 
 
-class Embed(Metered, Preparing, Stepping):
+class Embed(Encoding[_Batch]):
     """Embeds each text with `model`: a name on the Hugging Face Hub, or a folder.
 
     `prompt` goes before every text whose task names no other; `prompt_name` picks one of the
@@ -89,10 +87,9 @@ class Embed(Metered, Preparing, Stepping):
         options = Options.checked(dtype, pass_tokens, cuda_graphs)
         with quiet_libraries():
             self._model, self._prompts = load(model, device, options.dtype, prompt, prompt_name)
-            self._runner = Runner(self._model, self._prompts.routes, PROBES, options)
+            runner = Runner(self._model, self._prompts.routes, PROBES, options)
+        super().__init__(runner, "embed_path_chosen", model, device)
         self._long_text = long_text
-        self.path: str = self._runner.chosen["path"]
-        log.info("embed_path_chosen", model=model, device=device, **self._runner.chosen)
 
     def __call__(self, inputs: list[Input]) -> Any:
         """An array with a row for each input, or a list if some have another output or fail."""
@@ -102,19 +99,8 @@ class Embed(Metered, Preparing, Stepping):
         if not inputs:
             no_rows, self.usage = self([""])[:0], []
             return no_rows
-        ahead, self.prepared = self.prepared, None
-        batch, slices = ahead if ahead and ahead[0].inputs == inputs else self.prepare(inputs)
         vectors: list[list[NDArray[np.float32]]] = [[] for _ in inputs]
-        self.usage = [{"prompt_tokens": 0} for _ in inputs]
-        for step, tokenised in enumerate(slices):
-            if step:
-                yield
-            rows = self._runner.run(tokenised)
-            for piece, row, length in zip(tokenised.pieces, rows, tokenised.lengths, strict=True):
-                vectors[piece.key].append(row)
-                self.usage[piece.key]["prompt_tokens"] += length
-            for index in np.flatnonzero(~np.isfinite(rows).all(axis=1)):
-                batch.refused[tokenised.pieces[index].key] = self._runner.overflow()
+        batch = yield from self._encode(inputs, lambda piece, row: vectors[piece.place].append(row))
         for place in batch.truncated:
             self.usage[place]["truncated"] = 1
         are_texts = all(isinstance(one, str) for one in inputs)
@@ -123,7 +109,7 @@ class Embed(Metered, Preparing, Stepping):
         return [self._output(batch, place, own) for place, own in enumerate(vectors)]
 
     def prepare(self, inputs: list[Input]) -> tuple[_Batch, Iterator[Tokenised]]:
-        batch = _Batch(inputs, {}, set(), {})
+        batch = _Batch(inputs)
         groups: dict[Prompt, list[Piece]] = defaultdict(list)
         for place, one in enumerate(inputs):
             try:
@@ -137,7 +123,7 @@ class Embed(Metered, Preparing, Stepping):
             try:
                 return self._fit(batch, piece)
             except TextTooLong as error:
-                batch.refused[piece.key] = Failing.for_input(error)
+                batch.refused[piece.place] = Failing.for_input(error)
                 return []
 
         pieces = [piece for group in groups.values() for piece in group]
@@ -145,17 +131,17 @@ class Embed(Metered, Preparing, Stepping):
 
     def _fit(self, batch: _Batch, piece: Piece) -> list[Piece]:
         """What runs in place of a text that may be too long."""
-        long_text = self._long_text_of(batch.inputs[piece.key])
+        long_text = self._long_text_of(batch.inputs[piece.place])
         if piece.prompt.text and (taken := self._runner.measure_without_text(piece)).is_over:
             raise TextTooLong(f"the prompt alone has {taken}; shorten it")
         length = self._runner.measure(piece, exactly=long_text == "refuse")
         if not length.is_over:
             return [piece]
         if long_text == "truncate":
-            batch.truncated.add(piece.key)
+            batch.truncated.add(piece.place)
             return [piece._replace(text=self._runner.clip(piece.text))]
         if long_text == "split":
-            spans = batch.spans[piece.key] = self._runner.parts(piece)
+            spans = batch.spans[piece.place] = self._runner.parts(piece)
             return [piece._replace(text=piece.text[span]) for span in spans]
         raise TextTooLong(
             f"the text{' with its prompt' if piece.prompt.text else ''} has {length}; set "

@@ -5,7 +5,7 @@ every module after pooling, are sentence-transformers' own.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from ..attention import CannotPack
 from ..cuda.transfer import upload
-from ..packing import split_in_order
 from .calls import Model, Text, forward, preprocess, reads_only_text
 from .layouts import Layout
 from .pooling import PackPooling, keep_scored_tokens
@@ -114,7 +113,7 @@ class PackedEncoder:
         constants = {name: value for name, value in features.items() if name not in by_text}
         by_text["position_ids"] = list(map(self._positions, features["input_ids"]))
         packs = []
-        for span in split_in_order(lengths, pass_tokens):
+        for span in _split_in_order(lengths, pass_tokens):
             rows = [np.fromiter(chain(*value[span]), np.int64) for value in by_text.values()]
             rows.append(np.repeat(np.arange(len(lengths[span])), lengths[span]))
             names = [*by_text, "seq_idx"]
@@ -128,6 +127,17 @@ class PackedEncoder:
         # A text may spell out the padding token, which these models do not count.
         counts = accumulate(token != pad for token in ids)
         return [pad if token == pad else pad + n for token, n in zip(ids, counts, strict=True)]
+
+
+def _split_in_order(lengths: Sequence[int], limit: int) -> Iterator[slice]:
+    """Cut sequences into consecutive runs of at most `limit` tokens; a longer one runs alone."""
+    start = tokens = 0
+    for index, length in enumerate(lengths):
+        if index > start and tokens + length > limit:
+            yield slice(start, index)
+            start, tokens = index, 0
+        tokens += length
+    yield slice(start, len(lengths))
 
 
 def _position_origin(backbone: torch.nn.Module) -> int | None:

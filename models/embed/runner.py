@@ -60,11 +60,13 @@ class Options(NamedTuple):
 class Piece(NamedTuple):
     """What the model reads as one sequence: a text or a part of one, after a prompt or a query."""
 
-    key: Any
-    """Tells the handler whose it is."""
+    place: int
+    """Which of the call's inputs it belongs to."""
     text: str
     prompt: Prompt
     query: str | None = None
+    document: int = 0
+    """Which of that input's documents it belongs to, if it has a query."""
 
     @property
     def sequence(self) -> Text:
@@ -156,12 +158,12 @@ class Runner:
         return self._measure(piece.text, lambda head: piece._replace(text=head), exactly)
 
     def measure_without_text(self, piece: Piece) -> Length:
-        """The tokens that the prompt, the query and the model's own marks take."""
+        """The tokens that the prompt, the query and the model's special tokens take."""
         bare = piece._replace(text="")
         if bare.query is not None:
             return self._measure(bare.query, lambda head: bare._replace(query=head), True)
         text, task = bare.prompt
-        return self._measure(text or "", lambda head: Piece(None, "", Prompt(head, task)), True)
+        return self._measure(text or "", lambda head: Piece(0, "", Prompt(head, task)), True)
 
     def parts(self, piece: Piece, as_windows: bool = False) -> list[slice]:
         """Ranges of the text that each fit the model. Windows overlap, and are small.

@@ -2,9 +2,7 @@
 
 import numpy as np
 import pytest
-import torch
 from sentence_transformers import CrossEncoder
-from sentence_transformers.base.modules import Transformer
 from structlog.testing import capture_logs
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -13,6 +11,7 @@ from jitney.config import QueueSettings
 from jitney.models.embed import runner
 from jitney.models.precision import cpu_has_bfloat16
 from jitney.models.rerank import DEFAULT_MODEL, Request, Rerank
+from support.passes import shapes_of_passes
 from support.tiny_models import save_encoder
 
 LONG = "A queue is a named stream of tasks, served by one handler. "
@@ -34,18 +33,6 @@ def assert_equals_predict(handler, model, requests=REQUESTS, tolerance=1e-4):
         np.testing.assert_allclose(scores, expected, atol=tolerance, rtol=0)
 
 
-def passes_of(handler, requests):
-    shapes = []
-
-    def record(module, args):
-        if isinstance(module, Transformer):
-            shapes.append(tuple(args[0]["input_ids"].shape))
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(record):
-        handler(requests)
-    return shapes
-
-
 def scorer(folder, kind="bert", **config):
     return save_encoder(folder, kind, AutoModelForSequenceClassification, num_labels=1, **config)
 
@@ -59,7 +46,7 @@ def test_the_default_model_equals_predict_and_tasks_share_a_pass():
     handler, model = Rerank(), CrossEncoder(DEFAULT_MODEL)
     assert handler.path == "packed"
     assert_equals_predict(handler, model)
-    passes = passes_of(handler, REQUESTS)
+    passes = shapes_of_passes(handler, REQUESTS)
     assert passes == [(1, sum(usage["prompt_tokens"] for usage in handler.usage))]
     assert handler.usage[1] == {"prompt_tokens": 0}
     assert_equals_predict(Rerank(dtype="int8"), model, tolerance=0.5)  # Scores span -11 to 11.
@@ -95,7 +82,7 @@ def test_many_documents_are_tokenised_and_run_a_few_at_a_time(bert, monkeypatch)
     handler = Rerank(model=bert, pass_tokens=40)
     requests = [Request(query="bus", documents=list(map(str, range(20)))), *REQUESTS]
     assert [len(one.pieces) for one in handler.prepare(requests)[1]] == [7, 7, 7, 4, 2]
-    assert max(tokens for _, tokens in passes_of(handler, requests[:1])) <= 40
+    assert max(tokens for _, tokens in shapes_of_passes(handler, requests[:1])) <= 40
     for ahead in (requests, REQUESTS):  # The second is for a batch that has changed since.
         handler.prepared = handler.prepare(ahead)
         assert_equals_predict(handler, CrossEncoder(bert), requests)

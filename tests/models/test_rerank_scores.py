@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from jitney.cli.sample import sentences
+from jitney.models.embed.encoding import Batch
 from jitney.models.rerank import DEFAULT_MODEL, Request, Rerank
 from support.tiny_models import save_encoder
 
@@ -70,7 +71,7 @@ def test_a_pair_that_just_fits_is_read_whole(rerank, model):
 @pytest.mark.parametrize("tokens", [1, 2, 600, 20_000])
 def test_max_tokens_per_doc_keeps_just_so_many_tokens(rerank, tokens):
     request = Request(query=QUERY, documents=["bus, " * 3_000_000], max_tokens_per_doc=tokens)
-    [pair] = rerank._pairs(rerank.prepare([])[0]._replace(requests=[request]))
+    [pair] = rerank._pairs(Batch([request]))
     assert pair.text.rstrip() == ("bus, " * (tokens // 2) + "bus" * (tokens % 2)).rstrip()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.base.modules import Dense, Transformer
+from sentence_transformers.base.modules import Dense
 from sentence_transformers.sentence_transformer.modules import CNN, Pooling, StaticEmbedding
 from structlog.testing import capture_logs
 from transformers import AutoTokenizer
@@ -25,6 +25,7 @@ from jitney.worker.messages import Load
 from jitney.worker.runtime.batches.look_ahead import look_ahead
 from jitney.worker.runtime.loading import load_engine
 from support import fake_gpu
+from support.passes import shapes_of_passes
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
@@ -58,19 +59,6 @@ def reference(model, texts=TEXTS, **options):
 @lru_cache(maxsize=1)
 def library_model(name):
     return SentenceTransformer(name, device="cpu")
-
-
-def shapes_of_passes(embed, texts):
-    """The shape of the token ids in each forward pass."""
-    shapes = []
-
-    def record(module, args):
-        if isinstance(module, Transformer):
-            shapes.append(tuple(args[0]["input_ids"].shape))
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(record):
-        embed(texts)
-    return shapes
 
 
 @pytest.fixture(scope="module")
