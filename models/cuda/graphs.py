@@ -105,8 +105,8 @@ class Graphs(Generic[Work]):
     def _run(self, shape: Shape) -> None:
         rows = self._fixed.run(self._inputs, shape)
         if self._outputs is None:  # The first rehearsal shows their width and type.
-            most = max(shape.sequences for shape in self._fixed.shapes)
-            self._outputs = rows.new_empty((most, rows.shape[1]))
+            height = max(shape.sequences for shape in self._fixed.shapes)
+            self._outputs = rows.new_empty((height, rows.shape[1]))
         self._outputs[: len(rows)].copy_(rows)
 
     def _replay(self, work: Work, shape: Shape) -> Tensor:

@@ -74,14 +74,14 @@ class Completion:
         self._calls = None
         if request.new_call_reader:
             self._calls = ToolCalls(request.new_call_reader(request.stop))
-            # The marks of a call may be special tokens, and no stop string ends a call.
+            # The tags of a call may be special tokens, and no stop string ends a call.
             self._decoder = TextDecoder(checkpoint.tokenizer, before, (), keep_special_tokens=True)
         else:
             self._decoder = TextDecoder(checkpoint.tokenizer, before, request.stop)
         self._reasoning = None
-        if request.marks:
+        if request.tags:
             self._reasoning = Reasoning(
-                checkpoint.tokenizer, request.marks, request.opened, self._decoder, bool(grammar)
+                checkpoint.tokenizer, request.tags, request.opened, self._decoder, bool(grammar)
             )
         self._first_allowed = b""
         self._published_tokens = self._published_characters = self._published_reasoning = 0

@@ -104,12 +104,14 @@ class _Settings:
             f"add --option 'generation_config={{\"{setting}\": null}}'"
         )
 
-    def number(self, setting: str, default: float, least: float, most: float) -> float:
+    def number(self, setting: str, default: float, minimum: float, maximum: float) -> float:
         value = getattr(self._config, setting)
         if value is None:
             return default
-        if type(value) not in (int, float) or not least <= value <= most:
-            bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+        if type(value) not in (int, float) or not minimum <= value <= maximum:
+            bounds = (
+                f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
+            )
             raise self.error(setting, f"it must be a number {bounds}")
         return float(value)
 
@@ -137,11 +139,11 @@ class _Settings:
             "sequence_bias": lambda value, _: transformers.SequenceBiasLogitsProcessor(value),
             "no_repeat_ngram_size": lambda size, _: transformers.NoRepeatNGramLogitsProcessor(size),
             "bad_words_ids": lambda words, _: transformers.NoBadWordsLogitsProcessor(words, ends),
-            "min_length": lambda least, _: transformers.MinLengthLogitsProcessor(
-                least, ends, device
+            "min_length": lambda minimum, _: transformers.MinLengthLogitsProcessor(
+                minimum, ends, device
             ),
-            "min_new_tokens": lambda least, length: transformers.MinLengthLogitsProcessor(
-                length + least, ends, device
+            "min_new_tokens": lambda minimum, length: transformers.MinLengthLogitsProcessor(
+                length + minimum, ends, device
             ),
             "suppress_tokens": lambda tokens, _: transformers.SuppressTokensLogitsProcessor(
                 tokens, device

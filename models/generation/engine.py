@@ -187,10 +187,10 @@ class GenerationEngine(Resumes):
             report.usage[task.key] = completion.usage | sampled
 
     def _publish(self, completion: Completion, report: Report) -> None:
-        task, most = completion.task, self._max_output_bytes
+        task, maximum = completion.task, self._max_output_bytes
         # A text that is already too long fails here, before more of it is made or streamed.
-        if completion.ended or completion.characters > most:
-            report.outputs[task.key] = encode_output(task, completion.result(), most)
+        if completion.ended or completion.characters > maximum:
+            report.outputs[task.key] = encode_output(task, completion.result(), maximum)
         if task.stream and (chunk := completion.take_chunk()):
             report.chunks.append(chunk)
 

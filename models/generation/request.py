@@ -8,7 +8,7 @@ from typing import Any
 
 from ...base.records import Failure
 from ...config.built_ins import NO_TOKEN_LIMIT
-from .chat.reasoning import Marks
+from .chat.reasoning import Tags
 from .chat.template import Chat
 from .checkpoint import Checkpoint
 from .defaults import Processor
@@ -61,10 +61,10 @@ class Request:
     require_json: bool = False
     chat: bool = False
     """Whether the prompt was made from messages."""
-    marks: Marks | None = None
+    tags: Tags | None = None
     """What sets reasoning apart from the answer, if the reply may have any."""
     opened: bool = False
-    """Whether the prompt ends inside those marks."""
+    """Whether the prompt ends inside those tags."""
     stream_reasoning: bool = False
     new_call_reader: NewReader | None = None
     """Makes what finds the calls in the answer, if the request offers tools."""
@@ -157,7 +157,7 @@ class RequestReader:
             grammar=grammar,
             chat=chat is not None,
             # Under a grammar, looking for reasoning also means allowing it.
-            marks=chat.marks if chat and (chat.reasons or not grammar) else None,
+            tags=chat.tags if chat and (chat.reasons or not grammar) else None,
             opened=chat is not None and chat.opened,
             stream_reasoning=_switch("stream_reasoning", fields),
             require_json=_switch("require_json", fields),
@@ -239,9 +239,9 @@ def _fields(value: object) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _number(name: str, value: Any, least: float, most: float, or_else: str = "") -> float:
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise _wrong(name, f"a number from {least} to {most}{or_else}", value)
+def _number(name: str, value: Any, minimum: float, maximum: float, or_else: str = "") -> float:
+    if type(value) not in (int, float) or not minimum <= value <= maximum:
+        raise _wrong(name, f"a number from {minimum} to {maximum}{or_else}", value)
     return float(value)
 
 

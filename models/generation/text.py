@@ -35,10 +35,10 @@ class TextDecoder:
 
     @property
     def is_blank(self) -> bool:
-        """Whether all that has come since `start_after_mark` is line breaks."""
+        """Whether all that has come since `start_after_tag` is line breaks."""
         return self._skips_line_breaks and not self._pending
 
-    def start_after_mark(self, token: int, text: str) -> None:
+    def start_after_tag(self, token: int, text: str) -> None:
         """Start with `text`, which is the end of `token`, and drop line breaks at the start."""
         self._skips_line_breaks = True
         self._context = [token] if text else []

@@ -1,4 +1,7 @@
-"""Server-sent events, read from a body that arrives in any pieces."""
+"""Server-sent events, read from a body that arrives in any pieces.
+
+A reader that follows the standard would drop llama.cpp's errors, which come in a field of its own.
+"""
 
 from typing import NamedTuple
 

@@ -166,10 +166,10 @@ class Server:
             return _why_down(error)
 
 
-async def _read(response: aiohttp.ClientResponse, most: int) -> bytes:
-    """The body, or if it is longer than `most`, enough of it to hold any key that begins within."""
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """The body, or if it is over `limit`, enough of it to hold any key that begins within."""
     try:
-        return await response.content.readexactly(most + _MAX_ERROR_BYTES)
+        return await response.content.readexactly(limit + _MAX_ERROR_BYTES)
     except asyncio.IncompleteReadError as ended:
         return ended.partial
 

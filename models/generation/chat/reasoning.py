@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..text import TextDecoder
 
-_KNOWN_MARKS = (
+_KNOWN_TAGS = (
     ("<think>", "</think>"),  # Qwen3, DeepSeek-R1, SmolLM3, GLM and most others.
     ("[THINK]", "[/THINK]"),  # Mistral.
     ("<seed:think>", "</seed:think>"),
@@ -21,7 +21,7 @@ _MAX_HELD_TOKENS = 32
 _MAX_PROBED_TOKENS = 8
 
 
-class Marks(NamedTuple):
+class Tags(NamedTuple):
     """What a model writes before and after its reasoning."""
 
     open: str
@@ -29,24 +29,24 @@ class Marks(NamedTuple):
     open_tokens: list[int]
 
 
-def find_marks(tokenizer: Any, template: str, reply: str = "") -> Marks | None:
-    """The marks that the tokeniser declares, or else known ones that the model shows.
+def find_tags(tokenizer: Any, template: str, reply: str = "") -> Tags | None:
+    """The tags that the tokeniser declares, or else known ones that the model shows.
 
     They show at the start of its `reply`, in its chat template, or among its added tokens.
     """
     added = tokenizer.get_added_vocab()
-    written = [pair for pair in _KNOWN_MARKS if reply.startswith(pair[0])]
-    known = [pair for pair in _KNOWN_MARKS if any(one in template or one in added for one in pair)]
-    for opening, closing in _declared_marks(tokenizer) + written + known:
-        return Marks(opening, closing, tokenizer.encode(opening, add_special_tokens=False))
+    written = [pair for pair in _KNOWN_TAGS if reply.startswith(pair[0])]
+    known = [pair for pair in _KNOWN_TAGS if any(one in template or one in added for one in pair)]
+    for opening, closing in _declared_tags(tokenizer) + written + known:
+        return Tags(opening, closing, tokenizer.encode(opening, add_special_tokens=False))
     return None
 
 
 def start_of_reply(
     tokenizer: Any, prompt: list[int], next_token: Callable[[list[int]], int]
 ) -> str:
-    """Enough of the model's reply to tell whether it begins with an opening mark."""
-    openings = [opening for opening, _ in (*_declared_marks(tokenizer), *_KNOWN_MARKS)]
+    """Enough of the model's reply to tell whether it begins with an opening tag."""
+    openings = [opening for opening, _ in (*_declared_tags(tokenizer), *_KNOWN_TAGS)]
     reply: list[int] = []
     for _ in range(_MAX_PROBED_TOKENS):
         reply.append(next_token(prompt + reply))
@@ -56,7 +56,7 @@ def start_of_reply(
     return text
 
 
-def _declared_marks(tokenizer: Any) -> list[tuple[str, str]]:
+def _declared_tags(tokenizer: Any) -> list[tuple[str, str]]:
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
     return [
         (field["open"].strip(), field["close"].strip())
@@ -69,35 +69,35 @@ def _declared_marks(tokenizer: Any) -> list[tuple[str, str]]:
 class Reasoning:
     """Takes the tokens of a reply, keeps its reasoning, and gives the rest to `answer`.
 
-    `opened` says that the prompt ends inside the marks. Otherwise a reply has reasoning only if
-    it begins with the opening mark. If it is `constrained`, a grammar holds the answer alone.
+    `opened` says that the prompt ends inside the tags. Otherwise a reply has reasoning only if
+    it begins with the opening tag. If it is `constrained`, a grammar holds the answer alone.
     """
 
     def __init__(
         self,
         tokenizer: Any,
-        marks: Marks,
+        tags: Tags,
         opened: bool,
         answer: TextDecoder,
         constrained: bool,
     ) -> None:
         self.tokens = 0
-        """How many tokens came before the answer, the marks and the space around them included."""
-        self._marks = marks
+        """How many tokens came before the answer, the tags and the space around them included."""
+        self._tags = tags
         self._opened = opened
         self._answer = answer
         self._constrained = constrained
-        # Some models' marks are special tokens.
-        self._decoder = TextDecoder(tokenizer, [], (marks.close,), keep_special_tokens=True)
+        # Some models' tags are special tokens.
+        self._decoder = TextDecoder(tokenizer, [], (tags.close,), keep_special_tokens=True)
         self._held: list[int] | None = []
-        """The first tokens, for as long as they may be the opening mark."""
-        self._mark_end = 0
+        """The first tokens, for as long as they may be the opening tag."""
+        self._tag_end = 0
         self._inside = False
 
     @property
     def text(self) -> str:
         """The reasoning so far. Like the answer, it only grows."""
-        return self._decoder.settled[self._mark_end :].strip()
+        return self._decoder.settled[self._tag_end :].strip()
 
     @property
     def answering(self) -> bool:
@@ -115,12 +115,12 @@ class Reasoning:
                     bits[end // 8] &= ~(1 << end % 8)
         else:
             bits = bytearray(len(first) if self._held else first)
-            token = self._marks.open_tokens[len(self._held or ())]
+            token = self._tags.open_tokens[len(self._held or ())]
             bits[token // 8] |= 1 << token % 8
         return bytes(bits)
 
     def push(self, token: int) -> bool:
-        """Take the next token, and say whether it is past the reasoning and its marks."""
+        """Take the next token, and say whether it is past the reasoning and its tags."""
         if self._held is not None:
             self._hold(self._held, token)
             return self.answering and not self.tokens
@@ -135,15 +135,15 @@ class Reasoning:
 
     def _hold(self, held: list[int], token: int) -> None:
         held.append(token)
-        mark, text = self._marks, self._decoder.decode(held)
-        if self._constrained and not self._opened:  # `allowed` spells the mark out, once begun.
-            may_open = held == mark.open_tokens[: len(held)]
-            opens = held == mark.open_tokens
+        tag, text = self._tags, self._decoder.decode(held)
+        if self._constrained and not self._opened:  # `allowed` spells the tag out, once begun.
+            may_open = held == tag.open_tokens[: len(held)]
+            opens = held == tag.open_tokens
         else:
-            may_open = mark.open.startswith(text.lstrip()) and len(held) < _MAX_HELD_TOKENS
-            opens = text.lstrip().startswith(mark.open)
+            may_open = tag.open.startswith(text.lstrip()) and len(held) < _MAX_HELD_TOKENS
+            opens = text.lstrip().startswith(tag.open)
         if opens:
-            self._mark_end = text.find(mark.open) + len(mark.open)
+            self._tag_end = text.find(tag.open) + len(tag.open)
         if opens or not may_open:
             self._release(held, inside=opens or self._opened)
 
@@ -159,7 +159,7 @@ class Reasoning:
             self._decoder.push(token)
             self._inside = not self._decoder.stopped
             if not (self._inside or self._constrained):
-                self._answer.start_after_mark(token, self._decoder.after_stop)
+                self._answer.start_after_tag(token, self._decoder.after_stop)
         else:
             self._answer.push(token)
             if self._answer.is_blank:

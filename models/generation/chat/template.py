@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..tools.offer import Offer
-from .reasoning import Marks, find_marks, start_of_reply
+from .reasoning import Tags, find_tags, start_of_reply
 from .tool_support import ToolSupport
 
 Message = dict[str, Any]
@@ -33,10 +33,10 @@ class Chat(NamedTuple):
 
     text: str
     tokenize: Callable[[], list[int]]
-    marks: Marks | None
-    """What sets reasoning apart in the reply, if the model has such marks."""
+    tags: Tags | None
+    """What sets reasoning apart in the reply, if the model has such tags."""
     opened: bool
-    """Whether the prompt ends inside those marks."""
+    """Whether the prompt ends inside those tags."""
     reasons: bool
     """Whether the reply is expected to begin with reasoning."""
     forbidden: list[int]
@@ -65,13 +65,13 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self._names -= {*arguments, "messages"} - {"documents"}
         self._takes_several_system_messages = self._shows_two_system_messages()
-        # Some models, such as Phi-4-mini-reasoning, have their marks only in what they write.
+        # Some models, such as Phi-4-mini-reasoning, have their tags only in what they write.
         reply = start_of_reply(tokenizer, self._encode(usual), next_token) if usual else ""
-        self._marks = marks = find_marks(tokenizer, source, reply)
-        self.reasons_by_default = marks is not None and (
-            reply.startswith(marks.open) or usual.rstrip().endswith(marks.open)
+        self._tags = tags = find_tags(tokenizer, source, reply)
+        self.reasons_by_default = tags is not None and (
+            reply.startswith(tags.open) or usual.rstrip().endswith(tags.open)
         )
-        self.tools = ToolSupport(tokenizer, marks, knows_role="tool" in self._words)
+        self.tools = ToolSupport(tokenizer, tags, knows_role="tool" in self._words)
 
     def render(
         self, messages: object, variables: object, effort: object, offer: Offer | None = None
@@ -87,9 +87,9 @@ class ChatTemplate:
         text = self._apply(shown, given)
         if offer and tools and not all(function.name in text for function in offer.functions):
             raise ValueError("the model's chat template would leave the tools out of this chat")
-        marks, end = self._marks, text[-256:].rstrip()
-        opened = bool(marks and end.endswith(marks.open))
-        closed = bool(marks and end.endswith(marks.close))
+        tags, end = self._tags, text[-256:].rstrip()
+        opened = bool(tags and end.endswith(tags.open))
+        closed = bool(tags and end.endswith(tags.close))
         is_stuck = self.reasons_by_default and not (closed or self._switches)
         if wanted is False and (opened or is_stuck):
             raise ValueError(
@@ -97,8 +97,8 @@ class ChatTemplate:
                 "leave out reasoning_effort and enable_thinking, or serve another model"
             )
         reasons = opened or (not closed and (self.reasons_by_default if wanted is None else wanted))
-        is_one_token = marks is not None and len(marks.open_tokens) == 1
-        forbidden = marks.open_tokens if marks and is_one_token and wanted is False else []
+        is_one_token = tags is not None and len(tags.open_tokens) == 1
+        forbidden = tags.open_tokens if tags and is_one_token and wanted is False else []
 
         def tokenize() -> list[int]:
             # With this setting, a control token that a user typed stays text.
@@ -106,7 +106,7 @@ class ChatTemplate:
                 return list(self._apply(shown, given, tokenize=True))
             return self._encode(text)
 
-        return Chat(text, tokenize, marks, opened, reasons, forbidden)
+        return Chat(text, tokenize, tags, opened, reasons, forbidden)
 
     def _variables(self, variables: object, effort: object) -> tuple[dict[str, Any], bool | None]:
         """The template's variables, and whether the request wants reasoning, if it says."""

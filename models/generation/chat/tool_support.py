@@ -10,7 +10,7 @@ from ..tools.history import Message
 from ..tools.offer import Function, Offer
 from ..tools.reading import Call, ParsedCalls
 from ..tools.syntax import KNOWN_FIELDS, TAGGED, Fields, Frame, Syntax, as_json, declared_fields
-from .reasoning import Marks
+from .reasoning import Tags
 
 _NAME, _ID, _ARGUMENTS = "jitney_probe", "jitneyid0", {"place": "jitneyplace"}
 _SCHEMA = {
@@ -39,13 +39,13 @@ class _Places(NamedTuple):
 class ToolSupport:
     """Fits tools, calls and results to one chat template, and knows the syntax of its calls."""
 
-    def __init__(self, tokenizer: Any, marks: Marks | None, knows_role: bool) -> None:
+    def __init__(self, tokenizer: Any, tags: Tags | None, knows_role: bool) -> None:
         """`knows_role` says whether the template names the role tool, or just prints any role."""
         self._tokenizer = tokenizer
         self._offers = _NAME in self._render([_ASKED], True)
         # A tokeniser may have one template for chats with tools, and one for those without.
         self._places = {tools: self._find_places(tools, knows_role) for tools in (False, True)}
-        self.syntax = self._find_syntax(marks) if self._offers else Syntax()
+        self.syntax = self._find_syntax(tags) if self._offers else Syntax()
 
     def fit(self, messages: list[Message], offer: Offer | None) -> tuple[list[Message], Message]:
         """The messages in a form that the template shows, and the variables to go with them."""
@@ -87,13 +87,13 @@ class ToolSupport:
         spoken = history.with_calls_as_text(_CALLED, Frame())
         return _Places(None, knows_role and shows(_RESULT["content"], spoken, _RESULT))
 
-    def _find_syntax(self, marks: Marks | None) -> Syntax:
+    def _find_syntax(self, tags: Tags | None) -> Syntax:
         declared = declared_fields(self._tokenizer)
         if (arguments := self._places[True].arguments) is not None:
             called = history.with_json_arguments(_CALLED) if arguments == "text" else _CALLED
             whole = self._render([_ASKED, called], True, prompts=False)
             turn = whole.rpartition(_ASKED["content"])[2]
-            if marks and marks.open in turn and marks.close not in turn:
+            if tags and tags.open in turn and tags.close not in turn:
                 return Syntax()  # Its calls would be taken for reasoning.
             sample = self._call_in(whole)
         elif "<tool_call>" in self._render(

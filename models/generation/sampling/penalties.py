@@ -81,6 +81,11 @@ def _change(logits: Tensor, amounts: _Amounts, rule: Callable[[Tensor, Tensor], 
 
 
 def _restrict(logits: Tensor, allowed: dict[int, bytes]) -> Tensor:
+    """Rule out the tokens whose bits are clear.
+
+    llguidance's own function writes over the logits, so it would hide one that has overflowed, and
+    change the rows that logprobs are read from. It also needs `torch.compile`, and so a compiler.
+    """
     if not allowed:
         return logits
     height, width = logits.shape

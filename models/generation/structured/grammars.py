@@ -69,9 +69,9 @@ def _patterns(value: object) -> Iterator[str]:
         yield from _patterns(item)
 
 
-def _check_size(name: str, size: int, unit: str, most: int) -> None:
-    if size > most:
-        raise ValueError(f"{name} has {size} {unit}; the limit is {most}")
+def _check_size(name: str, size: int, unit: str, maximum: int) -> None:
+    if size > maximum:
+        raise ValueError(f"{name} has {size} {unit}; the limit is {maximum}")
 
 
 class Grammars:

@@ -77,8 +77,8 @@ class Planner:
 
     def _spelled(self, text: str) -> str:
         """The text in llguidance's syntax."""
-        marks = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
-        pieces = re.split(f"({marks})", text) if marks else [text]
+        tags = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
+        pieces = re.split(f"({tags})", text) if tags else [text]
         return " ".join(
             f"<[{self._special[piece]}]>"
             if piece in self._special

@@ -101,7 +101,7 @@ KNOWN_FIELDS = (
 
 
 def declared_fields(tokenizer: Any) -> Fields | None:
-    """What the checkpoint's own response template says of calls, and of the marks around them."""
+    """What the checkpoint's own response template says of calls, and of the tags around them."""
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
     if "tool_calls" not in fields:
         return None

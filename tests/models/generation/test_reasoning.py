@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from jitney.base.values import codec
-from jitney.models.generation.chat.reasoning import Reasoning, find_marks
+from jitney.models.generation.chat.reasoning import Reasoning, find_tags
 from jitney.models.generation.chat.template import ChatTemplate
 from jitney.models.generation.text import TextDecoder
 from support import tiny_models
@@ -28,7 +28,7 @@ def served(tmp_path_factory, serve, drive):
 
 @pytest.fixture(
     params=[(SWITCHED, False), (SWITCHED, True), (OPENED, False)],
-    ids=["model_opens", "special_marks", "template_opens"],
+    ids=["model_opens", "special_tags", "template_opens"],
 )
 def driver(request, served):
     return served(*request.param)
@@ -143,7 +143,7 @@ def test_a_template_with_a_switch_is_not_given_none_as_a_level(served):
 
 
 def template_of_a_model_that_writes(reply):
-    """Neither its template nor its tokeniser has any marks."""
+    """Neither its template nor its tokeniser has any tags."""
     tokenizer = tiny_models.byte_tokenizer()
     tokenizer.chat_template = TURNS
     tokens = iter(tokenizer.encode(reply))
@@ -155,7 +155,7 @@ def template_of_a_model_that_writes(reply):
 )
 def test_marks_that_show_only_in_what_the_model_writes_are_found(reply, close):
     chat = template_of_a_model_that_writes(reply).render(CHAT["messages"], {}, None)
-    assert (chat.marks and chat.marks.close) == close
+    assert (chat.tags and chat.tags.close) == close
 
 
 def test_a_model_whose_marks_show_only_in_what_it_writes_refuses_to_stop():
@@ -190,7 +190,7 @@ def split(tokenizer, reply, template="<think>", opened=False):
     """The reasoning and the answer of a reply. Neither may ever take back what it has shown."""
     answer = TextDecoder(tokenizer, [], ())
     reasoning, history = (
-        Reasoning(tokenizer, find_marks(tokenizer, template), opened, answer, False),
+        Reasoning(tokenizer, find_tags(tokenizer, template), opened, answer, False),
         [],
     )
     for token in tokenizer.encode(reply):
