@@ -187,28 +187,45 @@ def test_a_key_reaches_its_own_queue_and_may_chain_to_it(narrow):
     assert narrow.post("/queues/q/tasks?wait=60", json=body).json()["output"] == "stage:a++"
 
 
+TO_ANOTHER_QUEUE = [
+    ("POST", "/queues/OTHER/tasks", {"input": 1}),
+    ("POST", "/queues/OTHER/tasks", b"a file"),
+    ("POST", "/queues/OTHER/batches", {"inputs": [1]}),
+    ("GET", "/queues/OTHER/tasks/id", None),
+    ("DELETE", "/queues/OTHER/tasks/id", None),
+    ("GET", "/queues/OTHER/tasks/id/events", None),
+    ("POST", "/queues/q/tasks", {"input": "a", "then": ["q", "OTHER"]}),
+    ("POST", "/queues/q/tasks", {"input": "a", "notify": "OTHER"}),
+    ("POST", "/queues/q/tasks?then=OTHER", b"a file"),
+    ("POST", "/queues/q/batches", {"inputs": ["a"], "notify": "OTHER"}),
+    ("GET", "/v1/models/OTHER", None),
+    ("POST", "/v1/embeddings", {"model": "OTHER", "input": "a"}),
+    ("POST", "/v1/completions", {"model": "OTHER", "prompt": "a"}),
+    ("POST", "/v1/chat/completions", {"model": "OTHER", **CHAT}),
+    ("POST", "/v1/responses", {"model": "OTHER", "input": "a"}),
+    ("POST", "/v1/messages", {"model": "OTHER", **CHAT}),
+    ("POST", "/v1/messages/count_tokens", {"model": "OTHER", **CHAT}),
+    ("POST", "/v1/rerank", {"model": "OTHER", "query": "a", "documents": ["b"]}),
+    ("POST", "/v2/rerank", {"model": "OTHER", "query": "a", "documents": ["b"]}),
+    ("POST", "/v1/audio/transcriptions", "form"),
+]
+
+
+def test_every_route_that_names_a_queue_is_tried_with_another(web):
+    tested_apart = "/healthz", "/v1/files", "/v1/batches"
+    routes = {
+        (method.upper(), path.format(queue="OTHER", model="OTHER", id="id"))
+        for path, methods in web.get("/openapi.json").json()["paths"].items()
+        if path != "/v1/models" and not path.startswith(tested_apart)
+        for method in methods
+    }
+    assert routes
+    untried = routes - {(method, path) for method, path, _ in TO_ANOTHER_QUEUE}
+    assert not untried, "add these to TO_ANOTHER_QUEUE"
+
+
 @pytest.mark.parametrize("other", ["spell", "never-served"])
-@pytest.mark.parametrize(
-    ("method", "path", "body"),
-    [
-        ("POST", "/queues/OTHER/tasks", {"input": 1}),
-        ("POST", "/queues/OTHER/tasks", b"a file"),
-        ("POST", "/queues/OTHER/batches", {"inputs": [1]}),
-        ("GET", "/queues/OTHER/tasks/id", None),
-        ("DELETE", "/queues/OTHER/tasks/id", None),
-        ("GET", "/queues/OTHER/tasks/id/events", None),
-        ("POST", "/queues/q/tasks", {"input": "a", "then": ["q", "OTHER"]}),
-        ("POST", "/queues/q/tasks", {"input": "a", "notify": "OTHER"}),
-        ("POST", "/queues/q/tasks?then=OTHER", b"a file"),
-        ("POST", "/queues/q/batches", {"inputs": ["a"], "notify": "OTHER"}),
-        ("GET", "/v1/models/OTHER", None),
-        ("POST", "/v1/embeddings", {"model": "OTHER", "input": "a"}),
-        ("POST", "/v1/completions", {"model": "OTHER", "prompt": "a"}),
-        ("POST", "/v1/chat/completions", {"model": "OTHER", **CHAT}),
-        ("POST", "/v2/rerank", {"model": "OTHER", "query": "a", "documents": ["b"]}),
-        ("POST", "/v1/audio/transcriptions", "form"),
-    ],
-)
+@pytest.mark.parametrize(("method", "path", "body"), TO_ANOTHER_QUEUE)
 def test_no_route_takes_a_key_to_another_queue(narrow, web, method, path, body, other):
     assert web.get("/v1/models/spell").status_code == 200  # The gateway has a client for it now.
     if body == "form":
