@@ -52,7 +52,12 @@ class Chunk(Struct, array_like=True, gc=False):
 
 
 class Report(Struct, array_like=True, tag=True):
-    """What one step finished, by task key."""
+    """What one step finished, by task key.
+
+    One batch may have many reports: it gets several calls of the handler if one raises, and a call
+    takes several steps if it yields. `batch_size` and `run_s` are about one call. For the whole
+    batch, wait for the report that is `released`, and read its `device_s` and the `Batch`.
+    """
 
     outputs: dict[int, bytes] = {}
     failures: dict[int, Failure] = {}

@@ -16,7 +16,7 @@ from ..config import GatewaySettings
 from . import errors, tasks
 from .access.metrics import Metrics
 from .access.recorder import Recorder
-from .auth.callers import Calling
+from .auth.callers import CurrentCaller
 from .auth.guard import DOCS_FILES, Guard
 from .auth.keyring import Keyring
 from .batches import file_routes
@@ -87,7 +87,7 @@ def create_app(settings: GatewaySettings, tracing: "Provider | None" = None) -> 
         return {"status": "ok"}
 
     @app.get("/metrics", include_in_schema=False)
-    async def scrape(request: Request, caller: Calling) -> Response:
+    async def scrape(request: Request, caller: CurrentCaller) -> Response:
         if caller.tenant:
             raise errors.ApiError(403, "operator_only", "/metrics needs the key in api_key")
         return metrics.response(request.headers.get("accept", ""))

@@ -52,19 +52,24 @@ class Queues:
         self._scanned_at = -math.inf
 
     async def get(self, name: str, kind: str = "queue") -> AsyncQueue:
-        """The queue's client. `kind` is what errors call the queue: `queue` or `model`."""
+        """The queue's client, if the caller's key reaches it. `kind` is `queue` or `model`.
+
+        Errors call the queue by that word. A model must also be served, and be no webhook.
+        """
         client = await self._client(name, kind)
         if kind == "model" and await self._built_in_of(name) == "webhook":
             raise ApiError(404, "model_not_found", f"the queue {name!r} is a webhook", kind)
         return client
 
     async def get_for(self, caller: Caller, name: str) -> AsyncQueue:
-        """The client for the task routes, which refuse a tenant a webhook queue."""
+        """The client for a route under /queues. Unlike `get`, it keeps tenants from webhooks."""
         client = await self.get(name)
         await self._keep_from_webhook(caller, name, "queue")
         return client
 
-    async def check_route(self, caller: Caller, then: Sequence[str], notify: str | None) -> None:
+    async def check_destinations(
+        self, caller: Caller, then: Sequence[str], notify: str | None
+    ) -> None:
         """Raise ApiError unless the caller may use the queues in `then` and `notify`."""
         named = [("then", name) for name in then] + ([("notify", notify)] if notify else [])
         for field, name in named:
@@ -191,4 +196,5 @@ async def _queues(request: Request) -> Queues:
     return queues_of(request)
 
 
-Known = Annotated[Queues, Depends(_queues)]
+KnownQueues = Annotated[Queues, Depends(_queues)]
+"""A route's parameter of this type gets the gateway's `Queues`. A POST calls `queues_of`."""

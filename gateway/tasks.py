@@ -21,7 +21,7 @@ from ..broker.results import FINAL
 from ..client import AsyncTask
 from ..client.streaming import START, NotStreaming, Place
 from . import limits, sending
-from .auth.callers import Caller, Calling, caller_of
+from .auth.callers import Caller, CurrentCaller, caller_of
 from .errors import RETRY_LATER, ApiError, explain, shorten
 from .holds import Held
 from .http.responses import (
@@ -36,7 +36,7 @@ from .http.responses import (
 from .http.routing import UploadRoute, takes
 from .http.uploads import FORM_TYPE, RAW_TYPES, Upload
 from .outputs import check_exists, chunks_of, output, output_bytes, statuses_of, wait_for_all
-from .queues import Known, queues_of
+from .queues import KnownQueues, queues_of
 from .task_shapes import NewTask, NewTasks, TaskState, TaskStates
 
 router = APIRouter(prefix="/queues/{queue}", tags=["tasks"], route_class=UploadRoute)
@@ -63,7 +63,7 @@ _EVENTS: dict[int | str, dict[str, Any]] = {
 }
 
 
-async def _task(queue: str, id: str, queues: Known, caller: Calling) -> AsyncTask:
+async def _task(queue: str, id: str, queues: KnownQueues, caller: CurrentCaller) -> AsyncTask:
     return (await queues.get_for(caller, unquote(queue))).task(caller.prefix + unquote(id))
 
 
@@ -73,7 +73,7 @@ _WAIT = TypeAdapter[float](Wait)
 
 
 def _describe_parameters(queue: str, wait: Wait = 0) -> None:
-    """It is never called."""
+    """Puts the POST routes' parameters into the OpenAPI description. It is never called."""
 
 
 _PARAMETERS = Depends(_describe_parameters)
@@ -157,7 +157,7 @@ async def submit_many(request: Upload) -> Response:
 
 
 @router.get("/tasks/{id}", responses=_ONE)
-async def fetch(request: Request, task: Task, caller: Calling, wait: Wait = 0) -> Response:
+async def fetch(request: Request, task: Task, caller: CurrentCaller, wait: Wait = 0) -> Response:
     """Fetch a task's status, its place while it waits, and its result once it has one."""
     _refuse_query(request, "wait")
     held = await _wait(request, [task], wait)
@@ -168,7 +168,7 @@ async def fetch(request: Request, task: Task, caller: Calling, wait: Wait = 0) -
 
 
 @router.delete("/tasks/{id}", responses={200: _ONE[200]})
-async def cancel(request: Request, task: Task, caller: Calling) -> Response:
+async def cancel(request: Request, task: Task, caller: CurrentCaller) -> Response:
     """Cancel a task. One that had already ended keeps its result, which the answer shows."""
     _refuse_query(request)
     await task.cancel()
@@ -179,7 +179,7 @@ async def cancel(request: Request, task: Task, caller: Calling) -> Response:
 async def follow(
     request: Request,
     task: Task,
-    caller: Calling,
+    caller: CurrentCaller,
     last_event_id: Annotated[str, Header(pattern=r"^([0-9]{1,9}-[0-9]{1,9}|end)?$")] = "",
 ) -> Response:
     """Follow a task as server-sent events: `chunk` and `restart`, then `result` or `error`."""
@@ -195,7 +195,7 @@ async def _options(body: NewTask | NewTasks, request: Request, caller: Caller) -
     options = caller.confine(body.options())
     then, notify = options.get("then") or (), options.get("notify")
     if then or notify:
-        await request.app.state.queues.check_route(caller, then, notify)
+        await request.app.state.queues.check_destinations(caller, then, notify)
     return options
 
 

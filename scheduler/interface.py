@@ -54,7 +54,7 @@ class Batch:
     paused: bool = False
     priority: int = 1
     parts: dict[bytes, Part] = field(default_factory=dict)
-    """By tenant, all that it began with. Sequences that have joined together have none."""
+    """How many tasks of each tenant it began with, and their size. It is empty for `generate`."""
     admitted_at: float = 0.0
     """That of its first task."""
     has_suspect: bool = False
@@ -62,7 +62,7 @@ class Batch:
     is_shared: bool = False
     filler: bytes | None = None
     is_owed: bool = False
-    """These three are as its `Candidate` had them."""
+    """`Candidate`, in batching.py, explains `is_shared`, `filler` and `is_owed`."""
 
     @classmethod
     def of(cls, number: int, instance: str, candidate: Candidate) -> Self:

@@ -71,7 +71,7 @@ class Observer:
         """The batch's tasks have started. Its dict of tasks shrinks as they end."""
 
     def stepped(self, queue: str, instance: str, report: Report) -> None:
-        """An instance has finished a step."""
+        """An instance has finished a step. A batch may take several, as `Report` explains."""
 
     def ran(self, queue: str, endings: Sequence[Ending]) -> None:
         """A step has ended these attempts. For a very quick one, this may precede `started`."""

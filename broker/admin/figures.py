@@ -22,11 +22,13 @@ class DeadFigures(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """A queue's totals, controls and pace at one instant."""
+    """A queue's totals, controls and pace at one instant. `QueueAdmin.figures` reads them."""
 
     waiting: int
+    """All tenants' tasks that could start, with jobs' rows and Celery's messages."""
     running: int
     deferred: int
+    """Those of the waiting tasks that a worker holds, or has handed back."""
     delayed: int
     dead_letters: DeadFigures
     oldest_wait_s: float

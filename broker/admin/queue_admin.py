@@ -41,6 +41,7 @@ class QueueAdmin(AdminSession):
         self._backlog.close()
 
     def figures(self) -> Figures:
+        """The answer of admin/count.lua, with Celery's messages added to `waiting`."""
         reply: list[Any] = self._call(script("admin/count", self._keys))
         counts, limits = msgspec.json.decode(reply[0]), decode_limits(reply[2])
         waiting = counts["waiting"] + self.count_celery_messages(limits)

@@ -69,4 +69,5 @@ async def _caller(request: Request) -> Caller:
     return caller_of(request)
 
 
-Calling = Annotated[Caller, Depends(_caller)]
+CurrentCaller = Annotated[Caller, Depends(_caller)]
+"""A route's parameter of this type gets the request's `Caller`. A POST calls `caller_of`."""

@@ -16,7 +16,7 @@ from ..http.responses import json_response
 from ..http.routing import UploadRoute, takes
 from ..http.uploads import Upload
 from ..outputs import chunks_of, drop_output, result_fields
-from ..queues import Known
+from ..queues import KnownQueues
 from .openai.answers import Completion, Json, Part, Told
 from .openai.embeddings import EmbeddingRequest, embedding_list, naming_long_input
 from .openai.responses_answer import ResponseAnswer
@@ -33,13 +33,13 @@ _TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream":
 
 
 @router.get("/models")
-async def list_models(queues: Known) -> Response:
+async def list_models(queues: KnownQueues) -> Response:
     """List the queues that a worker has served."""
     return json_response({"object": "list", "data": list(map(_model, await queues.names()))})
 
 
 @router.get("/models/{model}")
-async def retrieve_model(model: str, queues: Known) -> Response:
+async def retrieve_model(model: str, queues: KnownQueues) -> Response:
     """Tell whether a worker has served a queue."""
     await queues.get(unquote(model), "model")
     return json_response(_model(unquote(model)))

@@ -95,6 +95,7 @@ class Gateway:
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
+    """The rig of `gateway` and `web`, which a file's tests share. `rig` has another Redis."""
     folder = tmp_path_factory.mktemp("shared")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -133,4 +134,5 @@ def gateway(shared, start_gateway):
 
 @pytest.fixture(scope="module")
 def web(gateway):
+    """A client with the operator's key. For a tenant, use `gateway.client("key-of-acme")`."""
     return gateway.client("key-of-operator")

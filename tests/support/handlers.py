@@ -30,6 +30,7 @@ def times_seen(text):
 
 
 def obey(text):
+    """Act on an input such as "sleep:0.5" or "raise:x". Most come back in upper case."""
     verb, _, rest = text.partition(":")
     if verb == "gate":
         wait_for_gate(rest)
@@ -74,7 +75,10 @@ def obey(text):
 
 
 class Scripted:
-    """Once there is a file leak-PID, each call of that process but its first runs out of memory."""
+    """The default handler of `rig.worker`. It passes each input to `obey`.
+
+    Once there is a file leak-PID, each call of that process but its first runs out of memory.
+    """
 
     def __init__(self, device, batch_s=0, load_gate=None):
         note("loads", os.getpid())

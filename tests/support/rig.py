@@ -94,6 +94,7 @@ class Worker:
         return self._log.read_text()
 
     def events(self, event):
+        """The lines of that event in the log so far, as dicts. It does not wait."""
         lines = [json.loads(line) for line in self.output.split("\n")[:-1] if line.startswith("{")]
         return [line for line in lines if line["event"] == event]
 
@@ -157,7 +158,7 @@ class Rig:
     def worker(
         self, *handlers, name=None, wait=True, cwd=None, environment=None, piped=False, **settings
     ):
-        """Start a worker; by default, the scripted handler on the queue q."""
+        """Start a worker; by default, the scripted handler on the queue q. Settings are flags."""
         handlers = handlers or (SCRIPTED,)
         name = name or f"w{len(self.workers)}"
         flags = flags_of({"name": name, "instances": "cpu"} | settings)

@@ -177,7 +177,11 @@ class Dispatcher:
         self.advance()
 
     def instance_reported(self, instance: Instance, report: Report) -> None:
-        """Put a step's chunks and results in the reports, and start the instance's next batch."""
+        """Keep a step's chunks and results for Redis, and start the instance's next batch.
+
+        `report` comes from the instance, while `self._reports` goes to Redis. A batch's last call
+        has ended if `report.released` is set. For `generate`, `batch` is None.
+        """
         scheduler, now = self._scheduler, time.monotonic()
         if report.chunks or report.restarts:
             self._backpressure.add(report.chunks)

@@ -1,4 +1,4 @@
-"""Turns what an instance reports, and its death, into chunks and results in the reports."""
+"""Turns an instance's `Report`, or its death, into chunks and results in `Reports`, for Redis."""
 
 import asyncio
 from collections import Counter

@@ -1,5 +1,6 @@
 #!lua flags=no-writes
--- A queue's figures at one instant.
+-- A queue's figures at one instant, in users' words: `Figures` in broker/admin/figures.py explains each.
+-- So `waiting`, `deferred` and `held` here are not the totals of the states with those names.
 --
 -- Returns them as JSON, each live worker's name and counts, and the limits as they are stored.
 local constants = require('constants')

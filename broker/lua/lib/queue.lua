@@ -82,6 +82,7 @@ function queue.page_is_full(q)
   return q.bytes_read >= PAGE_BYTES or q.entries_read >= PAGE_ENTRIES
 end
 
+-- Change one of the TOTALS when the script ends. It must be listed there, and `q.totals` does not show it yet.
 function queue.count(q, total, change)
   q.total_changes[total] = (q.total_changes[total] or 0) + change
 end

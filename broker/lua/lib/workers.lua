@@ -76,8 +76,9 @@ function workers.add_suspicion(range)
   range.suspicion = math.min((range.suspicion or 0) + 1, workers.ON_TRIAL)
 end
 
--- Return a held range to its place in its lane, unless a purge has asked for it.
-function workers.give_back(q, entry, range)
+-- Return a held range to its place in its lane, unless a purge has asked for it. This serves every cause:
+-- its worker has handed it back, left or died, the task is to be retried, or a pull's reply was lost.
+function workers.requeue(q, entry, range)
   range.worker = nil
   if range.purged then
     local results = require('lib/results/results')

@@ -71,7 +71,7 @@ local function reconcile(q, worker, entry, believed)
   for first, after in string.gmatch(believed .. string.rep('-', entry.count - #believed), '()%-+()') do
     for _, range in ipairs(entries.select(q, entry, first - 1, after - first, names_worker)) do
       if is_held(range) then
-        workers.give_back(q, entry, range)
+        workers.requeue(q, entry, range)
       end
       range.worker = nil -- A canceller waits for this.
     end

@@ -7,6 +7,6 @@ local script = require('lib/script')
 local workers = require('lib/workers')
 
 return script.run(KEYS, ARGV, function(q, args)
-  local _, is_gone = workers.remove(q, args.worker, workers.give_back)
+  local _, is_gone = workers.remove(q, args.worker, workers.requeue)
   return is_gone and 1 or 0
 end)

@@ -42,7 +42,7 @@ function steps.hand_back(q, step, entry, range)
     range.purged = nil
     workers.add_suspicion(range)
   end
-  workers.give_back(q, entry, range)
+  workers.requeue(q, entry, range)
 end
 
 -- One task has failed an attempt, and has spent `attempts`. After a crash it returns to the front, to run
@@ -60,14 +60,14 @@ function steps.retry(q, step, entry, range)
       require('lib/results/cache').release(q, entry, range)
     end
     range.suspicion = nil
-    workers.give_back(q, entry, range)
+    workers.requeue(q, entry, range)
     if input then
       entries.store_inputs(q, entry, range, input)
     end
     range.state, range.since = step.delay_ms > 0 and 'delayed' or 'waiting', q.now + step.delay_ms
   else
     range.suspicion = range.suspicion or workers.ALONE
-    workers.give_back(q, entry, range)
+    workers.requeue(q, entry, range)
   end
 end
 
@@ -82,7 +82,7 @@ function steps.chunk(q, step, entry, range)
     chunks.append(q, entry, range, step.first, step[1], step[2])
   elseif step.epoch > epoch or step.epoch == epoch and (step.seq or 0) > published then
     range.purged = nil
-    workers.give_back(q, entry, range)
+    workers.requeue(q, entry, range)
     queue.signal(q, 'heartbeat')
   end
 end

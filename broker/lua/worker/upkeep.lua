@@ -30,7 +30,7 @@ local function blame(q, entry, range)
     return require('lib/results/dead_letters').finish(q, entry, range, failure)
   end
   workers.add_suspicion(range)
-  workers.give_back(q, entry, range)
+  workers.requeue(q, entry, range)
 end
 
 -- The worker whose lease ends first, and the time from which it counts as dead.
