@@ -1,40 +1,56 @@
-"""Linear layers with 8-bit weights, on a CPU. Each output column has a scale of its own.
+"""Linear layers that multiply in 8 bits, on a CPU.
 
-Nothing is shared between the rows of an input, so a result does not depend on its batch mates.
+Each output column has a scale of its own, and so has each row of an input. Nothing is shared
+between rows, so a result does not depend on its batch mates.
 """
+
+import math
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from .linears import Product, packed
+from . import linears
+from .linears import Product
 
 _TINY = 1e-12
+_MIXED = 64
+"""So many neighbouring values share an outlier. With half as many, the error grows by a third."""
+_SMALL = 2**21
+"""For one row and a weight of up to so many values, starting oneDNN's operator takes as long as
+the product. Such a weight has a second, plain copy for torch's, which adds the same integers."""
 
 
-def for_many_rows(weight: Tensor, bias: Tensor | None) -> Product:
-    """Also rounds each input row to 8 bits, since arithmetic bounds a pass over whole texts.
-
-    The 256 steps span the row's own least and greatest value, since most rows are lopsided.
-    """
+def for_encoders(weight: Tensor, bias: Tensor | None) -> Product:
+    """The 256 steps of a row span its own least and greatest value, since most are lopsided."""
     return _by_onednn(weight, bias, in_pairs=not _adds_in_32_bits())
 
 
-def for_few_rows(weight: Tensor, bias: Tensor | None) -> Product:
-    """Rounds only the weights, since a step of decoding is bound by reading them.
+def for_decoders(weight: Tensor, bias: Tensor | None, has_outliers: bool = True) -> Product:
+    """Also suits a single row, and rows whose few huge values would leave the rest few steps.
 
-    The outliers in a language model's rows would also lose too much in 8 bits.
+    A rotation spreads each value over its neighbours. The weight is rotated alike, which undoes it.
     """
-    if weight.shape[1] % 16:  # The kernel reads 16 values at a time.
-        return packed(weight, bias)
-    values, scales = _rounded(weight)
-    ones = torch.ones(len(values), dtype=torch.bfloat16)
+    if not (torch.cpu._is_avx2_supported() and linears.HAS_ONEDNN):
+        return _with_wide_rows(weight, bias)
+    size = math.gcd(weight.shape[1], _MIXED)
+    rotation = _hadamard(size)
 
-    def product(rows: Tensor) -> Tensor:
-        output = torch._weight_int8pack_mm(rows.flatten(0, -2).bfloat16(), values, ones)
-        scaled = output * scales if bias is None else torch.addcmul(bias, output, scales)
-        return scaled.view(*rows.shape[:-1], len(values))
+    def rotated(rows: Tensor) -> Tensor:
+        return rows.reshape(-1, size).mm(rotation).view_as(rows)
 
-    return product
+    has_vnni = _adds_in_32_bits()
+    weight = rotated(weight) if has_outliers else weight
+    product = _by_onednn(weight, bias, not has_vnni, has_vnni and weight.numel() <= _SMALL)
+    return (lambda rows: product(rotated(rows))) if has_outliers else product
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """An orthogonal matrix whose values differ only in sign. `size` is a power of two."""
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1, 1], [1, -1]]) * 0.5**0.5, _hadamard(size // 2))
 
 
 def _adds_in_32_bits() -> bool:
@@ -49,31 +65,40 @@ def _adds_in_32_bits() -> bool:
     return torch.allclose(_by_onednn(ones, None, in_pairs=False)(rows), rows @ ones, rtol=1e-3)
 
 
-def _by_onednn(weight: Tensor, bias: Tensor | None, in_pairs: bool) -> Product:
+def _by_onednn(
+    weight: Tensor, bias: Tensor | None, in_pairs: bool, plain_copy: bool = False
+) -> Product:
     values, scales = _rounded(weight, in_pairs)
-    is_aligned = weight.shape[1] % 4 == 0
+    gap = -weight.shape[1] % 4
+    padded = nn.functional.pad(values, (0, gap + 8))
     try:
-        # It ends each row with its step and its least value, as two floats. Weights of zero
-        # meet those bytes, so that the row needs no copy without them.
+        # This ends each row with its step and its least value, as two floats. Weights of zero meet
+        # those bytes, so that the row needs no copy without them.
         round_rows = torch.ops.quantized.embedding_bag_byte_prepack.default
-        padded = nn.functional.pad(values, (0, -weight.shape[1] % 4 + 8))
         prepared = torch.ops.onednn.qlinear_prepack(padded, None)
     except (AttributeError, RuntimeError) as error:
         raise ValueError(
             "dtype int8 needs oneDNN's operators, which this build of torch lacks; "
             "set it to float32"
         ) from error
+    plain = padded.t() if plain_copy else None
+    parts = (padded.shape[1] // 4 - 2, 1, 1)
     zero_points = torch.zeros(len(values), dtype=torch.long)
     # A row is `least + step * unsigned`, so `least` adds the sum of each output's weights.
     sums = values.sum(dim=1) * scales
     operator = torch.ops.onednn.qlinear_pointwise.default
     as_float32: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
+    row_of_scales = scales[None, None]
 
     def product(rows: Tensor) -> Tensor:
-        unsigned = round_rows(rows.contiguous() if is_aligned else _aligned(rows))
-        floats = unsigned.view(torch.float32)
-        step, least = floats[..., -2:-1], floats[..., -1:]
-        output: Tensor = operator(unsigned, 1.0, 0, prepared, scales, zero_points, *as_float32)
+        if gap:  # The floats must begin at a multiple of 4.
+            rows = torch.cat([rows, *[rows[..., :1]] * gap], dim=-1)
+        unsigned = round_rows(rows.contiguous())
+        _, step, least = unsigned.view(torch.float32).split_with_sizes(parts, -1)
+        if plain is not None and step.shape == (1, 1, 1):
+            output = torch._int_mm(unsigned[0], plain) * row_of_scales
+        else:
+            output = operator(unsigned, 1.0, 0, prepared, scales, zero_points, *as_float32)
         if bias is None:
             return output.mul_(step).addcmul_(least, sums)
         return torch.addcmul(bias, output, step, out=output).addcmul_(least, sums)
@@ -81,10 +106,19 @@ def _by_onednn(weight: Tensor, bias: Tensor | None, in_pairs: bool) -> Product:
     return product
 
 
-def _aligned(rows: Tensor) -> Tensor:
-    """Repeats the last value up to a multiple of 4, so that floats can follow the row's bytes."""
-    width = rows.shape[-1]
-    return rows[..., torch.arange(width + -width % 4).clamp(max=width - 1)].contiguous()
+def _with_wide_rows(weight: Tensor, bias: Tensor | None) -> Product:
+    """Rounds only the weight, and is fast only for a few rows. For other CPUs, such as ARM's."""
+    padding = (0, -weight.shape[1] % 16)  # The kernel reads 16 values at a time.
+    values, scales = _rounded(nn.functional.pad(weight, padding))
+    ones = torch.ones(len(values), dtype=torch.bfloat16)
+
+    def product(rows: Tensor) -> Tensor:
+        padded = nn.functional.pad(rows.flatten(0, -2).bfloat16(), padding)
+        output = torch._weight_int8pack_mm(padded, values, ones)
+        scaled = output * scales if bias is None else torch.addcmul(bias, output, scales)
+        return scaled.view(*rows.shape[:-1], len(values))
+
+    return product
 
 
 def _rounded(weight: Tensor, in_pairs: bool = False) -> tuple[Tensor, Tensor]:

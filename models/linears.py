@@ -12,6 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
 Product = Callable[[Tensor], Tensor]
 """What a linear layer does to its input."""
 ProductMaker = Callable[[Tensor, Tensor | None], Product]

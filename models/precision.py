@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config.settings import Dtype
+from .linears import HAS_ONEDNN
 
 
 class Overflow(ValueError):
@@ -37,7 +38,7 @@ def emulates_bfloat16(device: torch.device) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     """Whether oneDNN multiplies it natively. It also offers to emulate it on older AVX-512 CPUs."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not HAS_ONEDNN:
         return False
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return not is_emulated and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -9,6 +9,7 @@ import structlog
 import torch
 from torch import Tensor, nn
 
+from ...base.host.allocator import return_freed_memory
 from .. import int8, linears
 from ..precision import cpu_has_bfloat16, require_close
 from .fused import fuse_layers
@@ -37,7 +38,7 @@ def speed_up(
         small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_COPIED_BYTES
         linears.replace_products(model.modules(), linears.packed if small else linears.unpacked)
         return {}
-    make = int8.for_many_rows if dtype == "int8" else linears.in_bfloat16
+    make = int8.for_encoders if dtype == "int8" else linears.in_bfloat16
     # A head stays wide, since bfloat16 has so few numbers that scores would often tie.
     rounded = set(model.modules()) if dtype == "int8" else _in_lists_of_layers(model)
     if isinstance(encoder, PackedEncoder):
@@ -50,6 +51,7 @@ def speed_up(
     for rows, expected in probe():
         require_close(rows, expected, torch.bfloat16, complaint, _EPSILONS)
     _drop_weights(rounded, lambda: all(rows.isfinite().all() for rows, _ in probe()))
+    return_freed_memory()
     return {"dtype": dtype}
 
 

@@ -8,14 +8,15 @@ import structlog
 import torch
 from torch import Tensor
 
+from ...base.host.allocator import return_freed_memory
 from ...config.built_ins import BUILT_INS
 from ...config.settings import QueueSettings
 from ...scheduler.generation import BlockCache, Piece, StepPolicy
-from .. import int8, linears
+from .. import linears
 from ..attention import CannotPack, replace_attention
 from ..cuda import speed_ups
 from ..cuda.graphs import Graphs, Shape, check_cuda_graphs
-from ..precision import check_dtype
+from ..precision import check_dtype, cpu_has_bfloat16
 from ..quiet import quiet_libraries
 from .checkpoint import Checkpoint, load_checkpoint
 from .engine import GenerationEngine
@@ -36,8 +37,6 @@ log = structlog.get_logger()
 
 DEFAULT_MODEL = BUILT_INS["generate"].default_model
 _OPTIONS = ("dtype", "cuda_graphs", "generation_config")
-_INT8_WIDTH = 16
-"""`int8.for_few_rows` leaves a layer as it is unless its width is a multiple of this."""
 _NO_INT8 = "dtype int8 is for Llama, Mistral, Qwen2 and Qwen3 models; set it to float32 for {!r}"
 
 
@@ -91,21 +90,19 @@ def build_engine(
         chosen = chosen.bind(**speed_up(None), **abilities._asdict(), cache_tokens=tokens)
         chosen.warning("generate_path_chosen", path="fallback", reason=str(refusal))
     else:
-        make = int8.for_few_rows if in_int8 else linears.packed
-        fused = fuse(model, partial(probe.still_right, layout), make)
+        is_native = model.dtype == torch.bfloat16 and not batched and cpu_has_bfloat16()
+        narrow = "int8" if in_int8 else "bfloat16" if is_native else None
+        fused = fuse(model, partial(probe.still_right, layout), narrow)
         if in_int8:
             if not fused:
                 raise ValueError(_NO_INT8.format(checkpoint.name))
-            if model.config.hidden_size % _INT8_WIDTH:
-                raise ValueError(
-                    "dtype int8 cannot round this model's layers, since their width is no "
-                    f"multiple of {_INT8_WIDTH}; set it to float32"
-                )
-            probe.precision = torch.bfloat16  # That of the int8 products' inputs and outputs.
+            probe.precision = torch.bfloat16  # int8 keeps about as many digits.
         if fused and not probe.still_right(layout):
             if in_int8:
                 raise ValueError("set dtype to float32, since int8 moves this model's logits")
             raise RuntimeError(f"the model {checkpoint.name!r} fails its self-test once fused")
+        if fused and narrow == "bfloat16":
+            like = probe.run_paged(layout)  # Its keys and values are now in float32.
         pool = allocate_pool(like, model.device, checkpoint.context, settings)
         tokens, size = pool.slots, settings.tokens_per_block
         max_length = min(tokens, checkpoint.context)
@@ -115,6 +112,7 @@ def build_engine(
         runner = path.runner(checkpoint, cache)
         chosen.info("generate_path_chosen", path="paged", fused=fused, cache_tokens=tokens)
     linears.store_by_column(model)
+    return_freed_memory()  # That of the weights which were replaced.
     limit = f"the model's context is {checkpoint.context} tokens"
     if tokens < checkpoint.context:
         limit = f"the cache holds {tokens} tokens (see max_cache_tokens)"

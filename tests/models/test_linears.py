@@ -11,8 +11,9 @@ from jitney.models.precision import cpu_has_bfloat16
 MAKERS = [
     (linears.packed, 1e-5),
     (linears.unpacked, 1e-5),
-    (int8.for_few_rows, 0.015),
-    (int8.for_many_rows, 0.02),
+    (int8.for_decoders, 0.015),
+    (int8._with_wide_rows, 0.015),
+    (int8.for_encoders, 0.02),
     pytest.param(
         linears.in_bfloat16,
         0.008,
@@ -65,6 +66,22 @@ def test_a_product_takes_rows_that_are_level_huge_or_infinite(make, tolerance):
     assert not got[-1].isfinite().any()
 
 
+@pytest.mark.parametrize("bias", [None, torch.ones(35)], ids=["no bias", "bias"])
+def test_int8_gives_a_row_the_same_output_alone_and_among_others(bias):
+    torch.manual_seed(0)
+    product, rows = int8.for_decoders(torch.randn(35, 128), bias), torch.randn(1, 9, 128)
+    alone = torch.cat([product(row) for row in rows.split(1, dim=1)], dim=1)
+    torch.testing.assert_close(alone, product(rows))
+
+
+def test_an_outlier_leaves_the_other_values_of_a_decoders_row_their_digits():
+    torch.manual_seed(0)
+    weight, rows = torch.randn(35, 256), torch.randn(20, 256)
+    rows[:, 7], weight[:, 7] = 100, 0
+    expected = rows @ weight.t()
+    assert (int8.for_decoders(weight, None)(rows) - expected).norm() <= 0.08 * expected.norm()
+
+
 def test_int8_does_not_overflow_when_onednn_is_kept_from_the_vnni_of_its_cpu():
     program = """
 import itertools, torch
@@ -75,7 +92,7 @@ for count, width in itertools.product((1, 3, 200), (7, 50, 384)):
     # Each input but one is the largest that 8 bits hold, so a sum that can saturate does.
     rows, weight = torch.ones(count, width), torch.randn(70, width)
     rows[:, -1], weight[0], weight[1] = 0, 1, -1
-    product = int8.for_many_rows(weight, None)
+    product = int8.for_encoders(weight, None)
     output, rounded = product(rows), product(torch.eye(width))
     torch.testing.assert_close(output, rows @ rounded, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(output[:, 0], rows.sum(dim=1), atol=0, rtol=0.01)
@@ -87,4 +104,4 @@ for count, width in itertools.product((1, 3, 200), (7, 50, 384)):
 def test_int8_says_what_to_do_where_torch_lacks_onednn(monkeypatch):
     monkeypatch.setattr(torch.ops, "onednn", object())
     with pytest.raises(ValueError, match=r"this build of torch lacks; set it to float32"):
-        int8.for_many_rows(torch.ones(8, 16), None)
+        int8.for_encoders(torch.ones(8, 16), None)

@@ -10,14 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...linears import ProductMaker, merged, on_cpu_in_float32, packed
+from ... import int8
+from ...linears import ProductMaker, in_bfloat16, merged, on_cpu_in_float32, packed
 from .forward import PagedPass
 
 _LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+_MAKERS: dict[str | None, tuple[ProductMaker, ProductMaker]] = {
+    None: (packed, packed),
+    "bfloat16": (in_bfloat16, in_bfloat16),
+    "int8": (int8.for_decoders, partial(int8.for_decoders, has_outliers=False)),
+}
+"""The second is for what attention gives, which has no outliers."""
 
 
-def fuse(model: Any, still_right: Callable[[], bool], make: ProductMaker) -> bool:
-    """Replace the layers of a paged model, if they are of a known kind. Says whether it did."""
+def fuse(model: Any, still_right: Callable[[], bool], narrow: str | None) -> bool:
+    """Replace the layers of a paged model, if they are of a known kind. Says whether it did.
+
+    With `narrow`, the products are in bfloat16 or int8, and all else is computed in float32.
+    """
     layers = getattr(model.base_model, "layers", None)
     if not layers or not all(map(_is_known, layers)):
         return False
@@ -25,17 +35,30 @@ def fuse(model: Any, still_right: Callable[[], bool], make: ProductMaker) -> boo
     # without holding two copies of the model.
     original = layers[0]
     try:
-        layers[0] = FusedLayer(original, packed)
+        layers[0] = FusedLayer(original, packed, packed)
     except AttributeError:
         return False
     right, layers[0] = still_right(), original
     if not right:
         return False
+    make, make_out = _MAKERS[narrow]
+    if narrow:
+        _widen_rows(model)
     for index in range(len(layers)):
-        layers[index] = FusedLayer(layers[index], make)
+        layers[index] = FusedLayer(layers[index], make, make_out)
     head, model.lm_head = model.lm_head, nn.Module()
     model.lm_head.forward = merged(make, head)
+    if narrow:  # A copy, since a view would keep the whole checkpoint's file mapped.
+        table = model.get_input_embeddings().weight
+        table.data = table.to(torch.bfloat16, copy=True)
     return True
+
+
+def _widen_rows(model: Any) -> None:
+    model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.float())
+    for name, module in model.named_modules():
+        if name.endswith("norm"):
+            module.float()
 
 
 def _is_known(layer: Any) -> bool:
@@ -51,12 +74,12 @@ def _is_known(layer: Any) -> bool:
 class FusedLayer(nn.Module):
     """A decoder layer with the weights of `layer`, whose projections of one input are merged."""
 
-    def __init__(self, layer: Any, make: ProductMaker) -> None:
+    def __init__(self, layer: Any, make: ProductMaker, make_out: ProductMaker) -> None:
         super().__init__()
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
         # Plain functions, since calling a module costs as much as a small operation.
         self._qkv = merged(make, attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = merged(make, attention.o_proj)
+        self._out = merged(make_out, attention.o_proj)
         self._gate_up = merged(make, mlp.gate_proj, mlp.up_proj)
         self._down = merged(make, mlp.down_proj)
         self._epsilon = config.rms_norm_eps

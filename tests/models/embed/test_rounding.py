@@ -54,7 +54,7 @@ def test_a_fused_layer_computes_what_the_models_own_does(tiny, monkeypatch, kind
         widths.append(len(weight))
         return linears.packed(weight, bias)
 
-    monkeypatch.setattr(int8, "for_many_rows", unrounded)
+    monkeypatch.setattr(int8, "for_encoders", unrounded)
     vectors = Embed(model=tiny(kind), dtype="int8")(SHORT)
     np.testing.assert_allclose(vectors, Embed(model=tiny(kind))(SHORT), atol=1e-5)
     assert widths.count(3 * vectors.shape[1]) == 2
