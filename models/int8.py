@@ -41,7 +41,9 @@ def for_decoders(weight: Tensor, bias: Tensor | None, has_outliers: bool = True)
 
     has_vnni = _adds_in_32_bits()
     weight = rotated(weight) if has_outliers else weight
-    product = _by_onednn(weight, bias, not has_vnni, has_vnni and weight.numel() <= _SMALL)
+    # An older torch's own product takes no unsigned rows.
+    plain_copy = has_vnni and weight.numel() <= _SMALL and torch.__version__ >= "2.13"
+    product = _by_onednn(weight, bias, not has_vnni, plain_copy)
     return (lambda rows: product(rotated(rows))) if has_outliers else product
 
 

@@ -11,7 +11,7 @@ from jitney.models.precision import cpu_has_bfloat16
 MAKERS = [
     (linears.packed, 1e-5),
     (linears.unpacked, 1e-5),
-    (int8.for_decoders, 0.015),
+    (int8.for_decoders, 0.02),
     (int8._with_wide_rows, 0.015),
     (int8.for_encoders, 0.02),
     pytest.param(

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from jitney.models.embed import Embed
 from jitney.models.embed.layouts import PerSequence
+from jitney.models.precision import cpu_has_bfloat16
 from jitney.models.rerank import Request, Rerank
 from support import fake_gpu
 from support.tiny_models import save_encoder
@@ -87,7 +88,7 @@ def test_on_a_gpu_it_has_varlen_attention_and_graphs(folders, gpu, kind):
 
 
 @pytest.mark.parametrize("kind", ["modernbert", "gemma3_text"])
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int8"] + ["bfloat16"] * cpu_has_bfloat16())
 def test_it_is_packed_in_the_faster_types_too(folders, kind, dtype):
     with capture_logs() as logs:
         embed = Embed(model=folders(kind), dtype=dtype)
