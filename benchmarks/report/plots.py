@@ -61,9 +61,12 @@ def _curves(axes: Axes, panel: list[Figure]) -> None:
         points = [(one.at, one.median) for one in panel if one.who == who]
         axes.plot(*zip(*points, strict=True), marker="o", label=who)
     axes.set(xlabel="tasks a second", xscale="log")
-    if panel[0].unit == "ms":
+    medians = [figure.median for figure in panel]
+    if panel[0].unit == "ms" and max(medians) > 10 * min(medians):
         axes.set_yscale("log", subs=(2, 3, 5))
         axes.yaxis.set_minor_formatter("{x:,.0f}")
+    else:
+        axes.set_ylim(bottom=0)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.3)
