@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -85,8 +85,8 @@ def submit(
         typer.echo(block(upload.finish()))
         if not upload.rows:
             console.print("The input has no rows.")
-        elif why := block(session.why_no_result()):
-            warn(f"the job waits{why}")
+        else:
+            _warn_of_obstacles(session, then or ())
 
 
 @app.command()
@@ -101,6 +101,7 @@ def status(
         jobs, console = Jobs(session), stderr_console()
         info = block(jobs.info(job))
         if watch and not info.ended_at:
+            _warn_of_obstacles(session, info.options.then)
             ended, printed = _ended(info.status), None
             with (
                 interruptible("the job goes on"),
@@ -141,8 +142,8 @@ def fetch(
         check_output(output, None, resume, overwrite, kind == _FROM_FILE_WITH_CELLS)
         if not wait and output and is_npy(Path(output)):
             raise BadFile("a .npy file cannot tell which rows --no-wait has left out")
-        if wait and not info.ended_at and (why := block(session.why_no_result())):
-            warn(f"this waits{why}")
+        if wait and not info.ended_at:
+            _warn_of_obstacles(session, info.options.then)
         fetched = _fetched(JobResults(session, job, wait, with_kept=is_from_file))
         resumed = (one.row for one in fetched) if resume else None
         with (
@@ -168,13 +169,14 @@ def cancel(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
 def retry(queue: QueueName, job: JobId, redis_url: RedisUrl = None) -> None:
     """Run the failed rows of a job that is done again, in their places."""
     with closing(Session(queue, redis_url)) as session:
-        failed = block(Jobs(session).info(job)).status["failed"]
+        info = block(Jobs(session).info(job))
+        failed = info.status["failed"]
         count = block(retrying.retry(session, job))
         typer.echo(f"Retrying {count:,} of {failed:,} failed rows.")
         if count < failed:
             warn("the job has no input for the others, as when a row could not be read")
-        if count and (why := block(session.why_no_result())):
-            warn(f"the job waits{why}")
+        if count:
+            _warn_of_obstacles(session, info.options.then)
 
 
 @app.command()
@@ -200,6 +202,13 @@ def list_jobs(
         for info in block(Jobs(known.session()).oldest_first(tenant)):
             age_s = round(max(0.0, known.figures.now - info.created_at), 3)
             typer.echo(json.dumps({**info.status, "tenant": info.tenant, "age_s": age_s}))
+
+
+def _warn_of_obstacles(session: Session, then: Sequence[str]) -> None:
+    """Say what keeps the job's queue, or a later stage of its chain, from being served."""
+    for queue in dict.fromkeys([session.keys.queue, *then]):
+        if obstacle := block(session.diagnosis.obstacle_of(queue)):
+            warn(f"the job waits: {obstacle}")
 
 
 def _upload_rows(source: InputFile, upload: Upload, console: Console) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from ...base.errors import JitneyError
+from ...base.records import WorkerCounts
 from ..drivers import Driver, Signal
 from .stages import ChainStages
 
@@ -46,6 +47,12 @@ class Diagnosis:
             self._look_again_at = now + _LOG_AFTER_S
             self._driver.start("workers", partial(self._log, task_id))
 
+    async def obstacle_of(self, queue: str) -> str:
+        """What keeps that queue from being served, or nothing. Nothing too if Redis fails."""
+        with suppress(JitneyError):
+            return _obstacle_in(queue, *await self._stages.workers_of(queue))
+        return ""
+
     async def _ask(self, task_id: bytes, answered: Signal) -> None:
         try:
             obstacle = await self._obstacle(task_id)
@@ -62,15 +69,18 @@ class Diagnosis:
                 log.log(level, "jitney is waiting, since %s", obstacle)
 
     async def _obstacle(self, task_id: bytes) -> str:
-        queue, workers, is_paused = await self._stages.workers(task_id)
-        if is_paused:
-            return f"the queue {queue!r} is paused"
-        if not workers:
-            return f"no worker serves the queue {queue!r}"
-        if (hold := workers[0].hold) and all(worker.hold for worker in workers):
-            return f"the queue {queue!r} is held: {hold.reason}"
-        if any(worker.instances for worker in workers):
-            return ""
-        fault = next(filter(None, (worker.error for worker in workers)), "")
-        state = f"cannot serve: {fault}" if fault else _LOADING
-        return f"the handler of the queue {queue!r} {state}"
+        return _obstacle_in(*await self._stages.workers(task_id))
+
+
+def _obstacle_in(queue: str, workers: list[WorkerCounts], is_paused: bool) -> str:
+    if is_paused:
+        return f"the queue {queue!r} is paused"
+    if not workers:
+        return f"no worker serves the queue {queue!r}"
+    if (hold := workers[0].hold) and all(worker.hold for worker in workers):
+        return f"the queue {queue!r} is held: {hold.reason}"
+    if any(worker.instances for worker in workers):
+        return ""
+    fault = next(filter(None, (worker.error for worker in workers)), "")
+    state = f"cannot serve: {fault}" if fault else _LOADING
+    return f"the handler of the queue {queue!r} {state}"

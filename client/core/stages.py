@@ -44,7 +44,11 @@ class ChainStages:
         """The queue that the task is in, its live workers, and whether it is paused."""
         unended = await self._driver.call(producer.describe(self._keys, task_id))
         queue = unended.stage.queue if unended and unended.stage else self._keys.queue
-        return queue, *await self._driver.call(producer.workers(Keys(queue)), queue=queue)
+        return queue, *await self.workers_of(queue)
+
+    async def workers_of(self, queue: str) -> tuple[list[WorkerCounts], bool]:
+        """A queue's live workers, and whether it is paused."""
+        return await self._driver.call(producer.workers(Keys(queue)), queue=queue)
 
     async def cancel(self, task_id: bytes) -> bool:
         """Whether the task has ended as cancelled. If it had not started, it now never does."""

@@ -69,6 +69,28 @@ def test_a_running_job_can_be_watched_fetched_and_cancelled(served):
     job.delete()
 
 
+def test_a_submit_names_a_later_stage_that_no_worker_serves(rig):
+    rig.worker()
+    done = rig.cli("job", "submit", "q", "--then", "typo", "--then", "typo", stdin="a\n")
+    assert done.returncode == 0
+    assert done.stderr.count("the job waits: no worker serves the queue 'typo'\n") == 1
+
+
+@pytest.mark.parametrize("waiting", [["status", "--watch"], ["fetch"]])
+def test_a_wait_names_each_stage_that_no_worker_serves(rig, waiting):
+    job = rig.queue().submit_job(["a"], then=["typo"])
+    log = rig.folder / "wait.log"
+    command = [*JITNEY, "job", *waiting, "q", job.id]
+    with log.open("w") as file, subprocess.Popen(command, env=rig.environment, stderr=file) as wait:
+        try:
+            until(lambda: "'typo'" in log.read_text())
+        finally:
+            wait.kill()
+    assert log.read_text().splitlines() == [
+        f"warning: the job waits: no worker serves the queue {queue!r}" for queue in ("q", "typo")
+    ]
+
+
 def test_a_killed_submit_is_incomplete_and_purge_and_delete_cover_jobs(rig):
     command = [*JITNEY, "job", "submit", "q"]
     with subprocess.Popen(command, env=rig.environment, stdin=subprocess.PIPE) as submit:
