@@ -10,12 +10,14 @@ import typer
 from ...base.errors import JitneyError
 from ...base.names import KEY_TENANT, KEY_TENANT_RULE
 from ...base.values.json_lines import json_line
+from ...broker.admin.discovery import QueueFinder
 from ...broker.gateway import api_keys
 from ...broker.gateway.api_keys import ApiKey, StoredKeys
 from ...client.core.session import Session
 from ...client.drivers import block
 from ...config import ConfigError
 from ..arguments import RedisUrl, queue_name
+from ..terminal import warn
 
 app = typer.Typer(
     name="key", help="Create, list or revoke the gateway's keys.", no_args_is_help=True
@@ -45,7 +47,12 @@ def create(
     reached = tuple(dict.fromkeys(map(queue_name, queues))) if queues else None
     key, record = api_keys.new_key(tenant, reached, max_priority)
     with closing(Session(api_keys.NAMESPACE, redis_url)) as session:
+        settings = session.settings
+        with closing(QueueFinder(settings.redis_url, settings.redis_retry_s)) as finder:
+            unknown = [queue for queue in reached or () if not finder.exists(queue)]
         block(session.admit([api_keys.store(record)]))
+    for queue in unknown:
+        warn(f"no queue named {queue!r} exists yet; `jitney status` lists them")
     typer.echo(json_line({"id": record.id, "key": key}), nl=False)
 
 

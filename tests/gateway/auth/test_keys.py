@@ -333,3 +333,10 @@ def test_an_answer_names_the_model_version_that_made_it(web, versioned):
 
 def test_an_answer_of_a_model_with_no_version_names_none(web):
     assert VERSION not in web.post("/v1/embeddings", json=EMBED).headers
+
+
+def test_a_key_for_a_queue_that_does_not_exist_is_made_with_a_warning(rig):
+    rig.queue().submit("a")
+    done = rig.cli("key", "create", "acme", "--queue", "q", "--queue", "typo")
+    assert json.loads(done.stdout).keys() == {"id", "key"}
+    assert done.stderr == "warning: no queue named 'typo' exists yet; `jitney status` lists them\n"
