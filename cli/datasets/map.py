@@ -103,7 +103,8 @@ def map_file(
                 raise JitneyError(f"{error}. {_advice(written, output)}") from None
             rate = bar.rate
     if retry_failed:
-        console.print(f"{written.rows:,} rows ran again, and {written.failed:,} failed.")
+        ran = "1 row" if written.rows == 1 else f"{written.rows:,} rows"
+        console.print(f"{ran} ran again, and {written.failed:,} failed.")
     elif not written.rows:
         console.print("The input has no rows.")
     elif shown or written.failed:

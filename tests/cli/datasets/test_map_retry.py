@@ -22,7 +22,8 @@ def test_the_failed_rows_run_into_their_places(rig):
     )
     (rig.folder / "in.txt").write_text(TEXTS.replace("refuse", "mended"))
     before = len(rig.seen())
-    assert rig.cli(*command, "--retry-failed").returncode == 0
+    second = rig.cli(*command, "--retry-failed")
+    assert (second.returncode, second.stderr) == (0, "1 row ran again, and 0 failed.\n")
     records = map(json.loads, (rig.folder / "out.jsonl").read_text().splitlines())
     assert [record["output"] for record in records] == ["A", "FLAKY:1", "B", "MENDED"]
     assert rig.seen()[before:] == ["mended"]
