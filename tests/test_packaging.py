@@ -163,7 +163,8 @@ def test_the_readme(rig, new_user, checkout):
     with follow("README.md", rig, swaps) as page:
         page.environment |= new_user() | {"COLUMNS": "100"}
         page.save("handlers.py", "# handlers.py")
-        assert page.sh("jitney submit")[-1] == '"HELLO"\n'
+        page.sh("jitney worker")
+        assert page.sh("jitney submit") == ['"HELLO"\n']
         (demo,) = page.sh("make demo")
         assert " 1 passed" in page.run(f"(cd {ROOT} && {page.text('pytest')})")
     rows = re.findall(r"│ (\w+) +│ +([\d,]+) │ +[\d,]+ ms │ +[\d,]+ ms │ +([\d.]+) │", demo)
