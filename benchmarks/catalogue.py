@@ -34,7 +34,7 @@ BENCHMARKS = {
     "perplexity": Benchmark("models.perplexity:in_each_type", 40),
     "sampling": Benchmark("models.sampling:large_vocabulary", 50),
     "noop": Benchmark("throughput.noop:against_a_bare_loop", 25),
-    "http": Benchmark("peers.http:beside_mosec", 25),
+    "http": Benchmark("throughput.http:beside_mosec", 25),
     "peers-noop": Benchmark("peers.queues:noop", 80),
     "idle": Benchmark("peers.queues:idle", 20),
     "simulated": Benchmark("throughput.simulated:accelerators", 25),

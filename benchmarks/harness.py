@@ -22,6 +22,8 @@ JITNEY = ("-P", "-m", "jitney.cli")
 
 Process = subprocess.Popen[bytes]
 
+RELEASE = "bb7ddca74c3964448e622d532eaa0a5955468242"
+
 
 class Run(NamedTuple):
     """A benchmark's own Redis, and the options that `python -m benchmarks --help` explains."""
@@ -152,3 +154,16 @@ def interleave(
 def until(condition: Callable[..., Any], every_s: float = 0.002) -> None:
     while not condition():
         time.sleep(every_s)
+
+
+@contextmanager
+def released_source() -> Iterator[str]:
+    """A folder for PYTHONPATH that has the release."""
+    archive = subprocess.run(
+        ["git", "archive", "--prefix=jitney/", RELEASE], cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        raise LookupError(f"this needs a clone that has commit {RELEASE[:7]}")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield folder

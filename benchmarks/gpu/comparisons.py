@@ -17,10 +17,10 @@ from jitney.cli.sample import sentences
 
 from ..figures import Figure, compare_rates
 from ..harness import EMBEDDING_MODEL, Run, check, interleave
-from ..models import generation
+from ..models import generation, random_models
 from ..models.baselines import MODEL, Setup
 from ..models.sampling import sampling_cost
-from . import random_models, sizes
+from . import sizes
 from .embedding import embedders
 
 

@@ -16,10 +16,10 @@ from jitney.cli.sample import sentences
 
 from ..figures import compare_rates
 from ..harness import interleave, redis_server
-from ..models import generation
+from ..models import generation, random_models
 from ..models.baselines import Baselines, Setup, workload
 from ..models.sampling import KINDS, TOP_K
-from . import decoding, outputs, random_models, sizes, speed_ups
+from . import decoding, outputs, sizes, speed_ups
 from .busy import judge_busy
 from .embedding import embedders
 from .report import Finding, beside_target

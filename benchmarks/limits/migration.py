@@ -14,8 +14,7 @@ from jitney.broker.admin.queue_admin import QueueAdmin
 
 from ..figures import Figure, Target
 from ..handlers import NOOP
-from ..harness import JITNEY, Run, check, worker
-from ..throughput.release import released_source
+from ..harness import JITNEY, Run, check, released_source, worker
 from .scripts import longest_script, watch_scripts, without_rewrites
 
 _DEEP, _TENANTS, _CALL = 1_000_000, 100, 1000

@@ -40,7 +40,7 @@ def large_vocabulary(run: Run) -> Iterator[Figure]:
     The model has random weights in the shape of Qwen2.5 0.5B, in float32. Each of 7 rounds has 8
     steps, from prompts of one token. `top_k` is 50, and `top_p` is 0.9.
     """
-    from ..gpu import random_models
+    from . import random_models
 
     with tempfile.TemporaryDirectory() as folder:
         model = random_models.generator(Path(folder), "Qwen2.5-0.5B")

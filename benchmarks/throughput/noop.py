@@ -14,8 +14,8 @@ from jitney.broker.redis.embedded import free_port
 from ..figures import Figure, Target, compare_rates
 from ..handlers import NOOP
 from ..harness import Run, check, interleave, workers
+from ..peers.bare_loop import bare_loop
 from ..sending import as_chains, as_job, as_rows, as_tasks, numbered
-from .bare_loop import bare_loop
 
 
 def against_a_bare_loop(run: Run) -> Iterator[Figure]:

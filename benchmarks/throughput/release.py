@@ -3,17 +3,14 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from ..figures import Figure, Target
 from ..handlers import ACCELERATOR, NOOP
-from ..harness import Run, check, interleave, redis_server, starting_worker
-from ..machine import ROOT
+from ..harness import Run, check, interleave, redis_server, released_source, starting_worker
 
-RELEASE = "bb7ddca74c3964448e622d532eaa0a5955468242"
 _LONE, _IDLE, _BULK = 50, 500, 20_000
 
 # It uses only the public client, so both versions can run it.
@@ -34,19 +31,6 @@ while line := sys.stdin.readline():
     count, way = ways[line.strip()]
     print(way(texts[:count]) == texts[:count], flush=True)
 """
-
-
-@contextmanager
-def released_source() -> Iterator[str]:
-    """A folder for PYTHONPATH that has the release."""
-    archive = subprocess.run(
-        ["git", "archive", "--prefix=jitney/", RELEASE], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        raise LookupError(f"this needs a clone that has commit {RELEASE[:7]}")
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        yield folder
 
 
 def beside_the_release(_: Run) -> Iterator[Figure]:

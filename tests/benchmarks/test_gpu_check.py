@@ -200,8 +200,8 @@ def modules():
     """These import torch, which the other tests do without."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT)
-        from benchmarks.gpu import outputs, random_models
-        from benchmarks.models import baselines
+        from benchmarks.gpu import outputs
+        from benchmarks.models import baselines, random_models
     return outputs, random_models, baselines
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...throughput.bare_loop import BareProducer, bare_loop
+from ..bare_loop import BareProducer, bare_loop
 from ..clients import poisson
 from ..clients.base import Client
 from ..job import WINDOW, Job

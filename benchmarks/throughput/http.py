@@ -9,12 +9,12 @@ from jitney import Queue
 from ..figures import Figure, Target
 from ..handlers import NOOP
 from ..harness import Run, check, gateway, workers
+from ..peers.clients import routes
+from ..peers.job import Job
+from ..peers.judges import echoed
+from ..peers.turns import field
 from ..sending import numbered
-from ..throughput.ways import Way
-from .clients import routes
-from .job import Job
-from .judges import echoed
-from .turns import field
+from .ways import Way
 
 _CONNECTIONS = 64
 

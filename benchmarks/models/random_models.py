@@ -22,7 +22,7 @@ from transformers import (
 
 from jitney.cli.sample import sentences
 
-from ..models.baselines import WORDS
+from .baselines import WORDS
 
 _MINILM = {
     "vocab_size": 30522,
