@@ -50,6 +50,8 @@ class JobInfo(NamedTuple):
     expires_at: float | None
     """None while it runs."""
     options: Options
+    retries: int
+    """How often its failed rows have been run again."""
 
 
 class UploadPage(NamedTuple):
@@ -181,9 +183,10 @@ def _status(encoded: bytes) -> JobStatus:
 
 
 def _info(reply: list[Any]) -> JobInfo:
-    status, tenant, metadata, created, ended, expires, options = reply
+    status, tenant, metadata, created, ended, expires, options, retries = reply
     times = created / 1000, ended and ended / 1000, expires and expires / 1000
-    return JobInfo(_status(status), tenant.decode(), metadata, *times, decode_options(options))
+    options = decode_options(options)
+    return JobInfo(_status(status), tenant.decode(), metadata, *times, options, retries)
 
 
 def _run(first: int, stored: bytes) -> ResultRun:

@@ -56,6 +56,18 @@ class _Fetched(NamedTuple):
     """The next row may be long in coming."""
 
 
+class _Skipped(Iterator[Row]):
+    """The rows that a resumed output has already. It counts those that the job has errors for."""
+
+    def __init__(self, fetched: Iterator[_Fetched]) -> None:
+        self._fetched, self.failed = fetched, 0
+
+    def __next__(self) -> Row:
+        row, outcome, *_ = next(self._fetched)
+        self.failed += isinstance(outcome, Exception)
+        return row
+
+
 @app.command()
 @adding(INPUT_FLAGS)
 def submit(
@@ -145,12 +157,17 @@ def fetch(
         if wait and not info.ended_at:
             _warn_of_obstacles(session, info.options.then)
         fetched = _fetched(JobResults(session, job, wait, with_kept=is_from_file))
-        resumed = (one.row for one in fetched) if resume else None
+        skipped = _Skipped(fetched)
         with (
             explaining_write_errors(output),
-            open_output(output, f"the job {job}", resumed, schema) as written,
+            open_output(output, f"the job {job}", skipped if resume else None, schema) as written,
             RowsBar(console, shown, info.status["total"], written.rows, written.rows) as bar,
         ):
+            if info.retries and written.failed > skipped.failed:
+                raise BadFile(
+                    f"{output} has errors for rows that have been retried since; give --overwrite "
+                    "to fetch the job again"
+                )
             _write_rows(fetched, written, bar)
         _report(block(jobs.info(job)).status, written, console, shown)
 

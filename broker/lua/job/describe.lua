@@ -13,7 +13,7 @@ return script.run(KEYS, ARGV, function(q, args)
     local job = jobs.read(q, id)
     answers[index] = job and {
       jobs.status(q, job), job.tenant, redis.call('HGET', jobs.key(q, id), 'metadata'),
-      job.created, job.ended or false, job.expires or false, job.options_json,
+      job.created, job.ended or false, job.expires or false, job.options_json, job.round or 0,
     } or false
   end
   return answers

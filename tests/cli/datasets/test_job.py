@@ -108,3 +108,16 @@ def test_a_killed_submit_is_incomplete_and_purge_and_delete_cover_jobs(rig):
     assert rig.figures().waiting == 1000
     assert rig.cli("queue", "delete", "q", "--yes").stdout.endswith("cancelled 1000 tasks.\n")
     assert rig.key_names() == set()
+
+
+@pytest.mark.parametrize("name", ["o.jsonl", "o.parquet"])
+def test_a_fetch_is_not_resumed_over_errors_that_a_retry_has_replaced(rig, name):
+    rig.worker(max_attempts=1)
+    job = rig.queue().submit_job(["a", "flaky:1"])
+    fetch = ("job", "fetch", "q", job.id, "-o", name)
+    assert rig.cli(*fetch).returncode == 3
+    job.retry()
+    refused = rig.cli(*fetch, "--resume")
+    assert (refused.returncode, "give --overwrite" in refused.stderr) == (1, True)
+    assert rig.cli(*fetch, "--overwrite").returncode == 0
+    assert rig.cli(*fetch, "--resume").returncode == 0
