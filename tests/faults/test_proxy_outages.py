@@ -93,7 +93,8 @@ def test_the_mates_of_a_request_that_keeps_crashing_the_server_spend_no_attempt(
 
 def test_a_request_that_gets_only_keep_alives_times_out_alone(rig, server):
     server.start()
-    settings = {"option": f"url={server.url}", "batch_timeout_s": 1, "max_attempts": 1}
+    # The request's own timeout comes first by a tenth of this, which a stall must not use up.
+    settings = {"option": f"url={server.url}", "batch_timeout_s": 5, "max_attempts": 1}
     worker, queue = rig.worker("q=proxy", **settings), rig.queue()
     hung, sent = queue.submit("ping", stream=True), []
     until(lambda: sent.append(queue.submit(f"fine {len(sent)}")) or hung.status() == "error")

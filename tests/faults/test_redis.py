@@ -59,8 +59,9 @@ def test_a_redis_that_stays_down_is_an_error_not_a_hang(rig, monkeypatch):
 @pytest.mark.parametrize("trouble", ["cut", "swallow", "script flush", "workers lost"])
 def test_work_resumes_with_no_reload(rig, trouble):
     proxy = rig.proxy()
-    worker = rig.worker(redis_url=proxy.url, option="batch_s=0.01")
-    queue, texts = rig.queue(url=proxy.url), [str(number) for number in range(2000)]
+    url = f"{proxy.url}?socket_timeout=2"
+    worker = rig.worker(redis_url=url, option="batch_s=0.01")
+    queue, texts = rig.queue(url=url), [str(number) for number in range(2000)]
     tasks = queue.submit_many(texts, reply_to="me")
     tasks[100].result(30)
     if trouble == "cut":

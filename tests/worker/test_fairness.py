@@ -293,10 +293,15 @@ def test_queues_that_share_a_resource_take_turns_by_weight_and_never_overlap(rig
     rig.block(rig.queue("a"))
     texts = {name: [f"gate:{name}{number}" for number in range(45)] for name in "ab"}
     tasks = [task for name in "ab" for task in rig.queue(name).submit_many(texts[name])]
+
+    def both_want_the_device(ended):
+        """Redis has heard of all so far, and each queue holds all that it may."""
+        a, b = map(rig.counts, "ab")
+        is_current = (a.waiting + b.waiting, a.running + b.running) == (90 - ended, 1)
+        return is_current and a.running + a.deferred == b.running + b.deferred == 2
+
     for turn in range(31):
-        until(lambda turn=turn: len(rig.seen()) > turn)
-        # Each holds all that it may, so both want the device when this turn ends.
-        until(lambda: all(one.running + one.deferred == 2 for one in map(rig.counts, "ab")))
+        until(lambda turn=turn: len(rig.seen()) > turn and both_want_the_device(turn))
         rig.open(rig.seen()[turn].removeprefix("gate:"))
     for text in texts["a"] + texts["b"]:
         rig.open(text.removeprefix("gate:"))
