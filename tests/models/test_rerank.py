@@ -107,6 +107,12 @@ def test_a_model_that_is_no_reranker_does_not_start(tmp_path):
         Rerank(model=save_encoder(tmp_path / "b", "bert", AutoModelForSequenceClassification))
 
 
+@pytest.mark.hub
+def test_the_default_models_scores_in_bfloat16_stay_close_to_float32():
+    handler = Rerank(dtype="bfloat16")
+    assert_equals_predict(handler, CrossEncoder(DEFAULT_MODEL), tolerance=0.1)
+
+
 def test_half_precision(bert):
     with capture_logs() as logs:
         handler = Rerank(model=bert, dtype="bfloat16")
