@@ -87,8 +87,7 @@ _USERS_OWN = BuiltIn(target="")
 NO_TOKEN_LIMIT = 2**31
 """The `max_tokens` that tells `generate` that the caller has set no limit.
 
-It is a number, since gateways and workers of different releases share a queue, and every release
-sends and accepts this one.
+It is this number because callers may send it, and the tasks that earlier releases stored have it.
 """
 
 
