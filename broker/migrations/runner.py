@@ -111,7 +111,10 @@ class _Runner:
             try:
                 _move_all(steps, self._settings)
                 made = None
-            except Overtaken:
+            except Exception as error:
+                # What another migration has changed meanwhile may be unreadable as the old layout.
+                if not (isinstance(error, Overtaken) or steps.is_overtaken()):
+                    raise
                 made = self._await_rival(queue)
             reached |= steps.reached
         yield Progress(queue, "migrated")

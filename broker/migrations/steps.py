@@ -114,10 +114,15 @@ class Steps:
     def commit(self) -> None:
         if self._changes:
             args = {"steps": self._made, "changes": self._changes}
+            self._made += 1  # Redis counts a step that fails too.
             if not self.call(script("migrations/step", self._keys, args, self._blobs)):
                 raise Overtaken
-            self._made += 1
             self._changes, self._blobs, self._cost, self._bytes = [], [], 0, 0
+
+    def is_overtaken(self) -> bool:
+        """Whether another migration has made a step since our last, or has finished."""
+        stored = self.read("HGET", self.key(b"state"), "migration_steps")
+        return stored is None or int(stored) > self._made
 
     def _scan(self, scan_from: Callable[[bytes], Any]) -> Iterator[list[bytes]]:
         """A failover can make a scan miss some, so it is repeated until it leads to no step."""

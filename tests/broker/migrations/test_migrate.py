@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from jitney import BrokerUnavailable
+from jitney.broker.migrations import migrate
+from jitney.config import ClientSettings
 from support.manual import follow
 from support.releases import Releases, of_layout_1
 from support.rig import SCRIPTED, Counts, launcher
@@ -208,6 +210,22 @@ def test_two_migrations_that_are_killed_at_random_lose_and_double_nothing(rig, o
     assert rig.queue().task(ids[-1]).result(60) == "9999"
     rig.assert_drained()
     assert rig.seen() == [*map(str, range(10_000)), *["plain"] * 3]
+
+
+def test_a_migration_that_another_has_overtaken_is_not_upset_by_the_new_data(
+    rig, releases, old_submit
+):
+    with releases.start("0.2.0", rig, *OLD_WORKER, stderr=subprocess.DEVNULL) as old:
+        try:
+            old_submit()
+            until(rig.seen)
+        finally:
+            old.terminate()
+    settings = ClientSettings(redis_url=rig.url)
+    slow = migrate(settings, ["q"])
+    assert next(slow).state == "migrating"
+    list(migrate(settings, ["q"]))
+    assert [progress.state for progress in slow] == ["migrated"]
 
 
 def calls_of_scripts(rig):
