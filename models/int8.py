@@ -5,13 +5,14 @@ between rows, so a result does not depend on its batch mates.
 """
 
 import math
+import warnings
+from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from . import linears
-from .linears import Product
+from .linears import HAS_ONEDNN, Product
 
 _TINY = 1e-12
 _MIXED = 64
@@ -19,6 +20,8 @@ _MIXED = 64
 _SMALL = 2**21
 """For one row and a weight of up to so many values, starting oneDNN's operator takes as long as
 the product. Such a weight has a second, plain copy for torch's, which adds the same integers."""
+_DIGIT = 63
+"""The largest size of a signed digit in 7 bits."""
 
 
 def for_encoders(weight: Tensor, bias: Tensor | None) -> Product:
@@ -31,7 +34,10 @@ def for_decoders(weight: Tensor, bias: Tensor | None, has_outliers: bool = True)
 
     A rotation spreads each value over its neighbours. The weight is rotated alike, which undoes it.
     """
-    if not (torch.cpu._is_avx2_supported() and linears.HAS_ONEDNN):
+    if not (HAS_ONEDNN and _adds_in_32_bits()):
+        if torch.cpu._is_avx2_supported():
+            with suppress(AttributeError, RuntimeError):  # A later torch may lack FBGEMM's product.
+                return _in_two_digits(weight, bias)
         return _with_wide_rows(weight, bias)
     size = math.gcd(weight.shape[1], _MIXED)
     rotation = _hadamard(size)
@@ -39,11 +45,10 @@ def for_decoders(weight: Tensor, bias: Tensor | None, has_outliers: bool = True)
     def rotated(rows: Tensor) -> Tensor:
         return rows.reshape(-1, size).mm(rotation).view_as(rows)
 
-    has_vnni = _adds_in_32_bits()
     weight = rotated(weight) if has_outliers else weight
     # An older torch's own product takes no unsigned rows.
-    plain_copy = has_vnni and weight.numel() <= _SMALL and torch.__version__ >= "2.13"
-    product = _by_onednn(weight, bias, not has_vnni, plain_copy)
+    plain_copy = weight.numel() <= _SMALL and torch.__version__ >= "2.13"
+    product = _by_onednn(weight, bias, in_pairs=False, plain_copy=plain_copy)
     return (lambda rows: product(rotated(rows))) if has_outliers else product
 
 
@@ -105,6 +110,33 @@ def _by_onednn(
             return output.mul_(step).addcmul_(least, sums)
         return torch.addcmul(bias, output, step, out=output).addcmul_(least, sums)
 
+    return product
+
+
+def _in_two_digits(weight: Tensor, bias: Tensor | None) -> Product:
+    """For AVX2, where sums would saturate unless the rows or the weight gave up a bit.
+
+    Each row becomes a coarse row and its remainder, of 7 bits each, so the weight keeps all 8.
+    The product is FBGEMM's, which there takes half the time of oneDNN's for a few rows.
+    """
+    values, scales = _rounded(weight)
+    zero_points = torch.zeros(len(values), dtype=torch.long)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*quantized tensor creation")
+        quantised = torch._make_per_channel_quantized_tensor(values, scales, zero_points, 0)
+    prepared = torch.ops.quantized.linear_prepack(quantised, None)
+    operator = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+
+    def product(rows: Tensor) -> Tensor:
+        step = rows.abs().amax(-1, True).div_(_DIGIT).add_(_TINY)
+        scaled = rows / step
+        coarse = scaled.round()
+        digits = torch.stack([coarse, scaled.sub_(coarse).mul_(2 * _DIGIT)])
+        high, low = operator(digits, 1.0, _DIGIT, prepared).unbind()
+        output: Tensor = high.add(low, alpha=0.5 / _DIGIT).mul_(step)
+        return output if bias is None else output.add_(bias)
+
+    product(torch.zeros(1, weight.shape[1]))
     return product
 
 
