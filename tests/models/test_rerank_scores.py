@@ -160,7 +160,7 @@ def test_scores_in_bfloat16_do_not_tie():
 @pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["linear layers", "whole model"])
 def test_every_kind_of_head_runs_in_float32(tmp_path, request, save, as_on_a_gpu):
     if as_on_a_gpu:
-        request.getfixturevalue("_short_collections")
+        request.getfixturevalue("gpu")
     folder, documents = save(tmp_path), [f"{n} {n * n}" for n in range(60)]
     rounded = scores(Rerank(model=folder, dtype="bfloat16"), documents, "q")
     assert len(set(rounded)) == 60
