@@ -4,24 +4,26 @@ transformers can select rows of one cache, but cannot put rows of several caches
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import cache_utils
 
 from ....scheduler.generation import Sequence
 
-_KNOWN_LAYERS = (
-    cache_utils.DummyLayer,
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.LinearAttentionLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-)
+_KNOWN_LAYERS = {
+    "DummyLayer",
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+"""By name, so that a version of transformers which lacks one can still run the paged path."""
 
 
 @dataclass(eq=False)
@@ -31,6 +33,31 @@ class Batch:
     lengths: dict[Sequence, int]
     """How many tokens of each sequence it holds, in the order of its rows."""
     cache: Any = None
+
+
+class CacheWithStates(cache_utils.DynamicCache):
+    """For a model that keeps its recurrent states in its layers, as RecurrentGemma does.
+
+    Between passes they are kept here, so that each sequence has its own.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(config=model.config)
+        self._states: dict[tuple[nn.Module, str], Tensor | None]
+        self._states = dict.fromkeys(states_in_layers(model))
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """The layers have these states during the block, and what they leave is kept."""
+        for (module, name), state in self._states.items():
+            setattr(module, name, state)
+        yield
+        self._states = {place: getattr(*place) for place in self._states}
+
+
+def states_in_layers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    names = ("conv1d_state", "recurrent_states")
+    return [(module, name) for module in model.modules() for name in names if name in vars(module)]
 
 
 class _Row(NamedTuple):
@@ -71,7 +98,7 @@ def _layer(rows: list[_Row], index: int) -> Any:
     """One layer of a new cache, from that layer of each row's present cache."""
     sources = [row.cache.layers[index] for row in rows]
     layer, longest = copy(sources[0]), max(row.length for row in rows)
-    if type(layer) not in _KNOWN_LAYERS:
+    if type(layer).__name__ not in _KNOWN_LAYERS:
         raise NotImplementedError(f"its cache has a {type(layer).__name__}")
     pairs = list(zip(sources, rows, strict=True))
     if isinstance(layer, cache_utils.DynamicLayer) and layer.is_initialized:

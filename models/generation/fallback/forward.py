@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....scheduler.generation import Piece, Sequence
 from ...cuda.transfer import upload
-from .caches import Batch, regroup
+from .caches import Batch, CacheWithStates, regroup, states_in_layers
 
 MAX_PADDING = 2
 """With its padding, a batch is at most so many times the size of its tokens."""
@@ -40,6 +40,7 @@ class OwnForward:
         self._model = model
         self._can = abilities
         self._accepted = inspect.signature(model.forward).parameters
+        self._lends_states = abilities.keeps_cache and bool(states_in_layers(model))
 
     def __call__(self, pieces: list[Piece]) -> Tensor:
         ends = {one.sequence: one.end for one in pieces if one.samples or self._can.chunks_prompts}
@@ -105,14 +106,21 @@ class OwnForward:
         }
         if "logits_to_keep" in self._accepted:
             inputs["logits_to_keep"] = 1
-        name = "state" if "state" in self._accepted else "cache"  # RWKV has its own word.
-        inputs |= {name: batch.cache, "use_cache": self._can.keeps_cache}
-        inputs["is_first_iteration"] = batch.cache is None
-        output = self._model(**self._model.prepare_inputs_for_generation(**inputs))
-        batch.cache = output[name] if self._can.keeps_cache else None
+        inputs |= {"use_cache": self._can.keeps_cache, "is_first_iteration": batch.cache is None}
+        if self._lends_states:
+            batch.cache = CacheWithStates(self._model) if batch.cache is None else batch.cache
+            with batch.cache.lent():
+                output = self._run(**inputs, cache=batch.cache)
+        else:
+            name = "state" if "state" in self._accepted else "cache"  # RWKV has its own word.
+            output = self._run(**inputs, **{name: batch.cache})
+            batch.cache = output[name] if self._can.keeps_cache else None
         batch.lengths = {one: length + count for one, length in batch.lengths.items()}
         logits: Tensor = output.logits[:, -1].clone()  # A view would keep every token's logits.
         return logits
+
+    def _run(self, **inputs: Any) -> Any:
+        return self._model(**self._model.prepare_inputs_for_generation(**inputs))
 
 
 def _of_similar_length(sequences: list[Sequence]) -> list[list[Sequence]]:

@@ -26,6 +26,12 @@ EXTRAS = {
     "gemma2": WINDOWED,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "recurrent_gemma": {
+        "num_hidden_layers": 3,
+        "attention_window_size": 20,
+        "tie_word_embeddings": False,
+        "w_init_variance_scale": 4.0,
+    },
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 16,

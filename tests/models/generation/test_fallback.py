@@ -141,6 +141,18 @@ def test_a_model_with_no_attention_keeps_its_state(tiny, serve, expected, family
     assert computed(passes) == needed(requests)
 
 
+def test_states_that_a_model_keeps_in_its_layers_stay_with_their_sequences(tiny, serve, greedy):
+    folder = tiny("recurrent_gemma", eos_token_id=[])
+    driver = serve(folder, max_num_tokens=32)
+    passes = passes_of(driver)
+    tokens = driver.tokens(REQUESTS)
+    assert computed(passes) == needed(REQUESTS)
+    # A model for each, since `generate()` would leave one request's states to the next.
+    tokenizer, load = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained
+    assert tokens == [greedy(load(folder), tokenizer, [one])[0] for one in REQUESTS]
+    assert len({token for output in tokens for token in output}) > 10
+
+
 def pad_on_the_right(monkeypatch):
     pad = caches._padded
     monkeypatch.setattr(caches, "_padded", lambda rows: pad([x.flip(1) for x in rows]).flip(2))
