@@ -469,13 +469,13 @@ def test_hits_do_not_fill_an_outbox_past_its_bound(rig, producer):
 # Bounds
 
 
-def test_the_bound_holds_under_20000_tenants_and_the_oldest_go_first(rig, producer, inside):
+def test_the_bound_holds_under_100000_tenants_and_the_oldest_go_first(rig, producer, inside):
     hand = CachingHand(rig.url, max_cache_bytes=MIB, max_batch_size=1000, result_ttl_s=0.001)
-    for first in range(0, 20_000, 5000):
+    for first in range(0, 100_000, 5000):
         producer.send_apart(range(first, first + 5000), lambda one: {"tenant": f"t{one}"})
         hand.drain()
         assert MIB / 2 < inside.cache_memory() <= rig.figures().cache_bytes <= MIB
-    producer.send([19_999], tenant="t19999")
+    producer.send([99_999], tenant="t99999")
     producer.send([0], tenant="t0")
     assert inputs(hand.pull()) == [0]
 

@@ -19,10 +19,10 @@ def ask(queue, value="a", **options):
     return task.result(60), task.details["cached"]
 
 
-def test_20000_rows_with_1000_values_make_1000_runs_over_three_workers(rig):
+def test_100000_rows_with_1000_values_make_1000_runs_over_three_workers(rig):
     for _ in range(3):
         rig.worker(cache_ttl_s=600, option="batch_s=0.005")
-    rows = [f"v{number % 1000}" for number in range(20_000)]
+    rows = [f"v{number % 1000}" for number in range(100_000)]
     random.Random(1).shuffle(rows)
     assert list(rig.queue().map(rows)) == [row.upper() for row in rows]
     assert sorted(rig.seen()) == sorted(set(rows))

@@ -184,11 +184,11 @@ def test_past_10000_tenants_those_without_a_budget_are_summed(rig, inside):
     hand = Hand(rig.url, tenant_device_budgets_s={"paying": 100})
     hand.report(charges(map(str, range(MAX_TENANTS + 1))))
     size = inside.usage_bytes()
-    hand.report(charges(map(str, range(MAX_TENANTS + 1, 20_000))))
+    hand.report(charges(map(str, range(MAX_TENANTS + 1, 100_000))))
     hand.report(charges(["0", "paying"]))
     used = usage_of(rig.url)
     assert (len(used), used["0"].device_us, used["paying"].device_us) == (10_002, 500_000, 250_000)
-    assert used[None].device_us == 250_000 * (20_000 - MAX_TENANTS)
+    assert used[None].device_us == 250_000 * (100_000 - MAX_TENANTS)
     assert inside.usage_bytes() < size + 1000
 
 
