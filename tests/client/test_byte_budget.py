@@ -78,8 +78,17 @@ def test_each_instance_gets_four_batches_whatever_they_weigh(rig):
 
 def test_the_window_stays_between_its_marks_as_outputs_are_taken(rig):
     rig.worker(ECHO, max_batch_size=8)
+    rig.admin().pause(True)
     inputs = Endless(LARGE["bytes"])
-    outputs = itertools.islice(rig.queue().map(inputs), 200)
+
+    def resuming_once_grown():
+        """An output that came before the window had grown to fit the worker would go at once."""
+        for value in inputs:
+            if inputs.read == 32:
+                rig.admin().pause(False)
+            yield value
+
+    outputs = itertools.islice(rig.queue().map(resuming_once_grown()), 200)
     in_flight = [inputs.read - taken for taken, _ in enumerate(outputs)]
     assert (min(in_flight), max(in_flight)) == (25, 32)
 
