@@ -68,6 +68,8 @@ entry[ARGV[1]] = tonumber(ARGV[2])
 redis.call('SET', KEYS[1], cmsgpack.pack(entry), 'KEEPTTL')
 """
 
+_ZINCRBY_WHEN_FULL = "#!lua flags=allow-oom\nredis.call('ZINCRBY', KEYS[1], ARGV[1], ARGV[2])"
+
 
 @dataclass
 class Work:
@@ -523,7 +525,7 @@ class Inside:
 
     def _lower_scores(self, name, amount):
         for member in self._redis.zrange(self._key(name), 0, -1):
-            self._redis.zincrby(self._key(name), -amount, member)
+            self._redis.eval(_ZINCRBY_WHEN_FULL, 1, self._key(name), -amount, member)
 
 
 @contextlib.contextmanager
@@ -563,7 +565,7 @@ def keys_of_single_jobs(redis):
 
 def keys_of_files_and_jobs(redis):
     """In all queues, with the lists of them."""
-    return {*redis.keys("*file*"), *redis.keys("*job*")}
+    return {key for key in redis.keys("*") if re.search(rb"\b(file|job)s?\b", key)}
 
 
 def _worker_name(consumer):

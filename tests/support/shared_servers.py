@@ -20,8 +20,8 @@ _MAX_ANSWER_S = 5
 """A server that is stopped, paused or busy for longer than this is replaced."""
 _MAX_FILE_BYTES = 2**28
 """So is one whose append-only file has grown past this."""
-_MAX_EMPTY_BYTES = 8 * 2**20
-"""And one that uses this much when it is empty, as with Lua's garbage. Tests set `maxmemory`."""
+_MAX_EMPTY_BYTES = 5 * 2**20
+"""And one that uses this much when it is empty, since tests set `maxmemory`."""
 
 _idle = []
 """There are several only after fixtures of different scopes have each used one."""
@@ -65,6 +65,7 @@ class _SharedServer(Server):
                 for kind in ("normal", "pubsub"):
                     control.client_kill_filter(_type=kind, skipme=True)
                 control.flushall()
+                control.eval("collectgarbage()", 0)
                 control.slowlog_reset()
                 control.config_resetstat()
             self.redis = self._connect()

@@ -30,6 +30,13 @@ def look_again(rig, hand):
     """Let the time pass after which a lane that was held back is looked at again."""
     rig.inside(hand.queue).pass_time_for_rate_limits(1)
     hand.upkeep()
+    free_garbage(rig)
+
+
+def free_garbage(rig):
+    """Expired results and Lua's garbage count against `maxmemory` until Redis gets to them."""
+    list(rig.redis.scan_iter(count=10_000))
+    rig.redis.eval("#!lua flags=allow-oom\ncollectgarbage()", 0)
 
 
 def full_queue(rig, name):
@@ -62,6 +69,7 @@ def test_tasks_that_were_held_back_go_on_in_order_once_there_is_room(rig, small_
     for _ in tasks:
         look_again(rig, q)
         serve_all(q, b"\x00")
+        free_garbage(rig)
         forward("q")
         n.finish(notices := n.pull(), b"\x00")
         heard += (notice["id"] for notice in inputs(notices))
@@ -98,6 +106,7 @@ def test_tasks_that_are_held_back_in_a_full_queue_block_none_that_they_wait_for(
     assert (refused, rig.figures().waiting, hands["q"].pull()) == ({}, 40, [])
     for _ in range(8):
         for hand in hands.values():
+            free_garbage(rig)
             forward(hand.queue)
             look_again(rig, hand)
             serve_all(hand, b"\x00")

@@ -168,7 +168,7 @@ def test_with_a_handler_it_needs_no_server_and_ends_when_its_worker_does(shared)
         assert process.stderr.read().startswith("error: the worker ended with status -9")
     assert process.returncode == 1
     until(lambda: all(is_gone(child.pid) for child in family))
-    assert not shared.redis.keys("*own*")
+    assert not shared.redis.keys("jitney:{own*")
 
 
 def test_with_a_handler_the_settings_of_the_shared_servers_do_not_apply(shared):
